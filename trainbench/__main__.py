@@ -1,0 +1,3 @@
+from trainbench.cli import main
+
+main()

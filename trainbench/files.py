@@ -1,0 +1,32 @@
+"""Where the bundled files are, and how files are written and hashed."""
+
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent
+
+
+def bundled(folder: str) -> Path:
+    """conf, launchers, rcp or slurm: inside the package in a wheel, beside it in a checkout."""
+    packaged = PACKAGE / "_data"
+    return (packaged if packaged.is_dir() else PACKAGE.parent) / folder
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Readers see the old file or the whole new one, even after a crash or on a full disk."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

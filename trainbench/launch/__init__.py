@@ -1,0 +1,1 @@
+"""Getting nodes and starting processes on them. Nothing here knows about training."""

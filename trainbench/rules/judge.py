@@ -1,0 +1,140 @@
+"""From runs to a result: the one scorer behind `run` and `audit`."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from trainbench.rules import rcp
+from trainbench.rules.rcp import Rules
+from trainbench.rules.rcp_table import RcpTable
+from trainbench.rules.result import Finding, RcpCheck, Result, Run, Verdict
+from trainbench.rules.scoring import kept, median_window, olympic_mean
+
+
+def judge(
+    runs: Sequence[Run],
+    rules: Rules,
+    table: RcpTable | None,
+    *,
+    benchmark: str,
+    path: str = ".",
+    findings: Sequence[Finding] = (),
+    planned: int = 0,
+) -> Result:
+    """Score runs given in launch order. The result is provisional until `planned` are there."""
+    window = median_window([_seconds(run) for run in runs], rules.runs, rules.drop)
+    scored = runs[window]
+    seconds = [_seconds(run) for run in scored]
+    raw = olympic_mean(seconds, rules.drop)
+    counted = {window.start + index for index in kept(seconds, rules.drop) if raw < math.inf}
+    check, rcp_findings = _check_rcp(scored, rules, table)
+    needed = max(rules.runs, planned)
+    found = [*_run_findings(runs, window, rules, needed), *rcp_findings, *findings]
+    verdict: Verdict = "valid"
+    if any(finding.level == "error" for finding in found):
+        verdict = "invalid"
+    elif len(runs) < needed or check.status == "missing":
+        verdict = "provisional"
+    return Result(
+        path=path,
+        benchmark=benchmark,
+        verdict=verdict,
+        raw_score_seconds=raw if counted else None,
+        score_seconds=raw * check.factor if counted else None,
+        rcp=check,
+        runs=[run.replace(counted=index in counted) for index, run in enumerate(runs)],
+        findings=found,
+    )
+
+
+def _seconds(run: Run) -> float:
+    return run.seconds if run.converged and run.compliant and run.seconds is not None else math.inf
+
+
+def _run_findings(
+    runs: Sequence[Run], window: slice, rules: Rules, needed: int
+) -> Iterator[Finding]:
+    failed = [run.log for run in runs[window] if _seconds(run) == math.inf]
+    # While extra runs are to come, the median window may yet move off these failures.
+    settled = needed == rules.runs or len(runs) >= needed
+    if len(failed) > rules.drop:
+        yield Finding(
+            level="error" if settled else "warning",
+            code="failed_runs",
+            message=f"{len(failed)} runs did not converge or comply ({', '.join(failed)}); "
+            f"the rules allow {rules.drop}.",
+        )
+    else:
+        for log in failed:
+            message = "The run did not converge or comply, and counts as the slowest."
+            yield Finding(level="warning", code="failed_run", message=message, file=log)
+    if len(runs) < needed:
+        message = f"{len(runs)} of {needed} runs; a final result needs {needed - len(runs)} more."
+        yield Finding(level="warning", code="run_count", message=message)
+    if len(runs) > rules.runs:
+        yield Finding(
+            level="note",
+            code="median_window",
+            message=f"Of {len(runs)} runs, the median window of {rules.runs} is scored: "
+            f"{runs[window][0].log} to {runs[window][-1].log}.",
+        )
+
+
+def _check_rcp(
+    runs: Sequence[Run], rules: Rules, table: RcpTable | None
+) -> tuple[RcpCheck, list[Finding]]:
+    sizes = {run.global_batch_size for run in runs if run.global_batch_size is not None}
+    if not rules.rcp_applies or not any(run.converged for run in runs):
+        return RcpCheck(status="not_applicable"), []
+    if len(sizes) != 1:
+        logged = " and ".join(map(str, sorted(sizes))) or "none"
+        message = f"The runs must log one global_batch_size, and they log {logged}."
+        error = Finding(level="error", code="batch_size", message=message)
+        return RcpCheck(status="fail"), [error]
+    (batch_size,) = sizes
+    if table is None:
+        return RcpCheck(status="missing"), [missing_rcp(None, batch_size)]
+    counts = [run.samples if run.converged and run.samples else math.inf for run in runs]
+    if len(runs) > 2 * rules.drop and sum(run.converged and not run.samples for run in runs):
+        message = "A converged run does not log how many samples it took."
+        error = Finding(level="error", code="rcp_samples", message=message)
+        return RcpCheck(status="fail"), [error]
+    check = rcp.check(table, batch_size, counts, rules)
+    findings = []
+    if check.status == "missing":
+        findings.append(missing_rcp(table, batch_size))
+    if check.status == "fail":
+        findings.append(_too_fast(check, final=len(runs) >= rules.runs))
+    strict = rcp.check(table, batch_size, counts, rules, rcp.lower_envelope)
+    if strict.status != check.status or not math.isclose(strict.factor, check.factor):
+        message = (
+            "The table is pruned as the official checker prunes it. Its true lower envelope would "
+            f"give the status {strict.status} and the factor {strict.factor:.4f}."
+        )
+        findings.append(Finding(level="note", code="rcp_envelope", message=message))
+    return check, findings
+
+
+def missing_rcp(table: RcpTable | None, batch_size: int) -> Finding:
+    reason = "No RCP table exists for this model, data and target"
+    if table:
+        sizes = ", ".join(map(str, table.batch_sizes))
+        reason = f"The RCP table (batch sizes {sizes}) does not cover batch size {batch_size}"
+    return Finding(
+        level="warning",
+        code="rcp_missing",
+        message=f"{reason}, so the result is provisional. `trainbench rcp generate` with the same "
+        "overrides makes the reference runs.",
+    )
+
+
+def _too_fast(check: RcpCheck, *, final: bool) -> Finding:
+    return Finding(
+        level="error" if final else "warning",
+        code="rcp_too_fast",
+        message=f"The runs converged too fast: a mean of {check.mean:,.7g}, where the reference "
+        f"takes {check.reference_mean:,.7g} and the lowest acceptable mean is {check.limit:,.7g}. "
+        "Look for changed hyperparameters, or evaluation data in the training data. This is a "
+        f"t-test at p = {rcp.SIGNIFICANCE}, so by design up to 1 honest series in 20 fails it by "
+        "luck. If nothing differs from the reference, report this result along with a new series: "
+        "rerunning until one passes is against the rules.",
+    )

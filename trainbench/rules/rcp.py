@@ -1,0 +1,132 @@
+"""The RCP check, step for step as the official checker does it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import pstdev
+from typing import NamedTuple
+
+from trainbench.rules.rcp_table import RcpTable
+from trainbench.rules.result import RcpCheck
+from trainbench.rules.scoring import olympic_mean
+
+SIGNIFICANCE = 0.05
+BISECTION_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a benchmark's runs are counted."""
+
+    runs: int
+    drop: int = 1  # at each end
+    rcp_applies: bool = True
+    rcp_allowance: float = 0  # taken off the limit
+
+
+class Reference(NamedTuple):
+    batch_size: int
+    mean: float
+    deviation: float
+    size: int  # how many runs the t-test credits it with
+
+
+Pruning = Callable[[list[Reference]], list[Reference]]
+
+
+def check(
+    table: RcpTable,
+    batch_size: int,
+    counts: Sequence[float],
+    rules: Rules,
+    pruning: Pruning | None = None,
+) -> RcpCheck:
+    """Test convergence counts, infinite for a run that did not converge, against a table."""
+    reference = reference_for(table, batch_size, rules, pruning)
+    if reference is None:
+        return RcpCheck(status="missing", table=table.digest)
+    mean = olympic_mean(counts, rules.drop)
+    if not 0 < mean < math.inf:
+        return RcpCheck(status="not_applicable", table=table.digest)
+    # A partial set's mean is noisier, so it is held to the limit for its own size.
+    runs = min(len(counts), rules.runs)
+    limit = lowest_acceptable_mean(reference, runs) - rules.rcp_allowance
+    below_table = batch_size < reference.batch_size
+    passed = mean >= limit or math.isclose(mean, limit, rel_tol=1e-12)
+    return RcpCheck(
+        status="pass" if passed else "missing" if below_table else "fail",
+        factor=max(reference.mean / mean, 1.0) if passed else 1.0,
+        table=table.digest,
+        mean=mean,
+        reference_mean=reference.mean,
+        limit=limit,
+    )
+
+
+def reference_for(
+    table: RcpTable, batch_size: int, rules: Rules, pruning: Pruning | None = None
+) -> Reference | None:
+    """The point at `batch_size`, one interpolated there, or the smallest if it lies below all."""
+    points = (pruning or prune)(references(table, rules.drop))
+    if batch_size <= points[0].batch_size:
+        return points[0]
+    for low, high in pairwise(points):
+        if batch_size == high.batch_size:
+            return high
+        if batch_size < high.batch_size:
+            return interpolate(low, high, batch_size)._replace(size=2 * rules.runs)
+    return None
+
+
+def references(table: RcpTable, drop: int) -> list[Reference]:
+    return [
+        Reference(
+            point.batch_size,
+            olympic_mean(point.counts, drop),
+            pstdev(point.counts),  # untrimmed, as in the checker; the rules' example trims first
+            len(point.counts) - 2 * drop,
+        )
+        for point in table.points
+    ]
+
+
+def interpolate(low: Reference, high: Reference, batch_size: int) -> Reference:
+    def between(start: float, end: float) -> float:
+        slope = (end - start) / (high.batch_size - low.batch_size)
+        return slope * (batch_size - low.batch_size) + start
+
+    mean, deviation = between(low.mean, high.mean), between(low.deviation, high.deviation)
+    return Reference(batch_size, mean, deviation, size=0)
+
+
+def prune(points: list[Reference]) -> list[Reference]:
+    """One pass from the fastest point on, which never looks again at a point it has kept."""
+    fastest = points.index(min(points, key=lambda point: point.mean))
+    kept = [points[fastest]]
+    for point, following in pairwise(points[fastest + 1 :]):
+        if point.mean <= interpolate(kept[-1], following, point.batch_size).mean:
+            kept.append(point)
+    return kept if kept[-1] is points[-1] else [*kept, points[-1]]
+
+
+def lower_envelope(points: list[Reference]) -> list[Reference]:
+    """What the text of the rules describes: pruning until nothing more goes."""
+    pruned = prune(points)
+    return pruned if len(pruned) == len(points) else lower_envelope(pruned)
+
+
+def lowest_acceptable_mean(reference: Reference, runs: int) -> float:
+    """Where a one-sided t-test starts to call `runs` runs faster than the reference."""
+    from scipy.special import stdtrit  # a quarter of a second that most commands never need
+
+    if reference.deviation == 0:
+        return reference.mean
+    trimmed = runs - 2  # also where more are dropped: the checker does the same
+    error = reference.deviation * math.sqrt(1 / reference.size + 1 / trimmed)
+    exact = reference.mean + stdtrit(reference.size + trimmed - 2, SIGNIFICANCE) * error
+    # The checker bisects to a fixed tolerance, which shows in tables that count epochs.
+    low, high = 0.0, reference.mean
+    while high - low > BISECTION_TOLERANCE and low < (middle := (low + high) / 2) < high:
+        low, high = (low, middle) if middle > exact else (middle, high)
+    return (low + high) / 2

@@ -1,0 +1,53 @@
+"""What `result.json` and `audit --json` hold."""
+
+from typing import Literal
+
+from trainbench.models import Frozen, Stored
+
+Verdict = Literal["valid", "invalid", "provisional"]
+
+
+class Finding(Frozen):
+    """An error makes the result invalid. Warnings and notes leave the verdict alone."""
+
+    level: Literal["error", "warning", "note"]
+    code: str
+    message: str
+    file: str | None = None
+    line: int | None = None
+
+
+class Run(Frozen):
+    log: str
+    seed: int | None = None
+    converged: bool = False
+    compliant: bool = True
+    seconds: float | None = None
+    samples: int | float | None = None  # at the last evaluation, in the unit of the RCP table
+    global_batch_size: int | None = None
+    counted: bool = False
+
+
+class RcpCheck(Frozen):
+    status: Literal["pass", "fail", "missing", "not_applicable"]
+    factor: float = 1.0
+    table: str | None = None  # content hash
+    mean: float | None = None  # of the runs, fastest and slowest dropped
+    reference_mean: float | None = None
+    limit: float | None = None  # the lowest acceptable mean
+
+    @property
+    def margin(self) -> float | None:
+        """How far the mean lies above the limit, as a fraction of the limit."""
+        return self.mean / self.limit - 1 if self.mean and self.limit else None
+
+
+class Result(Stored):
+    path: str
+    benchmark: str
+    verdict: Verdict
+    raw_score_seconds: float | None
+    score_seconds: float | None
+    rcp: RcpCheck
+    runs: list[Run]
+    findings: list[Finding]

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from trainbench.cli.audit import audit
 from trainbench.errors import InfrastructureError, TrainbenchError
 
 app = typer.Typer(
@@ -17,6 +18,9 @@ app = typer.Typer(
 @app.callback()
 def _root() -> None:
     pass
+
+
+app.command()(audit)
 
 
 def main() -> None:

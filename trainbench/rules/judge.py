@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from trainbench.rules import rcp
+from trainbench.rules.official import subject_of
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Finding, RcpCheck, Result, Run, Verdict
@@ -21,9 +22,9 @@ def judge(
     planned: int = 0,
 ) -> Result:
     """Score runs given in launch order. The result is provisional until `planned` are there."""
-    window = median_window([_seconds(run) for run in runs], rules.runs, rules.drop)
+    window = scored_window(runs, rules)
     scored = runs[window]
-    seconds = [_seconds(run) for run in scored]
+    seconds = [_seconds(run, rules) for run in scored]
     raw = olympic_mean(seconds, rules.drop)
     counted = {window.start + index for index in kept(seconds, rules.drop) if raw < math.inf}
     check, rcp_findings = _check_rcp(scored, rules, table)
@@ -46,14 +47,22 @@ def judge(
     )
 
 
-def _seconds(run: Run) -> float:
-    return run.seconds if run.converged and run.compliant and run.seconds is not None else math.inf
+def scored_window(runs: Sequence[Run], rules: Rules) -> slice:
+    return median_window([_seconds(run, rules) for run in runs], rules.runs, rules.drop)
+
+
+def _seconds(run: Run, rules: Rules) -> float:
+    timed = run.compliant and (run.converged or not rules.status_decides_time)
+    return run.seconds if timed and run.seconds is not None and run.seconds >= 0 else math.inf
 
 
 def _run_findings(
     runs: Sequence[Run], window: slice, rules: Rules, needed: int
 ) -> Iterator[Finding]:
-    failed = [run.log for run in runs[window] if _seconds(run) == math.inf]
+    untimed = [run.log for run in runs[window] if _seconds(run, rules) == math.inf]
+    unconverged = [run.log for run in runs[window] if not run.converged]
+    # The official tools count the two kinds apart. Where the status decides, one holds the other.
+    failed = max(untimed, unconverged, key=len)
     # While extra runs are to come, the median window may yet move off these failures.
     settled = needed == rules.runs or len(runs) >= needed
     if len(failed) > rules.drop:
@@ -64,7 +73,7 @@ def _run_findings(
             f"the rules allow {rules.drop}.",
         )
     else:
-        for log in failed:
+        for log in untimed:
             message = "The run did not converge or comply, and counts as the slowest."
             yield Finding(level="warning", code="failed_run", message=message, file=log)
     if len(runs) < needed:
@@ -93,7 +102,8 @@ def _check_rcp(
     (batch_size,) = sizes
     if table is None:
         return RcpCheck(status="missing"), [missing_rcp(None, batch_size)]
-    counts = [run.samples if run.converged and run.samples else math.inf for run in runs]
+    failure = rules.rcp_failure_count
+    counts = [run.samples if run.converged and run.samples else failure for run in runs]
     if len(runs) > 2 * rules.drop and sum(run.converged and not run.samples for run in runs):
         message = "A converged run does not log how many samples it took."
         error = Finding(level="error", code="rcp_samples", message=message)
@@ -119,12 +129,11 @@ def missing_rcp(table: RcpTable | None, batch_size: int) -> Finding:
     if table:
         sizes = ", ".join(map(str, table.batch_sizes))
         reason = f"The RCP table (batch sizes {sizes}) does not cover batch size {batch_size}"
-    return Finding(
-        level="warning",
-        code="rcp_missing",
-        message=f"{reason}, so the result is provisional. `trainbench rcp generate` with the same "
-        "overrides makes the reference runs.",
-    )
+    remedy = "`trainbench rcp generate` with the same overrides makes the reference runs."
+    if table and table.subject.startswith(subject_of("")):
+        remedy = "A submission at this batch size must come with new reference runs."
+    message = f"{reason}, so the result is provisional. {remedy}"
+    return Finding(level="warning", code="rcp_missing", message=message)
 
 
 def _too_fast(check: RcpCheck, *, final: bool) -> Finding:

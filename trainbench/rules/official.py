@@ -1,13 +1,15 @@
 """Benchmarks, run counts and RCP tables of the installed mlperf-logging."""
 
 import json
+import math
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from mlperf_logging.benchmark_meta import get_result_file_counts
+from mlperf_logging.benchmark_meta import get_allowed_benchmarks, get_result_file_counts
 
+from trainbench.errors import BadInput
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpPoint, RcpTable
 
@@ -24,9 +26,36 @@ def rules_of(benchmark: str, *, closed: bool = True) -> Rules:
     return Rules(
         runs=get_result_file_counts("training")[benchmark],
         drop=4 if benchmark == "unet3d" else 1,
-        rcp_applies=closed,
+        rcp_applies=closed and benchmark != "minigo",
         rcp_allowance=LLAMA31_405B_ALLOWANCE if benchmark == "llama31_405b" else 0,
+        # The checker's stand-in for infinity is 1e9, and gpt3 alone takes more than that.
+        rcp_failure_count=1e9 if benchmark == "gpt3" else math.inf,
+        status_decides_time=False,
     )
+
+
+@cache
+def rulesets() -> list[str]:
+    """Oldest first. The rounds before 1.0 had other log formats and no RCPs."""
+    return sorted({ruleset for ruleset, _ in table_files()}, key=version_of)
+
+
+def version_of(ruleset: str) -> tuple[int, ...]:
+    return tuple(map(int, ruleset.split(".")))
+
+
+def ruleset_named(name: str) -> str:
+    """5.1.0, from that or from 5.1 or v5.1."""
+    version = name.strip().lower().removeprefix("v")
+    for ruleset in rulesets():
+        if ruleset in (version, f"{version}.0"):
+            return ruleset
+    raise BadInput(f"There is no ruleset {name!r}. Choose one of {', '.join(rulesets())}.")
+
+
+def rulesets_with(benchmark: str) -> list[str]:
+    """Empty for a benchmark that is not official."""
+    return [name for name in rulesets() if benchmark in get_allowed_benchmarks("training", name)]
 
 
 @cache

@@ -23,6 +23,9 @@ class Rules:
     drop: int = 1  # at each end
     rcp_applies: bool = True
     rcp_allowance: float = 0  # taken off the limit
+    rcp_failure_count: float = math.inf  # what stands in for a run that did not converge
+    # The official summarizer times every compliant run, whatever status its run_stop gives.
+    status_decides_time: bool = True
 
 
 class Reference(NamedTuple):

@@ -1,6 +1,7 @@
 """What `result.json` and `audit --json` hold."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, Self
 
 from trainbench.models import Frozen, Stored
 
@@ -17,6 +18,14 @@ class Finding(Frozen):
     line: int | None = None
 
 
+def warning(code: str, message: str, file: str | None = None, line: int | None = None) -> Finding:
+    return Finding(level="warning", code=code, message=message, file=file, line=line)
+
+
+def error(code: str, message: str, file: str | None = None, line: int | None = None) -> Finding:
+    return Finding(level="error", code=code, message=message, file=file, line=line)
+
+
 class Run(Frozen):
     log: str
     seed: int | None = None
@@ -26,6 +35,8 @@ class Run(Frozen):
     samples: int | float | None = None  # at the last evaluation, in the unit of the RCP table
     global_batch_size: int | None = None
     counted: bool = False
+    start_time_ms: float | None = None
+    energy_joules: float | None = None
 
 
 class RcpCheck(Frozen):
@@ -51,3 +62,11 @@ class Result(Stored):
     rcp: RcpCheck
     runs: list[Run]
     findings: list[Finding]
+    ruleset: str | None = None  # for an official benchmark, like the division
+    division: str | None = None
+    energy_joules: float | None = None  # of the counted runs, times rcp.factor
+
+    def with_findings(self, findings: Iterable[Finding]) -> Self:
+        found = [*self.findings, *findings]
+        invalid = any(finding.level == "error" for finding in found)
+        return self.replace(findings=found, verdict="invalid" if invalid else self.verdict)

@@ -13,6 +13,11 @@ class Evaluation(NamedTuple):
     time_ms: float
 
 
+def number(value: Any) -> int | float | None:
+    """A logged value if it is safe to calculate with: not text, NaN or absurdly large."""
+    return value if type(value) in (int, float) and abs(value) < 1e18 else None
+
+
 def first(log: Log, key: str) -> Event | None:
     return next((event for event in log.events if event.key == key), None)
 
@@ -25,8 +30,8 @@ def value_of(log: Log, key: str) -> Any:
 def evaluation_of(event: Event) -> Evaluation | None:
     if event.key != "eval_accuracy":
         return None
-    samples = event.metadata.get("samples_count", event.metadata.get("epoch_num"))
-    if not isinstance(samples, int | float):
+    samples = number(event.metadata.get("samples_count", event.metadata.get("epoch_num")))
+    if samples is None:
         return None
     quality = event.value if isinstance(event.value, int | float) else math.nan
     return Evaluation(samples, quality, event.time_ms)
@@ -36,15 +41,25 @@ def quality_curve(log: Log) -> list[Evaluation]:
     return [evaluation for event in log.events if (evaluation := evaluation_of(event))]
 
 
+def until_stop(log: Log) -> list[Event]:
+    """The events up to and including the first run_stop."""
+    stop = next((index for index, event in enumerate(log.events) if event.key == "run_stop"), None)
+    return log.events if stop is None else log.events[: stop + 1]
+
+
 def summarise(name: str, log: Log) -> Run:
-    start, stop = first(log, "run_start"), first(log, "run_stop")
+    # Where several ranks log them, the official clock runs from the last start to the first stop.
+    start = next((event for event in reversed(until_stop(log)) if event.key == "run_start"), None)
+    stop = first(log, "run_stop")
+    seconds = number((stop.time_ms - start.time_ms) / 1000) if start and stop else None
     curve = quality_curve(log)
-    seed, batch_size = value_of(log, "seed"), value_of(log, "global_batch_size")
+    seed, batch_size = value_of(log, "seed"), number(value_of(log, "global_batch_size"))
     return Run(
         log=name,
         seed=seed if isinstance(seed, int) else None,
         converged=bool(start and stop and stop.metadata.get("status") == "success"),
-        seconds=(stop.time_ms - start.time_ms) / 1000 if start and stop else None,
+        seconds=seconds,
         samples=curve[-1].samples if curve else None,
-        global_batch_size=batch_size if isinstance(batch_size, int) else None,
+        global_batch_size=int(batch_size) if batch_size and batch_size % 1 == 0 else None,
+        start_time_ms=number(start.time_ms) if start else None,
     )

@@ -1,0 +1,145 @@
+"""Finds the result sets under a path, and reads each log once."""
+
+import re
+from collections import Counter
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainbench.audit.tree import submitter_of
+from trainbench.rules.mllog import Log, read_log
+from trainbench.rules.official import rulesets_with
+from trainbench.rules.result import Finding, error, warning
+from trainbench.rules.run import first, number, value_of
+from trainbench.rules.submission import judged_keys
+
+RESULT_NAME = re.compile(r"result_.*\.txt(\.gz)?")
+COMPANIONS = ("scaling.json", "package_checker_params")
+# Source code and documents quote MLLOG lines, and checkpoints take long to read.
+NOT_LOGS = frozenset(
+    {".py", ".sh", ".sub", ".md", ".html", ".ipynb", ".db", ".tar", ".sqsh", ".sif"}
+    | {".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".npy", ".npz"}
+)
+UNKNOWN = "unknown"
+MAX_DEPTH = 32
+MAX_NAMED = 20
+
+
+@dataclass
+class Series:
+    folder: Path
+
+
+@dataclass
+class LogSet:
+    folder: Path
+    benchmark: str
+    logs: list[tuple[str, Log]]  # in launch order
+    findings: list[Finding] = field(default_factory=list)
+
+
+def discover(path: Path) -> Iterator[Series | LogSet]:
+    if path.is_dir():
+        yield from _walk(path, set(), MAX_DEPTH)
+    else:
+        yield from _loose_sets(path.parent, [path])
+
+
+def read(path: Path, keys: Container[str]) -> Log:
+    try:
+        return read_log(path, keys) if path.is_file() else Log(problem="it is not a regular file")
+    except OSError as problem:
+        return Log(problem=problem.strerror)
+
+
+def left_out(name: str, log: Log) -> Finding:
+    reason = log.problem or "it is empty or holds no MLLOG line of a run"
+    return warning("not_a_log", f"Left out: {reason}.", name)
+
+
+def as_text(name: str) -> str:
+    """A file's name may hold bytes that JSON cannot."""
+    return name.encode(errors="replace").decode()
+
+
+def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[Series | LogSet]:
+    if folder.resolve() in visited or depth < 0:
+        return
+    visited.add(folder.resolve())
+    try:
+        entries = sorted(
+            (entry for entry in folder.iterdir() if not entry.name.startswith(".")), key=_naturally
+        )
+        folders = [entry for entry in entries if entry.is_dir()]
+    except OSError as problem:
+        unread = error("unreadable", f"The folder cannot be read: {problem.strerror}.")
+        yield LogSet(folder, UNKNOWN, [], [unread])
+        return
+    if folder / "plan.json" in entries:
+        yield Series(folder)
+        return
+    files = [entry for entry in entries if not entry.is_dir() and entry.name not in COMPANIONS]
+    sets: list[LogSet] = []
+    if folder / "results" in folders and folder / "systems" in folders:
+        folders = [folder / "results"]  # the rest of a submission is source code
+    elif any(RESULT_NAME.fullmatch(file.name) for file in files):
+        sets = [_result_set(folder, files)]
+    else:
+        sets = list(_loose_sets(folder, files))
+    if not sets and submitter_of(folder) and rulesets_with(folder.name):
+        sets = [LogSet(folder, folder.name, [])]
+    yield from sets
+    for child in folders:
+        if not (sets and child.name == "power"):
+            yield from _walk(child, visited, depth - 1)
+
+
+def _result_set(folder: Path, files: list[Path]) -> LogSet:
+    """Where files have the official names, those are the runs, whatever they hold."""
+    named = [file for file in files if RESULT_NAME.fullmatch(file.name)]
+    logs = [(as_text(file.name), read(file, judged_keys())) for file in named]
+    others = [as_text(file.name) for file in files if not RESULT_NAME.fullmatch(file.name)]
+    message = "Left out: beside files named result_*.txt, only those are runs."
+    notes = [Finding(level="note", code="not_a_log", message=message, file=name) for name in others]
+    return LogSet(folder, _benchmarks(logs)[0], _in_launch_order(logs), notes[:MAX_NAMED])
+
+
+def _loose_sets(folder: Path, files: list[Path]) -> Iterator[LogSet]:
+    """Files under any name: those that hold a run, in one set for each benchmark."""
+    logs, strays = [], []
+    for file in files:
+        log = Log() if file.suffix in NOT_LOGS else read(file, judged_keys())
+        if any(first(log, key) for key in ("submission_benchmark", "init_start", "run_start")):
+            logs.append((as_text(file.name), log))
+        else:
+            strays.append(left_out(as_text(file.name), log))
+    if logs:
+        benchmarks = _benchmarks(logs)
+        for benchmark in benchmarks:
+            own = [pair for pair in logs if (_benchmark(pair[1]) or benchmarks[0]) == benchmark]
+            yield LogSet(folder, benchmark, _in_launch_order(own), strays[:MAX_NAMED])
+
+
+def _benchmark(log: Log) -> str | None:
+    name = value_of(log, "submission_benchmark")
+    return name if isinstance(name, str) and 0 < len(name) <= 200 else None
+
+
+def _benchmarks(logs: list[tuple[str, Log]]) -> list[str]:
+    """The most frequent first."""
+    counts = Counter(name for _, log in logs if (name := _benchmark(log)))
+    return [name for name, _ in counts.most_common()] or [UNKNOWN]
+
+
+def _in_launch_order(logs: list[tuple[str, Log]]) -> list[tuple[str, Log]]:
+    def launched(named: tuple[str, Log]) -> tuple[bool, float]:
+        events = named[1].events
+        time_ms = number(events[0].time_ms) if events else None
+        return time_ms is None, time_ms or 0
+
+    return sorted(logs, key=launched)
+
+
+def _naturally(path: Path) -> list[str]:
+    """result_2 before result_10."""
+    return [part.zfill(32) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]

@@ -1,0 +1,86 @@
+"""Adds energy to a result whose folder has `power/RUN/node_K.txt` and `sw_K.txt` logs."""
+
+from collections import Counter
+from pathlib import Path
+from statistics import fmean
+
+from trainbench.audit.discovery import read
+from trainbench.rules.energy import POWER_KEYS, BadPowerLog, node_watts, switch_watts
+from trainbench.rules.result import Finding, Result, error, warning
+
+METERS = {"node": node_watts, "sw": switch_watts}
+
+
+def power_folder(folder: Path, log: str) -> Path:
+    return folder / "power" / stem_of(log)
+
+
+def stem_of(name: str) -> str:
+    return Path(name.removesuffix(".gz")).stem
+
+
+def with_energy(result: Result, folder: Path, allowed_failures: int) -> Result:
+    if not (folder / "power").is_dir():
+        return result
+    files = {run.log: _meter_files(power_folder(folder, run.log)) for run in result.runs}
+    shapes = Counter(_shape(meters) for meters in files.values() if meters["node"])
+    usual = max(shapes, key=shapes.__getitem__, default=())
+    runs, findings, failed = [], [], []
+    for run in result.runs:
+        watts = _watts(folder, run.log, files[run.log], usual)
+        if isinstance(watts, Finding):
+            findings.append(watts)
+        elif run.seconds is not None:
+            run = run.replace(energy_joules=watts * run.seconds)
+        if isinstance(watts, Finding) or not run.compliant:
+            failed.append(run.log)
+        runs.append(run)
+    if findings and len(failed) > allowed_failures:
+        message = (
+            f"{len(failed)} runs lack a compliant log or sound power logs ({', '.join(failed)}); "
+            f"the rules allow {allowed_failures}."
+        )
+        findings.append(error("power", message))
+    counted = [run.energy_joules for run in runs if run.counted]
+    known = [joules for joules in counted if joules is not None]
+    energy = fmean(known) * result.rcp.factor if known and known == counted else None
+    return result.replace(runs=runs, energy_joules=energy).with_findings(findings)
+
+
+def _meter_files(folder: Path) -> dict[str, list[Path]]:
+    return {
+        kind: sorted([*folder.glob(f"{kind}_*.txt"), *folder.glob(f"{kind}_*.txt.gz")])
+        for kind in METERS
+    }
+
+
+def _shape(meters: dict[str, list[Path]]) -> tuple[int, ...]:
+    return tuple(map(len, meters.values()))
+
+
+def _watts(
+    folder: Path, log: str, meters: dict[str, list[Path]], usual: tuple[int, ...]
+) -> float | Finding:
+    """A run's mean power, or why it has none."""
+    place = str(power_folder(Path(), log))
+    if not meters["node"]:
+        return warning("power", f"{log} has no power logs; the rules want node_0.txt here.", place)
+    if _shape(meters) != usual:
+        message = "{} node and {} switch logs, where the other runs have {} and {}."
+        return warning("power", message.format(*_shape(meters), *usual), place)
+    total = 0.0
+    for kind, paths in meters.items():
+        numbers = {stem_of(path.name).rpartition("_")[2].lstrip("0") or "0" for path in paths}
+        if numbers != set(map(str, range(len(paths)))):
+            message = f"The rules want the names {kind}_0.txt to {kind}_{len(paths) - 1}.txt."
+            return warning("power", message, place)
+        for path in paths:
+            meter = read(path, POWER_KEYS)
+            try:
+                if meter.problem:
+                    raise BadPowerLog(meter.problem)
+                total += METERS[kind](meter)
+            except BadPowerLog as problem:
+                name = str(path.relative_to(folder))
+                return warning("power", f"No energy can be had: {problem}.", name, problem.line)
+    return total

@@ -1,0 +1,238 @@
+"""Runs the installed rule files over a log, or over the values known before a run."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from trainbench.errors import BadInput
+from trainbench.rules import official, rule_files
+from trainbench.rules.explain import condition, explain, shown
+from trainbench.rules.mllog import MAX_RECORD_BYTES, Event, Log
+from trainbench.rules.result import Finding, error, warning
+from trainbench.rules.rule_files import Line, Rule, RuleFile, Snippet
+
+# Its common.yaml asks only for what every later round asks as well.
+COMMON_RULESET = "5.0.0"
+
+
+def violations(name: str, log: Log, ruleset: str | None) -> list[Finding]:
+    """Why a log does not comply; nothing if it does. No ruleset means the common rules alone."""
+    found = list(_damage(log))
+    if log.events:
+        checker = _Checker(_lines(log.events))
+        checker.run(ruleset or COMMON_RULESET, follow=ruleset is not None)
+        found += checker.findings()
+    return [finding.replace(file=name) for finding in found]
+
+
+def check_hyperparameters(benchmark: str, ruleset: str, known: Mapping[str, Any]) -> list[Finding]:
+    """Errors for the closed-division rules that values, by MLLOG key, are certain to break."""
+    ruleset = official.ruleset_named(ruleset)
+    if ruleset not in official.rulesets_with(benchmark):
+        raise BadInput(not_in_ruleset(benchmark, ruleset))
+    values = {**known, "submission_division": "closed", "submission_benchmark": benchmark}
+    checker = _Forecast([Line(key, {"value": values[key], "metadata": {}}) for key in values])
+    checker.run(ruleset)
+    return [error("hyperparameter", finding.message) for finding in checker.findings()]
+
+
+def reaches_target(events: Iterable[Event], benchmark: str, ruleset: str) -> bool:
+    """Whether some evaluation meets the quality target, which the closed division's file holds."""
+    file = rule_files.load(f"training_{ruleset}/closed_{benchmark}.yaml")
+    checker = _Checker(_lines(event for event in events if event.key == "eval_accuracy"))
+    checker.begin(file)
+    for line in reversed(checker.lines):
+        with suppress(Exception):
+            if any(checker.evaluate(target, line) for target in file.rules[line.key].targets):
+                return True
+    return False
+
+
+def not_in_ruleset(benchmark: str, ruleset: str) -> str:
+    others = ", ".join(official.rulesets_with(benchmark)) or "no ruleset"
+    return f"{benchmark} is not a benchmark of ruleset {ruleset}; it is in {others}."
+
+
+def _lines(events: Iterable[Event]) -> list[Line]:
+    return [
+        Line(
+            event.key, {"value": event.value, "metadata": event.metadata}, event.time_ms, event.line
+        )
+        for event in events
+    ]
+
+
+def _damage(log: Log) -> Iterator[Finding]:
+    if log.problem:
+        yield warning("unreadable", f"The file cannot be read to its end: {log.problem}.")
+    elif not log.events and not log.unreadable_lines:
+        yield warning("not_a_log", "The file is empty or holds no MLLOG line of a run.")
+    if log.unreadable_lines:
+        line, *others = log.unreadable_lines
+        message = (
+            f"This MLLOG line is cut short, garbled or over {MAX_RECORD_BYTES // 2**20} MiB; the "
+            "rules want one JSON object with time_ms, key, value and metadata."
+        )
+        more = f" So are the lines {shown(others)}." if others else ""
+        yield warning("unreadable", message + more, line=line)
+
+
+class _Checker:
+    """One log's way through the rule files. common.yaml calls for the others."""
+
+    def __init__(self, lines: list[Line]) -> None:
+        self.lines = lines
+        self.queue: list[str] = []
+        self.scope: dict[str, Any] = {}
+        # By key, then by cause. A later file's rule for a key replaces the earlier file's...
+        self.by_key: dict[str, dict[str, Finding]] = defaultdict(dict)
+        self.final: dict[str, Finding] = {}  # ...but never these.
+
+    def findings(self) -> list[Finding]:
+        replaceable = (finding for found in self.by_key.values() for finding in found.values())
+        return [*replaceable, *self.final.values()]
+
+    def run(self, ruleset: str, *, follow: bool = True) -> None:
+        self.enqueue(f"training_{ruleset}/common.yaml")
+        for name in self.queue:  # grows on the way
+            if name in rule_files.installed():
+                self.apply(rule_files.load(name))
+            else:
+                self.fail(f"The log calls for the rule file {shown(name)}, which does not exist.")
+            if not follow:
+                break
+
+    def enqueue(self, name: str) -> None:
+        if name not in self.queue:
+            self.queue.append(name)
+
+    def fail(self, message: str, line: int | None = None, code: str = "compliance") -> None:
+        self.final.setdefault(message, warning(code, message, line=line))
+
+    def evaluate(self, snippet: Snippet, line: Line) -> Any:
+        return eval(snippet.code, self.scope, {"ll": line, "v": line.value})
+
+    def begin(self, file: RuleFile) -> None:
+        self.scope = {
+            "s": {},
+            "math": math,
+            "enqueue_config": self.enqueue,
+            "is_integer": lambda value: abs(value - round(value)) < 1e-5,
+        }
+        for snippet in file.begin:
+            try:
+                exec(snippet.code, self.scope, {"loglines": self.lines})
+            except Exception as problem:
+                self.fail(f"The rules cannot gather the log's evaluations: {shown(problem)}.")
+
+    def apply(self, file: RuleFile) -> None:
+        self.begin(file)
+        seen: dict[str, list[Line]] = {key: [] for key in file.rules}
+        for key in file.rules:
+            self.by_key.pop(key, None)
+        reached = set()
+        for line in self.lines:
+            if (rule := file.rules.get(line.key)) is None:
+                continue
+            earlier = seen[line.key]
+            if not earlier or "submission_" not in line.key:  # every rank may repeat those
+                self.visit(rule, line)
+            if not earlier:
+                self.attempt(rule.first_checks, line)
+            for target in rule.targets:
+                try:
+                    if self.evaluate(target, line):
+                        reached.add(line.key)
+                except Exception:
+                    if target.source not in self.final:
+                        self.final[target.source] = self.finding(target, line)
+            earlier.append(line)
+        for key, rule in file.rules.items():
+            self.count(key, rule.occurrence, seen)
+            if rule.targets and seen[key] and key not in reached:
+                last = seen[key][-1]
+                message = (
+                    f"No evaluation reaches the target: the last is {shown(last.value['value'])}; "
+                    f"the rule wants {condition(rule.targets[0].source, key, self.scope)}."
+                )
+                self.fail(message, max(last.lineno, 0) or None, code="target_missed")
+        end = Line("The end of the log", {"value": None, "metadata": {}})
+        self.visit(file.end, end)
+        self.final |= self.by_key.pop(end.key, {})
+
+    def visit(self, rule: Rule, line: Line) -> None:
+        if rule.before:
+            self.attempt(rule.before, line, must_hold=False)
+        self.attempt(rule.checks, line)
+        if rule.after:
+            self.attempt(rule.after, line, must_hold=False)
+
+    def attempt(self, snippets: list[Snippet], line: Line, *, must_hold: bool = True) -> None:
+        for snippet in snippets:
+            try:
+                if self.evaluate(snippet, line) or not must_hold:
+                    continue
+            except Exception as problem:
+                if self.excuses(problem):
+                    continue
+            found = self.by_key[line.key]
+            if snippet.source not in found:  # the first line that breaks a rule stands for all
+                found[snippet.source] = self.finding(snippet, line, must_hold)
+
+    def excuses(self, problem: Exception) -> bool:
+        return False
+
+    def finding(self, snippet: Snippet, line: Line, is_check: bool = True) -> Finding:
+        message = (
+            explain(snippet.source, line, self.scope)
+            if is_check
+            else f"{line.key} is {shown(line.value['value'])}, which the rules cannot calculate "
+            "with: it is of the wrong type, or comes before a key that it depends on."
+        )
+        return warning("compliance", message, line=max(line.lineno, 0) or None)
+
+    def count(self, key: str, occurrence: str, seen: dict[str, list[Line]]) -> None:
+        lines = seen[key]
+        kind, _, argument = occurrence.removesuffix(")").partition("(")
+        if kind == "AT_LEAST_ONE_OR":
+            keys = sorted({key, *map(str.strip, argument.split(","))})
+            if not any(seen.get(other) for other in keys):
+                self.fail(f"Neither {' nor '.join(keys)} is logged; the rules want one of them.")
+            return
+        least = int(argument) if kind == "AT_LEAST" else int(kind.endswith("_ONE"))
+        if len(lines) < least:
+            found = f"occurs {len(lines)} times" if lines else "is not logged"
+            wanted = "exactly" if kind == "EXACTLY_ONE" else "at least"
+            cut = " The log may be truncated." if key == "run_stop" else ""
+            message = f"{key} {found}; the rules want {wanted} {least}.{cut}"
+            self.by_key[key][kind] = warning("compliance", message)
+        elif kind == "EXACTLY_ONE":
+            value = lines[0].value["value"]
+            if other := next((x for x in lines[1:] if not _same(x.value["value"], value)), None):
+                message = (
+                    f"{key} is {shown(other.value['value'])} here and {shown(value)} on line "
+                    f"{lines[0].lineno}; the rules want one value."
+                )
+                self.by_key[key][kind] = warning("compliance", message, line=other.lineno)
+
+
+class _Forecast(_Checker):
+    """Checks values without a log. What depends on a value that is not known is let through."""
+
+    def apply(self, file: RuleFile) -> None:
+        self.begin(file)
+        self.scope["s"] = {name: x for name, x in self.scope["s"].items() if x is not None}
+        known = {line.key: line for line in self.lines}
+        for key, rule in file.rules.items():  # a file lists a key after those it depends on
+            if key in known:
+                self.by_key.pop(key, None)
+                self.visit(rule, known[key])
+
+    def excuses(self, problem: Exception) -> bool:
+        return isinstance(problem, KeyError)
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(one == other or (one != one and other != other))  # NaN counts as one value

@@ -1,0 +1,48 @@
+"""Warnings about logs that may comply and still not be honest records of separate runs."""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+from trainbench.rules.mllog import Log
+from trainbench.rules.result import Finding, Run, warning
+
+# Logged by one rank in order. Earlier keys come from many hosts, whose lines and clocks mix.
+SEQUENTIAL_KEYS = frozenset(
+    {"init_stop", "run_start", "run_stop", "eval_start", "eval_stop", "eval_accuracy"}
+    | {"block_start", "block_stop", "epoch_start", "epoch_stop"}
+)
+CLOCK_SLACK_MS = 1000
+Fingerprint = tuple[float, float | None]
+
+
+def check_clock(run: Run, log: Log, *, evaluated_afterwards: bool = False) -> Iterator[Finding]:
+    """Where checkpoints are evaluated afterwards, the rules let run_stop be dated back."""
+    events = [event for event in log.events if event.key in SEQUENTIAL_KEYS]
+    if run.seconds is not None and run.seconds < 0:
+        line = next(event.line for event in events if event.key == "run_stop")
+        message = f"run_stop is {-run.seconds:,.3f} s before run_start, so the run has no time."
+        yield warning("time_backwards", message, run.log, line)
+    elif not evaluated_afterwards:
+        for earlier, later in pairwise(events):
+            if (step := earlier.time_ms - later.time_ms) > CLOCK_SLACK_MS:
+                message = (
+                    f"Time runs backwards: {later.key} is {step / 1000:,.3f} s before the "
+                    f"{earlier.key} on line {earlier.line}. The clock was set, or the log edited."
+                )
+                yield warning("time_backwards", message, run.log, later.line)
+                return
+
+
+def check_duplicates(
+    runs: Iterable[Run], seen: dict[Fingerprint, str] | None = None
+) -> Iterator[Finding]:
+    """Runs that repeat each other, or one of `seen`, which gives other logs' names."""
+    seen = dict(seen or {})
+    for run in runs:
+        if (key := fingerprint(run)) and (original := seen.setdefault(key, run.log)) != run.log:
+            message = f"The run starts and stops in the same millisecond as {original}: a copy."
+            yield warning("duplicate_log", message, run.log)
+
+
+def fingerprint(run: Run) -> Fingerprint | None:
+    return None if run.start_time_ms is None else (run.start_time_ms, run.seconds)

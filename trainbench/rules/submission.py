@@ -1,0 +1,169 @@
+"""Judges a set of logs by the rules of an official benchmark."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
+
+from trainbench.rules import official
+from trainbench.rules.compliance import not_in_ruleset, reaches_target, violations
+from trainbench.rules.convergence import EVALUATION_KEYS, count_of
+from trainbench.rules.evaluation_schedule import check_schedule
+from trainbench.rules.explain import shown
+from trainbench.rules.judge import judge, scored_window
+from trainbench.rules.mllog import Log
+from trainbench.rules.plausibility import check_clock, check_duplicates
+from trainbench.rules.rcp import Rules
+from trainbench.rules.rcp_table import RcpTable
+from trainbench.rules.result import Finding, RcpCheck, Result, Run, error, warning
+from trainbench.rules.rule_files import ruled_keys
+from trainbench.rules.run import first, summarise, until_stop, value_of
+from trainbench.rules.seeds import check_seeds
+
+NamedLogs = Sequence[tuple[str, Log]]
+
+# Options, by the names that a `package_checker_params` file gives them.
+RCP_BYPASS = "rcp-bypass"
+SEED_BYPASS = "seed-checker-bypass"
+BERT_TRAIN_SAMPLES = "rcp-bert-train-samples"
+
+
+@cache
+def judged_keys() -> frozenset[str]:
+    """All that `read_log` needs to keep for the functions here."""
+    return ruled_keys() | {"seed", *EVALUATION_KEYS}
+
+
+def judge_official(
+    logs: NamedLogs,
+    benchmark: str,
+    ruleset: str,
+    table: RcpTable | None,
+    *,
+    planned: int = 0,
+    findings: Sequence[Finding] = (),
+    division: str | None = None,
+    options: Collection[str] = (),
+) -> Result:
+    """Judge logs given in launch order. Unless it is given, the logs tell the division."""
+    divisions = [value_of(log, "submission_division") for _, log in logs]
+    division = division or (
+        "open" if "open" in divisions and "closed" not in divisions else "closed"
+    )
+    rules = official.rules_of(benchmark, closed=division == "closed")
+    in_ruleset = ruleset in official.rulesets_with(benchmark)
+    found = [] if in_ruleset else [error("ruleset", not_in_ruleset(benchmark, ruleset))]
+    runs, schedules = [], list[Finding]()
+    for name, log in logs:
+        broken = violations(name, log, ruleset)
+        broken += _other_benchmark(name, log, benchmark)
+        count = count_of(log, benchmark, ruleset, bert_train_samples=BERT_TRAIN_SAMPLES in options)
+        run = summarise(name, log).replace(compliant=not broken, samples=count)
+        runs.append(run)
+        found += [*broken, *_other_division(name, log, division)]
+        found += check_clock(run, log, evaluated_afterwards=benchmark == "stable_diffusion")
+        if in_ruleset and run.compliant:
+            found += _check_stop(run, log, benchmark, ruleset)
+        if run.global_batch_size and run.global_batch_size > 0:
+            schedules += check_schedule(name, log, benchmark, ruleset, run.global_batch_size)
+    found += [*_once_each(schedules), *check_duplicates(runs)]
+    if division == "closed":
+        found += _check_seeds(logs, runs, bypass=SEED_BYPASS in options)
+    result = judge(
+        runs, rules, table, benchmark=benchmark, findings=[*found, *findings], planned=planned
+    )
+    result = _settle_rcp(result, rules, options)
+    return result.replace(ruleset=ruleset, division=division)
+
+
+def judge_unofficial(logs: NamedLogs, benchmark: str) -> Result:
+    """Without its plan, a benchmark's target, run count and RCP table are all unknown."""
+    runs, found = [], list[Finding]()
+    for name, log in logs:
+        broken = violations(name, log, ruleset=None)
+        runs.append(summarise(name, log).replace(compliant=not broken))
+        found += [*broken, *_other_benchmark(name, log, benchmark), *check_clock(runs[-1], log)]
+    message = (
+        f"{shown(benchmark)} is not an official benchmark, so only the rules common to all were "
+        "checked, and the result is provisional. For its target, run count and RCP, audit the "
+        "series folder that holds its plan.json."
+    )
+    found += [*check_duplicates(runs), warning("unknown_benchmark", message)]
+    rules = Rules(runs=max(len(runs), 3), rcp_applies=False)
+    result = judge(runs, rules, None, benchmark=benchmark, findings=found)
+    verdict = "invalid" if result.verdict == "invalid" else "provisional"
+    return result.replace(verdict=verdict, rcp=RcpCheck(status="missing"))
+
+
+def _other_benchmark(name: str, log: Log, benchmark: str) -> Iterator[Finding]:
+    if (event := first(log, "submission_benchmark")) and event.value != benchmark:
+        message = f"This is a log of {shown(event.value)}, in a set of {benchmark}."
+        yield error("mixed_benchmarks", message, name, event.line)
+
+
+def _other_division(name: str, log: Log, division: str) -> Iterator[Finding]:
+    if (event := first(log, "submission_division")) and event.value != division:
+        message = f"The log's division is {shown(event.value)}, and the set's is {division!r}."
+        yield warning("division", message, name, event.line)
+
+
+def _check_stop(run: Run, log: Log, benchmark: str, ruleset: str) -> Iterator[Finding]:
+    events = until_stop(log)
+    stop = events[-1]
+    consequence = "Its time counts all the same, as it does in the official summarizer."
+    # Stable Diffusion's checkpoints are evaluated after the clock has stopped.
+    evaluated = log.events if benchmark == "stable_diffusion" else events
+    if not reaches_target(evaluated, benchmark, ruleset):
+        message = f"The run stops before any evaluation reaches the target. {consequence}"
+        yield warning("target_missed", message, run.log, stop.line)
+    elif not run.converged:
+        message = (
+            f"The run reaches its target, but stops with the status "
+            f"{shown(stop.metadata.get('status'))} instead of 'success'. {consequence} "
+            "The RCP check takes it for a run that did not converge."
+        )
+        yield warning("run_status", message, run.log, stop.line)
+
+
+def _once_each(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """A mistake in the configuration shows in every log, and is reported for the first."""
+    alike: dict[str, list[Finding]] = {}
+    for finding in findings:
+        alike.setdefault(finding.message, []).append(finding)
+    for finding, *others in alike.values():
+        more = f" The same holds for {len(others)} more of the logs." if others else ""
+        yield finding.replace(message=finding.message + more)
+
+
+def _check_seeds(logs: NamedLogs, runs: Sequence[Run], *, bypass: bool) -> Iterator[Finding]:
+    whole = []
+    for (name, log), run in zip(logs, runs, strict=True):
+        begun = first(log, "seed") and run.global_batch_size
+        if run.compliant or (begun and not log.unreadable_lines and not log.problem):
+            whole.append((name, log))
+        else:
+            message = (
+                "The rules let this run count as a failed one, but the official package checker "
+                "rejects any log with a garbled line or without a seed and a batch size."
+            )
+            yield warning("incomplete_log", message, name)
+    for finding in check_seeds(whole):
+        yield _bypassed(finding, SEED_BYPASS) if bypass else finding
+
+
+def _settle_rcp(result: Result, rules: Rules, options: Collection[str]) -> Result:
+    scored = result.runs[scored_window(result.runs, rules)]
+    if rules.rcp_applies and sum(not run.converged for run in scored) > rules.drop:
+        return result.replace(rcp=RcpCheck(status="fail", table=result.rcp.table))
+    if result.rcp.status != "fail":
+        return result
+    findings = result.findings
+    if result.benchmark == "bert" and BERT_TRAIN_SAMPLES not in options:
+        message = "If epoch_num holds epochs and not samples, pass --bert-train-samples."
+        findings = [*findings, Finding(level="note", code="rcp_unit", message=message)]
+    if RCP_BYPASS in options:
+        findings = [_bypassed(f, RCP_BYPASS) if f.code == "rcp_too_fast" else f for f in findings]
+    return result.replace(verdict="provisional", findings=[]).with_findings(findings)
+
+
+def _bypassed(finding: Finding, option: str) -> Finding:
+    message = f"{finding.message} `{option}` in package_checker_params leaves this to the review."
+    return finding.replace(level="warning", message=message)

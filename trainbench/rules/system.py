@@ -1,0 +1,58 @@
+"""The system description of a submission, `systems/NAME.json`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trainbench.rules.explain import shown
+from trainbench.rules.official import version_of
+from trainbench.rules.result import Finding, error, warning
+
+# Every field must be there. These say what was measured; the others may be left empty.
+ESSENTIAL = (
+    *("submitter", "division", "status", "system_name", "number_of_nodes"),
+    *("host_processors_per_node", "host_processor_model_name", "host_processor_core_count"),
+    *("host_memory_capacity", "host_storage_type", "host_storage_capacity", "host_networking"),
+    *("accelerators_per_node", "accelerator_model_name", "accelerator_memory_capacity"),
+    *("framework", "operating_system"),
+)
+FIELDS = (
+    *ESSENTIAL,
+    *("host_processor_vcpu_count", "host_processor_frequency", "host_processor_caches"),
+    *("host_processor_interconnect", "host_networking_topology", "host_memory_configuration"),
+    *("accelerator_host_interconnect", "accelerator_frequency", "accelerator_on-chip_memories"),
+    *("accelerator_memory_configuration", "accelerator_interconnect"),
+    *("accelerator_interconnect_topology", "cooling", "other_software_stack"),
+    *("hw_notes", "sw_notes"),
+)
+# The official checker stops on anything but text in these.
+TEXTS = (
+    *("submitter", "system_name", "host_processor_model_name", "host_processor_core_count"),
+    *("accelerator_model_name", "accelerators_per_node", "framework"),
+)
+COUNTS = ("number_of_nodes", "host_processors_per_node", "accelerators_per_node")
+DIVISIONS = ("closed", "open")
+STATUSES = (
+    "Available on-premise",
+    "Available cloud",
+    "Preview",
+    "Research, Development, or Internal (RDI)",
+)
+
+
+def check_system(system: Mapping[str, Any], ruleset: str, file: str) -> Iterator[Finding]:
+    def wrong(field: str, wanted: str) -> str:
+        return f"{field} is {shown(system[field])}; the rules want {wanted}."
+
+    if missing := [field for field in FIELDS if field not in system]:
+        yield error("system", f"The system description lacks {', '.join(missing)}.", file)
+    if version_of(ruleset) >= (4, 0) and system.get("status", STATUSES[0]) not in STATUSES:
+        yield error("system", wrong("status", f"one of {list(STATUSES)}"), file)
+    for field in TEXTS:
+        if not isinstance(system.get(field, ""), str):
+            yield error("system", wrong(field, "text in quotes"), file)
+    # The package checker lets these pass, and the results table then misreads or omits the system.
+    if system.get("division", DIVISIONS[0]) not in DIVISIONS:
+        yield warning("system", wrong("division", "'closed' or 'open'"), file)
+    for field in COUNTS:
+        if not str(system.get(field, 0)).strip().isdecimal():
+            yield warning("system", wrong(field, "a whole number"), file)

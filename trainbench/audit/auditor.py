@@ -10,7 +10,7 @@ from trainbench.audit.power import with_energy
 from trainbench.errors import BadInput
 from trainbench.rules import official
 from trainbench.rules.plausibility import Fingerprint, check_duplicates, fingerprint
-from trainbench.rules.result import RcpCheck, Result, error
+from trainbench.rules.result import RcpCheck, Result, error, warning
 from trainbench.rules.submission import BERT_TRAIN_SAMPLES, judge_official, judge_unofficial
 
 
@@ -32,7 +32,7 @@ def audit(
     results = []
     for each in found:
         if isinstance(each, Series):
-            result = _audit_series(each.folder)
+            result = _audit_series(each.folder, ruleset)
         elif official.rulesets_with(each.benchmark):
             benchmarks = submitted if _is_submitted(each) else {each.benchmark}
             chosen = ruleset or _inferred(benchmarks)
@@ -43,8 +43,8 @@ def audit(
         results.append(result.replace(path=as_text(relative)))
     if not results:
         raise BadInput(
-            f"{path} holds no MLLOG line of a run. Give a training log (plain text or .gz), or a "
-            "folder with logs under it."
+            f"No file under {path} holds the MLLOG lines of a run, as plain text or .gz. Give a "
+            "training log, or a folder with logs under it."
         )
     return list(_with_copies_named(results))
 
@@ -95,11 +95,11 @@ def _audit_official(found: LogSet, ruleset: str, options: set[str], *, whole: bo
     )
 
 
-def _audit_series(folder: Path) -> Result:
+def _audit_series(folder: Path, ruleset: str | None) -> Result:
     from trainbench.series.folder import Folder  # the config models are slow to import
 
     try:
-        return Folder(folder).result()
+        result = Folder(folder).result()
     except (BadInput, OSError) as problem:
         return Result(
             path=".",
@@ -111,6 +111,10 @@ def _audit_series(folder: Path) -> Result:
             runs=[],
             findings=[error("unreadable", str(problem))],
         )
+    if ruleset and result.ruleset not in (None, ruleset):
+        message = f"The series is judged by the ruleset of its plan, {result.ruleset}."
+        return result.with_findings([warning("ruleset", message)])
+    return result
 
 
 def _with_copies_named(results: list[Result]) -> Iterator[Result]:

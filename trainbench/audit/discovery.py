@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainbench.audit.tree import submitter_of
+from trainbench.errors import BadInput
 from trainbench.rules.mllog import Log, read_log
 from trainbench.rules.official import rulesets_with
 from trainbench.rules.result import Finding, error, warning
@@ -21,6 +22,7 @@ NOT_LOGS = frozenset(
     | {".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".npy", ".npz"}
 )
 UNKNOWN = "unknown"
+NO_RUN = "it is empty or holds no MLLOG line of a run"
 MAX_DEPTH = 32
 MAX_NAMED = 20
 
@@ -41,8 +43,11 @@ class LogSet:
 def discover(path: Path) -> Iterator[Series | LogSet]:
     if path.is_dir():
         yield from _walk(path, set(), MAX_DEPTH)
-    else:
-        yield from _loose_sets(path.parent, [path])
+        return
+    logs = [(as_text(path.name), log := read(path, judged_keys()))]
+    if not log.events:
+        raise BadInput(f"{path} cannot be audited: {log.problem or NO_RUN}.")
+    yield LogSet(path.parent, _benchmarks(logs)[0], logs)
 
 
 def read(path: Path, keys: Container[str]) -> Log:
@@ -53,8 +58,7 @@ def read(path: Path, keys: Container[str]) -> Log:
 
 
 def left_out(name: str, log: Log) -> Finding:
-    reason = log.problem or "it is empty or holds no MLLOG line of a run"
-    return warning("not_a_log", f"Left out: {reason}.", name)
+    return warning("not_a_log", f"Left out: {log.problem or NO_RUN}.", name)
 
 
 def as_text(name: str) -> str:

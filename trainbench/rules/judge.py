@@ -22,7 +22,7 @@ def judge(
     planned: int = 0,
 ) -> Result:
     """Score runs given in launch order. The result is provisional until `planned` are there."""
-    window = scored_window(runs, rules)
+    window = median_window([_seconds(run, rules) for run in runs], rules.runs, rules.drop)
     scored = runs[window]
     seconds = [_seconds(run, rules) for run in scored]
     raw = olympic_mean(seconds, rules.drop)
@@ -42,13 +42,12 @@ def judge(
         raw_score_seconds=raw if counted else None,
         score_seconds=raw * check.factor if counted else None,
         rcp=check,
-        runs=[run.replace(counted=index in counted) for index, run in enumerate(runs)],
+        runs=[
+            run.replace(in_window=window.start <= index < window.stop, counted=index in counted)
+            for index, run in enumerate(runs)
+        ],
         findings=found,
     )
-
-
-def scored_window(runs: Sequence[Run], rules: Rules) -> slice:
-    return median_window([_seconds(run, rules) for run in runs], rules.runs, rules.drop)
 
 
 def _seconds(run: Run, rules: Rules) -> float:

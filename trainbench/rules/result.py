@@ -34,6 +34,7 @@ class Run(Frozen):
     seconds: float | None = None
     samples: int | float | None = None  # at the last evaluation, in the unit of the RCP table
     global_batch_size: int | None = None
+    in_window: bool = False  # one of the runs behind the score, be it counted or dropped
     counted: bool = False
     start_time_ms: float | None = None
     energy_joules: float | None = None

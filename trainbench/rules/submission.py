@@ -8,7 +8,7 @@ from trainbench.rules.compliance import not_in_ruleset, reaches_target, violatio
 from trainbench.rules.convergence import EVALUATION_KEYS, count_of
 from trainbench.rules.evaluation_schedule import check_schedule
 from trainbench.rules.explain import shown
-from trainbench.rules.judge import judge, scored_window
+from trainbench.rules.judge import judge
 from trainbench.rules.mllog import Log
 from trainbench.rules.plausibility import check_clock, check_duplicates
 from trainbench.rules.rcp import Rules
@@ -150,10 +150,10 @@ def _check_seeds(logs: NamedLogs, runs: Sequence[Run], *, bypass: bool) -> Itera
 
 
 def _settle_rcp(result: Result, rules: Rules, options: Collection[str]) -> Result:
-    scored = result.runs[scored_window(result.runs, rules)]
-    if rules.rcp_applies and sum(not run.converged for run in scored) > rules.drop:
+    unconverged = sum(run.in_window and not run.converged for run in result.runs)
+    if rules.rcp_applies and unconverged > rules.drop:
         return result.replace(rcp=RcpCheck(status="fail", table=result.rcp.table))
-    if result.rcp.status != "fail":
+    if result.rcp.status not in ("fail", "missing"):
         return result
     findings = result.findings
     if result.benchmark == "bert" and BERT_TRAIN_SAMPLES not in options:

@@ -1,0 +1,76 @@
+"""Puts together the system description of an exported result."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainbench.audit import tree
+from trainbench.errors import BadInput
+from trainbench.rules import official
+from trainbench.rules.result import Result
+from trainbench.rules.system import ESSENTIAL, FIELDS, check_system
+
+System = dict[str, Any]
+
+
+def read_system(path: Path) -> System:
+    """The user's JSON or YAML. Numbers stay text, as the official tools want them."""
+    try:
+        content = tree.read_small(path)
+        if path.suffix.lower() == ".json":
+            given = json.loads(content, parse_int=str, parse_float=str, parse_constant=str)
+        else:
+            given = yaml.load(content, yaml.BaseLoader)
+    except RecursionError:
+        raise BadInput(f"Cannot read {path}: it is nested too deeply.") from None
+    except (OSError, ValueError, yaml.YAMLError) as problem:
+        raise BadInput(f"Cannot read {path}: {' '.join(str(problem).split())}.") from None
+    if not isinstance(given, dict):
+        raise BadInput(f"{path} must map fields to values, such as `submitter: Example`.")
+    for field, value in given.items():
+        parts = value.values() if isinstance(value, dict) else [value]
+        if any(isinstance(part, dict | list) for part in parts):
+            raise BadInput(f"In {path}, {field} must be text, or a mapping of names to texts.")
+    return {field: "" if value is None else value for field, value in given.items()}
+
+
+def describe(folder: Path, result: Result, given: System) -> System:
+    """What is known of the system, corrected and completed by what the user has given."""
+    known = _detected(folder) | {"division": result.division or "closed"}
+    system = known | {field: x for field, x in given.items() if x != "" or field not in known}
+    missing = [field for field in ESSENTIAL if field not in system]
+    missing += [field for field in ("submitter", "system_name") if system.get(field) == ""]
+    if missing:
+        raise BadInput(
+            f"These facts about the system of {folder} cannot be detected: {', '.join(missing)}. "
+            "Give them in a JSON or YAML file, with --system FILE."
+        )
+    system = dict.fromkeys(FIELDS, "") | system
+    findings = check_system(system, result.ruleset or official.rulesets()[-1], "")
+    problems = [finding.message for finding in findings]
+    if not problems and result.division not in (None, system["division"]):
+        problems = [f"division is {system['division']}, and the runs are {result.division}."]
+    if problems:
+        raise BadInput(f"In the system description, {' '.join(problems)} Correct it with --system.")
+    return system
+
+
+def name_of(system: System) -> str:
+    """Each size of a machine is a system of its own."""
+    words = re.findall(r"[A-Za-z0-9][A-Za-z0-9.-]*", system["system_name"])
+    return f"{'_'.join(words)[:100] or 'system'}_n{int(system['number_of_nodes'])}"
+
+
+def _detected(folder: Path) -> System:
+    """From the record of the runs, never from the machine that happens to export them."""
+    if (folder / "plan.json").is_file():
+        return _recorded_by_series(folder)
+    described = tree.system_file_of(folder)
+    return read_system(described) if described else {}
+
+
+def _recorded_by_series(folder: Path) -> System:
+    return {}

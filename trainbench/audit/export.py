@@ -1,0 +1,179 @@
+"""Writes valid results as an MLPerf submission tree."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from trainbench.audit.auditor import audit
+from trainbench.audit.describe import System, describe, name_of, read_system
+from trainbench.audit.power import power_folder
+from trainbench.errors import BadInput, TrainbenchError
+from trainbench.rules.mllog import MAX_RECORD_BYTES, open_log, without_colour
+from trainbench.rules.result import Result
+
+
+class NotSubmittable(TrainbenchError):
+    exit_code = 1
+
+
+class Entry(NamedTuple):
+    """One result on its way into a package."""
+
+    source: Path
+    result: Result
+    system: System
+
+    @property
+    def results(self) -> Path:
+        return Path("results", name_of(self.system), self.result.benchmark)
+
+    @property
+    def implementation(self) -> Path:
+        return Path("benchmarks", self.result.benchmark, "implementations", name_of(self.system))
+
+    @property
+    def system_file(self) -> Path:
+        return Path("systems", f"{name_of(self.system)}.json")
+
+
+def export(
+    folders: Sequence[Path],
+    package: Path,
+    *,
+    ruleset: str | None = None,
+    system_file: Path | None = None,
+    code: Path | None = None,
+) -> list[Entry]:
+    """Add results to a new or existing package. Nothing is added unless all can be."""
+    for folder in (*folders, *filter(None, [code])):
+        if not folder.is_dir():
+            raise BadInput(f"{folder} is not a folder.")
+    given = read_system(system_file) if system_file else {}
+    entries = [
+        Entry(source, result, describe(source, result, given))
+        for source, result in list(_submittable(folders, ruleset))
+    ]
+    package = package.resolve()
+    _refuse_clashes(entries, package)
+    # On the package's own file system, so that finished parts move into place by renaming.
+    nearest = next(folder for folder in (package, *package.parents) if folder.exists())
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=nearest) as name:
+        staged = Path(name)
+        for entry in entries:
+            _write_results(entry, staged)
+            _write_implementation(entry, staged, code, package)
+            _verify(entry, staged)
+        for entry in entries:
+            for part in (entry.system_file, entry.implementation, entry.results):
+                if not (package / part).exists():  # results may share a system
+                    (package / part).parent.mkdir(parents=True, exist_ok=True)
+                    (staged / part).rename(package / part)
+    return entries
+
+
+def _submittable(folders: Sequence[Path], ruleset: str | None) -> Iterator[tuple[Path, Result]]:
+    rulesets = set()
+    for folder in folders:
+        for result in audit(folder, ruleset):
+            source = Path(os.path.abspath(folder / result.path))  # noqa: PTH100 - as audit does
+            _require_valid(source, result)
+            rulesets |= {result.ruleset} - {None}
+            yield source, result
+    if len(rulesets) > 1:
+        listed = " and ".join(sorted(map(str, rulesets)))
+        raise BadInput(f"These results follow the rulesets {listed}. A package is for one round.")
+
+
+def _require_valid(source: Path, result: Result) -> None:
+    scored = {run.log for run in result.runs if run.in_window}
+    reasons = [f for f in result.findings if f.code == "incomplete_log" and f.file in scored]
+    if result.verdict == "valid" and not reasons:
+        return
+    reasons = reasons or sorted(result.findings, key=lambda f: (f.level != "error", bool(f.file)))
+    why = "".join(f" {f'{f.file}: ' if f.file else ''}{f.message}" for f in reasons[:1])
+    state = "not fit to submit" if result.verdict == "valid" else result.verdict
+    raise NotSubmittable(f"The result in {source} is {state}, so nothing was exported.{why}")
+
+
+def _refuse_clashes(entries: list[Entry], package: Path) -> None:
+    if blocker := next((p for p in (package, *package.parents) if p.is_file()), None):
+        raise BadInput(f"{blocker} is a file. Give a folder to --to.")
+    for index, entry in enumerate(entries):
+        for part in (entry.results, entry.implementation):
+            if (package / part).exists():
+                raise BadInput(f"{package / part} exists. Remove it, or export to another folder.")
+        path = package / entry.system_file
+        if path.exists() and read_system(path) != entry.system:
+            raise BadInput(f"{path} describes another system. Give this one another system_name.")
+        for other in entries[:index]:
+            same_name = other.system_file == entry.system_file
+            if other.results == entry.results or (same_name and other.system != entry.system):
+                raise BadInput(
+                    f"{other.source} and {entry.source} would both be {name_of(entry.system)}. "
+                    "Export them one at a time, each with a system_name of its own."
+                )
+
+
+def _write_results(entry: Entry, staged: Path) -> None:
+    folder = staged / entry.results
+    for index, run in enumerate(run for run in entry.result.runs if run.in_window):
+        name = f"result_{index}.txt"
+        _copy_log(entry.source / run.log, folder / name)
+        for meter in power_folder(entry.source, run.log).glob("*.txt*"):
+            _copy_log(meter, power_folder(folder, name) / meter.name.removesuffix(".gz"))
+    _write_json(folder / "scaling.json", {"scaling_factor": entry.result.rcp.factor})
+    _write_json(staged / entry.system_file, entry.system)
+
+
+def _copy_log(source: Path, target: Path) -> None:
+    """As it is, except for what the official parser cannot read: gzip and coloured MLLOG lines."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with open_log(source) as original, target.open("wb") as copy:
+        for line in iter(partial(original.readline, MAX_RECORD_BYTES), b""):
+            copy.write(without_colour(line) if b"MLLOG" in line else line)
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=4) + "\n")
+
+
+def _write_implementation(entry: Entry, staged: Path, code: Path | None, package: Path) -> None:
+    def unwanted(parent: str, names: list[str]) -> list[str]:
+        return [
+            name
+            for name in names
+            if name.startswith(".") or name == "__pycache__" or Path(parent, name) == package
+        ]
+
+    folder, system = staged / entry.implementation, entry.system
+    folder.mkdir(parents=True)
+    if code:
+        shutil.copytree(code.resolve(), folder, symlinks=True, ignore=unwanted, dirs_exist_ok=True)
+    if not os.path.lexists(folder / "README.md"):
+        (folder / "README.md").write_text(
+            f"# {entry.result.benchmark} on {system['system_name']}\n\n"
+            f"- Framework: {system['framework']}\n"
+            f"- System: `{entry.system_file}`\n"
+            f"- Logs: `{entry.results}`\n",
+            encoding="utf-8",
+        )
+
+
+def _verify(entry: Entry, staged: Path) -> None:
+    """The copy is audited on its own, as a reviewer would: without the series' plan or options."""
+    if entry.result.ruleset is None:
+        return
+    (copy,) = audit(staged / entry.results, entry.result.ruleset)
+    _require_valid(entry.source, copy)
+    if not math.isclose(copy.score_seconds or 0, entry.result.score_seconds or 0):
+        raise NotSubmittable(
+            f"{entry.source} scores {entry.result.score_seconds} s, and {copy.score_seconds} s "
+            "with the installed official RCP table. Export its logs from a plain folder instead."
+        )

@@ -109,6 +109,19 @@ def test_compliance_decides_the_time_and_status_the_rcp(tmp_path, changes, verdi
     assert official_accepts(tmp_path, "5.1.0") == (verdict == "valid")
 
 
+def test_repeated_keys_are_read_as_the_official_tools_read_them(tmp_path):
+    for index in range(10):
+        events = events_of(index, "5.1.0", "flux1", share=0.96 + index / 100)
+        start = next(at for at, event in enumerate(events) if event[0] == "run_start")
+        events.insert(start + 1, ["run_start", None, {}, events[start][3] + 2000])
+        events.insert(0, ["global_batch_size", 4096, {}, events[0][3]])
+        status = "success" if index else "aborted"
+        events.append(["run_stop", None, {"status": status}, events[-1][3] + 7000])
+        (tmp_path / f"result_{index}.txt").write_text(text_of(events))
+    result = assert_agrees(tmp_path, "5.1.0")
+    assert (result.raw_score_seconds, result.runs[0].converged) == (102.5, False)
+
+
 def test_a_failed_gpt3_run_sorts_where_the_checker_puts_it(tmp_path):
     for index, changes in enumerate([{"status": "aborted"}, {"share": 0.7}, {"share": 1.2}]):
         write_log(tmp_path, index, "4.1.0", "gpt3", **changes)

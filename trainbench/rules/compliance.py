@@ -180,6 +180,7 @@ class _Checker:
             found = self.by_key[line.key]
             if snippet.source not in found:  # the first line that breaks a rule stands for all
                 found[snippet.source] = self.finding(snippet, line, must_hold)
+            return  # a key's later checks take its earlier ones for granted
 
     def excuses(self, problem: Exception) -> bool:
         return False

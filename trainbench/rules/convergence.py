@@ -1,10 +1,11 @@
 """How far a run of an official benchmark had trained, in the unit of its RCP table."""
 
 from collections import defaultdict
+from itertools import takewhile
 from typing import Any
 
 from trainbench.rules.mllog import Event, Log
-from trainbench.rules.run import number, until_stop
+from trainbench.rules.run import last, number
 
 # Their progress is in `epoch_num`, which for some holds samples or tokens. Later benchmarks all
 # use `samples_count`.
@@ -26,9 +27,11 @@ def progress_of(evaluation: Event, benchmark: str, ruleset: str) -> int | float 
 def count_of(
     log: Log, benchmark: str, ruleset: str, *, bert_train_samples: bool = False
 ) -> int | float | None:
-    events = until_stop(log)
+    stop = last(log.events, "run_stop")
+    events = list(takewhile(lambda event: event is not stop, log.events))
     if benchmark == "bert" and bert_train_samples:
-        return next((number(e.value) for e in reversed(events) if e.key == "train_samples"), None)
+        trained = last(events, "train_samples")
+        return number(trained.value) if trained else None
     evaluations = [event for event in events if event.key in EVALUATION_KEYS]
     if benchmark == "stable_diffusion":
         return _first_checkpoint_to_pass(evaluations, ruleset)

@@ -1,6 +1,7 @@
 """What one log says about its run."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from trainbench.rules.mllog import Event, Log
@@ -20,6 +21,10 @@ def number(value: Any) -> int | float | None:
 
 def first(log: Log, key: str) -> Event | None:
     return next((event for event in log.events if event.key == key), None)
+
+
+def last(events: Sequence[Event], key: str) -> Event | None:
+    return next((event for event in reversed(events) if event.key == key), None)
 
 
 def value_of(log: Log, key: str) -> Any:
@@ -49,15 +54,16 @@ def until_stop(log: Log) -> list[Event]:
 
 def summarise(name: str, log: Log) -> Run:
     # Where several ranks log them, the official clock runs from the last start to the first stop.
-    start = next((event for event in reversed(until_stop(log)) if event.key == "run_start"), None)
-    stop = first(log, "run_stop")
+    start, stop = last(until_stop(log), "run_start"), first(log, "run_stop")
+    # The official RCP check, though, believes the last status and the last batch size.
+    ending, batch = last(log.events, "run_stop"), last(log.events, "global_batch_size")
     seconds = number((stop.time_ms - start.time_ms) / 1000) if start and stop else None
     curve = quality_curve(log)
-    seed, batch_size = value_of(log, "seed"), number(value_of(log, "global_batch_size"))
+    seed, batch_size = value_of(log, "seed"), number(batch.value) if batch else None
     return Run(
         log=name,
         seed=seed if isinstance(seed, int) else None,
-        converged=bool(start and stop and stop.metadata.get("status") == "success"),
+        converged=bool(start and ending and ending.metadata.get("status") == "success"),
         seconds=seconds,
         samples=curve[-1].samples if curve else None,
         global_batch_size=int(batch_size) if batch_size and batch_size % 1 == 0 else None,

@@ -15,7 +15,7 @@ from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Finding, RcpCheck, Result, Run, error, warning
 from trainbench.rules.rule_files import ruled_keys
-from trainbench.rules.run import first, summarise, until_stop, value_of
+from trainbench.rules.run import first, last, summarise, until_stop, value_of
 from trainbench.rules.seeds import check_seeds
 
 NamedLogs = Sequence[tuple[str, Log]]
@@ -107,7 +107,7 @@ def _other_division(name: str, log: Log, division: str) -> Iterator[Finding]:
 
 def _check_stop(run: Run, log: Log, benchmark: str, ruleset: str) -> Iterator[Finding]:
     events = until_stop(log)
-    stop = events[-1]
+    stop = last(log.events, "run_stop") or events[-1]
     consequence = "Its time counts all the same, as it does in the official summarizer."
     # Stable Diffusion's checkpoints are evaluated after the clock has stopped.
     evaluated = log.events if benchmark == "stable_diffusion" else events

@@ -11,11 +11,15 @@ from functools import cache
 
 from support import SHARED, require
 
+from trainbench.config.compose import compose
 from trainbench.rules import official, rule_files, system
 from trainbench.rules.convergence import COUNTED_IN_EPOCH_NUM
 from trainbench.rules.evaluation_schedule import interval_of, skipped
 from trainbench.rules.mllog import format_line
 from trainbench.rules.rcp import reference_for
+from trainbench.series.attempt import Attempt, System
+from trainbench.series.folder import Folder
+from trainbench.series.plan import make_plan
 
 ROUNDS = [
     (ruleset, benchmark)
@@ -136,6 +140,28 @@ def write_submission(root, ruleset="5.1.0", benchmark="llama31_8b", described=SY
     (root / "systems").mkdir(parents=True, exist_ok=True)
     (root / "systems" / "box.json").write_text(json.dumps(described))
     return write_set(root / "results" / "box" / benchmark, ruleset, benchmark, **changes)
+
+
+def write_series(path, runs=3):
+    """A finished series of the default benchmark, in which every run takes 100 + index seconds."""
+    config = compose(["nodes=2", "benchmark.runs=3", f"runs={runs}"]).placed(gpus=0)
+    folder = Folder(path)
+    folder.create(
+        make_plan(
+            config.replace(benchmark=config.benchmark.replace(division="open")),
+            findings=[],
+            overrides=[],
+        )
+    )
+    made_on = System(software={"torch": "2.1", "deepspeed": "0.9"}, hardware={"cpu": "Z80"})
+    for run in range(runs):
+        attempt = Attempt(
+            run=run, number=1, outcome="finished", system=made_on, details={"os": "CP/M"}
+        )
+        log = write_log(folder.attempt_folder(attempt), run, submission_benchmark="llama_tiny")
+        log.rename(log.with_name("mllog.txt"))
+        folder.save(attempt)
+    return folder
 
 
 def write_power(folder, index, nodes=2):

@@ -25,6 +25,7 @@ from submissions import (
     text_of,
     write_log,
     write_power,
+    write_series,
     write_set,
     write_submission,
 )
@@ -312,6 +313,17 @@ def test_an_unknown_benchmark_gets_the_common_checks(tmp_path):
     assert codes(result) == {"unknown_benchmark", "compliance", "failed_run"}
 
 
+def test_a_series_is_judged_by_its_plan_and_its_attempts_are_no_set(tmp_path):
+    folder = write_series(tmp_path / "study" / "one")
+    before = snapshot(tmp_path)
+    result = audited(tmp_path, None)
+    assert result == folder.result().replace(path="study/one")
+    assert (result.benchmark, result.verdict, result.score_seconds) == ("llama_tiny", "valid", 101)
+    assert snapshot(tmp_path) == before
+    folder.plan_file.write_text("{}")
+    assert "plan.json" in only(audited(tmp_path, None), "unreadable").message
+
+
 def edited(folder, index, change):
     events = events_of(index)
     change(events)
@@ -433,7 +445,9 @@ def test_names_become_neither_formulas_nor_markup(tmp_path):
 
 
 def test_audit_imports_none_of_torch_ray_and_mlflow(tmp_path):
-    arguments = ["-m", "trainbench", "audit", write_set(tmp_path), "--ruleset", "5.1.0"]
+    write_set(tmp_path / "logs")
+    write_series(tmp_path / "series")
+    arguments = ["-m", "trainbench", "audit", tmp_path, "--ruleset", "5.1.0"]
     done = subprocess.run(
         [sys.executable, "-Ximporttime", *arguments], capture_output=True, text=True
     )

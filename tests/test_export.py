@@ -12,6 +12,7 @@ from submissions import (
     published,
     write_log,
     write_power,
+    write_series,
     write_set,
     write_submission,
 )
@@ -86,6 +87,20 @@ def test_what_cannot_be_detected_is_asked_for_by_name(tmp_path, package):
     assert all(word in done.stderr for word in ("submitter", "accelerator_model_name", "--system"))
     assert "division" not in done.stderr
     assert not package.parent.exists()
+
+
+def test_a_series_brings_what_it_recorded_of_its_system(tmp_path, package, answers):
+    series = write_series(tmp_path / "series", runs=5).path
+    with pytest.raises(BadInput, match="host_networking") as refusal:
+        export([series], package)
+    asked = [field for field in ESSENTIAL if field in str(refusal.value)]
+    answers.write_text(yaml.safe_dump({field: ANSWERS[field] for field in asked}))
+    (entry,) = export([series], package, system_file=answers)
+    system = json.loads((package / entry.system_file).read_text())
+    assert (system["host_processor_model_name"], system["operating_system"]) == ("Z80", "CP/M")
+    assert (system["number_of_nodes"], system["accelerators_per_node"]) == ("2", "0")
+    assert (system["framework"], system["division"]) == ("PyTorch 2.1, DeepSpeed 0.9", "open")
+    assert [run.seed for run in audit(package)[0].runs] == [1, 2, 3]
 
 
 def test_a_submitted_set_brings_its_system_description(tmp_path, package):

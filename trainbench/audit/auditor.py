@@ -96,7 +96,7 @@ def _audit_official(found: LogSet, ruleset: str, options: set[str], *, whole: bo
 
 
 def _audit_series(folder: Path, ruleset: str | None) -> Result:
-    from trainbench.series.folder import Folder  # the config models are slow to import
+    from trainbench.series.folder import Folder  # slow to import, and most audits need none
 
     try:
         result = Folder(folder).result()

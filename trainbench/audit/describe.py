@@ -12,8 +12,19 @@ from trainbench.errors import BadInput
 from trainbench.rules import official
 from trainbench.rules.result import Result
 from trainbench.rules.system import ESSENTIAL, FIELDS, check_system
+from trainbench.series.folder import Folder
 
 System = dict[str, Any]
+
+# The official fields that a series' attempts record, and under which names.
+RECORDED = {
+    "host_processor_model_name": "cpu",
+    "host_memory_capacity": "memory",
+    "accelerator_model_name": "gpu",
+    "accelerator_memory_capacity": "gpu_memory",
+    "operating_system": "os",
+}
+STACK = ("kernel", "gpu_driver", "trainbench")
 
 
 def read_system(path: Path) -> System:
@@ -39,7 +50,7 @@ def read_system(path: Path) -> System:
 
 def describe(folder: Path, result: Result, given: System) -> System:
     """What is known of the system, corrected and completed by what the user has given."""
-    known = _detected(folder) | {"division": result.division or "closed"}
+    known = _detected(folder) | ({"division": result.division} if result.division else {})
     system = known | {field: x for field, x in given.items() if x != "" or field not in known}
     missing = [field for field in ESSENTIAL if field not in system]
     missing += [field for field in ("submitter", "system_name") if system.get(field) == ""]
@@ -67,10 +78,27 @@ def name_of(system: System) -> str:
 def _detected(folder: Path) -> System:
     """From the record of the runs, never from the machine that happens to export them."""
     if (folder / "plan.json").is_file():
-        return _recorded_by_series(folder)
+        return _recorded_by_series(Folder(folder))
     described = tree.system_file_of(folder)
     return read_system(described) if described else {}
 
 
-def _recorded_by_series(folder: Path) -> System:
-    return {}
+def _recorded_by_series(folder: Folder) -> System:
+    config = folder.plan.config
+    recorded: dict[str, str] = {}
+    for attempt in folder.attempts():
+        if attempt.outcome == "finished" and attempt.system:
+            recorded = attempt.system.software | attempt.system.hardware | attempt.details
+    system: System = {field: recorded[key] for field, key in RECORDED.items() if key in recorded}
+    system |= {"division": config.benchmark.division, "number_of_nodes": str(config.nodes)}
+    if config.device == "cpu":
+        system["accelerators_per_node"] = "0"
+        system["accelerator_model_name"] = system["accelerator_memory_capacity"] = "N/A"
+    elif config.device == "cuda" and config.procs_per_node:
+        system["accelerators_per_node"] = str(config.procs_per_node)
+    # A user's command may run in a container, of whose software the node knows nothing.
+    if config.benchmark.workload and {"torch", "deepspeed"} <= recorded.keys():
+        system["framework"] = f"PyTorch {recorded['torch']}, DeepSpeed {recorded['deepspeed']}"
+    if stack := {key: recorded[key] for key in STACK if key in recorded}:
+        system["other_software_stack"] = stack
+    return system

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from trainbench.cli.audit import audit
+from trainbench.cli.export import export
 from trainbench.errors import InfrastructureError, TrainbenchError
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ def _root() -> None:
 
 
 app.command()(audit)
+app.command()(export)
 
 
 def main() -> None:

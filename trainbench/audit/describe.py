@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from trainbench.audit import tree
+from trainbench.config.benchmark import BuiltIn
 from trainbench.errors import BadInput
 from trainbench.rules import official
 from trainbench.rules.result import Result
@@ -97,7 +98,7 @@ def _recorded_by_series(folder: Folder) -> System:
     elif config.device == "cuda" and config.procs_per_node:
         system["accelerators_per_node"] = str(config.procs_per_node)
     # A user's command may run in a container, of whose software the node knows nothing.
-    if config.benchmark.workload and {"torch", "deepspeed"} <= recorded.keys():
+    if isinstance(config.benchmark, BuiltIn) and {"torch", "deepspeed"} <= recorded.keys():
         system["framework"] = f"PyTorch {recorded['torch']}, DeepSpeed {recorded['deepspeed']}"
     if stack := {key: recorded[key] for key in STACK if key in recorded}:
         system["other_software_stack"] = stack

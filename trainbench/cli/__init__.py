@@ -4,8 +4,16 @@ import sys
 
 import typer
 
+from trainbench.cli import data, rcp
 from trainbench.cli.audit import audit
+from trainbench.cli.cancel import cancel
+from trainbench.cli.doctor import doctor
+from trainbench.cli.drive import drive
 from trainbench.cli.export import export
+from trainbench.cli.publish import publish
+from trainbench.cli.resume import resume
+from trainbench.cli.run import run
+from trainbench.cli.status import status
 from trainbench.errors import InfrastructureError, TrainbenchError
 
 app = typer.Typer(
@@ -16,13 +24,11 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _root() -> None:
-    pass
-
-
-app.command()(audit)
-app.command()(export)
+for command in (run, resume, status, cancel, publish, doctor, audit, export):
+    app.command()(command)
+app.command(hidden=True)(drive)
+app.add_typer(rcp.app, name="rcp")
+app.add_typer(data.app, name="data")
 
 
 def main() -> None:

@@ -13,7 +13,6 @@ BertTrainSamples = Annotated[
     bool,
     typer.Option("--bert-train-samples", help="Take bert's convergence from train_samples."),
 ]
-PIPED_WIDTH = 240
 
 
 def audit(
@@ -26,6 +25,7 @@ def audit(
     """Score and check every result set under PATH, without writing there."""
     from trainbench.audit import auditor
     from trainbench.report import audit as report
+    from trainbench.report.terminal import console
 
     if json and csv:
         raise BadInput("--json and --csv both write to standard output. Choose one.")
@@ -33,11 +33,9 @@ def audit(
     if json or csv:
         sys.stdout.write(report.as_json(results) if json else report.as_csv(results))
     else:
-        from rich.console import Console
-
-        console = Console(width=None if sys.stdout.isatty() else PIPED_WIDTH)
-        console.print(report.as_table(results))
+        out = console()
+        out.print(report.as_table(results), soft_wrap=False)
         for line in report.findings_and_summary(results):
-            console.print(line, soft_wrap=True)
+            out.print(line)
     if any(result.verdict != "valid" for result in results):
         raise typer.Exit(1)

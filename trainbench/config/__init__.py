@@ -1,0 +1,1 @@
+"""Hydra composes a config once; the rest of the program sees only these frozen models."""

@@ -1,10 +1,19 @@
-"""This machine's GPUs, seen through NVML so that neither torch nor CUDA has to start."""
+"""This machine's cores and GPUs, found without starting torch or CUDA."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pynvml
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):  # a container's quota, where there is one
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, max(int(quota) // int(period), 1))
+    return cores
 
 
 @contextmanager

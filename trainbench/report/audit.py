@@ -10,16 +10,9 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from trainbench.rules.result import Finding, Result
+from trainbench.report.terminal import STYLES, finding_line, printable
+from trainbench.rules.result import Result
 
-STYLES = {
-    "valid": "green",
-    "provisional": "yellow",
-    "warning": "yellow",
-    "invalid": "red",
-    "error": "red",
-    "note": "dim",
-}
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -41,7 +34,9 @@ def as_csv(results: Sequence[Result]) -> str:
             "rcp_factor": result.rcp.factor,
             "score_seconds": result.score_seconds,
             "energy_joules": result.energy_joules,
-            "findings": _cell(" | ".join(_line(finding).plain for finding in result.findings)),
+            "findings": _cell(
+                " | ".join(finding_line(finding).plain for finding in result.findings)
+            ),
         }
         for result in results
     ]
@@ -64,8 +59,8 @@ def as_table(results: Sequence[Result]) -> Table:
     for result in results:
         kilojoules = result.energy_joules and result.energy_joules / 1000
         table.add_row(
-            Text(_printable(result.path)),
-            Text(_printable(result.benchmark)),
+            Text(printable(result.path)),
+            Text(printable(result.benchmark)),
             Text(result.verdict, STYLES[result.verdict]),
             "n/a" if result.rcp.status == "not_applicable" else result.rcp.status,
             str(len(result.runs)),
@@ -79,31 +74,18 @@ def as_table(results: Sequence[Result]) -> Table:
 def findings_and_summary(results: Sequence[Result]) -> Iterator[RenderableType]:
     for result in results:
         if result.findings:
-            yield Text.assemble("\n", (_printable(f"{result.path} ({result.benchmark})"), "bold"))
-            yield from (Text.assemble("  ", _line(finding)) for finding in result.findings)
+            yield Text.assemble("\n", (printable(f"{result.path} ({result.benchmark})"), "bold"))
+            yield from (Text.assemble("  ", finding_line(finding)) for finding in result.findings)
     verdicts = Counter(result.verdict for result in results)
     counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
     rulesets = ", ".join(sorted({result.ruleset for result in results if result.ruleset}))
     yield Text(f"\n{counts}" + (f" under ruleset {rulesets}." if rulesets else "."))
 
 
-def _line(finding: Finding) -> Text:
-    place = ":".join(str(part) for part in (finding.file, finding.line) if part)
-    return Text.assemble(
-        (finding.level, STYLES[finding.level]),
-        _printable(f" {finding.code}: {f'{place}: ' if place else ''}{finding.message}"),
-    )
-
-
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:,.3f}"
 
 
-def _printable(text: str) -> str:
-    """Names come from logs and folders, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else "?" for char in text)
-
-
 def _cell(text: str) -> str:
-    text = _printable(text)
+    text = printable(text)
     return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text

@@ -1,0 +1,1 @@
+"""A series: its frozen plan, its folder, and the driver that fills the folder with runs."""

@@ -1,0 +1,6 @@
+# Every key and its default is listed in docs/reference.md.
+defaults:
+  - benchmark: llama_tiny
+  - deepspeed: null
+  - launcher: local
+  - _self_

@@ -1,0 +1,2 @@
+# @package benchmark.deepspeed
+zero: 1

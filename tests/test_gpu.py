@@ -1,0 +1,48 @@
+"""`pytest -m gpu`: NCCL, forking after the imports, and every ZeRO stage on a real device."""
+
+import pytest
+from support import BRIEF, EXAMPLES, curve_of
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_bf16_follows_fp32(cli, zero):
+    words = "run", *BRIEF, "runs=1", f"deepspeed=zero{zero}", "benchmark.target.value=2.6"
+    assert "on cuda" in cli(*words).stderr
+    cli(*words, "benchmark.deepspeed.precision=bf16", "out=bf16")
+    exact, rounded = (curve_of(cli.cwd / out / "result_0.txt")[:4] for out in ("out", "bf16"))
+    assert rounded == pytest.approx(exact, rel=0.02)
+    assert rounded != exact
+
+
+def test_the_gpu_follows_the_cpu(cli):
+    cli("run", *BRIEF, "runs=1")
+    cli("run", *BRIEF, "runs=1", "device=cpu", "out=cpu")
+    on_gpu, on_cpu = (curve_of(cli.cwd / out / "result_0.txt") for out in ("out", "cpu"))
+    assert on_gpu == pytest.approx(on_cpu, rel=1e-3)
+
+
+def test_a_whole_series(cli):
+    cli("run", "seed=1", "tracking=off", "out=out")
+    assert (cli.result()["verdict"], cli.result()["rcp"]["status"]) == ("valid", "pass")
+    assert "gpu" in cli.attempts()["0.1"]["system"]["hardware"]
+
+
+def test_fp16(cli):
+    cli("run", *BRIEF, "runs=1", "benchmark.deepspeed.precision=fp16")
+    assert cli.result()["runs"][0]["converged"]
+
+
+def test_doctor_and_a_wrapped_script_use_nccl(cli):
+    assert "ok    all-reduce" in cli("doctor", "tracking=off").stdout
+    cli(
+        "run",
+        "--config-dir",
+        EXAMPLES / "ddp",
+        "benchmark=ddp",
+        "runs=1",
+        "tracking=off",
+        "out=out",
+    )
+    assert cli.result()["runs"][0]["converged"]

@@ -1,0 +1,229 @@
+"""A series from start to end, and through interruptions, on the local launcher."""
+
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+from support import BRIEF, CONFIGS, ROOT, SCRIPTED, codes_of, finish, wait_until
+
+from trainbench.rules.compliance import violations
+from trainbench.rules.mllog import read_log
+from trainbench.rules.run import value_of
+
+
+def held(cli, runs):
+    """Settings that keep these runs waiting until the returned file is removed."""
+    (gate := cli.cwd / "gate").touch()
+    cli.env |= {"HOLD": runs, "HOLD_FILE": gate}
+    return gate
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_the_default_series_is_valid_checked_and_published(cli):
+    from mlflow import MlflowClient
+
+    done = cli("run", "seed=1", "out=out")
+    result = cli.result()
+    assert (result["format"], result["verdict"], result["rcp"]["status"]) == (1, "valid", "pass")
+    seconds = sorted(run["seconds"] for run in result["runs"])
+    assert len({run["seed"] for run in result["runs"]}) == 10
+    assert result["raw_score_seconds"] == pytest.approx(sum(seconds[1:-1]) / 8)
+    assert result["score_seconds"] == result["raw_score_seconds"] * result["rcp"]["factor"]
+    assert 120 * 32 < result["rcp"]["mean"] < 160 * 32
+    assert "RCP table v1 (bundled" in done.stderr
+    assert "RCP margin" in done.stderr and "\x1b" not in done.stderr
+    assert "Result llama_tiny: valid" in done.stdout
+    log = read_log(cli.cwd / "out/result_0.txt")
+    assert not violations("result_0.txt", log, ruleset=None)
+    assert value_of(log, "cache_clear") is ("cache_clear" not in codes_of(result))
+    assert json.loads(cli("audit", "out", "--json").stdout) == [result]
+
+    cli("publish", "out")
+    client = MlflowClient(f"sqlite:///{cli.cwd}/results/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("trainbench").experiment_id])
+    (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
+    assert len(runs) == 11
+    assert parent.data.metrics["score_seconds"] == result["score_seconds"]
+    assert (parent.data.tags["verdict"], parent.data.tags["rcp.version"]) == ("valid", "1")
+    assert parent.data.params["benchmark.global_batch_size"] == "32"
+    assert "system.torch" in parent.data.tags
+    child = next(run for run in runs if run.info.run_name == "result_0")
+    assert child.data.params["seed"] == str(result["runs"][0]["seed"])
+    curve = client.get_metric_history(child.info.run_id, "loss")
+    assert [point.step for point in curve] == list(
+        range(320, result["runs"][0]["samples"] + 1, 320)
+    )
+    assert [file.path for file in client.list_artifacts(child.info.run_id)] == ["result_0.txt"]
+    assert sorted(path.name for path in cli.cwd.iterdir()) == ["out", "results"]
+
+
+def test_training_that_converges_too_fast_is_refused(cli):
+    """A table made with a low learning rate, and then a series with the usual one."""
+    common = "benchmark.target.value=3.1", "benchmark.runs=3", "seed=1"
+    cli("rcp", "generate", *common, "benchmark.optimizer.lr=1.5e-3", "out=reference")
+    done = cli("run", *common, "out=out", code=1)
+    assert (cli.result()["verdict"], cli.result()["rcp"]["status"]) == ("invalid", "fail")
+    assert "converged too fast" in done.stdout
+
+
+def test_kill_9_leaves_nothing_running_and_resume_repeats_nothing(cli):
+    driver = cli.start("run", *BRIEF, "runs=3", "benchmark.target.value=2.6", "device=cpu")
+    cli.await_line("1.1", "run_start")
+    driver.send_signal(signal.SIGSTOP)  # so that it cannot get further while we look
+    family = psutil.Process(driver.pid).children(recursive=True)
+    driver.kill()
+    assert family
+    wait_until(lambda: all(map(is_gone, family)), 10)
+    first_log = (cli.cwd / "out/result_0.txt").read_text()
+    cli("resume", "out")
+    assert (cli.cwd / "out/result_0.txt").read_text() == first_log
+    finished = [a["run"] for a in cli.attempts().values() if a["outcome"] == "finished"]
+    assert finished == [0, 1, 2]
+
+
+def test_a_killed_series_resumes_with_its_finished_runs(cli):
+    gate = held(cli, "2")
+    driver = cli.start("run", *SCRIPTED, "runs=4")
+    cli.await_line("2.1", "under way")
+    assert cli("status", "out").stdout.startswith("running: 2 of 4 runs done")
+    assert "another process" in cli("resume", "out", code=2).stderr
+    driver.kill()
+    driver.wait()
+    kept = [(cli.cwd / f"out/result_{run}.txt").read_text() for run in (0, 1)]
+    (cli.cwd / "out/result_1.txt").unlink()  # as if killed between the log and its copy
+    assert cli("status", "out").stdout.startswith("stopped")
+
+    gate.unlink()
+    cli("resume", "out")
+    assert [(cli.cwd / f"out/result_{run}.txt").read_text() for run in (0, 1)] == kept
+    outcomes = {name: attempt["outcome"] for name, attempt in cli.attempts().items()}
+    assert outcomes == dict.fromkeys(["0.1", "1.1", "2.2", "3.1"], "finished") | {
+        "2.1": "interrupted"
+    }
+    seeds = [value_of(read_log(cli.cwd / f"out/attempts/2.{n}/mllog.txt"), "seed") for n in (1, 2)]
+    assert seeds[0] == seeds[1]
+    assert {"retry", "median_window"} <= set(codes_of(cli.result()))
+
+    before = cli.attempts(), cli.result()
+    cli("resume", "out")
+    assert (cli.attempts(), cli.result()) == before
+
+
+def test_detach_cancel_and_resume(cli):
+    gate = held(cli, "1")
+    cli("run", *SCRIPTED, "--detach")
+    cli.await_line("1.1", "under way")
+    assert "1 of 3 runs finished" in cli("cancel", "out").stdout
+    assert cli("status", "out").stdout.startswith("cancelled: 1 of 3")
+    assert cli.result()["verdict"] == "provisional"
+    gate.unlink()
+    cli("resume", "out")
+    assert cli.result()["verdict"] == "valid"
+
+
+def test_ctrl_c_keeps_finished_runs(cli):
+    held(cli, "1")
+    driver = cli.start("run", *SCRIPTED)
+    cli.await_line("1.1", "under way")
+    driver.send_signal(signal.SIGINT)
+    assert "1 of 3 runs are finished and kept" in finish(driver, 130).stderr
+
+
+def test_a_folder_with_another_series_is_left_alone(cli):
+    cli("run", *SCRIPTED)
+    before = {path: path.read_bytes() for path in cli.cwd.rglob("*") if path.is_file()}
+    assert "already holds a series" in cli("run", *SCRIPTED, code=2).stderr
+    assert {path: path.read_bytes() for path in cli.cwd.rglob("*") if path.is_file()} == before
+
+
+def test_seeds_are_fresh_unless_fixed(cli):
+    for out, seed in (("a", "null"), ("b", "null"), ("c", 5), ("d", 5)):
+        cli("run", *SCRIPTED, f"out={out}", f"seed={seed}")
+    a, b, c, d = ({run["seed"] for run in cli.result(out)["runs"]} for out in "abcd")
+    assert len(a | b | c) == 9
+    assert c == d
+
+
+def test_changed_code_is_refused_on_resume_unless_accepted_and_then_disclosed(cli):
+    shutil.copytree(CONFIGS, cli.cwd / "conf")
+    words = "--config-dir", "conf", *SCRIPTED[2:], "launcher.retries=0"
+    cli("run", *words, PLAY="ok,crash", code=3)
+    with (cli.cwd / "conf/scripted.py").open("a") as script:
+        script.write("# faster\n")
+    assert "The system has changed" in cli("resume", "out", code=2).stderr
+    cli("resume", "out", "--accept-changes")
+    assert "system_changed" in codes_of(cli.result())
+
+
+def test_hooks_and_a_sites_cache_command_run_in_order(cli):
+    hooks = [
+        f"launcher.{key}=echo {key} $TRAINBENCH_RUN_INDEX"
+        for key in ("before_run", "clear_cache", "after_run")
+    ]
+    cli("run", *SCRIPTED, *hooks, "runs=1")
+    lines = (cli.cwd / "out/attempts/0.1/output.log").read_text().splitlines()
+    assert [*lines[:2], lines[-1]] == ["0: before_run 0", "0: clear_cache 0", "0: after_run 0"]
+    assert value_of(read_log(cli.cwd / "out/result_0.txt"), "cache_clear") is True
+    failed = cli("run", *SCRIPTED, "launcher.clear_cache=echo no sudo; false", "out=b", code=3)
+    assert "no sudo" in failed.stderr
+
+
+def test_a_terminal_gets_the_live_panel(cli):
+    gate = held(cli, "1")
+    ours, theirs = pty.openpty()
+    env = os.environ | {k: str(v) for k, v in cli.env.items()} | {"TERM": "xterm", "COLUMNS": "100"}
+    command = ["trainbench", "run", *SCRIPTED]
+    with subprocess.Popen(command, cwd=cli.cwd, env=env, stdout=theirs, stderr=theirs) as driver:
+        os.close(theirs)
+        screen = b""
+        with suppress(OSError):
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+                if b"run 1: no evaluation yet" in screen:
+                    gate.unlink(missing_ok=True)
+    assert driver.returncode == 0
+    assert "━".encode() in screen and b"1 of 3 runs done" in screen
+
+
+@pytest.mark.parametrize("command", ["status", "resume", "cancel"])
+def test_a_wrong_folder_and_a_newer_format_are_refused(cli, command):
+    assert "not a series folder" in cli(command, "nowhere", code=2).stderr
+    (cli.cwd / "plan.json").write_text('{"format": 99}')
+    assert "upgrade trainbench" in cli(command, ".", code=2).stderr
+
+
+def test_the_driver_imports_no_torch_and_needs_neither_ray_nor_mlflow(cli):
+    script = f"""
+import sys
+sys.modules.update(torch=None, ray=None, mlflow=None)
+sys.argv[1:] = ["run", *{BRIEF}, "runs=1"]
+from trainbench.cli import main
+main()
+"""
+    env = os.environ | {"TRAINBENCH_DATA": str(cli.env["TRAINBENCH_DATA"])}
+    subprocess.run([sys.executable, "-c", script], cwd=cli.cwd, env=env, check=True)
+    assert cli.result()["runs"][0]["converged"]
+
+
+def test_the_wheel_runs_outside_the_checkout(cli):
+    build = [sys.executable, "-m", "build", "--outdir", cli.cwd / "dist", ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    shutil.unpack_archive(next(cli.cwd.glob("dist/*.whl")), cli.cwd / "site", "zip")
+    assert {path.name.partition("-")[0] for path in (cli.cwd / "site").iterdir()} == {"trainbench"}
+    cli.env["PYTHONPATH"] = cli.cwd / "site"
+    done = cli("run", "--dry-run", "launcher=slurm")
+    assert "#SBATCH" in done.stdout and "RCP table (bundled" in done.stderr
+    shutil.rmtree(cli.cwd / "site/trainbench/_data/rcp")
+    assert "No RCP table exists" in cli("run", "--dry-run").stderr  # so the wheel's copy was in use

@@ -1,0 +1,165 @@
+"""The training loop, through the command."""
+
+import json
+import math
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import BRIEF, CONFIGS, EXAMPLES, codes_of, curve_of
+
+from trainbench.config.compose import compose
+from trainbench.data.cache import folder_of
+from trainbench.rules.mllog import read_log
+from trainbench.rules.run import first
+from trainbench.training.order import global_batches, shuffled
+
+# 127 held-out sequences divide among no number of ranks.
+UNEVEN = "benchmark.workload.eval_sequences=127"
+
+
+def probe(name):
+    return "--config-dir", CONFIGS, f"benchmark.workload._target_=probes.{name}", *BRIEF
+
+
+@pytest.fixture(scope="module")
+def plain_curve(data_cache):
+    """The same seed in plain PyTorch: no DeepSpeed, no ranks and no warm-up."""
+    import torch
+
+    from trainbench.series.plan import draw_seeds
+    from trainbench.workloads.llama import Llama
+
+    benchmark = compose([UNEVEN]).benchmark
+    workload = Llama(**{k: v for k, v in benchmark.workload.items() if k != "_target_"})
+    data = workload.open(data_cache / folder_of(benchmark.data).name)
+    (seed,), chosen = draw_seeds(1, fixed=1), benchmark.optimizer
+    torch.manual_seed(seed)
+    model, curve = workload.model(), []
+    optimizer = torch.optim.AdamW(
+        model.parameters(), 0, chosen.betas, chosen.eps, chosen.weight_decay
+    )
+    for step, indices in zip(range(1, 31), global_batches(len(data.train), 32, seed), strict=False):
+        optimizer.param_groups[0]["lr"] = chosen.lr_at(step)
+        tokens = data.train[indices]["tokens"]
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), chosen.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 10 == 0:
+            tokens = data.eval[np.arange(127)]["tokens"]
+            curve.append(model(input_ids=tokens, labels=tokens).loss.item())
+    return curve
+
+
+@pytest.mark.parametrize(
+    ("zero", "ranks", "accumulation"),
+    [(0, 2, 1), (1, 2, 1), (2, 2, 1), (3, 2, 1), (2, 1, 1), (2, 4, 1), (3, 4, 2), (1, 1, 4)],
+)
+def test_one_seed_gives_one_loss_curve(cli, plain_curve, zero, ranks, accumulation):
+    split = f"procs_per_node={ranks}", f"benchmark.deepspeed.accumulation={accumulation}"
+    cli("run", *BRIEF, "runs=1", "device=cpu", UNEVEN, f"deepspeed=zero{zero}", *split)
+    assert curve_of(cli.cwd / "out/result_0.txt") == pytest.approx(plain_curve, rel=2e-5)
+
+
+def test_runs_are_fresh_processes_that_touch_no_data_before_the_clock(cli):
+    cli("run", *probe("Watched"), "runs=2", "device=cpu")
+    processes = set()
+    for run in (0, 1):
+        log = read_log(cli.cwd / f"out/result_{run}.txt")
+        lines = (cli.cwd / f"out/attempts/{run}.1/output.log").read_text().splitlines()
+        words = [line.split(maxsplit=2)[1:] for line in lines if line.count(" ") > 1]
+        opened = [int(rest.split()[0]) for kind, rest in words if kind == "opened"]
+        assert len(opened) >= 2
+        assert min(opened) >= first(log, "run_start").time_ms - 1  # two clocks, each rounded
+        assert [rest for kind, rest in words if kind in ("mapped", "loaded")].count("False") == 2
+        assert [rest for kind, rest in words if kind == "loaded"] == ["[]", "[]"]
+        processes |= {rest for kind, rest in words if kind == "process"}
+    assert len(processes) == 4
+
+
+def test_a_nan_ends_the_run_as_not_converged_and_it_is_not_retried(cli):
+    cli("run", *probe("Diverging"), "runs=3", code=1)
+    result = cli.result()
+    assert result["verdict"] == "invalid"
+    assert [run["converged"] for run in result["runs"]] == [False, False]  # a third cannot help
+    assert list(cli.attempts()) == ["0.1", "1.1"]
+    assert any("not a finite number" in finding["message"] for finding in result["findings"])
+
+
+def test_the_step_limit_ends_the_run_as_not_converged(cli):
+    cli("run", *BRIEF, "runs=1", "benchmark.max_steps=15", "benchmark.deepspeed.precision=bf16")
+    stop = first(read_log(cli.cwd / "out/result_0.txt"), "run_stop")
+    assert (stop.metadata["status"], stop.metadata["samples_count"]) == ("aborted", 15 * 32)
+
+
+def test_wall_clocks_cannot_change_a_time(cli):
+    started = time.time()
+    cli("run", *probe("Skewed"), "runs=1")
+    assert 0 < cli.result()["runs"][0]["seconds"] < time.time() - started
+
+
+def test_a_slow_run_lives_and_a_stuck_one_is_ended(cli):
+    limits = "launcher.stall_s=3", "launcher.silence_s=3", "launcher.retries=0", "device=cpu"
+    cli("run", *probe("Dozing"), *limits, "runs=1", "benchmark.target.value=5")
+    assert cli.result()["runs"][0]["seconds"] > 5
+    stuck = cli("run", *probe("Dozing"), *limits, "runs=1", "out=stuck", STUCK=1, code=3)
+    assert "No rank has computed, printed or advanced for 3 s" in stuck.stderr
+
+
+def test_the_clock_starts_at_the_initialisation_limit(capsys, monkeypatch):
+    from trainbench import Clock
+    from trainbench.config.run import RunSpec
+
+    target = {"value": 0.5, "direction": "max"}
+    spec = RunSpec(
+        benchmark="b",
+        division="closed",
+        target=target,
+        seed=1,
+        global_batch_size=8,
+        init_limit_s=1800,
+    )
+    clock, true_ns = Clock(spec), time.monotonic_ns
+    monkeypatch.setattr(time, "monotonic_ns", lambda: true_ns() + 2000 * 10**9)
+    clock.start()
+    assert not clock.stops_at(0.4, 8)
+    assert clock.stops_at(0.5, 16)
+    events = [json.loads(line[9:]) for line in capsys.readouterr().out.splitlines()]
+    times = {event["key"]: event["time_ms"] for event in events}
+    assert times["run_start"] - times["init_start"] == 1_799_999
+    assert times["run_stop"] - times["run_start"] >= 200_000
+
+
+def test_own_workload_and_a_binding_prefix(cli):
+    own = "--config-dir", EXAMPLES / "own_workload", "benchmark=next_byte", "seed=1", "tracking=off"
+    done = cli("run", *own, "out=out", "device=cpu")
+    assert "No RCP table exists" in done.stderr.partition("result_0")[0]
+    assert (cli.result()["verdict"], cli.result()["rcp"]["status"]) == ("provisional", "missing")
+    assert all(run["converged"] for run in cli.result()["runs"])
+    assert "fixed_seed" in codes_of(cli.result())
+
+    bind = "launcher.bind=bash -c 'echo bound {local_rank}; exec \"$@\"' bind"
+    cli("run", *own, "out=bound", "runs=1", "device=cpu", bind)
+    assert "1: bound 1" in (cli.cwd / "bound/attempts/0.1/output.log").read_text()
+    assert curve_of(cli.cwd / "bound/result_0.txt") == curve_of(cli.cwd / "out/result_0.txt")
+
+
+@given(st.integers(1, 3000), st.integers(0, 2**30), st.integers(0, 5))
+def test_each_epoch_is_a_permutation(size, seed, epoch):
+    assert sorted(shuffled(np.arange(size), size, seed, epoch)) == list(range(size))
+
+
+def test_the_order_is_well_mixed_and_follows_seed_and_epoch():
+    orders = [shuffled(np.arange(50_000), 50_000, *key) for key in [(1, 0), (1, 1), (2, 0)]]
+    correlations = np.corrcoef([np.arange(50_000), np.roll(orders[0], 1), *orders])
+    assert np.abs(correlations - np.eye(5)).max() < 4 / math.sqrt(50_000)
+
+
+@given(st.integers(1, 200), st.integers(1, 64))
+def test_the_order_does_not_depend_on_the_batch_size(size, batch_size):
+    batches, singles = global_batches(size, batch_size, 7), global_batches(size, 1, 7)
+    taken = np.concatenate([next(batches) for _ in range(3)])
+    assert list(taken) == [next(singles)[0] for _ in taken]

@@ -1,0 +1,72 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainbench.cli.audit import Ruleset
+from trainbench.cli.options import ConfigDirs, Overrides
+
+app = typer.Typer(help="Reference convergence point (RCP) tables.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_() -> None:
+    """List every table in the store.
+
+    Example: trainbench rcp list
+    """
+    from trainbench.conduct.rcp_tables import stored_tables
+    from trainbench.report.rcp import show_list
+
+    show_list(stored_tables())
+
+
+@app.command()
+def show(
+    name: Annotated[str, typer.Argument(help="A benchmark, or a table's hash.")] = "llama_tiny",
+    version: Annotated[int | None, typer.Option(help="An older version.")] = None,
+    ruleset: Ruleset = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the table's file.")] = False,
+) -> None:
+    """Show one table: means, limits and what was pruned.
+
+    Example: trainbench rcp show llama31_8b --ruleset 5.1.0
+    """
+    from trainbench.conduct.rcp_tables import find_table
+    from trainbench.report.rcp import show_table
+
+    found = find_table(name.removeprefix("benchmark="), version, ruleset)
+    if json:
+        print(found.table.model_dump_json(indent=2))
+    else:
+        show_table(found)
+
+
+@app.command()
+def generate(overrides: Overrides = None, config_dir: ConfigDirs = None) -> None:
+    """Make reference runs, and store them as a new version of the benchmark's table.
+
+    With the same out= it carries on where it stopped.
+
+    Example: trainbench rcp generate benchmark.global_batch_size=16,32,64
+    """
+    from trainbench.conduct.rcp_tables import generate_table
+    from trainbench.report.rcp import show_table
+
+    show_table(generate_table(overrides or [], config_dir or []))
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, typer.Argument(help="Ours, or in the official checker's format.")],
+    overrides: Overrides = None,
+    config_dir: ConfigDirs = None,
+) -> None:
+    """Store a table from a file. One in the official format needs benchmark= to say whose it is.
+
+    Example: trainbench rcp import results/reference/rcp.json
+    """
+    from trainbench.conduct.rcp_tables import import_table
+    from trainbench.report.rcp import show_table
+
+    show_table(import_table(file, overrides or [], config_dir or []))

@@ -1,0 +1,1 @@
+"""Whole jobs as the commands do them: planning, driving or following, then publishing."""

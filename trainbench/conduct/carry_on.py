@@ -1,0 +1,138 @@
+"""Getting a planned series finished: here, or by a job that this process follows."""
+
+import os
+import signal
+import time
+
+from trainbench.conduct.publishing import publish_quietly
+from trainbench.config.launcher import Slurm
+from trainbench.errors import BadInput, InfrastructureError, TrainbenchError
+from trainbench.launch import sbatch
+from trainbench.launch.slurm import SETUP_DONE
+from trainbench.report.live import showing
+from trainbench.report.terminal import console, show_result
+from trainbench.series import handover
+from trainbench.series.crew import Crew
+from trainbench.series.drive import drive
+from trainbench.series.folder import Folder, Stop
+from trainbench.series.stopping import Stopped
+
+FIRST_LOOK_S, LAST_LOOK_S = 0.5, 30  # a scheduler is asked less often the longer a job takes
+LOG_TAIL_BYTES = 2000
+KEYBOARD_EXIT_CODE = 130
+
+
+def carry_on(
+    folder: Folder, crew: Crew | None = None, *, detach: bool = False, accept_changes: bool = False
+) -> None:
+    """Returns once the series is finished and published or, detached, under way."""
+    out, config = console(stderr=True), folder.plan.config
+    try:
+        state = handover.job_state(folder)
+        if state and state.active:
+            out.print(f"The series is already under way: {state.text}.")
+        elif folder.is_driven():
+            raise BadInput(folder.busy_message)
+        elif handover.is_handed_over(config, detach) and folder.remaining():
+            folder.cancel_file.unlink(missing_ok=True)
+            job = handover.hand_over(folder, accept_changes=accept_changes)
+            out.print(f"Started {job.kind} {'' if job.kind == 'process' else 'job '}{job.id}.")
+        else:
+            folder.cancel_file.unlink(missing_ok=True)
+            folder.job_file.unlink(missing_ok=True)
+            with showing(folder):
+                drive_here(folder, crew, accept_changes=accept_changes)
+        if detach and folder.remaining():
+            out.print(f"Follow it with `trainbench status {folder.path}`.")
+            return
+        if folder.job_file.exists():
+            _follow(folder)
+    except (Stopped, InfrastructureError) as error:
+        error.args = (f"{error}\n{_way_on(folder)}",)
+        if isinstance(error, Stopped) and error.by == signal.SIGINT:
+            error.exit_code = KEYBOARD_EXIT_CODE
+        raise
+    publish_quietly(folder)
+
+
+def conclude(folder: Folder) -> int:
+    """Show the result of a series that has finished, and give the exit code."""
+    if folder.remaining():
+        return 0
+    result = folder.result()
+    show_result(result)
+    return int(result.verdict == "invalid")
+
+
+def drive_here(
+    folder: Folder,
+    crew: Crew | None = None,
+    *,
+    only: int | None = None,
+    accept_changes: bool = False,
+) -> None:
+    plan = folder.plan
+    try:
+        drive(
+            folder,
+            crew or Crew(plan.config, plan.sources),
+            only=only,
+            accept_changes=accept_changes,
+        )
+    except Stopped as stopped:
+        if stopped.by == signal.SIGUSR1 and _may_requeue(folder):
+            sbatch.requeue_this_job()
+        raise
+
+
+def _may_requeue(folder: Folder) -> bool:
+    """Only from our own script, and not for ever: a run may be longer than the time limit."""
+    launcher = folder.plan.config.launcher
+    if not (isinstance(launcher, Slurm) and launcher.requeue and SETUP_DONE in os.environ):
+        return False
+    unfinished = [attempt for attempt in folder.attempts() if attempt.run in folder.remaining()]
+    tries = max((attempt.number for attempt in unfinished), default=0)
+    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    return tries <= launcher.retries and restarts < len(folder.plan.seeds) * (launcher.retries + 1)
+
+
+def _follow(folder: Folder) -> None:
+    started = answered = time.monotonic()
+    try:
+        with showing(folder) as display:
+            while (state := handover.job_state(folder)) and state.active:
+                display.note_job(state.text)
+                if state.hopeless:
+                    handover.cancel(folder)
+                    raise BadInput(f"The {state.text}. It could never start, so it is cancelled.")
+                if state.blocked:
+                    raise InfrastructureError(f"The {state.text}. It stays in the queue.")
+                answered = answered if state.unknown else time.monotonic()
+                if time.monotonic() - answered > folder.plan.config.launcher.start_s:
+                    raise InfrastructureError(f"No longer following: {state.text}")
+                time.sleep(min(FIRST_LOOK_S + (time.monotonic() - started) / 100, LAST_LOOK_S))
+    except KeyboardInterrupt:
+        raise Stopped("No longer following. The job itself goes on.", signal.SIGINT) from None
+    for run in folder.remaining():
+        folder.settle(run)
+    if folder.remaining():
+        raise _why_unfinished(folder, state.text if state else "job has ended")
+    folder.save_result()
+
+
+def _why_unfinished(folder: Folder, ending: str) -> TrainbenchError:
+    if folder.cancel_file.exists():
+        return Stopped("Cancelled.")
+    if folder.stop_file.exists():
+        stop = Stop.load(folder.stop_file)
+        kind = BadInput if stop.exit_code == BadInput.exit_code else InfrastructureError
+        return kind(f"The {ending}. {stop.message}")
+    tail = folder.driver_log.read_bytes()[-LOG_TAIL_BYTES:] if folder.driver_log.exists() else b""
+    return InfrastructureError(
+        f"The {ending} before the series did.\n{tail.decode(errors='replace')}".strip()
+    )
+
+
+def _way_on(folder: Folder) -> str:
+    done = f"{len(folder.logs())} of {len(folder.plan.seeds)} runs are finished and kept"
+    return f"{done}. `trainbench resume {folder.path}` carries on."

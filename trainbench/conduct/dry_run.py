@@ -1,0 +1,74 @@
+"""Saying what a series would do, without starting or writing anything."""
+
+import shlex
+
+from trainbench.conduct.request import Request
+from trainbench.config.benchmark import Wrapped
+from trainbench.data.cache import folder_of
+from trainbench.launch import sbatch, slurm
+from trainbench.report.terminal import console
+from trainbench.series.folder import Folder
+from trainbench.series.handover import TRAINBENCH, needs_sbatch
+from trainbench.series.plan import Plan, make_plan
+from trainbench.tracking.choose import choose_rcp_offline
+
+
+def dry_run(request: Request) -> None:
+    """Standard output gets the batch script for Slurm, and otherwise the config."""
+    import yaml
+
+    config, notes = request.config, console(stderr=True)
+    Folder(request.out).check_unused()
+    rcp = choose_rcp_offline(config, request.store)
+    plan = make_plan(config, overrides=request.overrides, rcp=rcp, findings=[])
+    notes.print(headline(plan))
+    for message in plan.warnings():
+        notes.print(f"warning: {message}", style="yellow")
+    if not needs_sbatch(config):
+        print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False), end="")
+        return
+    if config.benchmark.data and not folder_of(config.benchmark.data).is_dir():
+        notes.print("warning: Run `trainbench data fetch` before you submit this.", style="yellow")
+    if slurm.settings_of(config).array:
+        notes.print("warning: Submitted by hand, this is one job and not an array.", style="yellow")
+    print(script_for(request), end="")
+
+
+def command_for(name: str, request: Request) -> list[str]:
+    """The user's own command line, as a job repeats it."""
+    folders = [word for folder in request.config_dirs for word in ("--config-dir", str(folder))]
+    overrides = [word for word in request.overrides if not word.lstrip("+").startswith("out=")]
+    return [*TRAINBENCH, name, *folders, *overrides]
+
+
+def script_for(request: Request) -> str:
+    """A script that can be submitted by hand: it plans the series when it first runs."""
+    run = [*command_for("run", request), f"out={request.out}"]
+    command = (
+        f"if [ -e {shlex.quote(str(Folder(request.out).plan_file))} ]; then\n"
+        f"    exec {shlex.join([*TRAINBENCH, 'drive', str(request.out)])}\n"
+        f"fi\nexec {shlex.join(run)}"
+    )
+    return sbatch.render(request.config, command)
+
+
+def headline(plan: Plan) -> str:
+    config, benchmark = plan.config, plan.config.benchmark
+    goal = f"to {benchmark.target}" if benchmark.target else f"under ruleset {benchmark.ruleset}"
+    if plan.rcp:
+        version = f"v{plan.rcp.version} " if plan.rcp.version else ""
+        goal += f", RCP table {version}({plan.rcp.origin}, {plan.rcp.digest[:12]})"
+    if isinstance(benchmark, Wrapped):
+        how = f"per {benchmark.command.per}: {shlex.join(benchmark.command.run)}"
+    else:
+        micro, accumulation = config.batches()
+        how = (
+            f"ZeRO-{benchmark.deepspeed.zero} in {benchmark.deepspeed.precision}, global batch "
+            f"{benchmark.global_batch_size} = {config.ranks} ranks x {micro}"
+            + f" x {accumulation} accumulation steps"
+            * (accumulation > 1)
+        )
+    return (
+        f"{benchmark.name}: {len(plan.seeds)} run{'s' * (len(plan.seeds) > 1)} {goal}\n"
+        f"{config.nodes} x {config.local_ranks} ranks on {config.device}, {how}"
+    )

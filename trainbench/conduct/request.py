@@ -1,0 +1,45 @@
+"""What the user asked for, checked as far as that is possible without starting anything."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from trainbench.config.benchmark import Wrapped
+from trainbench.config.compose import compose
+from trainbench.config.folders import python_sources
+from trainbench.config.schema import Config
+from trainbench.config.wrapped import check_wrapped
+from trainbench.launch.launchers import launcher_of
+from trainbench.tracking.store import store_uri
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    overrides: list[str]
+    config_dirs: list[Path]
+    sources: dict[str, str]
+    out: Path
+
+    @property
+    def store(self) -> str | None:
+        return store_uri() if self.config.tracking else None
+
+
+def request_from(
+    overrides: Sequence[str] | None, config_dirs: Sequence[Path] | None, *, dry: bool = False
+) -> Request:
+    folders = [folder.expanduser().absolute() for folder in config_dirs or []]
+    config = compose(overrides or [], folders)
+    config = config.placed(launcher_of(config).count_gpus(config, ask=not dry))
+    if isinstance(config.benchmark, Wrapped):
+        check_wrapped(config, config.benchmark)
+    else:
+        config.batches()
+    stamp = f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+    out = config.out or Path("results", f"{config.benchmark.name}-{stamp}")
+    return Request(
+        config, list(overrides or []), folders, python_sources(folders), out.expanduser().absolute()
+    )

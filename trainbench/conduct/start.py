@@ -1,0 +1,67 @@
+"""A new series: plan it, then carry it on like any other."""
+
+from contextlib import nullcontext
+
+from trainbench.conduct.carry_on import carry_on
+from trainbench.conduct.dry_run import headline, script_for
+from trainbench.conduct.request import Request
+from trainbench.config.launcher import Local
+from trainbench.data.cache import fetch
+from trainbench.errors import InfrastructureError
+from trainbench.launch import sbatch
+from trainbench.redaction import redact
+from trainbench.report.terminal import console
+from trainbench.series.crew import Crew
+from trainbench.series.folder import Folder
+from trainbench.series.handover import is_handed_over, needs_sbatch
+from trainbench.series.plan import Plan, make_plan
+from trainbench.series.preflight import stand_in
+from trainbench.tracking.choose import choose_rcp
+
+
+def start(request: Request, *, detach: bool = False, is_reference: bool = False) -> Folder:
+    config, folder = request.config, Folder(request.out)
+    folder.check_unused()
+    if needs_sbatch(config):
+        sbatch.check_output_path(folder.path)
+        sbatch.submit(script_for(request))
+    elsewhere = is_handed_over(config, detach)
+    crew = stand_in(config, request.sources) if elsewhere else Crew(config, request.sources)
+    with crew or nullcontext():
+        if crew and isinstance(crew.config.launcher, Local):
+            crew.nodes()  # the agent imports torch while this process opens the store
+        plan = _plan(request, is_reference)
+        if crew:
+            _check(crew)
+        folder.create(plan)
+        out = console(stderr=True)
+        out.print(f"{headline(plan)}\nFolder: {folder.path}")
+        for message in plan.warnings():
+            out.print(f"warning: {message}", style="yellow")
+        if crew and elsewhere:
+            crew.dismiss()
+        carry_on(folder, None if elsewhere else crew, detach=detach)
+    return folder
+
+
+def _plan(request: Request, is_reference: bool) -> Plan:
+    config, store = request.config, request.store
+    data = config.benchmark.data and fetch(config.benchmark.data, request.sources)
+    rcp, findings = (None, []) if is_reference else choose_rcp(config, store)
+    return make_plan(
+        config,
+        overrides=request.overrides,
+        is_reference=is_reference,
+        rcp=rcp,
+        data=data,
+        sources=request.sources,
+        store=store and redact(store),
+        findings=findings,
+    )
+
+
+def _check(crew: Crew) -> None:
+    try:
+        crew.surveys()
+    except InfrastructureError as error:
+        raise InfrastructureError(f"The nodes could not be started. {error}") from None

@@ -1,0 +1,156 @@
+"""From config files and overrides to a validated Config."""
+
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from trainbench.config import deepspeed_file, problems
+from trainbench.config.folders import config_files, read_yaml
+from trainbench.config.overrides import Overrides, sort_overrides
+from trainbench.config.schema import Config
+from trainbench.config.wrapped import complete_wrapped
+from trainbench.errors import BadInput, did_you_mean
+from trainbench.files import bundled
+from trainbench.redaction import redact
+
+DEFAULT_BENCHMARK = "llama_tiny"
+# In these ${NAME} is a variable of the shell, and not Hydra's interpolation.
+SHELL_KEYS = [f"launcher.{key}" for key in ("setup", "before_run", "after_run", "clear_cache")]
+SHELL_KEYS += ["benchmark.command.run", "benchmark.hyperparameters"]
+
+
+def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Config:
+    files = config_files(user_folders)
+    given = sort_overrides(overrides, files)
+    name = given.choices.setdefault("benchmark", DEFAULT_BENCHMARK)
+    tree = _composed(files, given)
+    _put(tree, given.texts)
+    benchmark = _mapping_at(tree, ["benchmark"])
+    benchmark.setdefault("name", name)
+    home = files[f"benchmark/{name}"].parent.parent
+    if "command" in benchmark:
+        complete_wrapped(benchmark, tree, home, given.keys)
+    elif file := _mapping_at(benchmark, ["deepspeed"]).get("file"):
+        base = Path() if "benchmark.deepspeed.file" in given.keys else home
+        deepspeed_file.adopt(base / Path(str(file)).expanduser(), benchmark, given.keys)
+    try:
+        config = Config.model_validate(tree)
+    except ValidationError as error:
+        raise BadInput(redact(problems.describe(error))) from None
+    _refuse_secrets(config.model_dump(mode="json"))
+    return _anchored(config, home)
+
+
+def _composed(files: dict[str, Path], given: Overrides) -> dict[str, Any]:
+    # One merged folder, because on Hydra's own search path a user's file loses to a bundled one.
+    with tempfile.TemporaryDirectory() as merged:
+        shutil.copyfile(bundled("conf") / "config.yaml", Path(merged, "config.yaml"))
+        for entry in _reachable(files, {"launcher": "local"} | given.choices):
+            copy = Path(merged, f"{entry}.yaml")
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_text(read_yaml(files[entry]), encoding="utf-8")
+        choices = [f"{group}='{name}'" for group, name in given.choices.items()]
+        try:
+            with hydra.initialize_config_dir(merged, version_base="1.3"), warnings.catch_warnings():
+                warnings.simplefilter(
+                    "ignore"
+                )  # about _self_, whose default place is the right one
+                return _resolved(hydra.compose("config", choices + given.for_hydra))
+        except (
+            HydraException,
+            OmegaConfBaseException,
+            yaml.YAMLError,
+            ValueError,
+            OSError,
+        ) as error:
+            message = _explained(error, files)
+            for entry, path in files.items():
+                message = message.replace(f"{merged}/{entry}.yaml", str(path))
+            raise BadInput(message) from None
+
+
+def _reachable(files: dict[str, Path], choices: dict[str, str]) -> list[str]:
+    """The chosen files and those they mention, so that a broken file elsewhere does no harm."""
+    entries = [f"{group}/{name}" for group, name in choices.items()]
+    for entry in entries:
+        words = set(re.findall(r"[\w+-]+(?:\.(?!ya?ml)[\w+-]+)*", read_yaml(files[entry])))
+        entries += [e for e in files if e.partition("/")[2] in words and e not in entries]
+    return entries
+
+
+def _resolved(config: DictConfig) -> dict[str, Any]:
+    for group in ("benchmark", "launcher"):
+        if not isinstance(config.get(group), DictConfig):
+            raise BadInput(f"The {group}'s file must be a mapping of keys to values.")
+    shell = {}
+    for key in SHELL_KEYS:
+        *parents, last = key.split(".")
+        holder = OmegaConf.select(config, ".".join(parents))
+        raw = OmegaConf.to_container(holder) if isinstance(holder, DictConfig) else {}
+        if isinstance(raw, dict) and last in raw:
+            shell[key], holder[last] = raw[last], None
+    tree: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    _put(tree, shell)
+    return dict(tree)
+
+
+def _put(tree: dict[str, Any], values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        *parents, last = key.split(".")
+        _mapping_at(tree, parents)[last] = value
+
+
+def _explained(error: Exception, files: dict[str, Path]) -> str:
+    text = str(error) or str(error.__cause__)
+    if unknown := re.match(r"Could not override '((.+)\.(.+?))'", text):
+        words = {w for f in files.values() for w in re.findall(r"(\w+):", f.read_text("latin-1"))}
+        hint = did_you_mean(unknown[3], words - {unknown[3]})
+        return (
+            f"Unknown key {unknown[1]}.{hint} The benchmark's file lists the keys of {unknown[2]}."
+        )
+    summary = " ".join(re.split(r"\n\n|\s+object_type=", text)[0].split()).rstrip(".")
+    hint = r" To keep ${...} as text, write \${...}." if "nterpolation" in summary else ""
+    return f"Cannot compose the config: {summary}.{hint}"
+
+
+def _mapping_at(tree: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
+    for key in path:
+        if tree.get(key) is None:
+            tree[key] = {}
+        tree = tree[key]
+        if not isinstance(tree, dict):
+            raise BadInput(f"{key} must be a mapping of keys to values.")
+    return tree
+
+
+def _refuse_secrets(value: Any, key: str = "") -> None:
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_secrets(inner, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, str) and redact(value) != value:
+        raise BadInput(
+            f"{key} holds a password or a token, and configs are stored with the results. "
+            "Keep it in an environment variable, and name the variable instead."
+        )
+
+
+def _anchored(config: Config, home: Path) -> Config:
+    """With data paths made absolute: they are written relative to their config folder."""
+    if (data := config.benchmark.data) is None:
+        return config
+    sources = [
+        source.replace(path=(home / source.path.expanduser()).resolve()) if source.path else source
+        for source in data.sources
+    ]
+    return config.replace(benchmark=config.benchmark.replace(data=data.replace(sources=sources)))

@@ -1,0 +1,15 @@
+"""What a rank is told about its run."""
+
+from trainbench.config.benchmark import Target
+from trainbench.models import Frozen
+
+VARIABLE = "TRAINBENCH_RUN"
+
+
+class RunSpec(Frozen):
+    benchmark: str
+    division: str
+    target: Target | None
+    seed: int
+    global_batch_size: int | None
+    init_limit_s: float

@@ -1,0 +1,90 @@
+"""Completing and checking a benchmark that wraps a command, before it joins any queue."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from trainbench.config.benchmark import Wrapped
+from trainbench.config.command import variables_of
+from trainbench.config.launcher import Slurm
+from trainbench.config.schema import Config
+from trainbench.errors import BadInput
+from trainbench.rules import official
+from trainbench.rules.compliance import check_hyperparameters, not_in_ruleset
+
+
+def complete_wrapped(
+    benchmark: dict[str, Any], tree: dict[str, Any], home: Path, overridden: Collection[str]
+) -> None:
+    """Fill in, before validation, what the rules and the env_file supply."""
+    if not isinstance(benchmark["command"], dict):
+        benchmark["command"] = {"run": benchmark["command"]}
+    command = benchmark["command"]
+    for key in ("workdir", "env_file"):
+        base = Path.cwd() if f"benchmark.command.{key}" in overridden else home.absolute()
+        if command.get(key) or key == "workdir":
+            command[key] = base / Path(str(command.get(key) or ".")).expanduser()
+    stated = command.get("env") or {}
+    if command.get("env_file") and isinstance(stated, dict):
+        given = {name: str(value) for name, value in stated.items() if value is not None}
+        command["env"] = variables_of(command["env_file"], given) | stated
+    variables = command.get("env") if isinstance(command.get("env"), dict) else {}
+    if "DGXNNODES" in variables:  # the names in submitters' config files
+        tree.setdefault("nodes", variables["DGXNNODES"])
+    if "DGXNGPU" in variables:
+        tree.setdefault("procs_per_node", variables["DGXNGPU"])
+    if isinstance(known := benchmark.get("hyperparameters"), dict):
+        benchmark["hyperparameters"] = {k: _expanded(k, v, variables) for k, v in known.items()}
+        if "global_batch_size" in known:
+            size = benchmark["hyperparameters"].pop("global_batch_size")
+            benchmark.setdefault("global_batch_size", size)
+    if benchmark.get("ruleset"):
+        _follow_ruleset(benchmark)
+
+
+def _follow_ruleset(benchmark: dict[str, Any]) -> None:
+    ruleset = benchmark["ruleset"] = official.ruleset_named(str(benchmark["ruleset"]))
+    name = str(benchmark["name"])
+    if ruleset not in official.rulesets_with(name):
+        raise BadInput(f"{not_in_ruleset(name, ruleset)} Set benchmark.name to the official name.")
+    runs = official.rules_of(name).runs
+    if benchmark.setdefault("runs", runs) != runs:
+        raise BadInput(f"The rules score {runs} runs of {name}. For more or fewer, pass runs=.")
+
+
+def _expanded(key: str, value: Any, variables: dict[str, Any]) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        text = Template(value).substitute(variables)
+    except (KeyError, ValueError):
+        raise BadInput(
+            f"benchmark.hyperparameters.{key} is {value}, which neither the env_file nor "
+            "command.env sets."
+        ) from None
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def check_wrapped(config: Config, benchmark: Wrapped) -> None:
+    command, launcher = benchmark.command, config.launcher
+    if str(command.env.get("DGXNNODES", config.nodes)) != str(config.nodes):
+        raise BadInput(
+            f"The command's DGXNNODES is {command.env['DGXNNODES']}, and nodes is {config.nodes}. "
+            "Drop nodes=, or use the config file of that size."
+        )
+    if command.per == "task" and not isinstance(launcher, Slurm):
+        raise BadInput("benchmark.command.per=task starts Slurm tasks. Use rank or node here.")
+    if benchmark.ruleset and benchmark.division == "closed":
+        known = dict(benchmark.hyperparameters)
+        if benchmark.global_batch_size:
+            known["global_batch_size"] = benchmark.global_batch_size
+        if broken := check_hyperparameters(benchmark.name, benchmark.ruleset, known):
+            messages = " ".join(finding.message for finding in broken)
+            raise BadInput(
+                f"The closed division of {benchmark.name} would refuse these runs. {messages}"
+            )

@@ -1,0 +1,171 @@
+"""The data cache: one folder of prepared files per data set, with a manifest of their hashes."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from trainbench.config.benchmark import Data, Source
+from trainbench.errors import BadInput
+from trainbench.files import sha256_of
+from trainbench.importing import make_importable, resolve
+from trainbench.models import Frozen, Stored
+
+MANIFEST = ".manifest.json"
+
+
+class PreparedFile(Frozen):
+    size: int
+    sha256: str
+
+
+class Manifest(Stored):
+    files: dict[str, PreparedFile]
+
+
+class Prepared(Frozen):
+    """A verified data set, as a plan pins it."""
+
+    folder: Path
+    files: dict[str, PreparedFile]
+
+
+def cache_root() -> Path:
+    chosen = os.environ.get("TRAINBENCH_DATA")
+    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("trainbench")
+
+
+def folder_of(data: Data) -> Path:
+    return cache_root() / f"{data.name}-{data.digest[:12]}"
+
+
+def damage(folder: Path, files: dict[str, PreparedFile], hash_below: float = 2**63) -> str | None:
+    """What is wrong with the first file that differs from its manifest entry."""
+    for name, expected in files.items():
+        path = folder / name
+        if not path.is_file():
+            return f"{path} is missing"
+        if (size := path.stat().st_size) != expected.size:
+            return f"{path} has {size:,} bytes instead of {expected.size:,}"
+        if size < hash_below and sha256_of(path) != expected.sha256:
+            return f"{path} does not match its SHA-256"
+    return None
+
+
+def verify(data: Data) -> Prepared:
+    folder = folder_of(data)
+    if not folder.is_dir():
+        raise BadInput(f"{data.name} is not in {cache_root()}. Run `trainbench data fetch`.")
+    try:
+        files = Manifest.load(folder / MANIFEST).files
+        problem = damage(folder, files) or _unpinned(data, files)
+    except (BadInput, FileNotFoundError):
+        problem = f"{folder / MANIFEST} is missing or unreadable"
+    if problem:
+        raise BadInput(
+            f"The data set {data.name} is damaged: {problem}. `trainbench data fetch` repairs it."
+        )
+    return Prepared(folder=folder, files=files)
+
+
+def fetch(
+    data: Data, sources: Mapping[str, str], origin: Path | None = None, *, repair: bool = False
+) -> Prepared:
+    """The data set, prepared first if it is absent or, with `repair`, damaged.
+
+    `sources` are the user's Python files, one of which may hold the preparation.
+    """
+    folder = folder_of(data)
+    if folder.is_dir() and not repair:
+        return verify(data)  # takes no lock, so a site's cache may be read-only
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(
+            f"Cannot use {folder.parent} as the data cache: {error.strerror}. "
+            "Set TRAINBENCH_DATA to a folder that you can write."
+        ) from None
+    with FileLock(f"{folder}.lock"):
+        try:
+            return verify(data)
+        except BadInput:
+            return _prepare(data, [_obtain(source, origin) for source in data.sources], sources)
+
+
+def _obtain(source: Source, origin: Path | None) -> Path:
+    if source.path:
+        return _checked(source.path, source)
+    kept = cache_root() / "sources" / source.sha256 / source.file
+    if kept.is_file() and sha256_of(kept) == source.sha256:
+        return kept
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
+        partial = Path(scratch, source.file)
+        if origin:
+            shutil.copyfile(_checked(origin / source.file, source), partial)
+        elif source.url or source.package:
+            from trainbench.data.download import download  # slow to import, and seldom needed
+
+            download(source, partial)
+            _checked(partial, source)
+        else:
+            raise BadInput(
+                f"{source.file} has no url, package or path. Get it yourself, then run "
+                "`trainbench data fetch --from FOLDER`."
+            )
+        return partial.replace(kept)
+
+
+def _checked(path: Path, source: Source) -> Path:
+    if not path.is_file():
+        raise BadInput(f"{path} does not exist. The data set needs the file {source.file}.")
+    if (found := sha256_of(path)) != source.sha256:
+        raise BadInput(
+            f"{path} has the SHA-256 {found}, and the config pins {source.sha256}. "
+            "Get the file again, or change the pin if you changed the data."
+        )
+    return path
+
+
+def _prepare(data: Data, paths: list[Path], sources: Mapping[str, str]) -> Prepared:
+    folder = folder_of(data)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        out = Path(scratch, "new")
+        out.mkdir()
+        if data.prepare:
+            make_importable(sources, Path(scratch, "code"))
+            prepare, arguments = resolve(data.prepare)
+            try:
+                prepare(paths, out, **arguments)
+            except OSError:
+                raise
+            except Exception as error:  # the user's own code
+                raise BadInput(f"Preparing {data.name} failed: {error!r}.") from None
+        else:
+            for source, path in zip(data.sources, paths, strict=True):
+                (out / source.file).symlink_to(path)
+        files = {
+            path.relative_to(out).as_posix(): PreparedFile(
+                size=path.stat().st_size, sha256=sha256_of(path)
+            )
+            for path in sorted(out.rglob("*"))
+            if path.is_file()
+        }
+        if problem := _unpinned(data, files):
+            raise BadInput(f"Preparing {data.name} went wrong: {problem}.")
+        Manifest(files=files).save(out / MANIFEST)
+        if folder.exists():
+            folder.rename(Path(scratch, "old"))
+        out.rename(folder)
+    return Prepared(folder=folder, files=files)
+
+
+def _unpinned(data: Data, files: dict[str, PreparedFile]) -> str | None:
+    for name, sha256 in data.prepared.items():
+        if name not in files or files[name].sha256 != sha256:
+            return f"{name} does not match the SHA-256 that the config pins"
+    return None

@@ -1,0 +1,58 @@
+"""A data set as a compute node sees it: on a shared file system, or in a copy of its own."""
+
+import base64
+import os
+from pathlib import Path
+
+from trainbench.data.cache import MANIFEST, Manifest, Prepared, cache_root, damage
+from trainbench.data.page_cache import evict
+from trainbench.models import Frozen
+
+# The driver has hashed everything. Nodes hash again only what costs them seconds.
+HASH_BELOW_BYTES = 2**30
+
+
+class Chunk(Frozen):
+    data: Prepared
+    name: str
+    offset: int
+    base64: str
+
+
+def locate(data: Prepared) -> Path:
+    """Opens no file, so that a rank may ask before the clock starts."""
+    return data.folder if data.folder.is_dir() else cache_root() / data.folder.name
+
+
+def problem_with(data: Prepared) -> str | None:
+    return damage(locate(data), data.files, HASH_BELOW_BYTES)
+
+
+def clear_cache(data: Prepared) -> bool:
+    evicted = [evict(locate(data) / name) for name in data.files]
+    return all(evicted)
+
+
+def receive(chunk: Chunk) -> None:
+    """Write part of a copy that the driver sends. Nodes that share a cache write the same bytes."""
+    if locate(chunk.data).is_dir():
+        return
+    path = _incoming(chunk.data) / chunk.name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.seek(chunk.offset)
+        file.write(base64.b64decode(chunk.base64))
+
+
+def accept(data: Prepared) -> None:
+    """Put a fully received copy in its place."""
+    try:
+        if not locate(data).is_dir() and not damage(_incoming(data), data.files):
+            Manifest(files=data.files).save(_incoming(data) / MANIFEST)
+            _incoming(data).rename(locate(data))
+    except FileNotFoundError:
+        pass  # another node that shares this cache has just moved it
+
+
+def _incoming(data: Prepared) -> Path:
+    return cache_root() / f"{data.folder.name}.incoming"

@@ -1,0 +1,208 @@
+"""The node agent: imports the heavy libraries once, then forks fresh processes on demand.
+
+It has one thread, so that forking is safe, and never blocks on the driver, so that a slow driver
+cannot hold up a rank that prints. It ends, with all it started, when its standard input does.
+"""
+
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from trainbench.importing import make_importable
+from trainbench.launch.child import PR_SET_CHILD_SUBREAPER, Child, prctl, spawn
+from trainbench.launch.devices import usable_cores
+from trainbench.launch.protocol import (
+    ORDERS,
+    Beat,
+    Exit,
+    Order,
+    Output,
+    Ready,
+    Report,
+    Setup,
+    Task,
+    encode_report,
+)
+from trainbench.redaction import redact, secrets_in
+
+READ_BYTES = 2**20
+MAX_LINE_BYTES = 2**20
+MAX_BACKLOG_BYTES = 2**28
+BUSY_CORES = 0.05  # idle communication threads stay well below this
+
+
+class Agent:
+    def __init__(self, node: int, scratch: Path) -> None:
+        self.node, self.scratch = node, scratch
+        self.setup = Setup(nodes=1, ranks_per_node=1)
+        self.secrets: list[str] = []
+        self.children: dict[int, Child] = {}
+        self.inbox, self.outbox = bytearray(), bytearray()
+        self.heard = self.last_beat = time.monotonic()
+        self.cpu_seconds: dict[int, float] = {}
+        self.working = False
+        self.driver_fd = os.dup(1)
+        os.dup2(2, 1)  # what libraries print must not land among the reports
+        os.set_blocking(self.driver_fd, False)
+        self.wake_fd, self.wake_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self.wake_end)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(f"The agent of node {node} got SIGTERM."))
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+    def serve(self) -> None:
+        while time.monotonic() - self.heard < (self.setup.patience_s or float("inf")):
+            pipes = self.child_pipes() if len(self.outbox) < MAX_BACKLOG_BYTES else {}
+            waiting = [self.driver_fd] if self.outbox else []
+            timeout = max(self.last_beat + self.setup.beat_s - time.monotonic(), 0)
+            readable, writable, _ = select.select([0, self.wake_fd, *pipes], waiting, [], timeout)
+            for descriptor in set(readable) & pipes.keys():
+                self.read_child(pipes[descriptor])
+            if self.wake_fd in readable:
+                os.read(self.wake_fd, READ_BYTES)
+                self.reap()
+            if 0 in readable and not self.read_orders():
+                return
+            if time.monotonic() >= self.last_beat + self.setup.beat_s:
+                self.beat()
+            if writable:
+                with suppress(BlockingIOError):
+                    del self.outbox[: os.write(self.driver_fd, self.outbox)]
+
+    def child_pipes(self) -> dict[int, Child]:
+        children = self.children.values()
+        return {
+            fd: child for child in children for fd in (child.output_fd, child.pulse_fd) if fd >= 0
+        }
+
+    def report(self, report: Report) -> None:
+        self.outbox += encode_report(self.node, report)
+
+    def read_orders(self) -> bool:
+        data = os.read(0, READ_BYTES)
+        self.inbox += data
+        if b"\n" in data:
+            *lines, self.inbox = self.inbox.split(b"\n")
+            for line in lines:
+                self.obey(ORDERS.validate_json(line))
+        self.heard = time.monotonic()
+        return bool(data)
+
+    def obey(self, order: Order) -> None:
+        if isinstance(order, Setup):
+            self.set_up(order)
+        elif isinstance(order, Task):
+            if order.workdir and not Path(order.workdir).is_dir():
+                order = order.replace(workdir=str(self.scratch))
+            for local_rank in range(order.processes):
+                ours = [self.driver_fd, self.wake_fd, self.wake_end, *self.child_pipes()]
+                child = spawn(order, self.node, self.setup.nodes, local_rank, ours)
+                self.children[child.pid] = child
+        elif order.kind == "kill":
+            kill_descendants()
+
+    def set_up(self, setup: Setup) -> None:
+        self.setup = setup
+        os.environ.update(setup.env)
+        os.environ.setdefault(
+            "OMP_NUM_THREADS", str(max(usable_cores() // setup.ranks_per_node, 1))
+        )
+        self.secrets = secrets_in(os.environ)
+        if setup.sources:
+            make_importable(setup.sources, self.scratch)
+            paths = [str(self.scratch), os.environ.get("PYTHONPATH", "")]
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        gc.disable()  # collecting during the imports costs a tenth of their time
+        for module in setup.preload:
+            with suppress(Exception):  # the process that needs it fails again, and says why
+                importlib.import_module(module)
+        gc.freeze()  # and children never walk, or copy, what was imported
+        gc.enable()
+        self.report(Ready(host=socket.gethostname()))
+
+    def read_child(self, child: Child, *, last: bool = False) -> None:
+        child.output_fd = _read_into(child.output, child.output_fd)
+        child.pulse_fd = _read_into(child.value, child.pulse_fd)
+        self.working = True
+        whole = last or len(child.output) > MAX_LINE_BYTES
+        if end := len(child.output) if whole else child.output.rfind(b"\n") + 1:
+            text = redact(child.output[:end].decode(errors="replace"), self.secrets)
+            self.report(Output(task=child.task, rank=child.rank, text=text))
+            del child.output[:end]
+
+    def reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if child := self.children.pop(ended[0], None):
+                    self.finish(child, os.waitstatus_to_exitcode(ended[1]))
+
+    def finish(self, child: Child, code: int) -> None:
+        self.read_child(child, last=True)
+        for descriptor in {child.output_fd, child.pulse_fd} - {-1}:
+            os.close(descriptor)
+        value = json.loads(child.value) if code >= 0 and child.value.strip() else None
+        self.report(Exit(task=child.task, rank=child.rank, code=code, value=value))
+
+    def beat(self) -> None:
+        before, self.cpu_seconds, stopped = self.cpu_seconds, {}, set()
+        for child in self.children.values():
+            with suppress(psutil.Error):
+                parent = psutil.Process(child.pid)
+                for process in (parent, *parent.children(recursive=True)):
+                    used = self.cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
+                    # One that is stopped and continued in turns is only slow.
+                    if process.status() == psutil.STATUS_STOPPED and used == before.get(
+                        process.pid
+                    ):
+                        stopped.add(child.rank)
+        now = time.monotonic()
+        spent = (used - before.get(pid, 0) for pid, used in self.cpu_seconds.items())
+        busy = max(spent, default=0) > BUSY_CORES * (now - self.last_beat)
+        self.report(Beat(working=self.working or busy, stopped=sorted(stopped)))
+        self.last_beat, self.working = now, False
+
+
+def _read_into(buffer: bytearray, descriptor: int) -> int:
+    """Read what is waiting. Returns the descriptor, or -1 once it has ended and is closed."""
+    if descriptor < 0:
+        return descriptor
+    try:
+        data = os.read(descriptor, READ_BYTES)
+    except BlockingIOError:
+        return descriptor
+    buffer += data
+    if data:
+        return descriptor
+    os.close(descriptor)
+    return -1
+
+
+def kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def main() -> None:
+    node = int(sys.argv[1] if len(sys.argv) > 1 else os.environ["SLURM_PROCID"])
+    with tempfile.TemporaryDirectory(prefix="trainbench-") as scratch, suppress(BrokenPipeError):
+        try:
+            Agent(node, Path(scratch)).serve()
+        finally:
+            kill_descendants()
+    os._exit(0)  # unloading torch takes a second
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""The driver's connection to its agents."""
+
+import os
+import signal
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import IO, NamedTuple
+
+from trainbench.errors import InfrastructureError
+
+AGENT = ("-P", "-u", "-m", "trainbench.launch.agent")  # arguments of python
+DIAGNOSTIC_LINES = 15
+CLOSE_S = 5
+
+# Called often during every wait. It raises to give the wait up.
+Poll = Callable[[], None]
+
+
+class Lost(NamedTuple):
+    """The end of the connection."""
+
+    reason: str
+    code: int
+
+
+class Link:
+    """Agents behind the standard streams of one process: an agent itself, srun or Ray's bridge."""
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], name: str) -> None:
+        self._name = name
+        self.inbox: SimpleQueue[bytes | Lost] = SimpleQueue()
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._diagnostics: deque[bytes] = deque(maxlen=DIAGNOSTIC_LINES)
+        pipe = subprocess.PIPE
+        try:
+            # In a session of its own, so that Ctrl-C reaches only the driver.
+            self._process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
+            )
+        except OSError as error:
+            raise InfrastructureError(f"Cannot start {command[0]}: {error.strerror}.") from None
+        self._errors = _thread(self._read_errors, self._process.stderr)
+        _thread(self._read, self._process.stdout)
+        _thread(self._write, self._process.stdin)
+
+    def send(self, data: bytes) -> None:
+        """To every agent, without waiting."""
+        self._outbox.put(data)
+
+    def close(self, *, at_once: bool = False) -> None:
+        self._outbox.put(None)
+        if at_once:
+            self._process.terminate()
+        for ending in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(CLOSE_S)
+                return
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, ending)
+
+    def _write(self, stream: IO[bytes]) -> None:
+        with suppress(BrokenPipeError), stream:
+            while (data := self._outbox.get()) is not None:
+                stream.write(data)
+                stream.flush()
+
+    def _read_errors(self, stream: IO[bytes]) -> None:
+        with stream:
+            self._diagnostics.extend(stream)
+
+    def _read(self, stream: IO[bytes]) -> None:
+        with stream:
+            for line in stream:
+                if line.endswith(b"\n"):
+                    self.inbox.put(line[:-1])
+        code = self._process.wait()
+        self._errors.join(1)
+        output = b"".join(self._diagnostics.copy()).decode(errors="replace").strip()
+        self.inbox.put(Lost(f"{self._name} {ending_of(code)}.\n{output}".strip(), code))
+
+
+def _thread(target: Callable[[IO[bytes]], None], stream: IO[bytes] | None) -> threading.Thread:
+    thread = threading.Thread(target=target, args=[stream], daemon=True)
+    thread.start()
+    return thread
+
+
+def ending_of(code: int) -> str:
+    if code < 0:
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"

@@ -1,0 +1,195 @@
+"""The driver's handle on a set of agents, whichever launcher started them."""
+
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty
+from typing import Any
+
+from trainbench.config.launcher import BaseLauncher
+from trainbench.errors import BadInput, InfrastructureError
+from trainbench.launch.link import DIAGNOSTIC_LINES, Link, Lost, Poll, ending_of
+from trainbench.launch.protocol import (
+    FRAME_MARK,
+    Exit,
+    Frames,
+    Gone,
+    Output,
+    Ready,
+    Report,
+    Setup,
+    Signal,
+    Task,
+    encode_order,
+)
+from trainbench.launch.watchdog import Alarm, Watchdog
+from trainbench.redaction import redact
+
+POLL_S = 0.2
+BLAME_S = 0.5  # peers of a dead rank fail within this, and may be heard first
+KILL_S = 3
+TAIL_LINE_CHARACTERS = 500
+
+Listener = Callable[[int, str], None]  # rank, line
+
+
+class Failure(InfrastructureError):
+    """A task did not finish. The message names the culprit."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code  # the culprit's, if it exited
+
+
+class TimeLimit(Exception):
+    """A task was still running at its limit."""
+
+
+class Nodes:
+    def __init__(self, link: Link, setup: Setup, limits: BaseLauncher, poll: Poll) -> None:
+        self._link, self._setup, self._limits, self._poll = link, setup, limits, poll
+        self._frames = Frames()
+        self._hosts: dict[int, str] = {}
+        self._tasks = 0
+        self.all_answer = True  # whether the last task ended on every node
+        self._closed = threading.Event()
+        link.send(encode_order(setup))
+        if setup.patience_s:
+            threading.Thread(target=self._ping, daemon=True).start()
+
+    def _ping(self) -> None:
+        while not self._closed.wait(self._setup.beat_s):
+            self._link.send(encode_order(Signal(kind="ping")))
+
+    def close(self) -> None:
+        self._closed.set()
+        self._link.close()
+
+    def hosts(self) -> list[str]:
+        """Waits until every agent is ready."""
+        count, deadline = self._setup.nodes, time.monotonic() + self._limits.start_s
+        while len(self._hosts) < count:
+            self._poll()
+            received = self._receive()
+            if received and isinstance(received[1], Ready):
+                self._hosts[received[0]] = received[1].host
+            elif time.monotonic() > deadline:
+                joined = ", ".join(list(self._hosts.values())[:20]) or "none"
+                raise Failure(
+                    f"Only {len(self._hosts)} of {count} nodes joined within "
+                    f"{self._limits.start_s:g} s (launcher.start_s). Joined: {joined}."
+                )
+        return [self._hosts[node] for node in range(count)]
+
+    def call(self, function: str, argument: Any = None) -> list[Any]:
+        """What `module:function` returns on each node."""
+        return self.run(Task(function=function, argument=argument))
+
+    def run(
+        self, task: Task, listener: Listener | None = None, limit_s: float | None = None
+    ) -> list[Any]:
+        """What each process returned. If any fails, the others are ended too."""
+        self.hosts()
+        self._tasks += 1
+        running = _Running(task.replace(id=self._tasks), self._setup.nodes, listener)
+        self._link.send(encode_order(running.task))
+        try:
+            alarm = self._watch(running, limit_s)
+        finally:
+            if not running.done:
+                self._link.send(encode_order(Signal(kind="kill")))
+                running.killed = True
+                self._collect(running, KILL_S)
+            self.all_answer = running.done
+        if alarm:
+            raise self._failure(alarm, running)
+        return [running.exits[rank].value for rank in sorted(running.exits)]
+
+    def _watch(self, running: "_Running", limit_s: float | None) -> Alarm | None:
+        watchdog = Watchdog(self._setup.nodes, self._limits.silence_s, self._limits.stall_s)
+        while not running.done and not running.failed:
+            self._poll()
+            if received := self._receive():
+                watchdog.note(*received)
+                running.note(received[1])
+            if alarm := watchdog.check():
+                return alarm
+            if limit_s and watchdog.elapsed > limit_s:
+                raise TimeLimit
+        if not running.failed:
+            return None
+        self._collect(running, BLAME_S)
+        # Trust the first failure, but a death by signal before the errors that it causes.
+        culprit = min(running.failed, key=lambda ended: ended.code >= 0)
+        if culprit.code == BadInput.exit_code and isinstance(culprit.value, str):
+            raise BadInput(culprit.value)
+        return Alarm(
+            ending_of(culprit.code),
+            culprit.rank // running.task.processes,
+            culprit.rank,
+            culprit.code,
+        )
+
+    def _collect(self, running: "_Running", seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        with suppress(Failure):
+            while not running.done and time.monotonic() < deadline:
+                if received := self._receive():
+                    running.note(received[1])
+
+    def _receive(self) -> tuple[int, Report] | None:
+        try:
+            item = self._link.inbox.get(timeout=POLL_S)
+        except Empty:
+            return None
+        if isinstance(item, Lost):
+            self._link.inbox.put(item)  # so that no later wait outlasts it
+            raise Failure(redact(f"Lost the nodes: {item.reason}"))
+        received = self._frames.add(item) if FRAME_MARK in item else None
+        if received and isinstance(received[1], Gone):
+            raise Failure(redact(f"Lost {self._name(received[0])}: {received[1].reason}"))
+        return received
+
+    def _name(self, node: int) -> str:
+        return f"node {self._hosts.get(node, node)}"
+
+    def _failure(self, alarm: Alarm, running: "_Running") -> Failure:
+        rank = (alarm.node or 0) * running.task.processes if alarm.rank is None else alarm.rank
+        who = "" if alarm.node is None else f"{self._name(alarm.node)} "
+        if alarm.rank is not None:
+            what = f"rank {rank}" if running.task.rendezvous else running.task.function or "a hook"
+            who = f"{what} on {who}"
+        tail = "".join(f"\n  {line}" for line in running.tails[rank])
+        last = f" Last output of rank {rank}:{tail}" if tail else ""
+        message = f"{who}{alarm.reason}.{last}"
+        return Failure(message[0].upper() + message[1:], alarm.code)
+
+
+class _Running:
+    """What has been heard of one task."""
+
+    def __init__(self, task: Task, nodes: int, listener: Listener | None) -> None:
+        self.task, self._count, self._listener = task, nodes * task.processes, listener
+        self.exits: dict[int, Exit] = {}
+        self.failed: list[Exit] = []
+        self.killed = False
+        self.tails: defaultdict[int, deque[str]] = defaultdict(
+            lambda: deque(maxlen=DIAGNOSTIC_LINES)
+        )
+
+    @property
+    def done(self) -> bool:
+        return len(self.exits) == self._count
+
+    def note(self, report: Report) -> None:
+        if isinstance(report, Output) and report.task == self.task.id:
+            for line in report.text.removesuffix("\n").split("\n"):
+                self.tails[report.rank].append(line[:TAIL_LINE_CHARACTERS])
+                if self._listener:
+                    self._listener(report.rank, line)
+        elif isinstance(report, Exit) and report.task == self.task.id:
+            self.exits[report.rank] = report
+            if report.code and not self.killed:
+                self.failed.append(report)

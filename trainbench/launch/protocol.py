@@ -1,0 +1,120 @@
+"""What the driver and the node agents say to each other, as JSON lines.
+
+The driver only broadcasts. Agents' messages are cut into short frames, because srun merges the
+output of all nodes and keeps a line whole only below 1,024 bytes.
+"""
+
+import json
+from collections import defaultdict
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+from trainbench.models import Frozen
+
+FRAME_BYTES = 900
+FRAME_MARK = b"@trainbench"
+
+
+class Setup(Frozen):
+    kind: Literal["setup"] = "setup"
+    nodes: int
+    ranks_per_node: int
+    env: dict[str, str] = Field(default_factory=dict)
+    sources: dict[str, str] = Field(default_factory=dict)  # Python files to make importable
+    preload: list[str] = Field(default_factory=list)
+    beat_s: float = 1
+    patience_s: float | None = None  # how long to outlive a silent driver
+
+
+class Rendezvous(Frozen):
+    address: str
+    port: int
+
+
+class Task(Frozen):
+    """Processes to start on every node: a Python function of one model, or a command."""
+
+    kind: Literal["task"] = "task"
+    id: int = 0
+    processes: int = 1
+    function: str | None = None
+    argument: Any = None
+    command: list[str] = Field(default_factory=list)
+    workdir: str | None = None  # where a node lacks it, the folder of the sources
+    prefix: list[str] = Field(default_factory=list)
+    env: dict[str, str] = Field(default_factory=dict)
+    node_env: dict[str, list[str]] = Field(default_factory=dict)  # a value per node, or one for all
+    rendezvous: Rendezvous | None = None
+
+
+class Signal(Frozen):
+    kind: Literal["kill", "ping"]
+
+
+class Ready(Frozen):
+    kind: Literal["ready"] = "ready"
+    host: str
+
+
+class Beat(Frozen):
+    kind: Literal["beat"] = "beat"
+    working: bool = False
+    stopped: list[int] = Field(default_factory=list)  # ranks
+
+
+class Output(Frozen):
+    kind: Literal["output"] = "output"
+    task: int
+    rank: int
+    text: str
+
+
+class Exit(Frozen):
+    kind: Literal["exit"] = "exit"
+    task: int
+    rank: int
+    code: int  # negative for a signal
+    value: Any = None  # what the function returned, or the message of its BadInput
+
+
+class Gone(Frozen):
+    """Sent in an agent's name by whoever saw it die."""
+
+    kind: Literal["gone"] = "gone"
+    reason: str
+
+
+Order = Setup | Task | Signal
+Report = Ready | Beat | Output | Exit | Gone
+ORDERS: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")])
+REPORTS: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="kind")])
+
+
+def encode_order(order: Order) -> bytes:
+    return order.model_dump_json().encode() + b"\n"
+
+
+def encode_report(node: int, report: Report) -> bytes:
+    # ASCII, so that a cut never falls inside a character.
+    body = json.dumps(report.model_dump(mode="json")).encode()
+    return b"".join(
+        b"%s %d %d %s\n" % (FRAME_MARK, node, end >= len(body), body[end - FRAME_BYTES : end])
+        for end in range(FRAME_BYTES, len(body) + FRAME_BYTES, FRAME_BYTES)
+    )
+
+
+class Frames:
+    """Puts agents' reports together again."""
+
+    def __init__(self) -> None:
+        self._parts: defaultdict[int, list[bytes]] = defaultdict(list)
+
+    def add(self, line: bytes) -> tuple[int, Report] | None:
+        """Take a line that holds FRAME_MARK; return the node and its report once that is whole."""
+        _, number, last, part = line[line.index(FRAME_MARK) :].split(b" ", 3)
+        node = int(number)
+        self._parts[node].append(part)
+        if last == b"0":
+            return None
+        return node, REPORTS.validate_json(b"".join(self._parts.pop(node)))

@@ -1,0 +1,142 @@
+"""The bridge process: standard streams on one side, an actor per node on the other."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from trainbench.config.launcher import Ray
+from trainbench.errors import InfrastructureError, TrainbenchError
+from trainbench.launch.link import Lost
+from trainbench.launch.protocol import Gone, encode_report
+from trainbench.launch.ray import Brief, Cluster, cluster
+
+CLOSE_S = 3
+
+
+def main() -> None:
+    # A reader of its own, since the interpreter cannot exit while a thread reads sys.stdin.
+    stdin = os.fdopen(os.dup(0), "rb")
+    brief = Brief.model_validate_json(stdin.readline())
+    launcher = brief.config.launcher
+    address = launcher.address if isinstance(launcher, Ray) else None
+    orders: SimpleQueue[bytes] = SimpleQueue()
+
+    def read_orders() -> None:
+        for line in stdin:
+            orders.put(line)
+        os.kill(os.getpid(), signal.SIGTERM)  # ends any wait, also one for the cluster
+
+    code = 0
+    try:
+        with ExitStack() as stack:
+            if brief.probe:
+                print(_probe(str(address)).model_dump_json())
+                return
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+            threading.Thread(target=read_orders, daemon=True).start()
+            env = brief.env if address else {"HOME": str(Path.home())} | brief.env
+            if address:
+                cluster.attach(address)
+            else:
+                cluster.start_private(brief.config, stack)
+            signal.signal(signal.SIGTERM, _exit_once)  # Ray has put its own in place
+            asyncio.run(_relay(_actors(brief, env, not address, stack), orders))
+    except SystemExit:
+        pass
+    except Exception as error:  # whatever Ray raises is news of the cluster
+        text = str(error) if isinstance(error, TrainbenchError) else f"Ray failed: {error}"
+        print(" ".join(text.split()), file=sys.stderr)
+        code = InfrastructureError.exit_code
+    os._exit(code)
+
+
+def _exit_once(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit()
+
+
+def _probe(address: str) -> Cluster:
+    if address.startswith(("http://", "https://")):
+        from ray.util.state import list_nodes
+
+        cluster.check_reachable(address)
+        alive = list_nodes(address, [("state", "=", "ALIVE")], limit=10_000)
+        nodes, dashboard = [node.resources_total for node in alive], str(address)
+    else:
+        from trainbench.launch.ray.placement import node_resources
+
+        dashboard, nodes = cluster.attach(address) or "", node_resources()
+    return Cluster(gpus=[int(node.get("GPU", 0)) for node in nodes], dashboard=dashboard or None)
+
+
+def _actors(brief: Brief, env: dict[str, str], private: bool, stack: ExitStack) -> list[Any]:
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    from trainbench.launch.ray.actor import AgentHost
+    from trainbench.launch.ray.placement import bundle_of, reserve
+
+    config, bundle = brief.config, bundle_of(brief.config)
+    group = reserve(config)
+    stack.callback(ray.util.remove_placement_group, group)
+    cpus = bundle.pop("CPU")
+    # Ray would give each rank as many threads as the whole actor has CPUs.
+    env = {"OMP_NUM_THREADS": str(max(int(cpus) // config.local_ranks, 1))} | env
+    host: Any = ray.remote(AgentHost)
+    options = {"num_cpus": cpus, "num_gpus": bundle.pop("GPU", 0), "resources": bundle}
+    options["max_concurrency"] = 3  # a read, a write and the close
+    places = (PlacementGroupSchedulingStrategy(group, node) for node in range(config.nodes))
+    actors = [
+        host.options(**options, scheduling_strategy=place).remote(node, env, private)
+        for node, place in enumerate(places)
+    ]
+
+    @stack.callback
+    def close() -> None:
+        with suppress(ray.exceptions.RayError):
+            closing = [actor.close.remote() for actor in actors]
+            ray.wait(closing, num_returns=len(closing), timeout=CLOSE_S)
+
+    return actors
+
+
+async def _relay(actors: list[Any], orders: SimpleQueue[bytes]) -> None:
+    loop, pending = asyncio.get_running_loop(), [asyncio.Queue[bytes]() for _ in actors]
+
+    def broadcast() -> None:
+        while order := orders.get():
+            for queue in pending:
+                loop.call_soon_threadsafe(queue.put_nowait, order)
+
+    async def write(actor: Any, queue: asyncio.Queue[bytes]) -> None:
+        while True:  # one call at a time keeps the orders in order
+            await actor.write.remote(await queue.get())
+
+    async def read(actor: Any) -> None:
+        while True:
+            for item in await actor.read.remote():
+                if isinstance(item, Lost):
+                    raise InfrastructureError(item.reason)
+                sys.stdout.buffer.write(item + b"\n")
+            sys.stdout.buffer.flush()
+
+    async def serve(node: int) -> None:
+        try:
+            await asyncio.gather(read(actors[node]), write(actors[node], pending[node]))
+        except Exception as error:
+            reason = " ".join(str(error).split())[-500:]
+            sys.stdout.buffer.write(encode_report(node, Gone(reason=reason)))
+            sys.stdout.buffer.flush()
+
+    threading.Thread(target=broadcast, daemon=True).start()
+    await asyncio.gather(*map(serve, range(len(actors))), asyncio.Event().wait())
+
+
+if __name__ == "__main__":
+    main()

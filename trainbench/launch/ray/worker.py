@@ -1,0 +1,44 @@
+"""Joins this node to a private Ray head, until standard input ends.
+
+Arguments: the head's address, the cluster's scratch folder, then flags of `ray start`.
+"""
+
+import os
+import signal
+import sys
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+from trainbench.launch.network import address_toward
+from trainbench.launch.ray.cluster import OBJECT_STORE_BYTES, go_private
+
+ANY_PORT = ("min-worker-port", "max-worker-port", "dashboard-agent-listen-port")
+
+
+def main() -> None:
+    head, folder, *flags = sys.argv[1:]
+    own = address_toward(head.rpartition(":")[0])
+    with ExitStack() as stack:
+        go_private(stack, Path(folder))
+        from ray._private import ray_constants, services
+        from ray.scripts import scripts
+
+        # The setting that stops Ray's probe of a public address also forbids joining a cluster.
+        # This one process may join, and is told the answer to the probe.
+        ray_constants.ENABLE_RAY_CLUSTER = True
+        vars(services)["node_ip_address_from_perspective"] = lambda _=None: own
+        threading.Thread(target=_end_with_input, daemon=True).start()
+        flags += [f"--address={head}", f"--node-ip-address={own}", "--disable-usage-stats"]
+        flags += [f"--object-store-memory={OBJECT_STORE_BYTES}", *(f"--{p}=0" for p in ANY_PORT)]
+        scripts.start.main(["--block", *flags])
+
+
+def _end_with_input() -> None:
+    while os.read(0, 1024):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main()

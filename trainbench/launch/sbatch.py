@@ -1,0 +1,159 @@
+"""Rendering, submitting and watching the batch job that holds a series."""
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainbench.config.schema import Config
+from trainbench.errors import BadInput, InfrastructureError
+from trainbench.files import bundled
+from trainbench.launch.jobs import Job, JobState
+from trainbench.launch.slurm import SETUP_DONE, settings_of
+
+COMMAND_S = 60
+ENDED = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
+ENDED |= {"BOOT_FAIL", "DEADLINE", "SPECIAL_EXIT"}
+# Pending reasons that say the request itself is over a limit, so that waiting will not help.
+HOPELESS = re.compile(
+    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)|AccountNotAllowed"
+    r"|QOSNotAllowed|DependencyNeverSatisfied|(QOS|Assoc)(Max\w+Per(Job|Node)\w*|Min\w+)"
+)
+UNREACHABLE = re.compile(r"contact slurm controller|timed out|temporarily|Socket|DNS SRV|config")
+UNUSABLE_NODE = re.compile(r"down|drain|fail|inval|\*")
+
+
+def render(
+    config: Config, command: str, output: Path | None = None, runs: Sequence[int] = ()
+) -> str:
+    """The script that runs a shell `command` in the allocation; an array if `runs` are given."""
+    import jinja2
+
+    slurm = settings_of(config)
+    gpus = ":".join(filter(None, ["gpu", slurm.gpu_type, str(slurm.gpus_per_node)]))
+    options = {
+        "job-name": f"trainbench-{config.benchmark.name}",
+        "nodes": config.nodes,
+        "cpus-per-task": slurm.cpus_per_node or (None if slurm.exclusive else config.local_ranks),
+        "gres": gpus if slurm.gpus_per_node else None,
+        "mem": slurm.memory,
+        "array": _ranges(runs) or None,
+        "output": output and str(output).replace("%", "%%"),
+    } | slurm.model_dump(
+        include={"partition", "account", "qos", "time", "constraint", "nodelist", "exclude"}
+    )
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(bundled("slurm")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"directive": _directive, "shell": shlex.quote}
+    return templates.get_template("series.sbatch.j2").render(
+        options={name: value for name, value in options.items() if value is not None},
+        slurm=slurm,
+        setup_done=SETUP_DONE,
+        command=command,
+    )
+
+
+def _directive(value: object) -> str:
+    """Quoted for sbatch's own parser, which knows no expansion but does know # and quotes."""
+    text = str(value)
+    if re.fullmatch(r"[\w@%+=:,./\[\]-]+", text):
+        return text
+    return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    starts = [n for n in numbers if n - 1 not in numbers]
+    ends = [n for n in numbers if n + 1 not in numbers]
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+
+
+def check_output_path(path: Path) -> None:
+    if "\\" in str(path) or not str(path).isprintable():
+        raise BadInput("Slurm cannot write to a path with a backslash or line break. Change out=.")
+
+
+def submit(script: str, path: Path | None = None) -> Job:
+    """Without a path to the saved script, only asks Slurm whether it would take the job."""
+    done = _slurm(["sbatch", *(["--parsable", str(path)] if path else ["--test-only"])], script)
+    if done.returncode:
+        reason = " ".join(done.stderr.replace("sbatch: error: ", "").split())
+        if UNREACHABLE.search(reason) and "node configuration" not in reason:
+            raise InfrastructureError(f"Cannot reach Slurm: {reason}")
+        raise BadInput(
+            f"Slurm refuses the job: {reason}. Check nodes= and the launcher's settings."
+        )
+    return Job(kind="slurm", id=done.stdout.strip().partition(";")[0], where=str(path))
+
+
+def state_of(job: Job, config: Config) -> JobState:
+    """From squeue alone, since accounting may be off. A job that it has forgotten has ended."""
+    try:
+        done = _slurm(["squeue", "-h", "--states=all", f"--jobs={job.id}", "-o", "%T|%P|%r|%o"])
+    except BadInput:
+        return JobState(False, "there is no Slurm on this machine")
+    except InfrastructureError as error:
+        return JobState(True, str(error), unknown=True)
+    if done.returncode and "Invalid job id" not in done.stderr:
+        return JobState(True, f"Slurm does not answer: {done.stderr.strip()}", unknown=True)
+    # Ids are reused, so the script tells whether the job is still ours.
+    rows = [line.split("|", 3) for line in done.stdout.splitlines() if line.endswith(job.where)]
+    live = sorted((row for row in rows if row[0] not in ENDED), key=lambda row: row[0] == "PENDING")
+    if not live:
+        return JobState(False, f"job {job.id} {f'ended as {rows[-1][0]}' if rows else 'has ended'}")
+    state, partition, reason, _ = live[0]
+    if state != "PENDING":
+        return JobState(True, f"job {job.id} is {state.lower()}")
+    text = f"job {job.id} is pending" + ("" if reason == "None" else f": {reason}")
+    if (usable := _usable_nodes(partition, reason)) is not None and usable < config.nodes:
+        text += f"; {partition} has {usable} usable nodes of the {config.nodes} needed"
+        return JobState(True, text, waiting=True, blocked=True)
+    return JobState(True, text, waiting=True, hopeless=bool(HOPELESS.match(reason)))
+
+
+def _usable_nodes(partition: str, reason: str) -> int | None:
+    """None unless some are out of order."""
+    if reason in ("None", "Priority"):
+        return None
+    listed = _slurm(["sinfo", "-h", "-N", f"--partition={partition}", "-o", "%N %T"]).stdout
+    states = dict(line.split(None, 1) for line in listed.splitlines())
+    usable = sum(not UNUSABLE_NODE.search(state) for state in states.values())
+    return usable if usable < len(states) else None
+
+
+def cancel(job: Job) -> None:
+    _slurm(["scancel", job.id])
+
+
+def requeue_this_job() -> bool:
+    return _slurm(["scontrol", "requeue", _this_job()]).returncode == 0
+
+
+def _this_job() -> str:
+    # The last task of an array has the array's own id, which would mean all of its tasks.
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
+
+
+def _slurm(command: list[str], script: str = "") -> subprocess.CompletedProcess[str]:
+    # A user's SQUEUE_PARTITION or the like would hide the job.
+    env = {
+        k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))
+    }
+    try:
+        return subprocess.run(
+            command, input=script, capture_output=True, text=True, timeout=COMMAND_S, env=env
+        )
+    except FileNotFoundError:
+        raise BadInput(
+            f"{command[0]} is not on the PATH. Run this on a Slurm login node."
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise InfrastructureError(
+            f"Slurm's {command[0]} gave no answer in {COMMAND_S} s."
+        ) from None

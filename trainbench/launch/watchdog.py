@@ -1,0 +1,53 @@
+"""Telling a dead, stopped or stuck job from a slow one."""
+
+import time
+from typing import NamedTuple
+
+from trainbench.launch.protocol import Beat, Report
+
+LONGEST_TICK_S = 1.0
+
+
+class Alarm(NamedTuple):
+    reason: str
+    node: int | None = None
+    rank: int | None = None
+    code: int | None = None
+
+
+class Watchdog:
+    def __init__(self, nodes: int, silence_s: float, stall_s: float) -> None:
+        self._silence_s, self._stall_s = silence_s, stall_s
+        self._tick = time.monotonic()
+        self.elapsed = 0.0
+        self._heard = dict.fromkeys(range(nodes), 0.0)  # the longest silent comes first
+        self._stopped: dict[int, dict[int, float]] = {}  # node: rank: since
+        self._worked = 0.0
+
+    def note(self, node: int, report: Report) -> None:
+        del self._heard[node]
+        self._heard[node] = self.elapsed
+        if not isinstance(report, Beat) or report.working:
+            self._worked = self.elapsed
+        if isinstance(report, Beat):
+            before = self._stopped.pop(node, {})
+            if report.stopped:
+                self._stopped[node] = {
+                    rank: before.get(rank, self.elapsed) for rank in report.stopped
+                }
+
+    def check(self) -> Alarm | None:
+        # Time in which the driver itself was suspended is not held against the nodes.
+        now = time.monotonic()
+        self.elapsed += min(now - self._tick, LONGEST_TICK_S)
+        self._tick = now
+        node, heard = next(iter(self._heard.items()))
+        if self.elapsed - heard > self._silence_s:
+            return Alarm(f"has been silent for {self._silence_s:g} s: it is down or cut off", node)
+        for node, ranks in self._stopped.items():
+            for rank, since in ranks.items():
+                if self.elapsed - since > self._silence_s:
+                    return Alarm(f"has been stopped for {self._silence_s:g} s", node, rank)
+        if self.elapsed - self._worked > self._stall_s:
+            return Alarm(f"no rank has computed, printed or advanced for {self._stall_s:g} s")
+        return None

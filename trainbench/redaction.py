@@ -1,0 +1,42 @@
+"""Keeping tokens and passwords out of logs, plans and MLflow."""
+
+import os
+import re
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+MASK = "***"
+SHORTEST_SECRET = 6  # masking "1" or "true" everywhere would only destroy the log
+
+_SECRET_NAME = re.compile(
+    r"(^|_)(\w*TOKEN|SECRETS?|\w*PASSWORD|PASSWD|PASS|PASSPHRASE|CREDENTIALS?|JWT"
+    r"|API_?KEY|ACCESS_KEY|PRIVATE_KEY|AUTH_KEY)($|_(?!PATH$|FILE$|ID$|DIR$|MODE$))",
+    re.IGNORECASE,
+)
+_URL_USER = re.compile(r"(?<=://)[^/\s:@]{0,256}:(?P<password>[^/\s]{1,1024})@")
+_URL_QUERY = re.compile(r"(?i)(?<=[?&])(\w{0,32}(?:token|password|secret|key)=)([^&\s]+)")
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def secrets_in(environment: Mapping[str, str]) -> list[str]:
+    """Longest first, so that one secret inside another leaves nothing behind."""
+    found = set()
+    for name, value in environment.items():
+        # A number is a setting such as MAX_TOKEN, and masking it could damage a logged figure.
+        if is_secret_name(name) and not value.replace(".", "").isdigit():
+            found.add(value)
+        for password in _URL_USER.findall(value) + [v for _, v in _URL_QUERY.findall(value)]:
+            found |= {password, unquote(password)}
+    return sorted((s for s in found if len(s) >= SHORTEST_SECRET), key=len, reverse=True)
+
+
+def redact(text: str, secrets: list[str] | None = None) -> str:
+    """Mask passwords in URLs, and the secrets of this process's environment unless given."""
+    if "://" in text:
+        text = _URL_QUERY.sub(rf"\1{MASK}", _URL_USER.sub(f"{MASK}@", text))
+    for secret in secrets_in(os.environ) if secrets is None else secrets:
+        text = text.replace(secret, MASK)
+    return text

@@ -1,0 +1,63 @@
+"""One attempt of a wrapped command. Its exit code proves nothing: its log decides."""
+
+from trainbench.config.benchmark import Wrapped
+from trainbench.config.launcher import Slurm
+from trainbench.errors import BadInput
+from trainbench.launch import slurm
+from trainbench.launch.child import COMMAND_NOT_FOUND
+from trainbench.launch.nodes import Failure, TimeLimit
+from trainbench.launch.protocol import Task
+from trainbench.launch.slurm_tasks import run_tasks
+from trainbench.series.crew import Crew
+from trainbench.series.node import Readied
+from trainbench.series.recorder import Recorder
+from trainbench.series.wrapped import ENDED, SKEW
+
+
+def run_command(
+    benchmark: Wrapped, task: Task, readied: list[Readied], crew: Crew, recorder: Recorder
+) -> None:
+    config, command = crew.config, benchmark.command
+    container = config.launcher.container if isinstance(config.launcher, Slurm) else None
+    env = task.env | {command.seed_variable: task.env["TRAINBENCH_SEED"]}
+    env["NPROC_PER_NODE"] = str(config.local_ranks)
+    if benchmark.global_batch_size:
+        env["TRAINBENCH_GLOBAL_BATCH_SIZE"] = str(benchmark.global_batch_size)
+    task = task.replace(
+        command=command.run,
+        workdir=str(command.workdir),
+        processes=1 if command.per == "node" else config.local_ranks,
+        env=env,
+        node_env={"TRAINBENCH_DATA_FOLDER": _compact([node.data_folder or "" for node in readied])},
+    )
+    ending = "the command exited without logging run_stop"
+    try:
+        if command.per == "task" or (container and container.runtime == "pyxis"):
+            task = task.replace(env=crew.environment() | task.env)
+            run_tasks(config, task, recorder, crew.poll, command.time_limit_s)
+        else:
+            task = task.replace(prefix=[*slurm.container_prefix(container, config), *task.prefix])
+            crew.nodes().run(task, recorder, command.time_limit_s)
+    except TimeLimit:
+        ending = f"it reached the time limit of {command.time_limit_s:g} s"
+    except Failure as failure:
+        if failure.code == COMMAND_NOT_FOUND and not recorder.ranks:
+            raise BadInput(f"{failure} Check benchmark.command.run.") from None
+        raise
+    finally:
+        if len(recorder.ranks) == 2:
+            start, stop = (readied[rank // task.processes] for rank in recorder.ranks.values())
+            if start is not stop:
+                recorder.add(SKEW, stop.time_ms - start.time_ms, readied[0].time_ms)
+    if not recorder.ranks:
+        raise BadInput(
+            f"No run_start was logged before {ending.removesuffix(' without logging run_stop')}. "
+            "The command must print MLLOG lines on standard output; docs/wrapping.md shows how."
+        )
+    if not recorder.is_over:
+        recorder.add(ENDED, ending, readied[0].time_ms)
+        recorder.is_over = True
+
+
+def _compact(values: list[str]) -> list[str]:
+    return values[:1] if len(set(values)) == 1 else values

@@ -1,0 +1,149 @@
+"""The nodes of a series: started when needed, checked once, and replaced after a failure."""
+
+import base64
+import os
+from collections.abc import Mapping
+from typing import Self
+
+from trainbench.config.benchmark import Wrapped
+from trainbench.config.schema import Config
+from trainbench.data.cache import Prepared
+from trainbench.data.node import Chunk, locate
+from trainbench.errors import BadInput
+from trainbench.importing import TARGET
+from trainbench.launch.launchers import launcher_of
+from trainbench.launch.link import Poll
+from trainbench.launch.network import meeting_address
+from trainbench.launch.nodes import Nodes
+from trainbench.launch.protocol import Setup
+from trainbench.series.node import Survey
+from trainbench.training import job
+
+CHUNK_BYTES = 2**22
+MAX_SENT_BYTES = 2**33
+BEATS_PER_LIMIT = 5
+LONGEST_BEAT_S = 5
+
+
+class Crew:
+    def __init__(self, config: Config, sources: Mapping[str, str]) -> None:
+        self.config, self._sources = config, dict(sources)
+        self.poll: Poll = lambda: None
+        self._nodes: Nodes | None = None
+        self._surveys: list[Survey] = []
+        self._has_data = False
+        self._wraps = isinstance(config.benchmark, Wrapped)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.dismiss()
+
+    def dismiss(self) -> None:
+        nodes, self._nodes, self._surveys, self._has_data = self._nodes, None, [], False
+        if nodes:
+            nodes.close()
+
+    def nodes(self) -> Nodes:
+        """Returns while the agents are still importing, so the driver can work meanwhile."""
+        if self._nodes is None:
+            setup = self._setup()
+            link = launcher_of(self.config).connect(self.config, setup.env)
+            self._nodes = Nodes(link, setup, self.config.launcher, self._poll)
+        return self._nodes
+
+    def surveys(self) -> list[Survey]:
+        """One per node, once the nodes are found alike and the config fit to run on them."""
+        # A command is read from disk for each run, so it may have changed since the last.
+        if not self._surveys or self._wraps:
+            nodes = self.nodes()
+            answers = nodes.call("trainbench.series.node:survey", self.config)
+            surveys = [Survey.model_validate(answer) for answer in answers]
+            self._compare(nodes.hosts(), surveys)
+            if not self._wraps:
+                nodes.call(job.CHECK, self.config)
+            self._surveys = surveys
+        return self._surveys
+
+    def address(self) -> str:
+        interfaces = [survey.interfaces for survey in self.surveys()]
+        return meeting_address(interfaces, self.config.launcher.interface)
+
+    def provide(self, data: Prepared) -> None:
+        """See that every node has the data, sending it to those that share no file system."""
+        if self._has_data:
+            return
+        if self._lacking(data) and locate(data).is_dir():
+            self._send(data)
+        if problem := self._lacking(data):
+            raise BadInput(
+                f"The data set is not usable {problem}. Run `trainbench data fetch` there, or set "
+                "TRAINBENCH_DATA to a folder that all nodes share."
+            )
+        self._has_data = True
+
+    def environment(self) -> dict[str, str]:
+        """What every process on the nodes gets, beside what it inherits there."""
+        launcher, benchmark = self.config.launcher, self.config.benchmark
+        env = {"PYTHONUNBUFFERED": "1"} if self._wraps else job.environment_of(self.config)
+        if self.config.device == "cpu":
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        if launcher.interface:
+            env |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], launcher.interface)
+        stated = launcher.env | (benchmark.command.env if isinstance(benchmark, Wrapped) else {})
+        for name, value in stated.items():
+            if value is not None or name in os.environ:
+                env[name] = os.environ[name] if value is None else value
+        return env
+
+    def _poll(self) -> None:
+        self.poll()
+
+    def _setup(self) -> Setup:
+        launcher = self.config.launcher
+        env, preload = self.environment(), ["trainbench.series.node"]
+        if not self._wraps:
+            preload += [*job.PRELOAD, self.config.built_in.workload[TARGET].rpartition(".")[0]]
+        return Setup(
+            nodes=self.config.nodes,
+            ranks_per_node=self.config.local_ranks,
+            env=env,
+            sources=self._sources,
+            preload=preload,
+            beat_s=min(min(launcher.silence_s, launcher.stall_s) / BEATS_PER_LIMIT, LONGEST_BEAT_S),
+            # A local agent sees its pipe close. A remote one that is cut off can only count.
+            patience_s=None if launcher.kind == "local" else 2 * launcher.silence_s,
+        )
+
+    def _compare(self, hosts: list[str], surveys: list[Survey]) -> None:
+        for host, survey in zip(hosts, surveys, strict=True):
+            if self.config.device == "cuda" and survey.gpus < self.config.local_ranks:
+                raise BadInput(
+                    f"Node {host} shows {survey.gpus} GPUs, and each of its "
+                    f"{self.config.local_ranks} ranks needs one. Lower procs_per_node."
+                )
+            ours, first = survey.system, surveys[0].system
+            if differences := ours.replace(hardware=first.hardware).differences(first):
+                raise BadInput(
+                    f"Nodes {host} and {hosts[0]} run different software: "
+                    f"{'; '.join(differences)}. Install the same versions on all."
+                )
+
+    def _lacking(self, data: Prepared) -> str | None:
+        problems = self.nodes().call("trainbench.data.node:problem_with", data)
+        named = zip(self.nodes().hosts(), problems, strict=True)
+        return next((f"on node {host}: {problem}" for host, problem in named if problem), None)
+
+    def _send(self, data: Prepared) -> None:
+        if sum(file.size for file in data.files.values()) > MAX_SENT_BYTES:
+            return
+        for name, expected in data.files.items():
+            if not (locate(data) / name).is_file():
+                return
+            with (locate(data) / name).open("rb") as file:
+                for offset in range(0, max(expected.size, 1), CHUNK_BYTES):
+                    text = base64.b64encode(file.read(CHUNK_BYTES)).decode()
+                    chunk = Chunk(data=data, name=name, offset=offset, base64=text)
+                    self.nodes().call("trainbench.data.node:receive", chunk)
+        self.nodes().call("trainbench.data.node:accept", data)

@@ -1,0 +1,100 @@
+"""The driver: does whatever runs of a plan are not yet done."""
+
+from contextlib import ExitStack, suppress
+
+from trainbench.errors import BadInput, InfrastructureError, TrainbenchError
+from trainbench.series.attempt import Attempt, Outcome, System
+from trainbench.series.crew import Crew
+from trainbench.series.folder import Folder, Stop
+from trainbench.series.locks import owning
+from trainbench.series.recorder import Recorder
+from trainbench.series.stopping import Stopped, stop_requests
+from trainbench.series.timed_run import timed_run
+
+
+def drive(
+    folder: Folder, crew: Crew, *, only: int | None = None, accept_changes: bool = False
+) -> None:
+    """Finish the series, or `only` one run of it, and leave the result so far in the folder."""
+    with ExitStack() as stack:
+        if only is None:
+            stack.enter_context(owning(folder.lock(), folder.busy_message))
+            folder.stop_file.unlink(missing_ok=True)
+        crew.poll = stack.enter_context(stop_requests(folder.cancel_file))
+        try:
+            (folder.path / "attempts").mkdir(exist_ok=True)
+            for run in range(len(folder.plan.seeds)) if only is None else [only]:
+                with owning(folder.lock(run), folder.busy_message):
+                    folder.settle(run)
+                    if run in folder.remaining():
+                        _finish(folder, run, crew, accept_changes)
+            folder.save_result()
+        except (TrainbenchError, OSError) as error:
+            raise _noted(folder, error) from None
+        finally:
+            crew.dismiss()
+
+
+def _noted(folder: Folder, error: TrainbenchError | OSError) -> TrainbenchError:
+    if isinstance(error, OSError):
+        error = InfrastructureError(f"Cannot write to {folder.path}: {error.strerror or error}.")
+    with suppress(OSError):
+        Stop(message=str(error), exit_code=error.exit_code).save(folder.stop_file)
+        if folder.logs():
+            folder.save_result()
+    return error
+
+
+def _finish(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None:
+    retries = folder.plan.config.launcher.retries
+    for retries_left in range(retries, -1, -1):
+        try:
+            return _attempt(folder, run, crew, accept_changes)
+        except InfrastructureError as error:
+            crew.dismiss()
+            crew.poll()  # when the whole job is being ended, the ranks' deaths are no failure
+            if folder.log_file(run).exists():
+                return None  # the log decides: what went wrong came after the clock had stopped
+            if not retries_left:
+                times = f"{retries + 1} times" if retries else "once"
+                raise InfrastructureError(f"Run {run} failed {times}. {error}") from None
+    return None
+
+
+def _attempt(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None:
+    attempt = Attempt(run=run, number=len(folder.attempts(run)) + 1)
+    outcome: Outcome = "failed"
+    reason = recorder = None
+    try:
+        survey = crew.surveys()[0]
+        if not accept_changes:
+            _refuse_changes(folder, survey.system)
+        if folder.plan.data:
+            crew.provide(folder.plan.data)
+        hosts = crew.nodes().hosts()
+        attempt = attempt.replace(hosts=hosts, system=survey.system, details=survey.details)
+        folder.save(attempt)
+        with Recorder(folder.attempt_folder(attempt)) as recorder:
+            timed_run(folder.plan, run, crew, recorder)
+        if not recorder.is_over:
+            raise InfrastructureError("The ranks exited without logging run_stop.")
+    except (TrainbenchError, OSError) as error:
+        outcome, reason = "interrupted" if isinstance(error, Stopped) else "failed", str(error)
+        if recorder is None and not isinstance(error, InfrastructureError):
+            reason = None  # nothing was tried
+        raise
+    finally:
+        if recorder and recorder.is_over:
+            folder.save(attempt.replace(outcome="finished", reason=reason))
+        elif reason:
+            folder.save(attempt.replace(outcome=outcome, reason=reason))
+
+
+def _refuse_changes(folder: Folder, system: System) -> None:
+    finished = [a.system for a in folder.attempts() if a.outcome == "finished" and a.system]
+    if finished and (differences := system.differences(finished[-1])):
+        raise BadInput(
+            f"The system has changed since the finished runs ({'; '.join(differences)}), so a "
+            "score would mix two systems. Restore it, or pass --accept-changes to `trainbench "
+            "resume`, which says so in the result."
+        )

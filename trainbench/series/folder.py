@@ -1,0 +1,146 @@
+"""A series on disk. Its state is whatever these files say.
+
+plan.json                 frozen before the first run
+attempts/RUN.TRY/         attempt.json, output.log (all ranks) and mllog.txt
+result_RUN.txt            the MLLOG of the attempt that finished the run
+result.json               derived from the above
+"""
+
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock
+
+from trainbench.errors import BadInput
+from trainbench.files import write_atomically
+from trainbench.models import Stored
+from trainbench.rules.mllog import Log, read_log
+from trainbench.rules.result import Result
+from trainbench.rules.run import first
+from trainbench.series.attempt import Attempt
+from trainbench.series.locks import is_owned, owning
+from trainbench.series.plan import Plan
+from trainbench.series.verdict import judge_series, run_of
+from trainbench.series.wrapped import ENDED
+
+OUR_FILES = ("plan.json", "result.json", "result_*.txt", "attempts")
+
+
+class Stop(Stored):
+    """Why the driver last ended before the series did."""
+
+    message: str
+    exit_code: int
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.plan_file = self.path / "plan.json"
+        self.result_file = self.path / "result.json"
+        self.cancel_file = self.path / "cancel"
+        self.stop_file = self.path / "stop.json"
+        self.job_file = self.path / "job.json"
+        self.driver_log = self.path / "driver.log"
+        self._logs: dict[int, Log] = {}
+
+    @cached_property
+    def plan(self) -> Plan:
+        if not self.plan_file.is_file():
+            raise BadInput(
+                f"{self.path} is not a series folder: it has no plan.json. "
+                "Name the folder that `trainbench run` printed."
+            )
+        plan = Plan.load(self.plan_file)
+        if plan.rcp and plan.rcp.table.digest != plan.rcp.digest:
+            raise BadInput(f"The RCP table in {self.plan_file} has been changed. Restore the file.")
+        return plan
+
+    def check_unused(self) -> None:
+        if self.plan_file.exists():
+            raise BadInput(
+                f"{self.path} already holds a series. Carry it on with `trainbench resume "
+                f"{self.path}`, or choose another out=."
+            )
+        if taken := next((path for name in OUR_FILES for path in self.path.glob(name)), None):
+            raise BadInput(f"{taken} would be overwritten. Choose another out=.")
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not nearest.is_dir():
+            raise BadInput(f"{nearest} is a file. Choose a folder as out=.")
+
+    def create(self, plan: Plan) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with owning(self.lock(), f"{self.path} already holds a series. Choose another out=."):
+                self.check_unused()
+                plan.save(self.plan_file)
+        except PermissionError:
+            raise BadInput(f"You cannot write to {self.path}. Choose another out=.") from None
+
+    def lock(self, run: int | None = None) -> Path:
+        """The series' lock, or one run's: the tasks of a job array each own a run."""
+        return self.path / (".lock" if run is None else f"attempts/.lock.{run}")
+
+    @property
+    def busy_message(self) -> str:
+        return f"{self.path} is being run by another process. See `trainbench status {self.path}`."
+
+    def is_driven(self) -> bool:
+        return any(map(is_owned, [self.lock(), *self.path.glob("attempts/.lock.*")]))
+
+    def log_file(self, run: int) -> Path:
+        return self.path / f"result_{run}.txt"
+
+    def attempt_folder(self, attempt: Attempt) -> Path:
+        return self.path / "attempts" / f"{attempt.run}.{attempt.number}"
+
+    def attempt_log(self, attempt: Attempt) -> Log:
+        path = self.attempt_folder(attempt) / "mllog.txt"
+        return read_log(path) if path.exists() else Log()
+
+    def attempts(self, run: int | None = None) -> list[Attempt]:
+        paths = self.path.glob(f"attempts/{'*' if run is None else run}.*/attempt.json")
+        return sorted(map(Attempt.load, paths), key=lambda attempt: (attempt.run, attempt.number))
+
+    def save(self, attempt: Attempt) -> None:
+        folder = self.attempt_folder(attempt)
+        folder.mkdir(parents=True, exist_ok=True)
+        attempt.save(folder / "attempt.json")
+        if attempt.outcome == "finished":
+            write_atomically(self.log_file(attempt.run), (folder / "mllog.txt").read_bytes())
+
+    def settle(self, run: int) -> None:
+        """Close what a dead driver left open. A run that had stopped its clock is not repeated."""
+        for attempt in self.attempts(run):
+            log = self.attempt_log(attempt)
+            if attempt.outcome == "finished" or first(log, "run_stop") or first(log, ENDED):
+                if not self.log_file(run).exists():
+                    self.save(attempt.replace(outcome="finished"))
+            elif attempt.outcome == "running":
+                self.save(attempt.replace(outcome="interrupted", reason="The driver was killed."))
+
+    def logs(self) -> dict[int, Log]:
+        """Of the finished runs, in launch order."""
+        for run in range(len(self.plan.seeds)):
+            if run not in self._logs and self.log_file(run).exists():
+                self._logs[run] = read_log(self.log_file(run))
+        return dict(sorted(self._logs.items()))
+
+    def remaining(self) -> list[int]:
+        """The runs still to do: none once too many have failed for any result to be valid."""
+        logs, rules, planned = self.logs(), self.plan.rules, len(self.plan.seeds)
+        failed = sum(not run_of(self.plan, "", log).converged for log in logs.values())
+        if failed > rules.drop and planned <= rules.runs:
+            return []
+        return [run for run in range(planned) if run not in logs]
+
+    def save_result(self) -> Result:
+        # The tasks of an array may end together, and the older result must not land last.
+        with FileLock(self.path / ".lock.result"):
+            result = self.result()
+            result.save(self.result_file)
+        return result
+
+    def result(self) -> Result:
+        logs = {self.log_file(run).name: log for run, log in self.logs().items()}
+        return judge_series(self.plan, logs, self.attempts())

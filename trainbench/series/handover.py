@@ -1,0 +1,114 @@
+"""Handing a planned series to a driver that outlives this process, and asking after it."""
+
+import shlex
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+
+from trainbench.config.launcher import Ray, Slurm
+from trainbench.config.schema import Config
+from trainbench.errors import BadInput
+from trainbench.files import write_atomically
+from trainbench.launch import sbatch, slurm
+from trainbench.launch.jobs import Job, JobState
+from trainbench.series import ray_job
+from trainbench.series.folder import Folder
+from trainbench.series.locks import owning
+
+TRAINBENCH = [sys.executable, "-P", "-m", "trainbench"]
+CANCEL_S = 60
+
+
+def needs_sbatch(config: Config) -> bool:
+    return isinstance(config.launcher, Slurm) and not slurm.in_allocation()
+
+
+def needs_ray_job(config: Config, detach: bool) -> bool:
+    """A dashboard's address reaches only Ray Jobs. Without any, Ray is a private, local one."""
+    launcher = config.launcher
+    if not isinstance(launcher, Ray) or not launcher.address:
+        return False
+    return detach or launcher.address.startswith(("http://", "https://"))
+
+
+def is_handed_over(config: Config, detach: bool) -> bool:
+    return detach or needs_sbatch(config) or needs_ray_job(config, detach)
+
+
+def hand_over(folder: Folder, *, accept_changes: bool = False) -> Job:
+    config, flags = folder.plan.config, ["--accept-changes"] if accept_changes else []
+    with owning(folder.path / ".lock.handover", folder.busy_message):
+        if is_active(folder):
+            raise BadInput(folder.busy_message)
+        folder.stop_file.unlink(missing_ok=True)
+        command = [*TRAINBENCH, "drive", str(folder.path), *flags]
+        if needs_sbatch(config):
+            job = _submit(folder, f"exec {shlex.join(command)}")
+        elif needs_ray_job(config, detach=True) and (dashboard := ray_job.dashboard_of(folder)):
+            job = ray_job.submit(folder, dashboard, flags)
+        else:
+            job = _start_in_background(folder, command)
+        job.save(folder.job_file)
+    return job
+
+
+def _submit(folder: Folder, command: str) -> Job:
+    config = folder.plan.config
+    runs = folder.remaining() if slurm.settings_of(config).array else []
+    command += ' --run "$SLURM_ARRAY_TASK_ID"' if runs else ""
+    script, path = (
+        sbatch.render(config, command, folder.driver_log, runs),
+        folder.path / "job.sbatch",
+    )
+    write_atomically(path, script)
+    return sbatch.submit(script, path)
+
+
+def _start_in_background(folder: Folder, command: list[str]) -> Job:
+    with folder.driver_log.open("ab") as log:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+    return Job(kind="process", id=str(process.pid), where=socket.gethostname())
+
+
+def job_state(folder: Folder) -> JobState | None:
+    """Of the last job that was given the series. For a Ray job, this also fetches its files."""
+    if not folder.job_file.exists():
+        return None
+    job = Job.load(folder.job_file)
+    if job.kind == "slurm":
+        return sbatch.state_of(job, folder.plan.config)
+    if job.kind == "ray":
+        return ray_job.fetch(folder, job)
+    try:
+        here = job.where == socket.gethostname()
+        alive = here and "drive" in psutil.Process(int(job.id)).cmdline()
+    except psutil.Error:
+        alive = False
+    return JobState(
+        alive, f"process {job.id} on {job.where} {'is running' if alive else 'has ended'}"
+    )
+
+
+def is_active(folder: Folder) -> bool:
+    state = job_state(folder)
+    return bool(state and state.active) or folder.is_driven()
+
+
+def cancel(folder: Folder) -> bool:
+    """Whether the series has stopped. The file reaches any driver that shares the folder."""
+    folder.cancel_file.touch()
+    if (state := job_state(folder)) and state.active:
+        job = Job.load(folder.job_file)
+        if job.kind == "slurm":
+            sbatch.cancel(job)
+        elif job.kind == "ray":
+            ray_job.cancel(job)
+    deadline = time.monotonic() + CANCEL_S
+    while (active := is_active(folder)) and time.monotonic() < deadline:
+        time.sleep(0.25)
+    return not active

@@ -1,0 +1,87 @@
+"""Checks of the nodes themselves, for `doctor`."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from trainbench.config.benchmark import Wrapped
+from trainbench.data.cache import Prepared
+from trainbench.errors import TrainbenchError
+from trainbench.launch.protocol import Rendezvous, Task
+from trainbench.series.crew import Crew
+
+SHOWN_HOSTS = 8
+
+
+class Check(NamedTuple):
+    name: str
+    text: str
+    exit_code: int = 0
+
+
+def checked(name: str, check: Callable[[], str]) -> Check:
+    try:
+        return Check(name, check())
+    except TrainbenchError as error:
+        return Check(name, str(error), error.exit_code)
+
+
+def check_nodes(crew: Crew, data: Prepared | None) -> Iterator[Check]:
+    """Stops at the first check without which the rest make no sense."""
+    checks: dict[str, Callable[[], str]] = {
+        "nodes": lambda: _hosts(crew),
+        "software": lambda: _listed(crew.surveys()[0].system.software) + ", alike on all nodes",
+        "devices": lambda: _devices(crew),
+        "network": lambda: _network(crew),
+    }
+    for name, check in checks.items():
+        yield (outcome := checked(name, check))
+        if outcome.exit_code:
+            return
+    if data:
+        yield checked("data on nodes", lambda: _data(crew, data))
+    if not isinstance(crew.config.benchmark, Wrapped):  # a command's nodes need not have torch
+        yield checked("all-reduce", lambda: _all_reduce(crew))
+
+
+def _listed(facts: dict[str, str]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in facts.items())
+
+
+def _hosts(crew: Crew) -> str:
+    hosts = crew.nodes().hosts()
+    more = f" and {len(hosts) - SHOWN_HOSTS} more" if len(hosts) > SHOWN_HOSTS else ""
+    return ", ".join(hosts[:SHOWN_HOSTS]) + more
+
+
+def _devices(crew: Crew) -> str:
+    config = crew.config
+    kinds = {
+        f"{_listed(s.system.hardware)}, {s.gpus} GPUs in use"
+        if s.gpus
+        else _listed(s.system.hardware)
+        for s in crew.surveys()
+    }
+    return f"{config.local_ranks} ranks per node on {config.device}: {'; '.join(sorted(kinds))}"
+
+
+def _network(crew: Crew) -> str:
+    interfaces = ", ".join(" ".join(pair) for pair in crew.surveys()[0].interfaces) or "loopback"
+    return f"ranks meet at {crew.address()}; the first node has {interfaces}"
+
+
+def _data(crew: Crew, data: Prepared) -> str:
+    crew.provide(data)
+    return "intact on every node"
+
+
+def _all_reduce(crew: Crew) -> str:
+    nodes, config = crew.nodes(), crew.config
+    port = nodes.call("trainbench.launch.network:free_port")[0]
+    task = Task(
+        function="trainbench.training.group:try_all_reduce",
+        argument=config,
+        processes=config.local_ranks,
+        prefix=config.launcher.bind,
+        rendezvous=Rendezvous(address=crew.address(), port=port),
+    )
+    return f"right on {config.ranks} ranks; 1 MiB took {1000 * max(nodes.run(task)):.1f} ms"

@@ -1,0 +1,115 @@
+"""What is fixed about a series before anything starts."""
+
+import secrets
+import uuid
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+from pydantic import Field
+
+from trainbench import __version__
+from trainbench.config.benchmark import INIT_LIMIT_S
+from trainbench.config.run import RunSpec
+from trainbench.config.schema import Config
+from trainbench.data.cache import Prepared
+from trainbench.files import PACKAGE, sha256_of
+from trainbench.models import Frozen, Stored, digest
+from trainbench.rules import official
+from trainbench.rules.judge import missing_rcp
+from trainbench.rules.rcp import Reference, Rules, reference_for
+from trainbench.rules.rcp_table import RcpTable
+from trainbench.rules.result import Finding
+
+SEED_BITS = 30  # leaves room to add a rank and stay within a signed 32-bit integer
+
+
+class VersionedTable(Frozen):
+    table: RcpTable
+    digest: str
+    version: int | None = None  # in the store, if it came from there
+    origin: str
+
+
+class Plan(Stored):
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    trainbench: str = __version__
+    overrides: list[str]
+    config: Config
+    seeds: list[int]
+    is_reference: bool = False  # its runs make an RCP table, so none checks them
+    rcp: VersionedTable | None = None
+    data: Prepared | None = None
+    code_digest: str
+    sources: dict[str, str] = Field(default_factory=dict)  # the user's Python files
+    store: str | None = None  # the tracking URI, without its password
+    findings: list[Finding] = Field(default_factory=list)
+
+    @property
+    def rules(self) -> Rules:
+        benchmark = self.config.benchmark
+        if self.is_reference:
+            return Rules(runs=len(self.seeds), rcp_applies=False)
+        if benchmark.ruleset:
+            return official.rules_of(benchmark.name, closed=benchmark.division == "closed")
+        return Rules(runs=benchmark.runs, rcp_applies=benchmark.division == "closed")
+
+    @cached_property
+    def reference(self) -> Reference | None:
+        size = self.config.benchmark.global_batch_size
+        return reference_for(self.rcp.table, size, self.rules) if self.rcp and size else None
+
+    def spec_of(self, run: int) -> RunSpec:
+        benchmark = self.config.benchmark
+        return RunSpec(
+            benchmark=benchmark.name,
+            division=benchmark.division,
+            target=benchmark.target,
+            seed=self.seeds[run],
+            global_batch_size=benchmark.global_batch_size,
+            init_limit_s=INIT_LIMIT_S[benchmark.division],
+        )
+
+    def warnings(self) -> Iterator[str]:
+        """What the user should know before any run starts."""
+        yield from (finding.message for finding in self.findings if finding.level != "note")
+        batch_size = self.config.benchmark.global_batch_size
+        if batch_size is None:
+            if self.rules.rcp_applies:
+                yield "Set benchmark.global_batch_size to learn now whether an RCP covers it."
+        elif self.rules.rcp_applies and self.reference is None:
+            yield missing_rcp(self.rcp.table if self.rcp else None, batch_size).message
+        elif self.reference and batch_size < self.reference.batch_size:
+            yield (
+                f"Batch size {batch_size} is below the smallest RCP, {self.reference.batch_size}. "
+                "Unless the runs converge as slowly as that one, the result is provisional."
+            )
+        if len(self.seeds) < self.rules.runs:
+            yield f"A final result needs {self.rules.runs} runs, so this one will be provisional."
+
+
+def make_plan(config: Config, *, findings: list[Finding], **fields: Any) -> Plan:
+    if config.seed is not None:
+        message = f"The seeds were fixed by seed={config.seed}; the rules ask for fresh ones."
+        findings = [*findings, Finding(level="warning", code="fixed_seed", message=message)]
+    seeds = draw_seeds(config.runs or config.benchmark.runs, config.seed)
+    return Plan(config=config, seeds=seeds, code_digest=code_digest(), findings=findings, **fields)
+
+
+def draw_seeds(runs: int, fixed: int | None) -> list[int]:
+    seeds: dict[int, None] = {}
+    for index in count():
+        if len(seeds) == runs:
+            break
+        drawn = secrets.randbits(64) if fixed is None else int(digest([fixed, index]), 16)
+        seeds[drawn % 2**SEED_BITS] = None
+    return list(seeds)
+
+
+def code_digest() -> str:
+    """Of this installation's code that runs on the clock."""
+    paths = sorted([*PACKAGE.glob("training/*.py"), *PACKAGE.glob("workloads/*.py")])
+    return digest([sha256_of(path) for path in paths])[:16]

@@ -1,0 +1,25 @@
+"""Finding bad input before a series joins a queue."""
+
+import importlib.util
+from collections.abc import Mapping
+
+from trainbench.config.benchmark import Wrapped
+from trainbench.config.launcher import Local, Slurm
+from trainbench.config.schema import Config
+from trainbench.series.crew import Crew
+
+
+def stand_in(config: Config, sources: Mapping[str, str]) -> Crew | None:
+    """One local process that can check the workload, if this machine has the nodes' software."""
+    launcher = config.launcher
+    elsewhere = isinstance(launcher, Slurm) and (
+        launcher.container or launcher.python or launcher.setup
+    )
+    if (
+        elsewhere
+        or isinstance(config.benchmark, Wrapped)
+        or not importlib.util.find_spec("deepspeed")
+    ):
+        return None
+    alone = config.replace(launcher=Local(kind="local"), nodes=1, procs_per_node=config.ranks)
+    return Crew(alone.replace(device="cpu"), sources)

@@ -1,0 +1,42 @@
+"""Writing down what the ranks of an attempt print."""
+
+from pathlib import Path
+from typing import Self
+
+from trainbench.rules.mllog import TOKEN, format_line, parse_line
+
+
+class Recorder:
+    """Everything goes to output.log, and the MLLOG lines alone to mllog.txt."""
+
+    def __init__(self, folder: Path) -> None:
+        self._output = (folder / "output.log").open("ab")
+        self._mllog = (folder / "mllog.txt").open("ab")
+        self.ranks: dict[str, int] = {}  # who started the clock, and who stopped it
+        self.is_over = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._output, self._mllog:
+            pass
+
+    def __call__(self, rank: int, line: str) -> None:
+        text = line.encode()
+        self._output.write(b"%d: %s\n" % (rank, text))
+        self._output.flush()
+        if TOKEN in text:
+            self.log(text[text.rindex(TOKEN) :].rstrip() + b"\n")
+            event = parse_line(text) if b"run_st" in text else None
+            if event and event.key in ("run_start", "run_stop") and not self.is_over:
+                self.ranks[event.key] = rank
+                self.is_over = event.key == "run_stop"
+
+    def log(self, line: bytes) -> None:
+        self._mllog.write(line)
+        self._mllog.flush()
+
+    def add(self, key: str, value: object, time_ms: int, **metadata: object) -> None:
+        """An event that only the driver can know of."""
+        self.log(format_line(key, value, metadata, time_ms).encode())

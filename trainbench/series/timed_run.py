@@ -1,0 +1,55 @@
+"""One attempt on the nodes: hooks, the cache, then the ranks."""
+
+from contextlib import suppress
+
+from trainbench.config import run as run_spec
+from trainbench.config.benchmark import Wrapped
+from trainbench.launch.nodes import Failure, Nodes
+from trainbench.launch.protocol import Rendezvous, Task
+from trainbench.series.command import run_command
+from trainbench.series.crew import Crew
+from trainbench.series.node import Readied, Readying
+from trainbench.series.plan import Plan
+from trainbench.series.recorder import Recorder
+from trainbench.training import job
+
+
+def timed_run(plan: Plan, run: int, crew: Crew, recorder: Recorder) -> None:
+    config, launcher, nodes = plan.config, plan.config.launcher, crew.nodes()
+    spec = plan.spec_of(run)
+    env = {
+        run_spec.VARIABLE: spec.model_dump_json(),
+        "TRAINBENCH_RUN_INDEX": str(run),
+        "TRAINBENCH_SEED": str(spec.seed),
+    }
+    _shell(nodes, launcher.before_run, env, recorder)
+    _shell(nodes, [launcher.clear_cache] if launcher.clear_cache else [], env, recorder)
+    request = Readying(data=plan.data, evict=not launcher.clear_cache)
+    readied = [Readied(**answer) for answer in nodes.call("trainbench.series.node:ready", request)]
+    cleared = bool(launcher.clear_cache) or all(node.evicted for node in readied)
+    method = "command" if launcher.clear_cache else "fadvise" if plan.data else "none"
+    recorder.add("cache_clear", cleared, readied[0].time_ms, method=method)
+    task = Task(
+        processes=config.local_ranks,
+        prefix=launcher.bind,
+        env=env,
+        rendezvous=Rendezvous(address=crew.address(), port=readied[0].port),
+    )
+    try:
+        if isinstance(config.benchmark, Wrapped):
+            run_command(config.benchmark, task, readied, crew, recorder)
+        else:
+            assert plan.data
+            argument = job.Job(config=config, data=plan.data)
+            nodes.run(task.replace(function=job.TRAIN, argument=argument), recorder)
+    except Failure:
+        with suppress(Failure):
+            if nodes.all_answer:
+                _shell(nodes, launcher.after_run, env, recorder)
+        raise
+    _shell(nodes, launcher.after_run, env, recorder)
+
+
+def _shell(nodes: Nodes, lines: list[str], env: dict[str, str], recorder: Recorder) -> None:
+    if lines:
+        nodes.run(Task(command=["bash", "-ec", "\n".join(lines)], env=env), recorder)

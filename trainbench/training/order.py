@@ -1,0 +1,44 @@
+"""The order of the training samples: set by the seed alone, in constant memory."""
+
+from collections.abc import Iterator
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK = 8192
+ROUNDS = 6
+MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def shuffled(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """Where one epoch's permutation of range(size) sends these positions.
+
+    A Feistel network permutes the next even power of two. Results beyond `size` go through it
+    again until they fall inside, which keeps it a permutation.
+    """
+    half = ((size - 1).bit_length() + 1) // 2 or 1
+    mask = (1 << half) - 1
+    keys = np.random.SeedSequence([seed, epoch]).generate_state(ROUNDS, np.uint64)
+    values, outside = positions.astype(np.uint64), np.arange(len(positions))
+    while len(outside):
+        left, right = values[outside] >> half, values[outside] & mask
+        for key in keys:
+            mixed = (right + key) * MULTIPLIER
+            mixed = (mixed ^ (mixed >> 29)) * MULTIPLIER
+            left, right = right, left ^ (mixed >> (64 - half))
+        values[outside] = (left << half) | right
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)
+
+
+def global_batches(size: int, batch_size: int, seed: int) -> Iterator[NDArray[np.int64]]:
+    """Sample indices of each step. The batch at the end of an epoch is filled from the next."""
+    pending = np.empty(0, dtype=np.int64)
+    for epoch in count():
+        for start in range(0, size, BLOCK):
+            block = shuffled(np.arange(start, min(start + BLOCK, size)), size, seed, epoch)
+            pending = np.concatenate([pending, block])
+            while len(pending) >= batch_size:
+                yield pending[:batch_size]
+                pending = pending[batch_size:]

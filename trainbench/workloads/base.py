@@ -1,0 +1,52 @@
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trainbench.models import Frozen
+
+Batch = dict[str, torch.Tensor]
+Indices = NDArray[np.int64]
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, indices: Indices, /) -> Batch:
+        """The samples at these positions, as one batch on the CPU."""
+
+
+class Splits(NamedTuple):
+    train: Samples
+    eval: Samples
+
+
+class Workload(Frozen, ABC):
+    """Subclass this. Annotated fields are the options that the benchmark's file sets."""
+
+    @abstractmethod
+    def model(self) -> torch.nn.Module:
+        """A new model. Torch is already seeded."""
+
+    @abstractmethod
+    def synthetic(self, size: int) -> Batch:
+        """A made-up batch for the warm-up, which comes before the clock."""
+
+    @abstractmethod
+    def open(self, folder: Path) -> Splits:
+        """The prepared data. This is on the clock."""
+
+    @abstractmethod
+    def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        """The mean over the batch."""
+
+    @abstractmethod
+    def evaluate(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        """One number, or one row of numbers, per sample."""
+
+    def quality(self, rows: torch.Tensor) -> float:
+        """The metric, from the rows of all evaluation samples in their order."""
+        return rows.mean().item()

@@ -1,0 +1,83 @@
+"""Llama pretraining on a flat file of tokens."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field, PositiveInt, model_validator
+from torch.nn.functional import cross_entropy
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from trainbench.errors import BadInput
+from trainbench.workloads.base import Batch, Indices, Splits, Workload
+
+
+@dataclass
+class Sequences:
+    rows: NDArray[Any]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, indices: Indices) -> Batch:
+        return {"tokens": torch.from_numpy(self.rows[indices].astype(np.int64))}
+
+
+class Llama(Workload):
+    """Reads `tokens.bin`, whose last `eval_sequences` sequences are held out."""
+
+    vocabulary: int = Field(ge=256)
+    hidden: PositiveInt
+    ffn: PositiveInt
+    layers: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    sequence: int = Field(ge=2)
+    eval_sequences: PositiveInt
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if self.hidden % (2 * self.heads) or self.heads % self.kv_heads:
+            raise ValueError("hidden must be a multiple of twice the heads, and heads of kv_heads")
+        return self
+
+    def model(self) -> torch.nn.Module:
+        shape: dict[str, Any] = {
+            "vocab_size": self.vocabulary,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.ffn,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "max_position_embeddings": self.sequence,
+        }
+        return LlamaForCausalLM(LlamaConfig(**shape, use_cache=False))
+
+    def synthetic(self, size: int) -> Batch:
+        return {"tokens": torch.randint(self.vocabulary, (size, self.sequence))}
+
+    def open(self, folder: Path) -> Splits:
+        tokens = np.memmap(folder / "tokens.bin", dtype=np.uint8, mode="r")
+        count = len(tokens) // self.sequence
+        if count <= self.eval_sequences:
+            raise BadInput(
+                f"The data has {count} sequences, and eval_sequences holds out "
+                f"{self.eval_sequences}. Lower it, or use more data."
+            )
+        rows = np.asarray(tokens[: count * self.sequence]).reshape(count, self.sequence)
+        return Splits(
+            Sequences(rows[: -self.eval_sequences]), Sequences(rows[-self.eval_sequences :])
+        )
+
+    def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        return self.evaluate(model, batch).mean()
+
+    def evaluate(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        tokens = batch["tokens"]
+        logits = model(input_ids=tokens).logits.float()
+        # Shifting the labels, and not the logits, spares a copy of the largest tensor.
+        losses = cross_entropy(logits.flatten(0, 1), tokens.roll(-1, 1).flatten(), reduction="none")
+        return losses.view_as(tokens)[:, :-1].mean(dim=1)

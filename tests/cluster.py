@@ -64,6 +64,17 @@ class Cluster:
 
 
 @contextmanager
+def small_disk(path):
+    """A file system of 4 MiB. Hosts see it if they are made afterwards."""
+    path.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "small", path], check=True)
+    try:
+        yield path
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+
+
+@contextmanager
 def cluster_of(nodes, *services, **env):
     with tempfile.TemporaryDirectory(prefix="tb") as scratch:
         cluster = Cluster(Path(scratch, "c"))

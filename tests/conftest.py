@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from cluster import why_unavailable
 from hypothesis import settings
-from support import Cli, require
+from support import BRIEF, Cli, curve_of, require
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,6 +30,14 @@ def cli(tmp_path, data_cache):
     for process in cli.started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture(scope="session")
+def local_curve(tmp_path_factory, data_cache):
+    """The loss curve of BRIEF's first seed on the local launcher."""
+    cli = Cli(tmp_path_factory.mktemp("local"), {"TRAINBENCH_DATA": data_cache})
+    cli("run", *BRIEF, "runs=1", "device=cpu")
+    return curve_of(cli.cwd / "out/result_0.txt")
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,9 @@ EXAMPLES = ROOT / "examples"
 CONFIGS = ROOT / "tests" / "configs"
 # A stand-in for training that takes a moment and needs no torch.
 SCRIPTED = ("--config-dir", CONFIGS, "benchmark=scripted", "tracking=off", "out=out")
+WARM = ("benchmark.optimizer.warmup_steps=10",)
 # Real training, to a target that takes 30 steps.
-BRIEF = ("benchmark.target.value=3.1", "seed=1", "tracking=off", "out=out")
+BRIEF = ("benchmark.target.value=3.3", *WARM, "seed=1", "tracking=off", "out=out")
 
 
 def require(condition, reason):

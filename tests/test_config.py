@@ -85,7 +85,7 @@ BASE = compose([])
     ("override", "same"),
     [
         ("benchmark.workload.hidden=32", False),
-        ("benchmark.target.value=2.3", False),
+        ("benchmark.target.value=2.5", False),
         ("benchmark.eval_every=640", False),
         ("benchmark.data.prepare.pattern='*hamlet*'", False),
         ("benchmark.global_batch_size=64", True),

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import BRIEF, CONFIGS, ROOT, SCRIPTED, codes_of, finish, wait_until
+from support import BRIEF, CONFIGS, ROOT, SCRIPTED, WARM, codes_of, finish, wait_until
 
 from trainbench.rules.compliance import violations
 from trainbench.rules.mllog import read_log
@@ -71,8 +71,8 @@ def test_the_default_series_is_valid_checked_and_published(cli):
 
 def test_training_that_converges_too_fast_is_refused(cli):
     """A table made with a low learning rate, and then a series with the usual one."""
-    common = "benchmark.target.value=3.1", "benchmark.runs=3", "seed=1"
-    cli("rcp", "generate", *common, "benchmark.optimizer.lr=1.5e-3", "out=reference")
+    common = "benchmark.target.value=3.3", *WARM, "benchmark.runs=3", "seed=1"
+    cli("rcp", "generate", *common, "benchmark.optimizer.lr=1e-3", "out=reference")
     done = cli("run", *common, "out=out", code=1)
     assert (cli.result()["verdict"], cli.result()["rcp"]["status"]) == ("invalid", "fail")
     assert "converged too fast" in done.stdout

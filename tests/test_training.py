@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BRIEF, CONFIGS, EXAMPLES, codes_of, curve_of
+from support import BRIEF, CONFIGS, EXAMPLES, WARM, codes_of, curve_of
 
 from trainbench.config.compose import compose
 from trainbench.data.cache import folder_of
@@ -32,7 +32,7 @@ def plain_curve(data_cache):
     from trainbench.series.plan import draw_seeds
     from trainbench.workloads.llama import Llama
 
-    benchmark = compose([UNEVEN]).benchmark
+    benchmark = compose([UNEVEN, *WARM]).benchmark
     workload = Llama(**{k: v for k, v in benchmark.workload.items() if k != "_target_"})
     data = workload.open(data_cache / folder_of(benchmark.data).name)
     (seed,), chosen = draw_seeds(1, fixed=1), benchmark.optimizer

@@ -14,7 +14,7 @@ workload:
   sequence: 64
   eval_sequences: 128
 
-target: {metric: loss, value: 2.2, direction: min}
+target: {metric: loss, value: 2.4, direction: min}
 eval_every: 320
 max_steps: 1000
 runs: 10
@@ -22,8 +22,8 @@ division: closed
 
 global_batch_size: 32
 optimizer:
-  lr: 3e-3
-  warmup_steps: 10
+  lr: 2e-3
+  warmup_steps: 100
 deepspeed:
   zero: 2
   precision: fp32

@@ -8,6 +8,7 @@ from trainbench.conduct.publishing import publish_quietly
 from trainbench.config.launcher import Slurm
 from trainbench.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.launch import sbatch
+from trainbench.launch.jobs import JobState
 from trainbench.launch.slurm import SETUP_DONE
 from trainbench.report.live import showing
 from trainbench.report.terminal import console, show_result
@@ -43,6 +44,7 @@ def carry_on(
             with showing(folder):
                 drive_here(folder, crew, accept_changes=accept_changes)
         if detach and folder.remaining():
+            _refuse_hopeless(folder, handover.job_state(folder))
             out.print(f"Follow it with `trainbench status {folder.path}`.")
             return
         if folder.job_file.exists():
@@ -102,9 +104,7 @@ def _follow(folder: Folder) -> None:
         with showing(folder) as display:
             while (state := handover.job_state(folder)) and state.active:
                 display.note_job(state.text)
-                if state.hopeless:
-                    handover.cancel(folder)
-                    raise BadInput(f"The {state.text}. It could never start, so it is cancelled.")
+                _refuse_hopeless(folder, state)
                 if state.blocked:
                     raise InfrastructureError(f"The {state.text}. It stays in the queue.")
                 answered = answered if state.unknown else time.monotonic()
@@ -118,6 +118,15 @@ def _follow(folder: Folder) -> None:
     if folder.remaining():
         raise _why_unfinished(folder, state.text if state else "job has ended")
     folder.save_result()
+
+
+def _refuse_hopeless(folder: Folder, state: JobState | None) -> None:
+    if state and state.hopeless:
+        handover.cancel(folder)
+        raise BadInput(
+            f"The {state.text}. It could never start, so it is cancelled. Check nodes=, "
+            "launcher.time and the GPUs against the limits of the partition, account and QOS."
+        )
 
 
 def _why_unfinished(folder: Folder, ending: str) -> TrainbenchError:

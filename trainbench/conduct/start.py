@@ -7,7 +7,7 @@ from trainbench.conduct.dry_run import headline, script_for
 from trainbench.conduct.request import Request
 from trainbench.config.launcher import Local
 from trainbench.data.cache import fetch
-from trainbench.errors import InfrastructureError
+from trainbench.errors import BadInput, InfrastructureError
 from trainbench.launch import sbatch
 from trainbench.redaction import redact
 from trainbench.report.terminal import console
@@ -40,7 +40,11 @@ def start(request: Request, *, detach: bool = False, is_reference: bool = False)
             out.print(f"warning: {message}", style="yellow")
         if crew and elsewhere:
             crew.dismiss()
-        carry_on(folder, None if elsewhere else crew, detach=detach)
+        try:
+            carry_on(folder, None if elsewhere else crew, detach=detach)
+        except BadInput:
+            folder.discard_if_untried()  # so that the corrected command can use the same out=
+            raise
     return folder
 
 

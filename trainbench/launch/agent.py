@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from trainbench.importing import make_importable
-from trainbench.launch.child import PR_SET_CHILD_SUBREAPER, Child, prctl, spawn
+from trainbench.launch.child import PR_SET_CHILD_SUBREAPER, Child, kill_descendants, prctl, spawn
 from trainbench.launch.devices import usable_cores
 from trainbench.launch.protocol import (
     ORDERS,
@@ -186,12 +186,6 @@ def _read_into(buffer: bytearray, descriptor: int) -> int:
         return descriptor
     os.close(descriptor)
     return -1
-
-
-def kill_descendants() -> None:
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            process.kill()
 
 
 def main() -> None:

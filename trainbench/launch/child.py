@@ -5,8 +5,11 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
+
+import psutil
 
 from trainbench.launch import network, pulse
 from trainbench.launch.call import call
@@ -19,6 +22,12 @@ COMMAND_NOT_FOUND = 127
 
 def prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
+
+
+def kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
 
 
 @dataclass

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import IO, NamedTuple
 
 from trainbench.errors import InfrastructureError
+from trainbench.launch.protocol import FRAME_MARK
 
 AGENT = ("-P", "-u", "-m", "trainbench.launch.agent")  # arguments of python
 DIAGNOSTIC_LINES = 15
@@ -75,12 +76,15 @@ class Link:
     def _read(self, stream: IO[bytes]) -> None:
         with stream:
             for line in stream:
+                if FRAME_MARK not in line:  # such as a container runtime's complaint
+                    self._diagnostics.append(line)
                 if line.endswith(b"\n"):
                     self.inbox.put(line[:-1])
         code = self._process.wait()
         self._errors.join(1)
         output = b"".join(self._diagnostics.copy()).decode(errors="replace").strip()
-        self.inbox.put(Lost(f"{self._name} {ending_of(code)}.\n{output}".strip(), code))
+        said = f". Last output:\n{output}" if "\n" in output else f": {output}" if output else "."
+        self.inbox.put(Lost(f"{self._name} {ending_of(code)}{said}", code))
 
 
 def _thread(target: Callable[[IO[bytes]], None], stream: IO[bytes] | None) -> threading.Thread:

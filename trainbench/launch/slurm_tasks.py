@@ -38,7 +38,7 @@ def run_tasks(
     shell = ["bash", "-c", WITH_TORCH_VARIABLES, "trainbench", str(task.workdir)]
     command = ["--label", *container, *shell, *task.prefix, *task.command]
     link = slurm.on_every_node(config, command, env, task.processes)
-    started, secrets, last = time.monotonic(), secrets_in({**os.environ, **env}), ""
+    started, secrets = time.monotonic(), secrets_in({**os.environ, **env})
     try:
         while not limit_s or time.monotonic() - started < limit_s:
             poll()
@@ -48,10 +48,9 @@ def run_tasks(
                 continue
             if isinstance(item, Lost):
                 if item.code:
-                    raise Failure(redact(f"{item.reason} Last output: {last}"), item.code)
+                    raise Failure(redact(item.reason, secrets), item.code)
                 return
-            last = redact(item.decode(errors="replace"), secrets)
-            if labelled := LABELLED.match(last):
+            if labelled := LABELLED.match(redact(item.decode(errors="replace"), secrets)):
                 listener(int(labelled[1]), labelled[2])
         raise TimeLimit
     finally:

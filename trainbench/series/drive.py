@@ -1,5 +1,6 @@
 """The driver: does whatever runs of a plan are not yet done."""
 
+import time
 from contextlib import ExitStack, suppress
 
 from trainbench.errors import BadInput, InfrastructureError, TrainbenchError
@@ -10,6 +11,8 @@ from trainbench.series.locks import owning
 from trainbench.series.recorder import Recorder
 from trainbench.series.stopping import Stopped, stop_requests
 from trainbench.series.timed_run import timed_run
+
+SIGNAL_LAG_S = 0.3
 
 
 def drive(
@@ -52,7 +55,6 @@ def _finish(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None:
             return _attempt(folder, run, crew, accept_changes)
         except InfrastructureError as error:
             crew.dismiss()
-            crew.poll()  # when the whole job is being ended, the ranks' deaths are no failure
             if folder.log_file(run).exists():
                 return None  # the log decides: what went wrong came after the clock had stopped
             if not retries_left:
@@ -79,15 +81,27 @@ def _attempt(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None
         if not recorder.is_over:
             raise InfrastructureError("The ranks exited without logging run_stop.")
     except (TrainbenchError, OSError) as error:
-        outcome, reason = "interrupted" if isinstance(error, Stopped) else "failed", str(error)
+        cause = _stop_behind(error, crew)
+        outcome, reason = "interrupted" if isinstance(cause, Stopped) else "failed", str(cause)
         if recorder is None and not isinstance(error, InfrastructureError):
             reason = None  # nothing was tried
-        raise
+        raise cause from None
     finally:
         if recorder and recorder.is_over:
             folder.save(attempt.replace(outcome="finished", reason=reason))
         elif reason:
             folder.save(attempt.replace(outcome=outcome, reason=reason))
+
+
+def _stop_behind(error: Exception, crew: Crew) -> Exception:
+    """A scheduler that ends a job may reach the ranks a moment before the driver."""
+    if isinstance(error, InfrastructureError):
+        time.sleep(SIGNAL_LAG_S)
+        try:
+            crew.poll()
+        except Stopped as stopped:
+            return stopped
+    return error
 
 
 def _refuse_changes(folder: Folder, system: System) -> None:

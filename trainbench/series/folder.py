@@ -6,6 +6,7 @@ result_RUN.txt            the MLLOG of the attempt that finished the run
 result.json               derived from the above
 """
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -23,7 +24,8 @@ from trainbench.series.plan import Plan
 from trainbench.series.verdict import judge_series, run_of
 from trainbench.series.wrapped import ENDED
 
-OUR_FILES = ("plan.json", "result.json", "result_*.txt", "attempts")
+OUR_FILES = ["plan.json", "result.json", "result_*.txt", "attempts", "cancel", "stop.json"]
+OUR_FILES += ["job.json", "job.sbatch", "driver.log"]
 
 
 class Stop(Stored):
@@ -76,6 +78,17 @@ class Folder:
                 plan.save(self.plan_file)
         except PermissionError:
             raise BadInput(f"You cannot write to {self.path}. Choose another out=.") from None
+
+    def discard_if_untried(self) -> None:
+        if self.attempts() or self.is_driven():
+            return
+        for pattern in (*OUR_FILES, ".lock*", ".ended.*", "attempts/.lock*"):
+            for path in self.path.glob(pattern):
+                if path.is_file():
+                    path.unlink()
+        for folder in (self.path / "attempts", self.path):
+            with suppress(OSError):  # not empty: it holds files of the user's
+                folder.rmdir()
 
     def lock(self, run: int | None = None) -> Path:
         """The series' lock, or one run's: the tasks of a job array each own a run."""

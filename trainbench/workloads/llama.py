@@ -1,5 +1,6 @@
 """Llama pretraining on a flat file of tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,16 +19,18 @@ from trainbench.workloads.base import Batch, Indices, Splits, Workload
 @dataclass
 class Sequences:
     rows: NDArray[Any]
+    count: int
+    row_of: Callable[[Indices], Indices]
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self.count
 
     def __getitem__(self, indices: Indices) -> Batch:
-        return {"tokens": torch.from_numpy(self.rows[indices].astype(np.int64))}
+        return {"tokens": torch.from_numpy(self.rows[self.row_of(indices)].astype(np.int64))}
 
 
 class Llama(Workload):
-    """Reads `tokens.bin`, whose last `eval_sequences` sequences are held out."""
+    """Reads `tokens.bin`, of which `eval_sequences` evenly spaced sequences are held out."""
 
     vocabulary: int = Field(ge=256)
     hidden: PositiveInt
@@ -61,15 +64,19 @@ class Llama(Workload):
 
     def open(self, folder: Path) -> Splits:
         tokens = np.memmap(folder / "tokens.bin", dtype=np.uint8, mode="r")
-        count = len(tokens) // self.sequence
-        if count <= self.eval_sequences:
+        count, held_out = len(tokens) // self.sequence, self.eval_sequences
+        if (stride := count // held_out) < 2:
             raise BadInput(
-                f"The data has {count} sequences, and eval_sequences holds out "
-                f"{self.eval_sequences}. Lower it, or use more data."
+                f"The data has {count} sequences, and eval_sequences would hold out over half of "
+                "them. Lower it, or use more data."
             )
         rows = np.asarray(tokens[: count * self.sequence]).reshape(count, self.sequence)
+        # Spread over the corpus: on one stretch of text, the loss varies far more with the seed.
         return Splits(
-            Sequences(rows[: -self.eval_sequences]), Sequences(rows[-self.eval_sequences :])
+            Sequences(
+                rows, count - held_out, lambda i: i + np.minimum(i // (stride - 1), held_out)
+            ),
+            Sequences(rows, held_out, lambda i: i * stride + stride - 1),
         )
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:

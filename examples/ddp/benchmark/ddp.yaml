@@ -6,7 +6,7 @@ defaults:
 command:
   run: python train.py
   time_limit_s: 600
-target: {metric: loss, value: 2.6, direction: min}
+target: {metric: loss, value: 2.8, direction: min}
 global_batch_size: 512
 runs: 3
 division: open

@@ -46,21 +46,19 @@ def check_reachable(address: str) -> None:
         raise InfrastructureError(f"No Ray cluster answers at {address}: {error}.") from None
 
 
-def go_private(stack: ExitStack, folder: Path) -> None:
-    """Give Ray a home of its own, with the file that stops its cloud metadata look-ups."""
+def go_private(stack: ExitStack) -> str:
+    """A home and scratch folder for Ray, with the file that stops its cloud metadata look-ups."""
+    # Under /tmp whatever TMPDIR says, because the paths of Ray's sockets must be short.
+    folder = tempfile.mkdtemp(prefix="tb-ray-", dir="/tmp")
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    folder.mkdir(mode=0o700, exist_ok=True)
-    home = Path(tempfile.mkdtemp(dir=folder))
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.update(QUIET, PYTHONUSERBASE=site.getuserbase(), HOME=str(home))
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(QUIET, PYTHONUSERBASE=site.getuserbase(), HOME=folder)
+    return folder
 
 
 def start_private(config: Config, stack: ExitStack) -> None:
     """On this machine or, for Slurm, a head here that every node of the allocation joins."""
-    # Under /tmp whatever TMPDIR says, because the paths of Ray's sockets must be short.
-    folder = Path(tempfile.mkdtemp(prefix="tb-ray-", dir="/tmp"))
-    home = str(Path.home())
-    go_private(stack, folder)
+    home, folder = str(Path.home()), go_private(stack)
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.pop("RAY_ADDRESS", None)
     import ray
@@ -79,13 +77,13 @@ def start_private(config: Config, stack: ExitStack) -> None:
         log_to_driver=False,
         logging_level=logging.ERROR,
         _node_ip_address=address,
-        _temp_dir=str(folder),
+        _temp_dir=folder,
     )
     if alone:
         return
     python = slurm.settings_of(config).python or sys.executable
     head = ray.get_runtime_context().gcs_address
-    join = [python, "-P", "-m", "trainbench.launch.ray.worker", head, str(folder)]
+    join = [python, "-P", "-m", "trainbench.launch.ray.worker", head]
     join += [f"--num-cpus={cpus_of(config)}", f"--num-gpus={gpus}"]
     workers = slurm.on_every_node(config, join, {"HOME": home})
     stack.callback(workers.close)

@@ -1,15 +1,14 @@
 """Joins this node to a private Ray head, until standard input ends.
 
-Arguments: the head's address, the cluster's scratch folder, then flags of `ray start`.
+Arguments: the head's address, then flags of `ray start`.
 """
 
 import os
-import signal
 import sys
 import threading
 from contextlib import ExitStack
-from pathlib import Path
 
+from trainbench.launch.child import kill_descendants
 from trainbench.launch.network import address_toward
 from trainbench.launch.ray.cluster import OBJECT_STORE_BYTES, go_private
 
@@ -17,10 +16,10 @@ ANY_PORT = ("min-worker-port", "max-worker-port", "dashboard-agent-listen-port")
 
 
 def main() -> None:
-    head, folder, *flags = sys.argv[1:]
+    head, *flags = sys.argv[1:]
     own = address_toward(head.rpartition(":")[0])
     with ExitStack() as stack:
-        go_private(stack, Path(folder))
+        flags.append(f"--temp-dir={go_private(stack)}")
         from ray._private import ray_constants, services
         from ray.scripts import scripts
 
@@ -28,16 +27,18 @@ def main() -> None:
         # This one process may join, and is told the answer to the probe.
         ray_constants.ENABLE_RAY_CLUSTER = True
         vars(services)["node_ip_address_from_perspective"] = lambda _=None: own
-        threading.Thread(target=_end_with_input, daemon=True).start()
+        threading.Thread(target=_end_with_input, args=[stack], daemon=True).start()
         flags += [f"--address={head}", f"--node-ip-address={own}", "--disable-usage-stats"]
         flags += [f"--object-store-memory={OBJECT_STORE_BYTES}", *(f"--{p}=0" for p in ANY_PORT)]
         scripts.start.main(["--block", *flags])
 
 
-def _end_with_input() -> None:
+def _end_with_input(stack: ExitStack) -> None:
     while os.read(0, 1024):
         pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    kill_descendants()  # on a signal Ray would first drain the node for half a minute
+    stack.close()
+    os._exit(0)
 
 
 if __name__ == "__main__":

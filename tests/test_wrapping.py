@@ -1,0 +1,134 @@
+"""Benchmarks that wrap a command."""
+
+import json
+import re
+
+import pytest
+from support import EXAMPLES, SCRIPTED, codes_of
+
+from trainbench.config.compose import compose
+from trainbench.errors import BadInput
+
+TORCHRUN = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE NODE_RANK NNODES MASTER_ADDR NPROC_PER_NODE"
+
+
+def told(cli):
+    text = (cli.cwd / "out/attempts/0.1/output.log").read_text()
+    return {int(rank): json.loads(env) for rank, env in re.findall(r"(\d+): told (\{.*\}) ", text)}
+
+
+@pytest.mark.parametrize(("folder", "name"), [("ddp", "ddp"), ("transformers_trainer", "trainer")])
+def test_the_examples_train_to_their_targets(cli, folder, name):
+    words = "--config-dir", EXAMPLES / folder, f"benchmark={name}", "runs=1", "seed=1"
+    cli("run", *words, "tracking=off", "out=out")
+    (run,) = cli.result()["runs"]
+    assert run["converged"] and run["seconds"] > 0 and run["samples"] > run["global_batch_size"]
+    assert codes_of(cli.result()) == ["run_count", "fixed_seed"]
+
+
+@pytest.mark.parametrize(("per", "processes"), [("rank", 3), ("node", 1)])
+def test_a_command_gets_torchruns_variables_and_its_words_as_text(cli, per, processes):
+    run = """benchmark.command.run=python scripted.py '$(touch pwned)' "a  b" ${HOME}"""
+    cli(
+        "run",
+        *SCRIPTED,
+        run,
+        f"benchmark.command.per={per}",
+        "procs_per_node=3",
+        TELL=TORCHRUN,
+        RANK=77,
+    )
+    assert sorted(told(cli)) == list(range(processes))
+    last = str(processes - 1)
+    expected = [last, last, str(processes), str(processes), "0", "1", "127.0.0.1", "3"]
+    assert list(told(cli)[processes - 1].values()) == expected
+    output = (cli.cwd / "out/attempts/0.1/output.log").read_text()
+    assert "['$(touch pwned)', 'a  b', '${HOME}']" in output
+
+
+@pytest.mark.parametrize(
+    ("play", "converged", "code"),
+    [
+        ("late_crash", True, None),
+        ("abort", False, "failed_run"),
+        ("lie", False, "target_missed"),
+        ("quit", False, "not_converged"),
+        ("hang", False, "not_converged"),
+    ],
+)
+def test_the_log_decides_and_no_such_run_is_retried(cli, play, converged, code):
+    cli("run", *SCRIPTED, "benchmark.command.time_limit_s=3", PLAY=f"ok,{play},ok")
+    result = cli.result()
+    assert (result["verdict"], result["runs"][1]["converged"]) == ("valid", converged)
+    assert code is None or code in codes_of(result)
+    assert list(cli.attempts()) == ["0.1", "1.1", "2.1"]
+
+
+def test_a_crash_is_retried_a_bounded_number_of_times_and_blamed(cli):
+    done = cli("run", *SCRIPTED, PLAY="ok,crash", code=3)
+    assert re.search(r"Run 1 failed 3 times. Rank 1 on node \S+ exited with code 1", done.stderr)
+    assert "it broke here" in done.stderr
+    assert list(cli.attempts()) == ["0.1", "1.1", "1.2", "1.3"]
+
+
+def test_a_command_that_logs_nothing_or_does_not_exist_is_bad_input(cli):
+    assert "No run_start was logged" in cli("run", *SCRIPTED, PLAY="mute", code=2).stderr
+    done = cli("run", *SCRIPTED, "benchmark.command.run=pyton x", "out=b", code=2)
+    assert "Cannot start pyton" in done.stderr
+
+
+def test_a_command_that_ignores_its_seed_is_invalid_in_the_closed_division(cli):
+    cli("run", *SCRIPTED, "benchmark.division=closed", FIXED_SEED=7, code=1)
+    assert "seed" in codes_of(cli.result())
+
+
+OFFICIAL = """
+name: llama31_405b
+ruleset: 5.1
+command: {run: bash run.sh, env_file: config_big.sh}
+hyperparameters:
+  global_batch_size: $GBS
+  opt_learning_rate_warmup_steps: $WARMUP
+  opt_learning_rate_decay_steps: ${DECAY}
+"""
+
+
+@pytest.fixture
+def submitter(tmp_path):
+    (tmp_path / "benchmark").mkdir()
+    (tmp_path / "benchmark/big.yaml").write_text(OFFICIAL)
+    (tmp_path / "common.sh").write_text("export DGXNGPU=8\nexport NOTE='two\nlines'")
+    (tmp_path / "config_big.sh").write_text(
+        'source "$(dirname "${BASH_SOURCE[0]}")/common.sh"\n'
+        "export DGXNNODES=63 WARMUP=9143 DECAY=${DECAY:-1200000}\n"
+        "export GBS=$((DGXNNODES * 16))\n"
+    )
+    return tmp_path
+
+
+def test_variables_come_from_a_config_sh(submitter, monkeypatch):
+    monkeypatch.setenv("DECAY", "5")
+    config = compose(["benchmark=big"], [submitter])
+    assert (config.nodes, config.procs_per_node, config.benchmark.runs) == (63, 8, 3)
+    assert config.benchmark.global_batch_size == 1008
+    env = config.benchmark.command.env
+    assert set(env) == {"DGXNGPU", "NOTE", "DGXNNODES", "WARMUP", "DECAY", "GBS"}
+    assert (env["DECAY"], env["NOTE"]) == ("5", "two\nlines")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("export A=1\r\n", "Windows line ends"), ("source gone.sh", "gone.sh"), ("A=1", "GBS")],
+)
+def test_a_broken_config_sh_is_named(submitter, text, message):
+    (submitter / "config_big.sh").write_bytes(text.encode())
+    with pytest.raises(BadInput, match=message):
+        compose(["benchmark=big"], [submitter])
+
+
+def test_hyperparameters_are_checked_before_the_queue(cli, submitter):
+    words = "run", "--config-dir", submitter, "benchmark=big", "launcher=slurm"
+    assert "1362286" in cli(*words, code=2).stderr.replace(",", "")
+    done = cli(*words, "--dry-run", DECAY=1362286)
+    assert "RCP table (official" in done.stderr and "#SBATCH --nodes=63" in done.stdout
+    cli(*words, "--dry-run", "benchmark.division=open")

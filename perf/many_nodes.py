@@ -76,9 +76,8 @@ def measure(nodes: int) -> None:
         seconds = time.process_time() - started
         assert len(folder.logs()) == 10
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(
-        f"{nodes:5} nodes  {seconds:6.2f} s  {1000 * seconds / nodes:5.1f} ms a node  {megabytes:4.0f} MB"
-    )
+    each = f"{1000 * seconds / nodes:5.1f} ms a node"
+    print(f"{nodes:5} nodes  {seconds:6.2f} s  {each}  {megabytes:4.0f} MB")
 
 
 if __name__ == "__main__":

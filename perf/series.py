@@ -1,10 +1,11 @@
-"""A whole llama_tiny series beside one launch of the baseline per run, for the same steps.
+"""A whole series beside one launch of the baseline per run, for the same steps.
 
-    python perf/series.py [OVERRIDES]
+    python perf/series.py [OVERRIDES] [--micro-batch N]...
 
 Ours is timed from the command to its exit, creating an MLflow store and publishing included.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -31,12 +32,13 @@ def timed(*words: object, cwd: str) -> tuple[float, str]:
     return time.perf_counter() - started, done.stdout
 
 
-def baseline_words(folder: Folder, steps: int) -> list[object]:
+def baseline_words(folder: Folder, steps: int, micro_batch: int) -> list[object]:
     config, benchmark = folder.plan.config, folder.plan.config.built_in
-    shape = {name.replace("vocabulary", "vocab"): n for name, n in benchmark.workload.items()}
-    del shape["_target_"]
-    flags = shape | {"steps": steps, "eval_every": benchmark.eval_steps}
-    flags |= {"micro_batch": config.batches().micro, "zero": benchmark.deepspeed.zero}
+    options = {name: value for name, value in benchmark.workload.items() if name != "_target_"}
+    flags = {name.replace("vocabulary", "vocab"): int(value) for name, value in options.items()}
+    flags |= {"steps": steps, "eval_every": benchmark.eval_steps, "zero": benchmark.deepspeed.zero}
+    flags |= {"micro_batch": micro_batch, "warm_steps": int(config.device == "cuda")}
+    flags["accumulation"] = benchmark.global_batch_size // config.ranks // micro_batch
     return [
         *("-m", "torch.distributed.run", f"--nproc-per-node={config.local_ranks}"),
         *("--master-addr=127.0.0.1", f"--master-port={free_port()}"),
@@ -46,21 +48,41 @@ def baseline_words(folder: Folder, steps: int) -> list[object]:
     ]
 
 
+def baseline(folder: Folder, micro_batch: int, cwd: str) -> tuple[float, float]:
+    """Wall and clock seconds, for as many steps as each of our runs took."""
+    wall = clock = 0.0
+    for run in folder.result().runs:
+        words = baseline_words(folder, run.samples // run.global_batch_size, micro_batch)
+        seconds, output = timed(*words, cwd=cwd)
+        line = next(line for line in output.splitlines() if line.startswith('{"steps"'))
+        wall, clock = wall + seconds, clock + json.loads(line)["seconds"]
+    return wall, clock
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--micro-batch", type=int, action="append", help="for the baseline to try")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        timed("-m", "trainbench", "data", "fetch", *sys.argv[1:], cwd=scratch)
-        our_wall, _ = timed("-m", "trainbench", "run", "out=out", *sys.argv[1:], cwd=scratch)
+        timed("-m", "trainbench", "data", "fetch", *options.overrides, cwd=scratch)
+        wall, _ = timed("-m", "trainbench", "run", "out=out", *options.overrides, cwd=scratch)
         folder = Folder(Path(scratch, "out"))
-        runs, their_wall, their_clock = folder.result().runs, 0.0, 0.0
-        for run in runs:
-            words = baseline_words(folder, run.samples // run.global_batch_size)
-            wall, output = timed(*words, cwd=scratch)
-            line = next(line for line in output.splitlines() if line.startswith('{"steps"'))
-            their_wall, their_clock = their_wall + wall, their_clock + json.loads(line)["seconds"]
-    our_clock = sum(run.seconds for run in runs)
-    print(f"{len(runs)} runs, {sum(r.samples // r.global_batch_size for r in runs)} steps in all")
-    for name, ours, theirs in (("wall", our_wall, their_wall), ("clock", our_clock, their_clock)):
-        print(f"{name:5}  trainbench {ours:6.1f} s  baseline {theirs:6.1f} s  {theirs / ours:.2f}x")
+        config, runs = folder.plan.config, folder.result().runs
+        clock = sum(run.seconds for run in runs)
+        tokens = sum(run.samples for run in runs) * config.built_in.workload["sequence"]
+        print(
+            f"{len(runs)} runs, {sum(r.samples // r.global_batch_size for r in runs)} steps in all"
+        )
+        print(
+            f"trainbench   wall {wall:.1f} s, clock {clock:.1f} s, {tokens / clock:,.0f} tokens/s"
+        )
+        for micro_batch in options.micro_batch or [config.batches().micro]:
+            their_wall, their_clock = baseline(folder, micro_batch, scratch)
+            walls = f"wall {their_wall:.1f} s ({their_wall / wall:.2f}x)"
+            clocks = f"clock {their_clock:.1f} s ({their_clock / clock:.2f}x)"
+            rate = f"{tokens / their_clock:,.0f} tokens/s"
+            print(f"baseline {micro_batch:<3} {walls}, {clocks}, {rate}", flush=True)
 
 
 if __name__ == "__main__":

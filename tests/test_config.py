@@ -51,6 +51,8 @@ def folder_with(tmp_path, **files):
         (["benchmark.workload._target_=nowhere.Model"], "Cannot import nowhere.Model"),
         (["benchmark.deepspeed.extra.gradient_cliping=1"], "Did you mean gradient_clipping?"),
         (["rcp=7"], "No RCP table"),
+        (["benchmark.deepspeed.extra.zero_optimization.stage=3"], "Set benchmark.deepspeed.zero"),
+        (["benchmark.deepspeed.extra.comet.api_key=hunter22"], "comet.api_key is a secret"),
     ],
 )
 def test_bad_input_gets_one_message_and_starts_nothing(cli, words, message):
@@ -95,6 +97,40 @@ BASE = compose([])
 )
 def test_an_rcp_is_tied_to_model_data_and_target(override, same):
     assert (compose([override]).benchmark.rcp_subject == BASE.benchmark.rcp_subject) == same
+
+
+def test_editing_own_code_unties_its_rcp_and_its_prepared_data(tmp_path):
+    text = (
+        "defaults: [llama_tiny]\nworkload: {_target_: mine.W}\ndata: {prepare: {_target_: prep.f}}"
+    )
+    (folder,) = folder_with(tmp_path, benchmark__mine=text)
+
+    def ties(*words, **files):
+        for name, code in files.items():
+            (folder / f"{name}.py").write_text(code)
+        benchmark = compose(["benchmark=mine", *words], [folder]).benchmark
+        return benchmark.rcp_subject, benchmark.data.digest
+
+    subject, data = ties(mine="import layers", layers="act = 'gelu'", prep="a = 1", other="")
+    assert ties(layers='act = "gelu"  # smooth', other="b = 2") == (subject, data)
+    pinned = ties("benchmark.revision=1")
+    changed = ties(layers="act = 'relu'")
+    assert changed[0] != subject and changed[1] == data
+    assert ties("benchmark.revision=1") == pinned
+    assert not set(ties(prep="a = 2")) & set(changed)
+
+
+def test_a_file_cannot_build_on_itself(tmp_path):
+    with pytest.raises(BadInput, match="itself among its defaults"):
+        compose([], folder_with(tmp_path, benchmark__llama_tiny="defaults: [llama_tiny, _self_]"))
+
+
+def test_a_secret_is_refused_in_a_config_unless_it_is_a_plain_word(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "trainbench")
+    monkeypatch.setenv("HF_TOKEN", "hf_abc123")
+    compose([])
+    with pytest.raises(BadInput, match=r"experiment holds the secret in \$HF_TOKEN"):
+        compose(["experiment=run-hf_abc123"])
 
 
 def test_a_users_file_wins_and_can_build_on_a_bundled_one(tmp_path):

@@ -23,6 +23,18 @@ def test_the_gpu_follows_the_cpu(cli):
     assert on_gpu == pytest.approx(on_cpu, rel=1e-3)
 
 
+def test_compiling_keeps_the_loss_curve_and_stays_off_the_clock(cli):
+    words = "run", *BRIEF, "runs=1", "benchmark.workload.eval_sequences=127"
+    cli(*words)
+    cli(*words, "benchmark.compile=true", "out=compiled", TORCH_LOGS="recompiles")
+    plain, compiled = (curve_of(cli.cwd / out / "result_0.txt") for out in ("out", "compiled"))
+    assert compiled == pytest.approx(plain, rel=1e-3)
+    before, _, after = (
+        (cli.cwd / "compiled/attempts/0.1/output.log").read_text().partition("run_start")
+    )
+    assert "Recompiling" in before and "Recompiling" not in after
+
+
 def test_a_whole_series(cli):
     cli("run", "seed=1", "tracking=off", "out=out")
     assert (cli.result()["verdict"], cli.result()["rcp"]["status"]) == ("valid", "pass")

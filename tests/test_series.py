@@ -148,6 +148,13 @@ def test_a_folder_with_another_series_is_left_alone(cli):
     assert {path: path.read_bytes() for path in cli.cwd.rglob("*") if path.is_file()} == before
 
 
+def test_a_closed_pipe_changes_neither_the_series_nor_the_exit_code(cli):
+    driver = cli.start("run", *SCRIPTED)
+    driver.stdout.close()
+    driver.stderr.close()
+    assert (driver.wait(), cli.result()["verdict"]) == (0, "valid")
+
+
 def test_seeds_are_fresh_unless_fixed(cli):
     for out, seed in (("a", "null"), ("b", "null"), ("c", 5), ("d", 5)):
         cli("run", *SCRIPTED, f"out={out}", f"seed={seed}")

@@ -111,9 +111,33 @@ def test_tables_are_versioned_pinned_and_immutable(cli):
     assert "RCP table v2 " in cli("run", *CLOSED, "out=newest", SAMPLES=70).stderr
     assert "reference 101," in cli("status", "out").stdout
 
+    assert "scripted v3" in cli("rcp", "import", "ref/rcp.json").stdout
+    assert "RCP table v3 " in cli("run", *CLOSED, "out=again").stderr
+
     with sqlite3.connect(cli.cwd / "results/mlflow.db") as database:
         database.execute("UPDATE params SET value = replace(value, '[50,', '[5,')")
     assert "does not match its hash" in cli("run", *CLOSED, "out=edited", code=2).stderr
+
+
+def test_reference_runs_stop_at_the_first_that_does_not_converge(cli):
+    done = cli(
+        "rcp", "generate", *SCRIPTED, "benchmark.global_batch_size=4,8", PLAY="ok,abort", code=2
+    )
+    assert "did not converge" in done.stderr
+    assert len(list(cli.cwd.glob("out/*/result_*.txt"))) == 2
+
+
+def test_a_moved_project_takes_its_store_along(cli):
+    home = cli.cwd
+    cli.cwd = home / "old"
+    cli.cwd.mkdir()
+    cli("run", *TRACKED)
+    cli.cwd = cli.cwd.rename(home / "new")
+    cli("publish", "out")
+    cli("run", *TRACKED, "out=second")
+    assert not (home / "old").exists()
+    parents, runs = published(cli)
+    assert len(parents) == 2 and all("/new/results/" in run.info.artifact_uri for run in runs)
 
 
 def test_the_store_is_seeded_and_takes_files_in_the_official_format(cli):

@@ -44,13 +44,13 @@ def plain_curve(data_cache):
     for step, indices in zip(range(1, 31), global_batches(len(data.train), 32, seed), strict=False):
         optimizer.param_groups[0]["lr"] = chosen.lr_at(step)
         tokens = data.train[indices]["tokens"]
-        model(input_ids=tokens, labels=tokens).loss.backward()
+        model.llama(input_ids=tokens, labels=tokens).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), chosen.clip)
         optimizer.step()
         optimizer.zero_grad()
         if step % 10 == 0:
             tokens = data.eval[np.arange(127)]["tokens"]
-            curve.append(model(input_ids=tokens, labels=tokens).loss.item())
+            curve.append(model.llama(input_ids=tokens, labels=tokens).loss.item())
     return curve
 
 
@@ -145,6 +145,31 @@ def test_own_workload_and_a_binding_prefix(cli):
     cli("run", *own, "out=bound", "runs=1", "device=cpu", bind)
     assert "1: bound 1" in (cli.cwd / "bound/attempts/0.1/output.log").read_text()
     assert curve_of(cli.cwd / "bound/result_0.txt") == curve_of(cli.cwd / "out/result_0.txt")
+
+
+@given(st.integers(1, 40), st.integers(0, 200))
+def test_no_held_out_sequence_is_trained_on(tmp_path_factory, held_out, more):
+    from trainbench.workloads.llama import Llama
+
+    count, folder = min(2 * held_out + more, 256), tmp_path_factory.mktemp("tokens")
+    np.arange(count, dtype=np.uint8).repeat(2).tofile(folder / "tokens.bin")
+    shape = dict.fromkeys(["ffn", "layers", "heads", "kv_heads"], 1)
+    splits = Llama(vocabulary=256, hidden=2, sequence=2, eval_sequences=held_out, **shape).open(
+        folder
+    )
+    train, test = (split[np.arange(len(split))]["tokens"][:, 0].tolist() for split in splits)
+    assert len(test) == held_out
+    assert sorted(train + test) == list(range(count))
+
+
+def test_llama_1b_has_the_size_of_its_namesake():
+    import torch
+
+    from trainbench.training.loop import workload_of
+
+    with torch.device("meta"):
+        model = workload_of(compose(["benchmark=llama_1b"])).model()
+    assert sum(parameter.numel() for parameter in model.parameters()) == 1_235_814_400
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**30), st.integers(0, 5))

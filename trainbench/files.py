@@ -14,6 +14,11 @@ def bundled(folder: str) -> Path:
     return (packaged if packaged.is_dir() else PACKAGE.parent) / folder
 
 
+def expanded(path: object) -> Path:
+    """With ~ expanded as a shell does it: an unknown user's name stays as typed."""
+    return Path(os.path.expanduser(str(path)))  # noqa: PTH111
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Readers see the old file or the whole new one, even after a crash or on a full disk."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")

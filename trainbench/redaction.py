@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
 from urllib.parse import unquote
 
 MASK = "***"
@@ -13,24 +14,39 @@ _SECRET_NAME = re.compile(
     r"|API_?KEY|ACCESS_KEY|PRIVATE_KEY|AUTH_KEY)($|_(?!PATH$|FILE$|ID$|DIR$|MODE$))",
     re.IGNORECASE,
 )
+_TOKEN_OF_TEXT = re.compile(r"(?i)(^|_)(PAD|BOS|EOS|UNK|MASK|SEP|CLS|PER|MAX|START|END)_TOKEN")
 _URL_USER = re.compile(r"(?<=://)[^/\s:@]{0,256}:(?P<password>[^/\s]{1,1024})@")
 _URL_QUERY = re.compile(r"(?i)(?<=[?&])(\w{0,32}(?:token|password|secret|key)=)([^&\s]+)")
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
+    return bool(_SECRET_NAME.search(name)) and not _TOKEN_OF_TEXT.search(name)
 
 
 def secrets_in(environment: Mapping[str, str]) -> list[str]:
     """Longest first, so that one secret inside another leaves nothing behind."""
     found = set()
     for name, value in environment.items():
-        # A number is a setting such as MAX_TOKEN, and masking it could damage a logged figure.
-        if is_secret_name(name) and not value.replace(".", "").isdigit():
+        if is_secret_name(name):
             found.add(value)
         for password in _URL_USER.findall(value) + [v for _, v in _URL_QUERY.findall(value)]:
             found |= {password, unquote(password)}
-    return sorted((s for s in found if len(s) >= SHORTEST_SECRET), key=len, reverse=True)
+    # Masking a bare number could damage a logged time.
+    masked = (s for s in found if len(s) >= SHORTEST_SECRET and not s.replace(".", "").isdigit())
+    return sorted(masked, key=len, reverse=True)
+
+
+def variable_behind(text: str) -> str | None:
+    """The variable whose secret is in a text. A password that is a plain word proves nothing."""
+    for name, value in os.environ.items():
+        if any(s in text and not (s.isalpha() and s.islower()) for s in _secrets_of(name, value)):
+            return name
+    return None
+
+
+@cache
+def _secrets_of(name: str, value: str) -> list[str]:
+    return secrets_in({name: value})
 
 
 def redact(text: str, secrets: list[str] | None = None) -> str:

@@ -92,7 +92,7 @@ def _recorded_by_series(folder: Folder) -> System:
             recorded = attempt.system.software | attempt.system.hardware | attempt.details
     system: System = {field: recorded[key] for field, key in RECORDED.items() if key in recorded}
     system |= {"division": config.benchmark.division, "number_of_nodes": str(config.nodes)}
-    if config.device == "cpu":
+    if "gpu" not in recorded and config.device == "cpu":
         system["accelerators_per_node"] = "0"
         system["accelerator_model_name"] = system["accelerator_memory_capacity"] = "N/A"
     elif config.device == "cuda" and config.procs_per_node:

@@ -5,6 +5,7 @@ import signal
 import time
 
 from trainbench.conduct.publishing import publish_quietly
+from trainbench.config.benchmark import BuiltIn
 from trainbench.config.launcher import Slurm
 from trainbench.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.launch import sbatch
@@ -144,4 +145,7 @@ def _why_unfinished(folder: Folder, ending: str) -> TrainbenchError:
 
 def _way_on(folder: Folder) -> str:
     done = f"{len(folder.logs())} of {len(folder.plan.seeds)} runs are finished and kept"
-    return f"{done}. `trainbench resume {folder.path}` carries on."
+    frozen = ""
+    if isinstance(benchmark := folder.plan.config.benchmark, BuiltIn) and benchmark.revision:
+        frozen = " It uses your code as it was; to run changed code, start anew with another out=."
+    return f"{done}. `trainbench resume {folder.path}` carries on.{frozen}"

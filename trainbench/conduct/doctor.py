@@ -62,7 +62,7 @@ def _checks(request: Request, nodes_only: bool) -> Iterator[Check]:
 def _store(uri: str) -> str:
     with open_store(uri) as client:
         RcpStore(client)
-    return f"{redact(uri)} answers"
+    return f"{redact(uri, [])} answers"
 
 
 def _ray_nodes(request: Request) -> str:

@@ -22,7 +22,7 @@ def publish_all(publications: list[Publication], uri: str) -> None:
     with open_store(uri) as client:
         ids = [publish(client, publication) for publication in publications]
     what = f"as run {ids[0]}" if len(ids) == 1 else f"({len(ids)} results)"
-    console(stderr=True).print(f"Published to {redact(uri)} {what}.")
+    console(stderr=True).print(f"Published to {redact(uri, [])} {what}.")
 
 
 def publish_series(folder: Folder) -> None:

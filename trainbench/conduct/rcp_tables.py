@@ -68,6 +68,7 @@ def generate_table(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Ver
             carry_on(folder)
         else:
             start(request, is_reference=True)
+        table_from([folder], base=None)  # refuses now, before the next batch size is paid for
     config, store = requests[0].config, requests[0].store
     base, _ = choose_rcp(config, store)
     table, file = (

@@ -11,6 +11,7 @@ from trainbench.config.compose import compose
 from trainbench.config.folders import python_sources
 from trainbench.config.schema import Config
 from trainbench.config.wrapped import check_wrapped
+from trainbench.files import expanded
 from trainbench.launch.launchers import launcher_of
 from trainbench.tracking.store import store_uri
 
@@ -31,7 +32,7 @@ class Request:
 def request_from(
     overrides: Sequence[str] | None, config_dirs: Sequence[Path] | None, *, dry: bool = False
 ) -> Request:
-    folders = [folder.expanduser().absolute() for folder in config_dirs or []]
+    folders = [expanded(folder).absolute() for folder in config_dirs or []]
     config = compose(overrides or [], folders)
     config = config.placed(launcher_of(config).count_gpus(config, ask=not dry))
     if isinstance(config.benchmark, Wrapped):
@@ -41,5 +42,5 @@ def request_from(
     stamp = f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
     out = config.out or Path("results", f"{config.benchmark.name}-{stamp}")
     return Request(
-        config, list(overrides or []), folders, python_sources(folders), out.expanduser().absolute()
+        config, list(overrides or []), folders, python_sources(folders), expanded(out).absolute()
     )

@@ -59,7 +59,7 @@ def _plan(request: Request, is_reference: bool) -> Plan:
         rcp=rcp,
         data=data,
         sources=request.sources,
-        store=store and redact(store),
+        store=store and redact(store, []),
         findings=findings,
     )
 

@@ -11,6 +11,7 @@ from pydantic import (
     FiniteFloat,
     PositiveInt,
     Tag,
+    field_validator,
     model_validator,
 )
 
@@ -18,10 +19,24 @@ from trainbench.config.command import Command
 from trainbench.config.launcher import Text
 from trainbench.importing import TARGET
 from trainbench.models import Frozen, digest
+from trainbench.redaction import is_secret_name
 
 MAX_RUNS = 1000
 MAX_BATCH = 2**24
 INIT_LIMIT_S = {"closed": 30 * 60, "open": 4 * 3600}
+# DeepSpeed's settings that a key of the benchmark decides.
+OUR_SETTINGS = {
+    "train_batch_size": "global_batch_size",
+    "train_micro_batch_size_per_gpu": "deepspeed.max_micro_batch",
+    "gradient_accumulation_steps": "deepspeed.accumulation",
+    "gradient_clipping": "optimizer.clip",
+    "optimizer": "optimizer",
+    "scheduler": "optimizer",
+    "zero_optimization.stage": "deepspeed.zero",
+    "bf16.enabled": "deepspeed.precision",
+    "bfloat16": "deepspeed.precision",
+    "fp16.enabled": "deepspeed.precision",
+}
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=200)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
@@ -53,11 +68,13 @@ class Data(Frozen):
     sources: list[Source] = Field(min_length=1)
     prepare: ObjectSpec | None = None
     prepared: dict[str, Sha256] = Field(default_factory=dict)
+    revision: Text | None = None  # of the user's own preparation
 
     @property
     def digest(self) -> str:
         """Of the content, wherever it comes from."""
-        return digest([{source.file: source.sha256 for source in self.sources}, self.prepare])
+        pins = {source.file: source.sha256 for source in self.sources}
+        return digest([pins, self.prepare, *filter(None, [self.revision])])
 
 
 class Target(Frozen):
@@ -103,6 +120,21 @@ class DeepSpeed(Frozen):
     file: Path | None = None  # the user's own JSON, read into the other fields when composing
     extra: dict[str, Any] = Field(default_factory=dict)  # passed to DeepSpeed as it stands
 
+    @field_validator("extra")
+    @classmethod
+    def _only_what_has_no_key(cls, extra: dict[str, Any]) -> dict[str, Any]:
+        for name, section in extra.items():
+            inner = [f"{name}.{key}" for key in section] if isinstance(section, dict) else []
+            if taken := next((key for key in (name, *inner) if key in OUR_SETTINGS), None):
+                raise ValueError(f"{taken} would be ignored. Set benchmark.{OUR_SETTINGS[taken]}")
+            if name in ("zero_optimization", "bf16", "fp16") and not isinstance(section, dict):
+                raise ValueError(f"{name} must be a mapping")
+            if secret := next(
+                (key for key in inner if is_secret_name(key.partition(".")[2])), None
+            ):
+                raise ValueError(f"{secret} is a secret, and configs are stored with the results")
+        return extra
+
 
 class BaseBenchmark(Frozen):
     name: Name
@@ -114,6 +146,7 @@ class BuiltIn(BaseBenchmark):
     """A workload, trained by our loop."""
 
     workload: ObjectSpec
+    revision: Text | None = None  # of the user's own workload
     data: Data
     target: Target
     eval_every: PositiveInt  # samples
@@ -121,6 +154,7 @@ class BuiltIn(BaseBenchmark):
     global_batch_size: int = Field(ge=1, le=MAX_BATCH)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     deepspeed: DeepSpeed = Field(default_factory=DeepSpeed)
+    compile: bool = False
     ruleset: ClassVar[None] = None
 
     @model_validator(mode="after")
@@ -140,7 +174,9 @@ class BuiltIn(BaseBenchmark):
     def rcp_subject(self) -> str:
         """Changes with model, data and target, but not with how the model is trained."""
         target = [self.target.value, self.target.direction, self.eval_every]
-        return digest([self.workload, self.data.digest, target])[:16]
+        return digest([self.workload, self.data.digest, target, *filter(None, [self.revision])])[
+            :16
+        ]
 
 
 class Wrapped(BaseBenchmark):

@@ -16,13 +16,14 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from trainbench.config import deepspeed_file, problems
-from trainbench.config.folders import config_files, read_yaml
+from trainbench.config.folders import config_files, python_sources, read_yaml
 from trainbench.config.overrides import Overrides, sort_overrides
+from trainbench.config.revision import revision_of
 from trainbench.config.schema import Config
 from trainbench.config.wrapped import complete_wrapped
 from trainbench.errors import BadInput, did_you_mean
-from trainbench.files import bundled
-from trainbench.redaction import redact
+from trainbench.files import bundled, expanded
+from trainbench.redaction import redact, variable_behind
 
 DEFAULT_BENCHMARK = "llama_tiny"
 # In these ${NAME} is a variable of the shell, and not Hydra's interpolation.
@@ -43,7 +44,11 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
         complete_wrapped(benchmark, tree, home, given.keys)
     elif file := _mapping_at(benchmark, ["deepspeed"]).get("file"):
         base = Path() if "benchmark.deepspeed.file" in given.keys else home
-        deepspeed_file.adopt(base / Path(str(file)).expanduser(), benchmark, given.keys)
+        deepspeed_file.adopt(base / expanded(file), benchmark, given.keys)
+    sources, data = python_sources(user_folders), benchmark.get("data")
+    for section, key in ((benchmark, "workload"), (data, "prepare")):
+        if isinstance(section, dict) and (revision := revision_of(section.get(key), sources)):
+            section.setdefault("revision", revision)
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
@@ -67,6 +72,11 @@ def _composed(files: dict[str, Path], given: Overrides) -> dict[str, Any]:
                     "ignore"
                 )  # about _self_, whose default place is the right one
                 return _resolved(hydra.compose("config", choices + given.for_hydra))
+        except RecursionError:
+            raise BadInput(
+                "A config file has itself among its defaults. A file replaces the bundled one of "
+                "its name, so give yours another name to build on that one."
+            ) from None
         except (
             HydraException,
             OmegaConfBaseException,
@@ -138,11 +148,14 @@ def _refuse_secrets(value: Any, key: str = "") -> None:
     if isinstance(value, dict | list):
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
             _refuse_secrets(inner, f"{key}.{name}".lstrip("."))
-    elif isinstance(value, str) and redact(value) != value:
-        raise BadInput(
-            f"{key} holds a password or a token, and configs are stored with the results. "
-            "Keep it in an environment variable, and name the variable instead."
-        )
+    elif isinstance(value, str):
+        variable = variable_behind(value)
+        if variable or redact(value, []) != value:
+            secret = f"the secret in ${variable}" if variable else "a password or a token"
+            raise BadInput(
+                f"{key} holds {secret}, and configs are stored with the results. "
+                "Keep it in an environment variable, and name the variable instead."
+            )
 
 
 def _anchored(config: Config, home: Path) -> Config:
@@ -150,7 +163,7 @@ def _anchored(config: Config, home: Path) -> Config:
     if (data := config.benchmark.data) is None:
         return config
     sources = [
-        source.replace(path=(home / source.path.expanduser()).resolve()) if source.path else source
+        source.replace(path=(home / expanded(source.path)).resolve()) if source.path else source
         for source in data.sources
     ]
     return config.replace(benchmark=config.benchmark.replace(data=data.replace(sources=sources)))

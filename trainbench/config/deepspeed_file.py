@@ -18,13 +18,13 @@ def adopt(path: Path, benchmark: dict[str, Any], overridden: Collection[str]) ->
     stated = rest.pop("train_batch_size", None)
     if stated not in (None, benchmark.get("global_batch_size")):
         raise BadInput(
-            f"{path} sets train_batch_size to {stated}, and the benchmark's global batch size is "
+            f"{path} sets train_batch_size to {stated!r}, and the benchmark's global batch size is "
             f'{benchmark.get("global_batch_size")}. Make it "auto" there, or pass '
             f"benchmark.global_batch_size={stated}."
         )
     settings = {
         ("deepspeed", "zero"): _section(rest, "zero_optimization", path).pop("stage", None),
-        ("deepspeed", "precision"): _precision(rest, path),
+        ("deepspeed", "precision"): _precision(rest, path, benchmark["deepspeed"].get("precision")),
         ("deepspeed", "accumulation"): rest.pop("gradient_accumulation_steps", None),
         ("deepspeed", "max_micro_batch"): rest.pop("train_micro_batch_size_per_gpu", None),
         ("optimizer", "clip"): rest.pop("gradient_clipping", None),
@@ -64,7 +64,7 @@ def _section(settings: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
     return section
 
 
-def _precision(settings: dict[str, Any], path: Path) -> str | None:
+def _precision(settings: dict[str, Any], path: Path, before: str | None) -> str | None:
     if "bfloat16" in settings:
         settings["bf16"] = settings.pop("bfloat16")
     flags = {name: _section(settings, name, path).pop("enabled", None) for name in ("bf16", "fp16")}
@@ -72,7 +72,7 @@ def _precision(settings: dict[str, Any], path: Path) -> str | None:
         raise BadInput(f'In {path}, "enabled" may be true (unquoted) for one of bf16 and fp16.')
     if any(flags.values()):
         return "bf16" if flags["bf16"] else "fp16"
-    return "fp32" if flags["bf16"] is False else None
+    return "fp32" if flags.get(str(before)) is False else None
 
 
 def _adamw(settings: dict[str, Any], path: Path) -> dict[str, Any]:

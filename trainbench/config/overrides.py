@@ -31,6 +31,8 @@ def sort_overrides(overrides: Sequence[str], available: Collection[str]) -> Over
     for override in overrides:
         key, equals, value = override.lstrip("+").partition("=")
         found.keys.add(key)
+        if override.encode(errors="ignore").decode() != override:
+            raise BadInput(f"The override {override!a} is not UTF-8 text.")
         if key.startswith("~"):
             found.for_hydra.append(override)
         elif not equals or not value or key.startswith("hydra"):

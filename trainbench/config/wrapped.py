@@ -11,6 +11,7 @@ from trainbench.config.command import variables_of
 from trainbench.config.launcher import Slurm
 from trainbench.config.schema import Config
 from trainbench.errors import BadInput
+from trainbench.files import expanded
 from trainbench.rules import official
 from trainbench.rules.compliance import check_hyperparameters, not_in_ruleset
 
@@ -25,7 +26,7 @@ def complete_wrapped(
     for key in ("workdir", "env_file"):
         base = Path.cwd() if f"benchmark.command.{key}" in overridden else home.absolute()
         if command.get(key) or key == "workdir":
-            command[key] = base / Path(str(command.get(key) or ".")).expanduser()
+            command[key] = base / expanded(command.get(key) or ".")
     stated = command.get("env") or {}
     if command.get("env_file") and isinstance(stated, dict):
         given = {name: str(value) for name, value in stated.items() if value is not None}
@@ -35,6 +36,8 @@ def complete_wrapped(
         tree.setdefault("nodes", variables["DGXNNODES"])
     if "DGXNGPU" in variables:
         tree.setdefault("procs_per_node", variables["DGXNGPU"])
+    if tree.get("device") == "cpu":  # otherwise a command sees whatever GPUs its nodes have
+        command["env"] = {"CUDA_VISIBLE_DEVICES": ""} | variables
     if isinstance(known := benchmark.get("hyperparameters"), dict):
         benchmark["hyperparameters"] = {k: _expanded(k, v, variables) for k, v in known.items()}
         if "global_batch_size" in known:

@@ -11,7 +11,7 @@ from platformdirs import user_cache_path
 
 from trainbench.config.benchmark import Data, Source
 from trainbench.errors import BadInput
-from trainbench.files import sha256_of
+from trainbench.files import expanded, sha256_of
 from trainbench.importing import make_importable, resolve
 from trainbench.models import Frozen, Stored
 
@@ -36,7 +36,7 @@ class Prepared(Frozen):
 
 def cache_root() -> Path:
     chosen = os.environ.get("TRAINBENCH_DATA")
-    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("trainbench")
+    return expanded(chosen).absolute() if chosen else user_cache_path("trainbench")
 
 
 def folder_of(data: Data) -> Path:

@@ -1,5 +1,6 @@
 """A series' result in the terminal."""
 
+import os
 import sys
 from collections.abc import Iterator
 
@@ -20,11 +21,17 @@ STYLES = {
 }
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has gone must not stop a series, or turn its exit code into 1."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def console(*, stderr: bool = False) -> Console:
     """One that prints text as it stands: names and logs are never markup."""
     piped = not (sys.stderr if stderr else sys.stdout).isatty()
     width = PIPED_WIDTH if piped else None
-    return Console(
+    return _Console(
         stderr=stderr, width=width, markup=False, emoji=False, highlight=False, soft_wrap=True
     )
 

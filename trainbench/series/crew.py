@@ -87,8 +87,6 @@ class Crew:
         """What every process on the nodes gets, beside what it inherits there."""
         launcher, benchmark = self.config.launcher, self.config.benchmark
         env = {"PYTHONUNBUFFERED": "1"} if self._wraps else job.environment_of(self.config)
-        if self.config.device == "cpu":
-            env["CUDA_VISIBLE_DEVICES"] = ""
         if launcher.interface:
             env |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], launcher.interface)
         stated = launcher.env | (benchmark.command.env if isinstance(benchmark, Wrapped) else {})

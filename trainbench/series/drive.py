@@ -87,7 +87,8 @@ def _attempt(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None
             reason = None  # nothing was tried
         raise cause from None
     finally:
-        if recorder and recorder.is_over:
+        # Some scripts answer a scheduler's signal by logging that they gave up.
+        if recorder and recorder.is_over and (recorder.succeeded or outcome != "interrupted"):
             folder.save(attempt.replace(outcome="finished", reason=reason))
         elif reason:
             folder.save(attempt.replace(outcome=outcome, reason=reason))

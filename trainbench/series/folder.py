@@ -125,12 +125,17 @@ class Folder:
     def settle(self, run: int) -> None:
         """Close what a dead driver left open. A run that had stopped its clock is not repeated."""
         for attempt in self.attempts(run):
-            log = self.attempt_log(attempt)
-            if attempt.outcome == "finished" or first(log, "run_stop") or first(log, ENDED):
+            if attempt.outcome == "finished" or self._ended_unnoticed(attempt):
                 if not self.log_file(run).exists():
                     self.save(attempt.replace(outcome="finished"))
             elif attempt.outcome == "running":
                 self.save(attempt.replace(outcome="interrupted", reason="The driver was killed."))
+
+    def _ended_unnoticed(self, attempt: Attempt) -> bool:
+        log = self.attempt_log(attempt)
+        return attempt.outcome != "interrupted" and bool(
+            first(log, "run_stop") or first(log, ENDED)
+        )
 
     def logs(self) -> dict[int, Log]:
         """Of the finished runs, in launch order."""
@@ -143,7 +148,7 @@ class Folder:
         """The runs still to do: none once too many have failed for any result to be valid."""
         logs, rules, planned = self.logs(), self.plan.rules, len(self.plan.seeds)
         failed = sum(not run_of(self.plan, "", log).converged for log in logs.values())
-        if failed > rules.drop and planned <= rules.runs:
+        if failed > (0 if self.plan.is_reference else rules.drop) and planned <= rules.runs:
             return []
         return [run for run in range(planned) if run not in logs]
 

@@ -62,9 +62,14 @@ def survey(config: Config) -> Survey:
     }
     with suppress(OSError, KeyError):
         details["os"] = platform.freedesktop_os_release()["PRETTY_NAME"]
-    if config.device == "cuda":
-        hardware |= devices.describe_gpus()
-        details["gpu_driver"] = hardware.pop("gpu_driver", "none")
+    gpu = devices.describe_gpus()
+    if gpu and (
+        config.device == "cuda" or (isinstance(benchmark, Wrapped) and devices.count_gpus())
+    ):
+        details["gpu_driver"] = gpu.pop("gpu_driver")
+        hardware |= gpu
+    elif gpu:
+        details["unused_gpu"] = gpu["gpu"]
     return Survey(
         system=System(software=software, hardware=hardware),
         details=details,

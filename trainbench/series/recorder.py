@@ -13,7 +13,7 @@ class Recorder:
         self._output = (folder / "output.log").open("ab")
         self._mllog = (folder / "mllog.txt").open("ab")
         self.ranks: dict[str, int] = {}  # who started the clock, and who stopped it
-        self.is_over = False
+        self.is_over = self.succeeded = False
 
     def __enter__(self) -> Self:
         return self
@@ -32,6 +32,7 @@ class Recorder:
             if event and event.key in ("run_start", "run_stop") and not self.is_over:
                 self.ranks[event.key] = rank
                 self.is_over = event.key == "run_stop"
+                self.succeeded = event.metadata.get("status") == "success"
 
     def log(self, line: bytes) -> None:
         self._mllog.write(line)

@@ -29,8 +29,8 @@ def _point_from(folder: Folder) -> RcpPoint:
     counts = [run.samples for run in runs if run.converged and run.compliant and run.samples]
     if len(counts) < len(plan.seeds):
         raise BadInput(
-            f"Only {len(counts)} of {len(plan.seeds)} runs in {folder.path} converged, and a table "
-            "of those alone would be too fast. Raise benchmark.max_steps or tune the optimiser."
+            f"A run in {folder.path} did not converge, and a table of the others alone would be "
+            "too fast. Raise benchmark.max_steps or tune the optimiser, and use a new out=."
         )
     system = next(a.system for a in folder.attempts() if a.outcome == "finished" and a.system)
     recipe: dict[str, object]

@@ -77,6 +77,9 @@ def _about_attempts(attempts: list[Attempt]) -> Iterator[Finding]:
                 + str(attempt.reason).partition(" Last output")[0].splitlines()[0],
                 file=f"attempts/{attempt.run}.{attempt.number}",
             )
+    if gpu := next((a.details["unused_gpu"] for a in attempts if "unused_gpu" in a.details), None):
+        message = f"The runs used CPUs only, on nodes that have GPUs ({gpu})."
+        yield Finding(level="warning", code="gpus_unused", message=message)
     systems = [a.system for a in attempts if a.outcome == "finished" and a.system]
     if changes := sorted({text for system in systems for text in system.differences(systems[0])}):
         message = f"The runs were not all made on the same system: {'; '.join(changes)}."

@@ -60,7 +60,10 @@ class RcpStore:
         for shipped in shipped_tables(subject, benchmark):
             self._add(shipped.table, shipped.origin)
         # Two hosts may have added one table at the same moment.
-        unique = {run.data.tags["digest"]: run for run in self._matching(subject, benchmark)[::-1]}
+        unique = {
+            (run.data.tags["digest"], run.data.tags["version"]): run
+            for run in self._matching(subject, benchmark)[::-1]
+        }
         return [_table_of(run) for run in reversed(unique.values())]
 
     def add(self, table: RcpTable, origin: str) -> VersionedTable:
@@ -80,8 +83,12 @@ class RcpStore:
         from mlflow.entities import Metric, Param
 
         earlier, digest = self._matching(*line_of(table)), table.digest
-        if same := [run for run in earlier if run.data.tags["digest"] == digest]:
+        same = [run for run in earlier if run.data.tags["digest"] == digest]
+        if same and origin in SHIPPED:
             return same[0]
+        # An older table that the user adds again becomes the current one, as a new version.
+        if same and (newest := current(map(_table_of, earlier))) and newest.digest == digest:
+            return same[-1]
         version = 1 + max((int(run.data.tags["version"]) for run in earlier), default=0)
         tags = {"benchmark": table.benchmark, "subject": table.subject, "origin": origin}
         tags |= {"version": str(version), "digest": digest}

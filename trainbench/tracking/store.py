@@ -4,9 +4,10 @@ import logging
 import os
 import shutil
 import socket
+import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlsplit
@@ -42,6 +43,12 @@ class StoreUnavailable(InfrastructureError):
 
 def store_uri(remembered: str | None = None) -> str:
     """MLFLOW_TRACKING_URI, else what a plan remembers, else SQLite under ./results."""
+    if (
+        remembered
+        and remembered.startswith(SQLITE)
+        and not _database_of(remembered).parent.is_dir()
+    ):
+        remembered = None  # the project has moved, or the series comes from another machine
     uri = os.environ.get("MLFLOW_TRACKING_URI") or remembered or f"{SQLITE}results/mlflow.db"
     return _uri_of(_database_of(uri).absolute()) if uri.startswith(SQLITE) else uri
 
@@ -105,7 +112,23 @@ def _sqlite(database: Path, writable: bool) -> Iterator["MlflowClient"]:
                 new = Path(scratch, "new.db")
                 SqlAlchemyStore(_uri_of(new), str(_artifacts_of(database))).engine.dispose()
                 write_atomically(database, new.read_bytes())
+            _follow_move(database)
             yield MlflowClient(_uri_of(database))
+
+
+def _follow_move(database: Path) -> None:
+    """MLflow keeps absolute paths to artifacts, and has no call to change them after a move."""
+    new = _artifacts_of(database)
+    with closing(sqlite3.connect(database)) as connection, connection:
+        query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location GLOB ?"
+        for (old,) in connection.execute(query, [f"file:///*/{new.name}"]).fetchall():
+            if new.is_dir() and not Path(unquote(urlsplit(old).path)).exists():
+                for table, column in (
+                    ("experiments", "artifact_location"),
+                    ("runs", "artifact_uri"),
+                ):
+                    update = f"UPDATE {table} SET {column} = replace({column}, ?, ?)"
+                    connection.execute(update, [old, new.as_uri()])
 
 
 def _database_of(uri: str) -> Path:

@@ -28,4 +28,4 @@ def environment_of(config: Config) -> dict[str, str]:
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "DO_NOT_TRACK": "1",
-    }
+    } | ({"CUDA_VISIBLE_DEVICES": ""} if config.device == "cpu" else {})

@@ -23,6 +23,10 @@ class Trainer:
         self.precision = PRECISIONS[config.built_in.deepspeed.precision]
         model = workload.model()
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.compiled = config.built_in.compile
+        if self.compiled:
+            for part in workload.compiled_parts(model):
+                part.compile(dynamic=False)
         self.engine = build_engine(model, config)
         self.pulse = Pulse()
 
@@ -48,6 +52,8 @@ class Trainer:
         # ZeRO-3 needs every rank in every forward pass, so all take equal shares. The samples
         # that fill the last share up are cut off again before the metric sees them.
         share = math.ceil(len(samples) / self.ranks)
+        if self.compiled:  # another batch size would be compiled on the clock
+            share = math.ceil(share / self.micro) * self.micro
         indices = np.arange(self.rank * share, (self.rank + 1) * share) % len(samples)
         starts = range(0, share, self.micro)
         rows = self._evaluated(samples[indices[start : start + self.micro]] for start in starts)

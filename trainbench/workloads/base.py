@@ -47,6 +47,10 @@ class Workload(Frozen, ABC):
     def evaluate(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         """One number, or one row of numbers, per sample."""
 
+    def compiled_parts(self, model: torch.nn.Module) -> list[torch.nn.Module]:
+        """What `benchmark.compile` hands to torch.compile."""
+        return [model]
+
     def quality(self, rows: torch.Tensor) -> float:
         """The metric, from the rows of all evaluation samples in their order."""
         return rows.mean().item()

@@ -29,6 +29,25 @@ class Sequences:
         return {"tokens": torch.from_numpy(self.rows[self.row_of(indices)].astype(np.int64))}
 
 
+class SequenceLosses(torch.nn.Module):
+    """A module, so that compiling can fuse it and never hold the logits in fp32."""
+
+    def forward(self, logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        # Shifting the labels, and not the logits, spares a copy of the largest tensor.
+        labels = tokens.roll(-1, 1).flatten()
+        losses = cross_entropy(logits.float().flatten(0, 1), labels, reduction="none")
+        return losses.view_as(tokens)[:, :-1].mean(dim=1)
+
+
+class NextToken(torch.nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.llama, self.losses = LlamaForCausalLM(config), SequenceLosses()
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        return self.losses(self.llama(input_ids=tokens).logits, tokens)
+
+
 class Llama(Workload):
     """Reads `tokens.bin`, of which `eval_sequences` evenly spaced sequences are held out."""
 
@@ -40,6 +59,7 @@ class Llama(Workload):
     kv_heads: PositiveInt
     sequence: int = Field(ge=2)
     eval_sequences: PositiveInt
+    tied: bool = False  # whether the embedding is also the output layer
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
@@ -57,7 +77,11 @@ class Llama(Workload):
             "num_key_value_heads": self.kv_heads,
             "max_position_embeddings": self.sequence,
         }
-        return LlamaForCausalLM(LlamaConfig(**shape, use_cache=False))
+        return NextToken(LlamaConfig(**shape, tie_word_embeddings=self.tied, use_cache=False))
+
+    def compiled_parts(self, model: Any) -> list[torch.nn.Module]:
+        # The layers are alike, so one compilation serves them all.
+        return [*model.llama.model.layers, model.llama.model.norm, model.losses]
 
     def synthetic(self, size: int) -> Batch:
         return {"tokens": torch.randint(self.vocabulary, (size, self.sequence))}
@@ -83,8 +107,5 @@ class Llama(Workload):
         return self.evaluate(model, batch).mean()
 
     def evaluate(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        tokens = batch["tokens"]
-        logits = model(input_ids=tokens).logits.float()
-        # Shifting the labels, and not the logits, spares a copy of the largest tensor.
-        losses = cross_entropy(logits.flatten(0, 1), tokens.roll(-1, 1).flatten(), reduction="none")
-        return losses.view_as(tokens)[:, :-1].mean(dim=1)
+        losses: torch.Tensor = model(batch["tokens"])
+        return losses

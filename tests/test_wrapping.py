@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import pytest
 from support import EXAMPLES, SCRIPTED, codes_of
@@ -72,9 +73,54 @@ def test_a_crash_is_retried_a_bounded_number_of_times_and_blamed(cli):
 
 
 def test_a_command_that_logs_nothing_or_does_not_exist_is_bad_input(cli):
-    assert "No run_start was logged" in cli("run", *SCRIPTED, PLAY="mute", code=2).stderr
+    assert "logged no run_start" in cli("run", *SCRIPTED, PLAY="mute", code=2).stderr
     done = cli("run", *SCRIPTED, "benchmark.command.run=pyton x", "out=b", code=2)
     assert "Cannot start pyton" in done.stderr
+
+
+def shell(script):
+    return f"benchmark.command.run=bash -c {shlex.quote(script)}"
+
+
+def test_output_is_read_to_its_end_through_a_slow_filter_that_glues_lines(cli):
+    glue = 'while read -r line; do sleep 0.1; printf "%s and more" "$line"; done'
+    cli("run", *SCRIPTED, shell(f"exec > >({glue}); python scripted.py"), "runs=1")
+    assert cli.result()["runs"][0]["converged"]
+
+
+def test_what_a_run_leaves_behind_is_ended_and_a_hooks_daemon_is_not(cli):
+    note = f"setsid sleep 300 >/dev/null 2>&1 & echo $! >> {cli.cwd}/"
+    alive = f"for p in $(cat {cli.cwd}/{{left,daemon}}); do "
+    alive += "grep -qa sleep /proc/$p/cmdline && echo alive $p; done; true"
+    hooks = f"launcher.before_run={note}daemon", f"launcher.after_run=sleep 0.5; {alive}"
+    cli("run", *SCRIPTED, shell(f"{note}left; python scripted.py"), *hooks, "runs=1")
+    output = (cli.cwd / "out/attempts/0.1/output.log").read_text()
+    assert re.findall(r"alive (\d+)", output) == (cli.cwd / "daemon").read_text().split()
+
+
+def test_a_command_that_lingers_is_ended_and_one_that_hangs_before_its_clock_is_retried(cli):
+    cli(
+        "run",
+        *SCRIPTED,
+        shell("python scripted.py; sleep 999"),
+        "benchmark.command.linger_s=0.5",
+        "runs=1",
+    )
+    assert cli.result()["runs"][0]["converged"]
+    words = shell("sleep 999"), "benchmark.command.time_limit_s=0.5", "launcher.retries=1"
+    assert "failed 2 times" in cli("run", *SCRIPTED, *words, "out=b", code=3).stderr
+
+
+def test_logs_that_break_the_rules_are_reported_at_once_and_end_the_series(cli):
+    official = (
+        "~benchmark.target",
+        "benchmark.ruleset=5.1",
+        "benchmark.name=llama31_8b",
+        "benchmark.runs=10",
+    )
+    done = cli("run", *SCRIPTED, *official, code=1)
+    assert "submission_org" in done.stderr
+    assert list(cli.attempts()) == ["0.1", "1.1"]
 
 
 def test_a_command_that_ignores_its_seed_is_invalid_in_the_closed_division(cli):
@@ -101,7 +147,7 @@ def submitter(tmp_path):
     (tmp_path / "config_big.sh").write_text(
         'source "$(dirname "${BASH_SOURCE[0]}")/common.sh"\n'
         "export DGXNNODES=63 WARMUP=9143 DECAY=${DECAY:-1200000}\n"
-        "export GBS=$((DGXNNODES * 16))\n"
+        "export MOE_TOKEN_DISPATCHER_TYPE=alltoall GBS=$((DGXNNODES * 16))\n"
     )
     return tmp_path
 
@@ -112,7 +158,15 @@ def test_variables_come_from_a_config_sh(submitter, monkeypatch):
     assert (config.nodes, config.procs_per_node, config.benchmark.runs) == (63, 8, 3)
     assert config.benchmark.global_batch_size == 1008
     env = config.benchmark.command.env
-    assert set(env) == {"DGXNGPU", "NOTE", "DGXNNODES", "WARMUP", "DECAY", "GBS"}
+    assert set(env) == {
+        "DGXNGPU",
+        "NOTE",
+        "DGXNNODES",
+        "WARMUP",
+        "DECAY",
+        "GBS",
+        "MOE_TOKEN_DISPATCHER_TYPE",
+    }
     assert (env["DECAY"], env["NOTE"]) == ("5", "two\nlines")
 
 
@@ -132,3 +186,5 @@ def test_hyperparameters_are_checked_before_the_queue(cli, submitter):
     done = cli(*words, "--dry-run", DECAY=1362286)
     assert "RCP table (official" in done.stderr and "#SBATCH --nodes=63" in done.stdout
     cli(*words, "--dry-run", "benchmark.division=open")
+    misspelt = cli(*words, "benchmark.hyperparameters.opt_adamw_beta2=0.5", code=2)
+    assert "Did you mean opt_adamw_beta_2?" in misspelt.stderr

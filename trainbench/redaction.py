@@ -10,8 +10,9 @@ MASK = "***"
 SHORTEST_SECRET = 6  # masking "1" or "true" everywhere would only destroy the log
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(\w*TOKEN|SECRETS?|\w*PASSWORD|PASSWD|PASS|PASSPHRASE|CREDENTIALS?|JWT"
-    r"|API_?KEY|ACCESS_KEY|PRIVATE_KEY|AUTH_KEY)($|_(?!PATH$|FILE$|ID$|DIR$|MODE$))",
+    r"(TOKEN|(^|_)(PASS|JWT|CREDENTIALS?))_?\d*$"
+    r"|(PASSWORD|(^|_)(SECRETS?|PASSWD|PASSPHRASE|API_?KEY|(ACCESS|PRIVATE|AUTH)_KEY))"
+    r"($|_(?!PATH$|FILE$|ID$|DIR$|MODE$))",
     re.IGNORECASE,
 )
 _TOKEN_OF_TEXT = re.compile(r"(?i)(^|_)(PAD|BOS|EOS|UNK|MASK|SEP|CLS|PER|MAX|START|END)_TOKEN")

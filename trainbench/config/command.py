@@ -24,6 +24,7 @@ class Command(Frozen):
     env_file: Path | None = None  # read into env when composing
     seed_variable: Variable = "SEED"
     time_limit_s: PositiveFloat | None = None
+    linger_s: PositiveFloat = 600  # after run_stop, since the last MLLOG line
 
 
 def variables_of(path: Path, given: dict[str, str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Completing and checking a benchmark that wraps a command, before it joins any queue."""
 
+import os
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -10,10 +11,13 @@ from trainbench.config.benchmark import Wrapped
 from trainbench.config.command import variables_of
 from trainbench.config.launcher import Slurm
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput
+from trainbench.errors import BadInput, did_you_mean
 from trainbench.files import expanded
 from trainbench.rules import official
 from trainbench.rules.compliance import check_hyperparameters, not_in_ruleset
+from trainbench.rules.rule_files import ruled_keys
+
+SIZE_VARIABLES = {"DGXNNODES": "nodes", "DGXNGPU": "procs_per_node"}  # of submitters' config files
 
 
 def complete_wrapped(
@@ -30,12 +34,13 @@ def complete_wrapped(
     stated = command.get("env") or {}
     if command.get("env_file") and isinstance(stated, dict):
         given = {name: str(value) for name, value in stated.items() if value is not None}
-        command["env"] = variables_of(command["env_file"], given) | stated
+        sourced = variables_of(command["env_file"], given)
+        for name in sourced.keys() & stated.keys() - given.keys() - os.environ.keys():
+            raise BadInput(f"{name} is null, so it comes from your shell, where it is not set.")
+        command["env"] = sourced | stated
     variables = command.get("env") if isinstance(command.get("env"), dict) else {}
-    if "DGXNNODES" in variables:  # the names in submitters' config files
-        tree.setdefault("nodes", variables["DGXNNODES"])
-    if "DGXNGPU" in variables:
-        tree.setdefault("procs_per_node", variables["DGXNGPU"])
+    for variable in SIZE_VARIABLES.keys() & variables.keys():
+        tree.setdefault(SIZE_VARIABLES[variable], variables[variable])
     if tree.get("device") == "cpu":  # otherwise a command sees whatever GPUs its nodes have
         command["env"] = {"CUDA_VISIBLE_DEVICES": ""} | variables
     if isinstance(known := benchmark.get("hyperparameters"), dict):
@@ -75,15 +80,20 @@ def _expanded(key: str, value: Any, variables: dict[str, Any]) -> Any:
 
 def check_wrapped(config: Config, benchmark: Wrapped) -> None:
     command, launcher = benchmark.command, config.launcher
-    if str(command.env.get("DGXNNODES", config.nodes)) != str(config.nodes):
-        raise BadInput(
-            f"The command's DGXNNODES is {command.env['DGXNNODES']}, and nodes is {config.nodes}. "
-            "Drop nodes=, or use the config file of that size."
-        )
+    for variable, key in SIZE_VARIABLES.items():
+        if (stated := command.env.get(variable)) and stated != str(getattr(config, key)):
+            raise BadInput(
+                f"The command's {variable} is {stated}, and {key} is {getattr(config, key)}. "
+                f"Drop {key}=, or use the config file of that size."
+            )
     if command.per == "task" and not isinstance(launcher, Slurm):
         raise BadInput("benchmark.command.per=task starts Slurm tasks. Use rank or node here.")
     if benchmark.ruleset and benchmark.division == "closed":
         known = dict(benchmark.hyperparameters)
+        for key in known.keys() - ruled_keys():
+            raise BadInput(
+                f"No rule knows the hyperparameter {key}.{did_you_mean(key, ruled_keys())}"
+            )
         if benchmark.global_batch_size:
             known["global_batch_size"] = benchmark.global_batch_size
         if broken := check_hyperparameters(benchmark.name, benchmark.ruleset, known):

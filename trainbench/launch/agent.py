@@ -39,6 +39,7 @@ from trainbench.redaction import redact, secrets_in
 READ_BYTES = 2**20
 MAX_LINE_BYTES = 2**20
 MAX_BACKLOG_BYTES = 2**28
+DRAIN_QUIET_S, DRAIN_S = 2, 30
 BUSY_CORES = 0.05  # idle communication threads stay well below this
 
 
@@ -48,6 +49,8 @@ class Agent:
         self.setup = Setup(nodes=1, ranks_per_node=1)
         self.secrets: list[str] = []
         self.children: dict[int, Child] = {}
+        self.runs_ranks = False
+        self.spared: list[psutil.Process] = []  # daemons that hooks have started
         self.inbox, self.outbox = bytearray(), bytearray()
         self.heard = self.last_beat = time.monotonic()
         self.cpu_seconds: dict[int, float] = {}
@@ -66,12 +69,16 @@ class Agent:
             pipes = self.child_pipes() if len(self.outbox) < MAX_BACKLOG_BYTES else {}
             waiting = [self.driver_fd] if self.outbox else []
             timeout = max(self.last_beat + self.setup.beat_s - time.monotonic(), 0)
+            if any(child.code is not None for child in self.children.values()):
+                timeout = min(timeout, DRAIN_QUIET_S / 4)
             readable, writable, _ = select.select([0, self.wake_fd, *pipes], waiting, [], timeout)
             for descriptor in set(readable) & pipes.keys():
                 self.read_child(pipes[descriptor])
             if self.wake_fd in readable:
                 os.read(self.wake_fd, READ_BYTES)
                 self.reap()
+            for child in list(filter(self.is_drained, self.children.values())):
+                self.finish(child)
             if 0 in readable and not self.read_orders():
                 return
             if time.monotonic() >= self.last_beat + self.setup.beat_s:
@@ -103,6 +110,7 @@ class Agent:
         if isinstance(order, Setup):
             self.set_up(order)
         elif isinstance(order, Task):
+            self.runs_ranks, self.spared = bool(order.rendezvous), psutil.Process().children()
             if order.workdir and not Path(order.workdir).is_dir():
                 order = order.replace(workdir=str(self.scratch))
             for local_rank in range(order.processes):
@@ -110,7 +118,7 @@ class Agent:
                 child = spawn(order, self.node, self.setup.nodes, local_rank, ours)
                 self.children[child.pid] = child
         elif order.kind == "kill":
-            kill_descendants()
+            kill_descendants(self.spared)
 
     def set_up(self, setup: Setup) -> None:
         self.setup = setup
@@ -134,7 +142,7 @@ class Agent:
     def read_child(self, child: Child, *, last: bool = False) -> None:
         child.output_fd = _read_into(child.output, child.output_fd)
         child.pulse_fd = _read_into(child.value, child.pulse_fd)
-        self.working = True
+        self.working, child.printed = True, time.monotonic()
         whole = last or len(child.output) > MAX_LINE_BYTES
         if end := len(child.output) if whole else child.output.rfind(b"\n") + 1:
             text = redact(child.output[:end].decode(errors="replace"), self.secrets)
@@ -144,15 +152,29 @@ class Agent:
     def reap(self) -> None:
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if child := self.children.pop(ended[0], None):
-                    self.finish(child, os.waitstatus_to_exitcode(ended[1]))
+                if child := self.children.get(ended[0]):
+                    child.code = os.waitstatus_to_exitcode(ended[1])
+                    child.exited = child.printed = time.monotonic()
 
-    def finish(self, child: Child, code: int) -> None:
+    def is_drained(self, child: Child) -> bool:
+        """A rank's last lines may still be on their way through a filter such as tee."""
+        if child.code is None:
+            return False
+        if child.output_fd < 0 or child.code < 0 or not self.runs_ranks:
+            return True
+        now = time.monotonic()
+        return now > min(child.printed + DRAIN_QUIET_S, child.exited + DRAIN_S)
+
+    def finish(self, child: Child) -> None:
+        assert child.code is not None
         self.read_child(child, last=True)
         for descriptor in {child.output_fd, child.pulse_fd} - {-1}:
             os.close(descriptor)
-        value = json.loads(child.value) if code >= 0 and child.value.strip() else None
-        self.report(Exit(task=child.task, rank=child.rank, code=code, value=value))
+        del self.children[child.pid]
+        if self.runs_ranks and not self.children:
+            kill_descendants(self.spared)  # what a run leaves behind would slow the next
+        value = json.loads(child.value) if child.code >= 0 and child.value.strip() else None
+        self.report(Exit(task=child.task, rank=child.rank, code=child.code, value=value))
 
     def beat(self) -> None:
         before, self.cpu_seconds, stopped = self.cpu_seconds, {}, set()

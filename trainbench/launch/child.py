@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -24,10 +25,13 @@ def prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
 
 
-def kill_descendants() -> None:
-    for process in psutil.Process().children(recursive=True):
+def kill_descendants(spared: Collection[psutil.Process] = ()) -> None:
+    """All but the `spared` children of this process and theirs."""
+    for child in psutil.Process().children():
         with suppress(psutil.Error):
-            process.kill()
+            for process in [] if child in spared else [*child.children(recursive=True), child]:
+                with suppress(psutil.Error):
+                    process.kill()
 
 
 @dataclass
@@ -39,6 +43,9 @@ class Child:
     pulse_fd: int
     output: bytearray = field(default_factory=bytearray)  # the unfinished last line
     value: bytearray = field(default_factory=bytearray)
+    code: int | None = None  # once it has exited
+    exited: float = 0.0
+    printed: float = 0.0
 
 
 def spawn(task: Task, node: int, nodes: int, local_rank: int, agent_fds: list[int]) -> Child:

@@ -33,6 +33,7 @@ KILL_S = 3
 TAIL_LINE_CHARACTERS = 500
 
 Listener = Callable[[int, str], None]  # rank, line
+Deadline = Callable[[], bool]
 
 
 class Failure(InfrastructureError):
@@ -88,7 +89,7 @@ class Nodes:
         return self.run(Task(function=function, argument=argument))
 
     def run(
-        self, task: Task, listener: Listener | None = None, limit_s: float | None = None
+        self, task: Task, listener: Listener | None = None, is_late: Deadline | None = None
     ) -> list[Any]:
         """What each process returned. If any fails, the others are ended too."""
         self.hosts()
@@ -96,7 +97,7 @@ class Nodes:
         running = _Running(task.replace(id=self._tasks), self._setup.nodes, listener)
         self._link.send(encode_order(running.task))
         try:
-            alarm = self._watch(running, limit_s)
+            alarm = self._watch(running, is_late)
         finally:
             if not running.done:
                 self._link.send(encode_order(Signal(kind="kill")))
@@ -107,7 +108,7 @@ class Nodes:
             raise self._failure(alarm, running)
         return [running.exits[rank].value for rank in sorted(running.exits)]
 
-    def _watch(self, running: "_Running", limit_s: float | None) -> Alarm | None:
+    def _watch(self, running: "_Running", is_late: Deadline | None) -> Alarm | None:
         watchdog = Watchdog(self._setup.nodes, self._limits.silence_s, self._limits.stall_s)
         while not running.done and not running.failed:
             self._poll()
@@ -116,7 +117,7 @@ class Nodes:
                 running.note(received[1])
             if alarm := watchdog.check():
                 return alarm
-            if limit_s and watchdog.elapsed > limit_s:
+            if is_late and is_late():
                 raise TimeLimit
         if not running.failed:
             return None

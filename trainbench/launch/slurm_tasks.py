@@ -2,13 +2,12 @@
 
 import os
 import re
-import time
 from queue import Empty
 
 from trainbench.config.schema import Config
 from trainbench.launch import slurm
 from trainbench.launch.link import Lost, Poll
-from trainbench.launch.nodes import POLL_S, Failure, Listener, TimeLimit
+from trainbench.launch.nodes import POLL_S, Deadline, Failure, Listener, TimeLimit
 from trainbench.launch.protocol import Task
 from trainbench.redaction import redact, secrets_in
 
@@ -23,7 +22,7 @@ LABELLED = re.compile(r" *(\d+): (.*)", re.DOTALL)
 
 
 def run_tasks(
-    config: Config, task: Task, listener: Listener, poll: Poll, limit_s: float | None
+    config: Config, task: Task, listener: Listener, poll: Poll, is_late: Deadline
 ) -> None:
     assert task.rendezvous
     env = task.env | {name: values[0] for name, values in task.node_env.items()}
@@ -38,9 +37,9 @@ def run_tasks(
     shell = ["bash", "-c", WITH_TORCH_VARIABLES, "trainbench", str(task.workdir)]
     command = ["--label", *container, *shell, *task.prefix, *task.command]
     link = slurm.on_every_node(config, command, env, task.processes)
-    started, secrets = time.monotonic(), secrets_in({**os.environ, **env})
+    secrets = secrets_in({**os.environ, **env})
     try:
-        while not limit_s or time.monotonic() - started < limit_s:
+        while not is_late():
             poll()
             try:
                 item = link.inbox.get(timeout=POLL_S)

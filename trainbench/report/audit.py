@@ -65,7 +65,7 @@ def as_table(results: Sequence[Result]) -> Table:
             "n/a" if result.rcp.status == "not_applicable" else result.rcp.status,
             str(len(result.runs)),
             f"{result.rcp.factor:.4f}",
-            _figure(result.score_seconds),
+            _score(result),
             *([_figure(kilojoules)] if with_energy else []),
         )
     return table
@@ -80,6 +80,12 @@ def findings_and_summary(results: Sequence[Result]) -> Iterator[RenderableType]:
     counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
     rulesets = ", ".join(sorted({result.ruleset for result in results if result.ruleset}))
     yield Text(f"\n{counts}" + (f" under ruleset {rulesets}." if rulesets else "."))
+
+
+def _score(result: Result) -> str:
+    if len(result.runs) == 1 and (seconds := result.runs[0].seconds) is not None:
+        return f"(one run: {_figure(seconds)})"
+    return _figure(result.score_seconds)
 
 
 def _figure(value: float | None) -> str:

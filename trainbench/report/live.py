@@ -55,6 +55,9 @@ class Display:
                 took += f" and {run.samples:,} samples" if run.samples else ""
                 overall = "" if self._console.is_terminal else f" ({overall_line(progress)})"
                 self._say(f"{run.log}: {outcome}{took}{overall}")
+                for finding in progress.result.findings:
+                    if finding.file == run.log and finding.code != "failed_run":
+                        self._say(f"  {finding.message}")
         if self._console.is_terminal:
             self._live.start()
             self._live.update(self._panel(progress), refresh=True)

@@ -1,5 +1,8 @@
 """One attempt of a wrapped command. Its exit code proves nothing: its log decides."""
 
+import math
+import time
+
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.launcher import Slurm
 from trainbench.errors import BadInput
@@ -30,16 +33,25 @@ def run_command(
         env=env,
         node_env={"TRAINBENCH_DATA_FOLDER": _compact([node.data_folder or "" for node in readied])},
     )
-    ending = "the command exited without logging run_stop"
+    ending, started = "the command exited without logging run_stop", time.monotonic()
+
+    def is_late() -> bool:
+        if recorder.is_over:
+            return time.monotonic() > recorder.logged_at + command.linger_s
+        return time.monotonic() > started + (command.time_limit_s or math.inf)
+
     try:
         if command.per == "task" or (container and container.runtime == "pyxis"):
             task = task.replace(env=crew.environment() | task.env)
-            run_tasks(config, task, recorder, crew.poll, command.time_limit_s)
+            run_tasks(config, task, recorder, crew.poll, is_late)
         else:
             task = task.replace(prefix=[*slurm.container_prefix(container, config), *task.prefix])
-            crew.nodes().run(task, recorder, command.time_limit_s)
+            crew.nodes().run(task, recorder, is_late)
     except TimeLimit:
-        ending = f"it reached the time limit of {command.time_limit_s:g} s"
+        if not recorder.is_over:
+            ending = f"it reached the time limit of {command.time_limit_s:g} s"
+        if not recorder.ranks:
+            raise Failure(f"The command had not logged run_start when {ending}.") from None
     except Failure as failure:
         if failure.code == COMMAND_NOT_FOUND and not recorder.ranks:
             raise BadInput(f"{failure} Check benchmark.command.run.") from None
@@ -51,8 +63,8 @@ def run_command(
                 recorder.add(SKEW, stop.time_ms - start.time_ms, readied[0].time_ms)
     if not recorder.ranks:
         raise BadInput(
-            f"No run_start was logged before {ending.removesuffix(' without logging run_stop')}. "
-            "The command must print MLLOG lines on standard output; docs/wrapping.md shows how."
+            "The command exited with 0 and logged no run_start. It must print MLLOG lines, "
+            "as docs/wrapping.md shows."
         )
     if not recorder.is_over:
         recorder.add(ENDED, ending, readied[0].time_ms)

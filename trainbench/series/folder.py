@@ -21,7 +21,7 @@ from trainbench.rules.run import first
 from trainbench.series.attempt import Attempt
 from trainbench.series.locks import is_owned, owning
 from trainbench.series.plan import Plan
-from trainbench.series.verdict import judge_series, run_of
+from trainbench.series.verdict import is_lost, judge_series
 from trainbench.series.wrapped import ENDED
 
 OUR_FILES = ["plan.json", "result.json", "result_*.txt", "attempts", "cancel", "stop.json"]
@@ -45,6 +45,7 @@ class Folder:
         self.job_file = self.path / "job.json"
         self.driver_log = self.path / "driver.log"
         self._logs: dict[int, Log] = {}
+        self._is_lost: dict[int, bool] = {}  # by the number of finished runs
 
     @cached_property
     def plan(self) -> Plan:
@@ -145,12 +146,15 @@ class Folder:
         return dict(sorted(self._logs.items()))
 
     def remaining(self) -> list[int]:
-        """The runs still to do: none once too many have failed for any result to be valid."""
-        logs, rules, planned = self.logs(), self.plan.rules, len(self.plan.seeds)
-        failed = sum(not run_of(self.plan, "", log).converged for log in logs.values())
-        if failed > (0 if self.plan.is_reference else rules.drop) and planned <= rules.runs:
-            return []
-        return [run for run in range(planned) if run not in logs]
+        """The runs still to do: none once no outcome of theirs could save the series."""
+        logs = self.logs()
+        if len(logs) not in self._is_lost:
+            self._is_lost[len(logs)] = is_lost(self.plan, self._named(logs))
+        runs = range(len(self.plan.seeds))
+        return [] if self._is_lost[len(logs)] else [run for run in runs if run not in logs]
+
+    def _named(self, logs: dict[int, Log]) -> dict[str, Log]:
+        return {self.log_file(run).name: log for run, log in logs.items()}
 
     def save_result(self) -> Result:
         # The tasks of an array may end together, and the older result must not land last.
@@ -160,5 +164,4 @@ class Folder:
         return result
 
     def result(self) -> Result:
-        logs = {self.log_file(run).name: log for run, log in self.logs().items()}
-        return judge_series(self.plan, logs, self.attempts())
+        return judge_series(self.plan, self._named(self.logs()), self.attempts())

@@ -1,5 +1,7 @@
 """Writing down what the ranks of an attempt print."""
 
+import json
+import time
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +15,7 @@ class Recorder:
         self._output = (folder / "output.log").open("ab")
         self._mllog = (folder / "mllog.txt").open("ab")
         self.ranks: dict[str, int] = {}  # who started the clock, and who stopped it
+        self.logged_at = time.monotonic()
         self.is_over = self.succeeded = False
 
     def __enter__(self) -> Self:
@@ -26,18 +29,30 @@ class Recorder:
         text = line.encode()
         self._output.write(b"%d: %s\n" % (rank, text))
         self._output.flush()
-        if TOKEN in text:
-            self.log(text[text.rindex(TOKEN) :].rstrip() + b"\n")
-            event = parse_line(text) if b"run_st" in text else None
-            if event and event.key in ("run_start", "run_stop") and not self.is_over:
-                self.ranks[event.key] = rank
-                self.is_over = event.key == "run_stop"
-                self.succeeded = event.metadata.get("status") == "success"
+        for record in line.split(TOKEN.decode())[1:]:
+            self._note(rank, TOKEN + _leading_object(record).encode())
+
+    def _note(self, rank: int, line: bytes) -> None:
+        self.log(line + b"\n")
+        event = parse_line(line) if b"run_st" in line else None
+        if event and event.key in ("run_start", "run_stop") and not self.is_over:
+            self.ranks[event.key] = rank
+            self.is_over = event.key == "run_stop"
+            self.succeeded = event.metadata.get("status") == "success"
 
     def log(self, line: bytes) -> None:
+        self.logged_at = time.monotonic()
         self._mllog.write(line)
         self._mllog.flush()
 
     def add(self, key: str, value: object, time_ms: int, **metadata: object) -> None:
         """An event that only the driver can know of."""
         self.log(format_line(key, value, metadata, time_ms).encode())
+
+
+def _leading_object(record: str) -> str:
+    """Ranks that share one stream can print between a record and its line end."""
+    try:
+        return record[: json.JSONDecoder().raw_decode(record)[1]]
+    except (ValueError, RecursionError):
+        return record.rstrip()

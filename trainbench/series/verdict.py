@@ -34,6 +34,14 @@ def judge_series(plan: Plan, logs: dict[str, Log], attempts: list[Attempt]) -> R
     )
 
 
+def is_lost(plan: Plan, logs: dict[str, Log]) -> bool:
+    if plan.is_reference:
+        return not all(run_of(plan, name, log).converged for name, log in logs.items())
+    # With extra runs the median window may yet move off the bad ones.
+    may_move = len(plan.seeds) > plan.rules.runs
+    return not may_move and judge_series(plan, logs, []).verdict == "invalid"
+
+
 def run_of(plan: Plan, name: str, log: Log) -> Run:
     """A run that claims success is believed only if its log shows the target being met."""
     run, target = summarise(name, log), plan.config.benchmark.target

@@ -61,6 +61,12 @@ def findings_about(plan: Plan, logs: dict[str, Log]) -> Iterator[Finding]:
                 f"The run logs the global batch size {logged}, and the config states {stated}."
             )
             yield warning("batch_size", message, name)
+        if benchmark.division == "closed" and value_of(log, "submission_division") == "open":
+            message = (
+                "The log says open, so the closed division's rules were not applied to it. "
+                "Log closed, or set benchmark.division=open."
+            )
+            yield error("division", message, name)
         if benchmark.target is None:
             continue
         yield from check_clock(run, log)

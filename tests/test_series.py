@@ -185,6 +185,10 @@ def test_hooks_and_a_sites_cache_command_run_in_order(cli):
     assert value_of(read_log(cli.cwd / "out/result_0.txt"), "cache_clear") is True
     failed = cli("run", *SCRIPTED, "launcher.clear_cache=echo no sudo; false", "out=b", code=3)
     assert "no sudo" in failed.stderr
+    hung = cli(
+        "run", *SCRIPTED, "launcher.after_run=sleep 99", "launcher.stall_s=1", "runs=1", "out=c"
+    )
+    assert "went wrong after its clock had stopped. A hook is stuck on" in hung.stdout
 
 
 def test_a_terminal_gets_the_live_panel(cli):

@@ -79,6 +79,7 @@ def test_an_existing_allocation_is_used(login):
 def test_settings_reach_slurm_and_text_stays_text(login, cluster):
     odd, out = """it's "a" #b $(touch pwned) `id` \\n""", "a b's $(touch pwned) 100%j"
     (gate := login.cwd / "gate").touch()
+    login.env |= {"SBATCH_TIMELIMIT": 7, "SBATCH_EXPORT": "NONE"}
     (login.cwd / "launcher").mkdir()
     site = {
         "kind": "slurm",
@@ -165,8 +166,37 @@ def test_scancel_keeps_finished_runs_and_resume_submits_again(login, cluster):
     message = finish(follower, 3).stderr
     assert "CANCELLED" in message and "1 of 3 runs are finished and kept" in message
     assert not any(cluster.processes(node, "scripted.py") for node in ("n1", "n2"))
-    login("resume", "out")
+    assert "cannot take nodes" in login("resume", "out", "nodes=1", code=2).stderr
+    login("resume", "out", "launcher.exclude=n1")
     assert login.result()["verdict"] == "valid"
+    assert "n1" in login.attempts()["0.1"]["hosts"] and "n1" not in login.attempts()["2.1"]["hosts"]
+
+
+def test_a_command_that_exits_politely_when_preempted_is_retried(login, cluster):
+    (gate := login.cwd / "gate").touch()
+    polite = "benchmark.command.run=bash -c 'trap exit\\ 0 TERM; python scripted.py & wait'"
+    follower = login.start(
+        "run", *SCRIPTED, *SLURM, polite, "benchmark.command.per=task", HOLD=0, HOLD_FILE=gate
+    )
+    login.await_line("0.1", "under way")
+    cluster.do("on", "ctl", "scancel", "-s", "TERM", job_of(login))
+    wait_until(lambda: login.attempts()["0.1"]["reason"])
+    gate.unlink()
+    finish(follower)
+    assert [run["converged"] for run in login.result()["runs"]] == [True] * 3
+
+
+def test_mixed_hardware_is_disclosed_and_never_varies_between_runs(login, cluster):
+    (login.cwd / "cpuinfo").write_text("model name : Older\n")
+    cluster.do("on", "n4", "mount", "--bind", login.cwd / "cpuinfo", "/proc/cpuinfo")
+    try:
+        done = login("run", *SCRIPTED, *SLURM, "launcher.nodelist=n3,n4")
+        assert "The nodes are not alike" in done.stdout and "1 x Older" in done.stdout
+        words = "nodes=1", "launcher.array=true", "launcher.exclude=n1,n2", "out=array"
+        done = login("run", *SCRIPTED, *SLURM, *words, "launcher.before_run=sleep 2", code=2)
+        assert "The system has changed" in done.stderr
+    finally:
+        cluster.do("on", "n4", "umount", "/proc/cpuinfo")
 
 
 def test_a_command_as_slurm_tasks_ends_at_its_time_limit(login, cluster):

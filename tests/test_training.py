@@ -106,7 +106,7 @@ def test_a_slow_run_lives_and_a_stuck_one_is_ended(cli):
     cli("run", *probe("Dozing"), *limits, "runs=1", "benchmark.target.value=5")
     assert cli.result()["runs"][0]["seconds"] > 5
     stuck = cli("run", *probe("Dozing"), *limits, "runs=1", "out=stuck", STUCK=1, code=3)
-    assert "No rank has computed, printed or advanced for 3 s" in stuck.stderr
+    assert "nothing has computed, printed or advanced for 3 s" in stuck.stderr
 
 
 def test_the_clock_starts_at_the_initialisation_limit(capsys, monkeypatch):

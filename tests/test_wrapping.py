@@ -50,7 +50,7 @@ def test_a_command_gets_torchruns_variables_and_its_words_as_text(cli, per, proc
 @pytest.mark.parametrize(
     ("play", "converged", "code"),
     [
-        ("late_crash", True, None),
+        ("late_crash", True, "after_run"),
         ("abort", False, "failed_run"),
         ("lie", False, "target_missed"),
         ("quit", False, "not_converged"),
@@ -61,7 +61,7 @@ def test_the_log_decides_and_no_such_run_is_retried(cli, play, converged, code):
     cli("run", *SCRIPTED, "benchmark.command.time_limit_s=3", PLAY=f"ok,{play},ok")
     result = cli.result()
     assert (result["verdict"], result["runs"][1]["converged"]) == ("valid", converged)
-    assert code is None or code in codes_of(result)
+    assert code in codes_of(result)
     assert list(cli.attempts()) == ["0.1", "1.1", "2.1"]
 
 

@@ -16,6 +16,7 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _TOKEN_OF_TEXT = re.compile(r"(?i)(^|_)(PAD|BOS|EOS|UNK|MASK|SEP|CLS|PER|MAX|START|END)_TOKEN")
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,100})=["']?(?![$`/]|\d+\b)[^\s"']{6}""")
 _URL_USER = re.compile(r"(?<=://)[^/\s:@]{0,256}:(?P<password>[^/\s]{1,1024})@")
 _URL_QUERY = re.compile(r"(?i)(?<=[?&])(\w{0,32}(?:token|password|secret|key)=)([^&\s]+)")
 
@@ -35,6 +36,12 @@ def secrets_in(environment: Mapping[str, str]) -> list[str]:
     # Masking a bare number could damage a logged time.
     masked = (s for s in found if len(s) >= SHORTEST_SECRET and not s.replace(".", "").isdigit())
     return sorted(masked, key=len, reverse=True)
+
+
+def assigned_secret(text: str) -> str | None:
+    """The name of a secret that a shell line or a flag sets to a literal value."""
+    names = (name.strip("-").replace("-", "_") for name in _ASSIGNMENT.findall(text))
+    return next(filter(is_secret_name, names), None)
 
 
 def variable_behind(text: str) -> str | None:

@@ -1,16 +1,29 @@
 import typer
 
-from trainbench.cli.options import AcceptChanges, Detach, SeriesDir
+from trainbench.cli.options import AcceptChanges, Detach, Overrides, SeriesDir
+from trainbench.errors import BadInput
 
 
-def resume(path: SeriesDir, detach: Detach = False, accept_changes: AcceptChanges = False) -> None:
+def resume(
+    path: SeriesDir,
+    overrides: Overrides = None,
+    detach: Detach = False,
+    accept_changes: AcceptChanges = False,
+) -> None:
     """Carry on a series that stopped, or follow its job. Finished runs are kept.
 
-    Example: trainbench resume results/my-series
+    Overrides may change where and how long it queues, but not what it measures.
+
+    Example: trainbench resume results/my-series launcher.time=8:00:00
     """
     from trainbench.conduct.carry_on import carry_on, conclude
     from trainbench.series.folder import Folder
+    from trainbench.series.handover import is_active
 
     folder = Folder(path)
+    if overrides:
+        if is_active(folder):
+            raise BadInput(f"The series is under way. Run `trainbench cancel {path}` first.")
+        folder.amend(overrides)
     carry_on(folder, detach=detach, accept_changes=accept_changes)
     raise typer.Exit(conclude(folder))

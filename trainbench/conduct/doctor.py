@@ -97,7 +97,7 @@ def _in_a_short_job(request: Request) -> Iterator[Check]:
 
 
 def _wait_for(script: Path, request: Request) -> str:
-    job, said = sbatch.submit("", script), ""
+    job, said = sbatch.submit(script.read_text(), script), ""
     try:
         while (state := sbatch.state_of(job, request.config)).active:
             if state.hopeless or state.blocked or state.unknown:

@@ -44,8 +44,10 @@ def command_for(name: str, request: Request) -> list[str]:
 def script_for(request: Request) -> str:
     """A script that can be submitted by hand: it plans the series when it first runs."""
     run = [*command_for("run", request), f"out={request.out}"]
+    folder = Folder(request.out)
     command = (
-        f"if [ -e {shlex.quote(str(Folder(request.out).plan_file))} ]; then\n"
+        f"if [ -e {shlex.quote(str(folder.plan_file))} ]; then\n"
+        f'    [ -n "$SLURM_RESTART_COUNT" ] || rm -f {shlex.quote(str(folder.cancel_file))}\n'
         f"    exec {shlex.join([*TRAINBENCH, 'drive', str(request.out)])}\n"
         f"fi\nexec {shlex.join(run)}"
     )

@@ -23,7 +23,7 @@ from trainbench.config.schema import Config
 from trainbench.config.wrapped import complete_wrapped
 from trainbench.errors import BadInput, did_you_mean
 from trainbench.files import bundled, expanded
-from trainbench.redaction import redact, variable_behind
+from trainbench.redaction import assigned_secret, redact, variable_behind
 
 DEFAULT_BENCHMARK = "llama_tiny"
 # In these ${NAME} is a variable of the shell, and not Hydra's interpolation.
@@ -149,7 +149,7 @@ def _refuse_secrets(value: Any, key: str = "") -> None:
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
             _refuse_secrets(inner, f"{key}.{name}".lstrip("."))
     elif isinstance(value, str):
-        variable = variable_behind(value)
+        variable = variable_behind(value) or assigned_secret(value)
         if variable or redact(value, []) != value:
             secret = f"the secret in ${variable}" if variable else "a password or a token"
             raise BadInput(

@@ -9,6 +9,7 @@ class Job(Stored):
     kind: Literal["process", "slurm", "ray"]
     id: str
     where: str  # the host, the batch script or the dashboard
+    cluster: str | None = None  # of several that one Slurm serves
 
 
 class JobState(NamedTuple):

@@ -1,6 +1,7 @@
 """The driver's connection to its agents."""
 
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -83,7 +84,10 @@ class Link:
         code = self._process.wait()
         self._errors.join(1)
         output = b"".join(self._diagnostics.copy()).decode(errors="replace").strip()
-        said = f". Last output:\n{output}" if "\n" in output else f": {output}" if output else "."
+        said = f": {output}" if output else "."
+        if "\n" in output:  # srun's first error names the node
+            blame = re.search(r"(?m)^srun: error: (.*)", output)
+            said = f"{f' ({blame[1]})' if blame else ''}. Last output:\n{output}"
         self.inbox.put(Lost(f"{self._name} {ending_of(code)}{said}", code))
 
 

@@ -101,7 +101,7 @@ class Nodes:
         finally:
             if not running.done:
                 self._link.send(encode_order(Signal(kind="kill")))
-                running.killed = True
+                running.unfinished = [r for r in range(running.count) if r not in running.exits]
                 self._collect(running, KILL_S)
             self.all_answer = running.done
         if alarm:
@@ -157,11 +157,18 @@ class Nodes:
         return f"node {self._hosts.get(node, node)}"
 
     def _failure(self, alarm: Alarm, running: "_Running") -> Failure:
-        rank = (alarm.node or 0) * running.task.processes if alarm.rank is None else alarm.rank
+        task = running.task
+        rank = (alarm.node or 0) * task.processes if alarm.rank is None else alarm.rank
         who = "" if alarm.node is None else f"{self._name(alarm.node)} "
         if alarm.rank is not None:
-            what = f"rank {rank}" if running.task.rendezvous else running.task.function or "a hook"
-            who = f"{what} on {who}"
+            who = f"{f'rank {rank}' if task.rendezvous else task.function or 'a hook'} on {who}"
+        elif alarm.node is None:
+            rank = running.unfinished[0]
+            nodes = list(
+                dict.fromkeys(self._hosts[r // task.processes] for r in running.unfinished)
+            )
+            what = "ranks are" if task.rendezvous else f"{task.function or 'a hook'} is"
+            who = f"{what} stuck on {', '.join(nodes[:8])}{' and more' * (len(nodes) > 8)}: "
         tail = "".join(f"\n  {line}" for line in running.tails[rank])
         last = f" Last output of rank {rank}:{tail}" if tail else ""
         message = f"{who}{alarm.reason}.{last}"
@@ -172,17 +179,17 @@ class _Running:
     """What has been heard of one task."""
 
     def __init__(self, task: Task, nodes: int, listener: Listener | None) -> None:
-        self.task, self._count, self._listener = task, nodes * task.processes, listener
+        self.task, self.count, self._listener = task, nodes * task.processes, listener
         self.exits: dict[int, Exit] = {}
         self.failed: list[Exit] = []
-        self.killed = False
+        self.unfinished: list[int] = []  # the ranks that had to be killed
         self.tails: defaultdict[int, deque[str]] = defaultdict(
             lambda: deque(maxlen=DIAGNOSTIC_LINES)
         )
 
     @property
     def done(self) -> bool:
-        return len(self.exits) == self._count
+        return len(self.exits) == self.count
 
     def note(self, report: Report) -> None:
         if isinstance(report, Output) and report.task == self.task.id:
@@ -192,5 +199,5 @@ class _Running:
                     self._listener(report.rank, line)
         elif isinstance(report, Exit) and report.task == self.task.id:
             self.exits[report.rank] = report
-            if report.code and not self.killed:
+            if report.code and not self.unfinished:
                 self.failed.append(report)

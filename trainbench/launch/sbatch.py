@@ -18,9 +18,19 @@ ENDED = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"
 ENDED |= {"BOOT_FAIL", "DEADLINE", "SPECIAL_EXIT"}
 # Pending reasons that say the request itself is over a limit, so that waiting will not help.
 HOPELESS = re.compile(
-    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)|AccountNotAllowed"
+    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|AccountNotAllowed"
     r"|QOSNotAllowed|DependencyNeverSatisfied|(QOS|Assoc)(Max\w+Per(Job|Node)\w*|Min\w+)"
 )
+# Variables that would silently win over the script's own options.
+OVERRIDING = {
+    "SBATCH_TIMELIMIT": "time",
+    "SBATCH_MEM_PER_NODE": "mem",
+    "SBATCH_ARRAY_INX": "array",
+    "SBATCH_NO_REQUEUE": "requeue",
+    "SBATCH_REQUEUE": "no-requeue",
+    "SBATCH_ERROR": "output",
+    "SBATCH_WAIT": "nodes",  # always: this process does the waiting
+}
 UNREACHABLE = re.compile(r"contact slurm controller|timed out|temporarily|Socket|DNS SRV|config")
 UNUSABLE_NODE = re.compile(r"down|drain|fail|inval|\*")
 
@@ -88,13 +98,16 @@ def submit(script: str, path: Path | None = None) -> Job:
         raise BadInput(
             f"Slurm refuses the job: {reason}. Check nodes= and the launcher's settings."
         )
-    return Job(kind="slurm", id=done.stdout.strip().partition(";")[0], where=str(path))
+    number, _, cluster = done.stdout.strip().partition(";")
+    return Job(kind="slurm", id=number, where=str(path), cluster=cluster or None)
 
 
 def state_of(job: Job, config: Config) -> JobState:
     """From squeue alone, since accounting may be off. A job that it has forgotten has ended."""
     try:
-        done = _slurm(["squeue", "-h", "--states=all", f"--jobs={job.id}", "-o", "%T|%P|%r|%o"])
+        done = _slurm(
+            ["squeue", "-h", "--states=all", f"--jobs={job.id}", "-o", "%T|%P|%r|%o"], job=job
+        )
     except BadInput:
         return JobState(False, "there is no Slurm on this machine")
     except InfrastructureError as error:
@@ -110,24 +123,26 @@ def state_of(job: Job, config: Config) -> JobState:
     if state != "PENDING":
         return JobState(True, f"job {job.id} is {state.lower()}")
     text = f"job {job.id} is pending" + ("" if reason == "None" else f": {reason}")
-    if (usable := _usable_nodes(partition, reason)) is not None and usable < config.nodes:
+    if (usable := _usable_nodes(job, partition, reason)) is not None and usable < config.nodes:
         text += f"; {partition} has {usable} usable nodes of the {config.nodes} needed"
         return JobState(True, text, waiting=True, blocked=True)
     return JobState(True, text, waiting=True, hopeless=bool(HOPELESS.match(reason)))
 
 
-def _usable_nodes(partition: str, reason: str) -> int | None:
+def _usable_nodes(job: Job, partition: str, reason: str) -> int | None:
     """None unless some are out of order."""
     if reason in ("None", "Priority"):
         return None
-    listed = _slurm(["sinfo", "-h", "-N", f"--partition={partition}", "-o", "%N %T"]).stdout
-    states = dict(line.split(None, 1) for line in listed.splitlines())
+    listed = _slurm(
+        ["sinfo", "-h", "-N", f"--partition={partition}", "-o", "%N %T"], job=job
+    ).stdout
+    states = dict(line.split(None, 1) for line in listed.splitlines() if "CLUSTER:" not in line)
     usable = sum(not UNUSABLE_NODE.search(state) for state in states.values())
     return usable if usable < len(states) else None
 
 
 def cancel(job: Job) -> None:
-    _slurm(["scancel", job.id])
+    _slurm(["scancel", job.id], job=job)
 
 
 def requeue_this_job() -> bool:
@@ -140,11 +155,25 @@ def _this_job() -> str:
     return f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
 
 
-def _slurm(command: list[str], script: str = "") -> subprocess.CompletedProcess[str]:
-    # A user's SQUEUE_PARTITION or the like would hide the job.
-    env = {
-        k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))
+def _inherited(script: str) -> dict[str, str]:
+    """The environment without what would override the script, or hide its job from squeue."""
+    stated = set(re.findall(r"--([\w-]+)", "".join(re.findall(r"(?m)^#SBATCH.*\n", script))))
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))
+        and not (name.startswith("SBATCH_") and _option_of(name) in stated)
     }
+
+
+def _option_of(variable: str) -> str:
+    return OVERRIDING.get(variable, variable.removeprefix("SBATCH_").lower().replace("_", "-"))
+
+
+def _slurm(
+    command: list[str], script: str = "", job: Job | None = None
+) -> subprocess.CompletedProcess[str]:
+    env = _inherited(script) | ({"SLURM_CLUSTERS": job.cluster} if job and job.cluster else {})
     try:
         return subprocess.run(
             command, input=script, capture_output=True, text=True, timeout=COMMAND_S, env=env

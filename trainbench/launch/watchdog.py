@@ -49,5 +49,5 @@ class Watchdog:
                 if self.elapsed - since > self._silence_s:
                     return Alarm(f"has been stopped for {self._silence_s:g} s", node, rank)
         if self.elapsed - self._worked > self._stall_s:
-            return Alarm(f"no rank has computed, printed or advanced for {self._stall_s:g} s")
+            return Alarm(f"nothing has computed, printed or advanced for {self._stall_s:g} s")
         return None

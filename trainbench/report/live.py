@@ -44,7 +44,7 @@ class Display:
     def refresh(self) -> None:
         progress = self._observer.look()
         for finding in progress.result.findings:
-            if finding.code == "retry" and finding.message not in self._said:
+            if finding.code in ("retry", "after_run") and finding.message not in self._said:
                 self._said.add(finding.message)
                 self._say(finding.message)
         for run in progress.result.runs:

@@ -8,6 +8,7 @@ from pydantic import Field
 from trainbench.models import Frozen, Stored
 
 Outcome = Literal["running", "finished", "failed", "interrupted"]
+MIXED = " and also "  # between the kinds of hardware, where nodes differ
 
 
 class System(Frozen):

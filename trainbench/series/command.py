@@ -1,6 +1,7 @@
 """One attempt of a wrapped command. Its exit code proves nothing: its log decides."""
 
 import math
+import sys
 import time
 
 from trainbench.config.benchmark import Wrapped
@@ -14,6 +15,7 @@ from trainbench.launch.slurm_tasks import run_tasks
 from trainbench.series.crew import Crew
 from trainbench.series.node import Readied
 from trainbench.series.recorder import Recorder
+from trainbench.series.stopping import SIGNAL_LAG_S
 from trainbench.series.wrapped import ENDED, SKEW
 
 
@@ -57,6 +59,8 @@ def run_command(
             raise BadInput(f"{failure} Check benchmark.command.run.") from None
         raise
     finally:
+        if not recorder.succeeded:
+            _refuse_if_preempted(crew, recorder)
         if len(recorder.ranks) == 2:
             start, stop = (readied[rank // task.processes] for rank in recorder.ranks.values())
             if start is not stop:
@@ -69,6 +73,15 @@ def run_command(
     if not recorder.is_over:
         recorder.add(ENDED, ending, readied[0].time_ms)
         recorder.is_over = True
+
+
+def _refuse_if_preempted(crew: Crew, recorder: Recorder) -> None:
+    """A script may answer a scheduler's signal by giving up politely. The agents die of it."""
+    was_over, recorder.is_over = recorder.is_over, False
+    if was_over or sys.exception() is None:
+        time.sleep(SIGNAL_LAG_S)
+        crew.nodes().call("trainbench.launch.network:free_port")
+    recorder.is_over = was_over
 
 
 def _compact(values: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import base64
 import os
+from collections import Counter
 from collections.abc import Mapping
 from typing import Self
 
@@ -16,6 +17,7 @@ from trainbench.launch.link import Poll
 from trainbench.launch.network import meeting_address
 from trainbench.launch.nodes import Nodes
 from trainbench.launch.protocol import Setup
+from trainbench.series.attempt import MIXED, System
 from trainbench.series.node import Survey
 from trainbench.training import job
 
@@ -65,6 +67,16 @@ class Crew:
                 nodes.call(job.CHECK, self.config)
             self._surveys = surveys
         return self._surveys
+
+    def system(self) -> System:
+        """Of all the nodes together. Where their hardware differs, each kind is counted."""
+        systems = [survey.system for survey in self.surveys()]
+        hardware = {}
+        for key in dict.fromkeys(key for system in systems for key in system.hardware):
+            kinds = sorted(Counter(system.hardware.get(key, "none") for system in systems).items())
+            counted = MIXED.join(f"{count} x {kind}" for kind, count in kinds)
+            hardware[key] = counted if len(kinds) > 1 else kinds[0][0]
+        return systems[0].replace(hardware=hardware)
 
     def address(self) -> str:
         interfaces = [survey.interfaces for survey in self.surveys()]

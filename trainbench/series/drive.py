@@ -3,16 +3,16 @@
 import time
 from contextlib import ExitStack, suppress
 
+from filelock import FileLock
+
 from trainbench.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.series.attempt import Attempt, Outcome, System
 from trainbench.series.crew import Crew
 from trainbench.series.folder import Folder, Stop
 from trainbench.series.locks import owning
 from trainbench.series.recorder import Recorder
-from trainbench.series.stopping import Stopped, stop_requests
+from trainbench.series.stopping import SIGNAL_LAG_S, Stopped, stop_requests
 from trainbench.series.timed_run import timed_run
-
-SIGNAL_LAG_S = 0.3
 
 
 def drive(
@@ -68,14 +68,14 @@ def _attempt(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None
     outcome: Outcome = "failed"
     reason = recorder = None
     try:
-        survey = crew.surveys()[0]
-        if not accept_changes:
-            _refuse_changes(folder, survey.system)
+        system, details = crew.system(), crew.surveys()[0].details
         if folder.plan.data:
             crew.provide(folder.plan.data)
-        hosts = crew.nodes().hosts()
-        attempt = attempt.replace(hosts=hosts, system=survey.system, details=survey.details)
-        folder.save(attempt)
+        attempt = attempt.replace(hosts=crew.nodes().hosts(), system=system, details=details)
+        with FileLock(folder.path / ".lock.system"):  # the tasks of an array may start together
+            if not accept_changes:
+                _refuse_changes(folder, system)
+            folder.save(attempt)
         with Recorder(folder.attempt_folder(attempt)) as recorder:
             timed_run(folder.plan, run, crew, recorder)
         if not recorder.is_over:
@@ -87,8 +87,7 @@ def _attempt(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None
             reason = None  # nothing was tried
         raise cause from None
     finally:
-        # Some scripts answer a scheduler's signal by logging that they gave up.
-        if recorder and recorder.is_over and (recorder.succeeded or outcome != "interrupted"):
+        if recorder and recorder.is_over:
             folder.save(attempt.replace(outcome="finished", reason=reason))
         elif reason:
             folder.save(attempt.replace(outcome=outcome, reason=reason))
@@ -106,10 +105,11 @@ def _stop_behind(error: Exception, crew: Crew) -> Exception:
 
 
 def _refuse_changes(folder: Folder, system: System) -> None:
-    finished = [a.system for a in folder.attempts() if a.outcome == "finished" and a.system]
-    if finished and (differences := system.differences(finished[-1])):
+    kept = [a for a in folder.attempts() if a.outcome in ("finished", "running")]
+    latest = max(kept, key=lambda attempt: attempt.started, default=None)
+    if latest and latest.system and (differences := system.differences(latest.system)):
         raise BadInput(
-            f"The system has changed since the finished runs ({'; '.join(differences)}), so a "
-            "score would mix two systems. Restore it, or pass --accept-changes to `trainbench "
-            "resume`, which says so in the result."
+            f"The system has changed since run {latest.run} ({'; '.join(differences)}), so a score "
+            "would mix two systems. Restore the software, ask for alike nodes, or pass "
+            "--accept-changes to `trainbench resume`, which says so in the result."
         )

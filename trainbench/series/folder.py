@@ -6,6 +6,7 @@ result_RUN.txt            the MLLOG of the attempt that finished the run
 result.json               derived from the above
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from trainbench.models import Stored
 from trainbench.rules.mllog import Log, read_log
 from trainbench.rules.result import Result
 from trainbench.rules.run import first
+from trainbench.series.amendment import Amendment
 from trainbench.series.attempt import Attempt
 from trainbench.series.locks import is_owned, owning
 from trainbench.series.plan import Plan
@@ -25,7 +27,7 @@ from trainbench.series.verdict import is_lost, judge_series
 from trainbench.series.wrapped import ENDED
 
 OUR_FILES = ["plan.json", "result.json", "result_*.txt", "attempts", "cancel", "stop.json"]
-OUR_FILES += ["job.json", "job.sbatch", "driver.log"]
+OUR_FILES += ["job.json", "job.sbatch", "driver.log", "amendment.json"]
 
 
 class Stop(Stored):
@@ -40,6 +42,7 @@ class Folder:
         self.path = path.absolute()
         self.plan_file = self.path / "plan.json"
         self.result_file = self.path / "result.json"
+        self.amendment_file = self.path / "amendment.json"
         self.cancel_file = self.path / "cancel"
         self.stop_file = self.path / "stop.json"
         self.job_file = self.path / "job.json"
@@ -49,6 +52,23 @@ class Folder:
 
     @cached_property
     def plan(self) -> Plan:
+        """With the launcher settings that `resume` has changed."""
+        if not self.amendment_file.exists():
+            return self.frozen_plan
+        config = Amendment.load(self.amendment_file).applied_to(self.frozen_plan.config)
+        return self.frozen_plan.replace(config=config)
+
+    def amend(self, overrides: Sequence[str]) -> None:
+        earlier = (
+            Amendment.load(self.amendment_file) if self.amendment_file.exists() else Amendment()
+        )
+        amendment = earlier.with_overrides(overrides)
+        amendment.applied_to(self.frozen_plan.config)
+        amendment.save(self.amendment_file)
+        vars(self).pop("plan", None)
+
+    @cached_property
+    def frozen_plan(self) -> Plan:
         if not self.plan_file.is_file():
             raise BadInput(
                 f"{self.path} is not a series folder: it has no plan.json. "
@@ -134,9 +154,10 @@ class Folder:
 
     def _ended_unnoticed(self, attempt: Attempt) -> bool:
         log = self.attempt_log(attempt)
-        return attempt.outcome != "interrupted" and bool(
-            first(log, "run_stop") or first(log, ENDED)
-        )
+        stop = first(log, "run_stop")
+        if attempt.outcome == "running":
+            return bool(stop or first(log, ENDED))
+        return bool(stop and stop.metadata.get("status") == "success")
 
     def logs(self) -> dict[int, Log]:
         """Of the finished runs, in launch order."""

@@ -42,7 +42,13 @@ def dashboard_of(folder: Folder) -> str | None:
     config = folder.plan.config
     assert isinstance(config.launcher, Ray)
     address = str(config.launcher.address)
-    return address if address.startswith(("http://", "https://")) else ray.probe(config).dashboard
+    if address.startswith(("http://", "https://")):
+        return address
+    if found := ray.probe(config).dashboard:
+        with suppress(InfrastructureError):  # by default it listens on the head's loopback only
+            check_reachable(found)
+            return found
+    return None
 
 
 def submit(folder: Folder, dashboard: str, flags: list[str]) -> Job:

@@ -11,11 +11,12 @@ from trainbench.errors import TrainbenchError
 from trainbench.launch.link import Poll
 
 LOOK_S = 0.25
+SIGNAL_LAG_S = 0.3  # between one signal reaching the ranks, the agents and the driver
 MESSAGES = {
     signal.SIGINT: "Interrupted from the keyboard.",
     signal.SIGTERM: "The driver was told to terminate.",
     signal.SIGHUP: "The driver's terminal closed.",
-    signal.SIGUSR1: "The job was about to reach its time limit.",
+    signal.SIGUSR1: "The job was about to reach its time limit, launcher.time.",
 }
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from trainbench.config.benchmark import Wrapped
 from trainbench.rules.judge import judge
 from trainbench.rules.mllog import Log
-from trainbench.rules.result import Finding, Result, Run
+from trainbench.rules.result import Finding, Result, Run, warning
 from trainbench.rules.run import first, quality_curve, summarise, until_stop, value_of
 from trainbench.series import wrapped
-from trainbench.series.attempt import Attempt
+from trainbench.series.attempt import MIXED, Attempt
 from trainbench.series.plan import Plan
 
 
@@ -77,14 +77,16 @@ def _about_logs(logs: dict[str, Log]) -> Iterator[Finding]:
 
 def _about_attempts(attempts: list[Attempt]) -> Iterator[Finding]:
     for attempt in attempts:
-        if attempt.outcome in ("failed", "interrupted"):
-            yield Finding(
-                level="warning",
-                code="retry",
-                message=f"Attempt {attempt.number} at run {attempt.run} did not finish. "
-                + str(attempt.reason).partition(" Last output")[0].splitlines()[0],
-                file=f"attempts/{attempt.run}.{attempt.number}",
-            )
+        if attempt.reason:
+            finished = attempt.outcome == "finished"
+            what = "went wrong after its clock had stopped" if finished else "did not finish"
+            reason = attempt.reason.partition(" Last output")[0].splitlines()[0]
+            message = f"Attempt {attempt.number} at run {attempt.run} {what}. {reason}"
+            folder = f"attempts/{attempt.run}.{attempt.number}"
+            yield warning("after_run" if finished else "retry", message, folder)
+    hardware = {text for a in attempts if a.system for text in a.system.hardware.values()}
+    if mixed := sorted(text for text in hardware if MIXED in text):
+        yield warning("mixed_hardware", f"The nodes are not alike: {'; '.join(mixed)}.")
     if gpu := next((a.details["unused_gpu"] for a in attempts if "unused_gpu" in a.details), None):
         message = f"The runs used CPUs only, on nodes that have GPUs ({gpu})."
         yield Finding(level="warning", code="gpus_unused", message=message)

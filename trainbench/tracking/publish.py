@@ -39,7 +39,7 @@ class Publication:
 
 
 def publication_of(folder: Folder) -> Publication:
-    plan, config = folder.plan, folder.plan.config
+    plan, config = folder.plan, folder.frozen_plan.config  # parameters cannot change
     tags: dict[str, Any] = {"kind": "reference" if plan.is_reference else "series"}
     tags |= {"folder": folder.path, "overrides": " ".join(plan.overrides)}
     if finished := [a for a in folder.attempts() if a.outcome == "finished" and a.system]:

@@ -20,7 +20,7 @@ from trainbench.models import Frozen
 from trainbench.redaction import redact
 
 BRIDGE = [sys.executable, "-P", "-u", "-m", "trainbench.launch.ray.bridge"]
-PROBE_S = 60
+PROBE_S, CLIENT_PROBE_S = 60, 150
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
@@ -68,6 +68,8 @@ def count_gpus(config: Config, *, ask: bool) -> int:
 
 
 def probe(config: Config) -> Cluster:
+    assert isinstance(config.launcher, Ray)
+    limit_s = CLIENT_PROBE_S if str(config.launcher.address).startswith("ray://") else PROBE_S
     brief = Brief(config=config, env={}, probe=True).model_dump_json() + "\n"
     try:
         done = subprocess.run(
@@ -75,11 +77,14 @@ def probe(config: Config) -> Cluster:
             input=brief,
             text=True,
             capture_output=True,
-            timeout=PROBE_S,
+            timeout=limit_s,
             env=os.environ | QUIET,
         )
     except subprocess.TimeoutExpired:
-        raise InfrastructureError(f"The Ray cluster gave no answer in {PROBE_S} s.") from None
+        raise InfrastructureError(
+            f"Ray did not connect in {limit_s} s. HOST:6379 and auto work only on a node of the "
+            "cluster; from elsewhere use launcher.address=http://HOST:8265."
+        ) from None
     if done.returncode:
         raise InfrastructureError(redact(done.stderr.strip().rpartition("\n")[2]))
     return Cluster(**json.loads(done.stdout.splitlines()[-1]))

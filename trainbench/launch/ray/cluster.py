@@ -22,6 +22,7 @@ from trainbench.launch.ray import QUIET
 
 IN_JOB = "TRAINBENCH_RAY_JOB"
 CONNECT_S = 5
+CLIENT_TRIES = 3
 OBJECT_STORE_BYTES = 200 * 2**20  # only short messages pass through it
 
 
@@ -32,7 +33,15 @@ def attach(address: str) -> str | None:
     if IN_JOB in os.environ:
         address = os.environ.get("RAY_ADDRESS", "auto")
     check_reachable(address)
-    context = ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    # The server behind Ray Client fails to start now and then, and starts at the next try.
+    for tries_left in range(CLIENT_TRIES if address.startswith("ray://") else 1, 0, -1):
+        try:
+            context = ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            break
+        except ConnectionAbortedError:
+            ray.shutdown()
+            if tries_left == 1:
+                raise
     return f"http://{context.dashboard_url}" if context.dashboard_url else None
 
 

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -17,6 +18,10 @@ def join(config: Config) -> torch.device:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
+    else:
+        # A gloo thread that wakes would push aside the thread whose lock it then spins on.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # A rank that waits in NCCL keeps a core busy, which hides it from the agent's watchdog. This
     # also reaches the groups that DeepSpeed makes, which take the default and not our timeout.
     timeout = timedelta(seconds=config.launcher.stall_s)

@@ -121,6 +121,11 @@ def test_editing_own_code_unties_its_rcp_and_its_prepared_data(tmp_path):
     assert not set(ties(prep="a = 2")) & set(changed)
 
 
+def test_a_launcher_without_a_kind_is_told_how_to_start(tmp_path):
+    with pytest.raises(BadInput, match="needs a kind"):
+        compose(["launcher=site"], folder_with(tmp_path, launcher__site="partition: gpu"))
+
+
 def test_a_file_cannot_build_on_itself(tmp_path):
     with pytest.raises(BadInput, match="itself among its defaults"):
         compose([], folder_with(tmp_path, benchmark__llama_tiny="defaults: [llama_tiny, _self_]"))

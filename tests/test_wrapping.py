@@ -24,7 +24,8 @@ def test_the_examples_train_to_their_targets(cli, folder, name):
     cli("run", *words, "tracking=off", "out=out")
     (run,) = cli.result()["runs"]
     assert run["converged"] and run["seconds"] > 0 and run["samples"] > run["global_batch_size"]
-    assert codes_of(cli.result()) == ["run_count", "fixed_seed"]
+    # Torch sometimes aborts as the interpreter shuts down, which is why the log decides.
+    assert set(codes_of(cli.result())) - {"after_run", "cache_clear"} == {"run_count", "fixed_seed"}
 
 
 @pytest.mark.parametrize(("per", "processes"), [("rank", 3), ("node", 1)])

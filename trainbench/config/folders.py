@@ -60,7 +60,8 @@ def read_yaml(path: Path) -> str:
                 assert event.end_mark
                 misread.append((event.end_mark.index - len(event.value), event.end_mark.index))
     except yaml.YAMLError as error:
-        raise BadInput(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise BadInput(f"{path} is not valid YAML: {problem}") from None
     for start, end in reversed(misread):
         text = f"{text[:start]}'{text[start:end]}'{text[end:]}"
     return text

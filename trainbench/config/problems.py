@@ -35,6 +35,8 @@ def _describe(problem: Any) -> str:
         return f"Unknown key {key}{kind}.{hint or ' docs/reference.md lists the keys.'}"
     if problem["type"] == "missing":
         return f"{key} is missing. Add it to the config file."
+    if problem["type"].startswith("union_tag"):
+        return "The launcher's file needs a kind. Start it with `defaults: [slurm]`, ray or local."
     if problem["type"] == "value_error":
         return f"{key or 'config'}: {problem['ctx']['error']}."
     wanted = problem["msg"].replace("Input should", "it should", 1)

@@ -24,7 +24,8 @@ CHUNK_BYTES = 2**16
 
 def download(source: Source, target: Path) -> None:
     pip = _pip_settings() if source.package else {}
-    indexes = [pip.get("index-url", "https://pypi.org/simple/")]
+    default = PackageFinder().sources[0]["url"]
+    indexes = [pip.get("index-url", default)]
     indexes += pip.get("extra-index-url", "").split()
     try:
         trust = ssl.create_default_context(cafile=pip.get("cert"))

@@ -7,13 +7,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tarfile
 import time
 from pathlib import Path
 
 import pytest
+import submissions
 from cluster import cluster_of
-from support import BRIEF, ROOT, SCRIPTED, SHARED, codes_of, curve_of, finish, require, wait_until
+from support import BRIEF, ROOT, SCRIPTED, codes_of, curve_of, finish, require, wait_until
 
 from trainbench.config.compose import compose
 from trainbench.launch.slurm import container_prefix
@@ -289,21 +289,14 @@ def test_pyxis_gets_its_flags():
     assert rest == ["--container-mounts=/x:/y,/z:/z", "--no-container-mount-home"]
 
 
-def test_replayed_logs_pass_the_official_package_checker_with_their_published_score(login):
-    archive = SHARED / "published/training_v5.1.tar.xz"
-    require(archive.exists(), "needs the published v5.1 results")
+def test_replayed_logs_pass_the_official_package_checker_with_their_published_score(
+    login, tmp_path_factory
+):
+    round_, expected = submissions.published(tmp_path_factory)
     system = "MI350X_EPYC_9575F_pytorch"
-    with tarfile.open(archive, "r|xz") as members:
-        for member in members:
-            if (
-                f"results/{system}/llama31_8b/" in member.name
-                or f"systems/{system}.json" in member.name
-            ):
-                (login.cwd / "old").mkdir(exist_ok=True)
-                if member.isfile():
-                    (login.cwd / "old" / Path(member.name).name).write_bytes(
-                        members.extractfile(member).read()
-                    )
+    published = expected[f"AMD/results/{system}/llama31_8b"]
+    shutil.copytree(round_ / published["path"], login.cwd / "old")
+    shutil.copy(round_ / f"AMD/systems/{system}.json", login.cwd / "old")
     (login.cwd / "benchmark").mkdir()
     (login.cwd / "benchmark/llama31_8b.yaml").write_text(
         "ruleset: 5.1.0\nglobal_batch_size: 32\ncommand: bash replay.sh"
@@ -312,8 +305,6 @@ def test_replayed_logs_pass_the_official_package_checker_with_their_published_sc
         'logs=(old/result_*.txt); [ "$RANK" != 0 ] || cat "${logs[TRAINBENCH_RUN_INDEX]}"'
     )
     login("run", "--config-dir", ".", "benchmark=llama31_8b", *SLURM, "out=out")
-    expected = json.loads((SHARED / "published/training_v5.1.expected.json").read_text())
-    (published,) = [e for e in expected if e["path"] == f"AMD/results/{system}/llama31_8b"]
     score = published["raw_score_seconds"] * published["rcp_factor"]
     assert login.result()["score_seconds"] == pytest.approx(score)
 

@@ -2,17 +2,18 @@
 
 import json
 import os
+import shutil
 import socket
 import sqlite3
 import subprocess
 import sys
-import tarfile
 import urllib.request
 from contextlib import suppress
 
 import psutil
 import pytest
-from support import SCRIPTED, SHARED, codes_of, finish, require, wait_until
+import submissions
+from support import SCRIPTED, codes_of, finish, wait_until
 
 from trainbench.launch.network import free_port
 from trainbench.rules import official
@@ -156,14 +157,10 @@ def test_the_store_is_seeded_and_takes_files_in_the_official_format(cli):
     assert "llama_tiny v2" in cli("rcp", "import", "t.json", "benchmark=llama_tiny").stdout
 
 
-def test_audited_results_are_published_once(cli):
-    archive = SHARED / "published/training_v5.1.tar.xz"
-    require(archive.exists(), "needs the published v5.1 results")
+def test_audited_results_are_published_once(cli, tmp_path_factory):
+    round_, _ = submissions.published(tmp_path_factory)
     wanted = "AMD/results/MI350X_EPYC_9575F_pytorch/llama31_8b"
-    with tarfile.open(archive, "r|xz") as members:
-        for member in members:
-            if wanted in member.name:
-                members.extract(member, cli.cwd / "round", filter="data")
+    shutil.copytree(round_ / wanted, cli.cwd / "round" / wanted)
     for _ in range(2):
         cli("publish", "round", "--ruleset", "5.1.0")
     (parent,), runs = published(cli)

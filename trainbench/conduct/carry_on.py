@@ -93,7 +93,8 @@ def _may_requeue(folder: Folder) -> bool:
     launcher = folder.plan.config.launcher
     if not (isinstance(launcher, Slurm) and launcher.requeue and SETUP_DONE in os.environ):
         return False
-    unfinished = [attempt for attempt in folder.attempts() if attempt.run in folder.remaining()]
+    remaining = folder.remaining()
+    unfinished = [attempt for attempt in folder.attempts() if attempt.run in remaining]
     tries = max((attempt.number for attempt in unfinished), default=0)
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     return tries <= launcher.retries and restarts < len(folder.plan.seeds) * (launcher.retries + 1)

@@ -11,12 +11,11 @@ from trainbench.redaction import MASK, redact
 from trainbench.report.terminal import console
 from trainbench.series.folder import Folder
 from trainbench.tracking.publish import Publication, audited_publication, publication_of, publish
-from trainbench.tracking.store import StoreUnavailable, is_writable_here, open_store, store_uri
+from trainbench.tracking.store import StoreUnavailable, open_store, require_writable, store_uri
 
 
 def publish_all(publications: list[Publication], uri: str) -> None:
-    if not is_writable_here(uri):
-        raise StoreUnavailable("A compute node does not write to an SQLite store.")
+    require_writable(uri)
     if MASK in uri:
         raise BadInput(f"The password of {uri} is not stored. Set MLFLOW_TRACKING_URI.")
     with open_store(uri) as client:

@@ -21,7 +21,7 @@ from trainbench.series.plan import VersionedTable
 from trainbench.series.reference import table_from
 from trainbench.tracking.choose import SHORTEST_HASH, choose_rcp, remember
 from trainbench.tracking.rcps import RcpStore, current, line_of
-from trainbench.tracking.store import StoreUnavailable, is_writable_here, open_store, store_uri
+from trainbench.tracking.store import StoreUnavailable, open_store, require_writable, store_uri
 
 BATCH_KEY = "benchmark.global_batch_size="
 
@@ -152,8 +152,7 @@ def import_table(
 
 def _add(table: RcpTable, origin: str) -> VersionedTable:
     uri = store_uri()
-    if not is_writable_here(uri):
-        raise StoreUnavailable("A compute node does not write to an SQLite store.")
+    require_writable(uri)
     with open_store(uri) as client:
         store = RcpStore(client)
         added = store.add(table, origin)

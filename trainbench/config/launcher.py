@@ -121,6 +121,10 @@ class Slurm(BaseLauncher):
         return self
 
 
+def is_dashboard(address: str) -> bool:
+    return address.startswith(("http://", "https://"))
+
+
 class Ray(BaseLauncher):
     kind: Literal["ray"]
     address: Text | None = None

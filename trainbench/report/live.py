@@ -29,8 +29,8 @@ class Display:
         self._plan, self._observer = folder.plan, Observer(folder)
         self._console = console(stderr=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
-        self._said = {run.log for run in folder.result().runs}
-        self._said |= {finding.message for finding in folder.result().findings}
+        result = self._observer.look().result
+        self._said = {run.log for run in result.runs} | {f.message for f in result.findings}
         self._spoke = time.monotonic()
         self._job_text = ""
         if self._plan.reference:  # SciPy loads now, and not beside a timed run

@@ -7,7 +7,7 @@ from trainbench.rules import rcp
 from trainbench.rules.official import subject_of
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
-from trainbench.rules.result import Finding, RcpCheck, Result, Run, Verdict
+from trainbench.rules.result import Finding, RcpCheck, Result, Run, Verdict, warning
 from trainbench.rules.scoring import kept, median_window, olympic_mean
 
 
@@ -74,10 +74,10 @@ def _run_findings(
     else:
         for log in untimed:
             message = "The run did not converge or comply, and counts as the slowest."
-            yield Finding(level="warning", code="failed_run", message=message, file=log)
+            yield warning("failed_run", message, log)
     if len(runs) < needed:
         message = f"{len(runs)} of {needed} runs; a final result needs {needed - len(runs)} more."
-        yield Finding(level="warning", code="run_count", message=message)
+        yield warning("run_count", message)
     if len(runs) > rules.runs:
         yield Finding(
             level="note",
@@ -132,7 +132,7 @@ def missing_rcp(table: RcpTable | None, batch_size: int) -> Finding:
     if table and table.subject.startswith(subject_of("")):
         remedy = "A submission at this batch size must come with new reference runs."
     message = f"{reason}, so the result is provisional. {remedy}"
-    return Finding(level="warning", code="rcp_missing", message=message)
+    return warning("rcp_missing", message)
 
 
 def _too_fast(check: RcpCheck, *, final: bool) -> Finding:

@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from trainbench.config.launcher import Ray, Slurm
+from trainbench.config.launcher import Ray, Slurm, is_dashboard
 from trainbench.config.schema import Config
 from trainbench.errors import BadInput
 from trainbench.files import write_atomically
@@ -31,7 +31,7 @@ def needs_ray_job(config: Config, detach: bool) -> bool:
     launcher = config.launcher
     if not isinstance(launcher, Ray) or not launcher.address:
         return False
-    return detach or launcher.address.startswith(("http://", "https://"))
+    return detach or is_dashboard(launcher.address)
 
 
 def is_handed_over(config: Config, detach: bool) -> bool:

@@ -21,7 +21,7 @@ from trainbench.rules import official
 from trainbench.rules.judge import missing_rcp
 from trainbench.rules.rcp import Reference, Rules, reference_for
 from trainbench.rules.rcp_table import RcpTable
-from trainbench.rules.result import Finding
+from trainbench.rules.result import Finding, warning
 
 SEED_BITS = 30  # leaves room to add a rank and stay within a signed 32-bit integer
 
@@ -94,7 +94,7 @@ class Plan(Stored):
 def make_plan(config: Config, *, findings: list[Finding], **fields: Any) -> Plan:
     if config.seed is not None:
         message = f"The seeds were fixed by seed={config.seed}; the rules ask for fresh ones."
-        findings = [*findings, Finding(level="warning", code="fixed_seed", message=message)]
+        findings = [*findings, warning("fixed_seed", message)]
     seeds = draw_seeds(config.runs or config.benchmark.runs, config.seed)
     return Plan(config=config, seeds=seeds, code_digest=code_digest(), findings=findings, **fields)
 

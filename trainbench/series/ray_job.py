@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainbench.config.launcher import Ray
+from trainbench.config.launcher import Ray, is_dashboard
 from trainbench.data.node import locate
 from trainbench.errors import InfrastructureError, TrainbenchError
 from trainbench.files import write_atomically
@@ -42,7 +42,7 @@ def dashboard_of(folder: Folder) -> str | None:
     config = folder.plan.config
     assert isinstance(config.launcher, Ray)
     address = str(config.launcher.address)
-    if address.startswith(("http://", "https://")):
+    if is_dashboard(address):
         return address
     if found := ray.probe(config).dashboard:
         with suppress(InfrastructureError):  # by default it listens on the head's loopback only

@@ -21,7 +21,7 @@ def judge_series(plan: Plan, logs: dict[str, Log], attempts: list[Attempt]) -> R
             f"The RCP table was made for a model of {table.model_parameters:,} parameters, and "
             f"this one has {max(sizes):,}, so it does not apply."
         )
-        findings.append(Finding(level="warning", code="rcp_model", message=message))
+        findings.append(warning("rcp_model", message))
         table = None
     benchmark, planned = plan.config.benchmark, len(plan.seeds)
     if isinstance(benchmark, Wrapped):
@@ -72,7 +72,7 @@ def _about_logs(logs: dict[str, Log]) -> Iterator[Finding]:
             yield Finding(level="note", code="not_converged", message=message, file=name)
         if init_stop and (overrun := init_stop.metadata.get("overrun_ms")):
             message = f"Initialisation ran {overrun / 1000:,.1f} s past its limit, on the clock."
-            yield Finding(level="warning", code="init_limit", message=message, file=name)
+            yield warning("init_limit", message, name)
 
 
 def _about_attempts(attempts: list[Attempt]) -> Iterator[Finding]:
@@ -89,8 +89,8 @@ def _about_attempts(attempts: list[Attempt]) -> Iterator[Finding]:
         yield warning("mixed_hardware", f"The nodes are not alike: {'; '.join(mixed)}.")
     if gpu := next((a.details["unused_gpu"] for a in attempts if "unused_gpu" in a.details), None):
         message = f"The runs used CPUs only, on nodes that have GPUs ({gpu})."
-        yield Finding(level="warning", code="gpus_unused", message=message)
+        yield warning("gpus_unused", message)
     systems = [a.system for a in attempts if a.outcome == "finished" and a.system]
     if changes := sorted({text for system in systems for text in system.differences(systems[0])}):
         message = f"The runs were not all made on the same system: {'; '.join(changes)}."
-        yield Finding(level="warning", code="system_changed", message=message)
+        yield warning("system_changed", message)

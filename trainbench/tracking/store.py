@@ -58,6 +58,11 @@ def is_writable_here(uri: str) -> bool:
     return not (uri.startswith(SQLITE) and "SLURMD_NODENAME" in os.environ)
 
 
+def require_writable(uri: str) -> None:
+    if not is_writable_here(uri):
+        raise StoreUnavailable("A compute node does not write to an SQLite store.")
+
+
 @contextmanager
 def open_store(uri: str) -> Iterator["MlflowClient"]:
     """A client. Where the store is not writable, it is one of a throw-away copy."""

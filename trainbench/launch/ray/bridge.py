@@ -10,7 +10,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from trainbench.config.launcher import Ray
+from trainbench.config.launcher import Ray, is_dashboard
 from trainbench.errors import InfrastructureError, TrainbenchError
 from trainbench.launch.link import Lost
 from trainbench.launch.protocol import Gone, encode_report
@@ -62,7 +62,7 @@ def _exit_once(*_: object) -> None:
 
 
 def _probe(address: str) -> Cluster:
-    if address.startswith(("http://", "https://")):
+    if is_dashboard(address):
         from ray.util.state import list_nodes
 
         cluster.check_reachable(address)

@@ -25,6 +25,8 @@ class Command(Frozen):
     seed_variable: Variable = "SEED"
     time_limit_s: PositiveFloat | None = None
     linger_s: PositiveFloat = 600  # after run_stop, since the last MLLOG line
+    replay: bool = False  # the command prints recorded logs, so their timestamps are not checked
+    outputs: list[str] = Field(default_factory=list)  # patterns of the files that it writes
 
 
 def variables_of(path: Path, given: dict[str, str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from trainbench.errors import BadInput, did_you_mean
 # Hydra's grammar would turn 007 into 7 and n1,n2 into a sweep, and refuse most punctuation.
 TEXT_KEYS = re.compile(
     r"out|rcp|experiment|launcher\..+|benchmark\.(deepspeed\.file|command\..+|ruleset)"
-    r"|benchmark\.(save|data\.folder)"
+    r"|benchmark\.(save|revision|data\.folder)"
     r"|name|system\.(model|url|serve|api_key_env|reference\.(model|url))|traffic\.(data|trace)"
     r"|accuracy\.reference_run"
 )

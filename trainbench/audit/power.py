@@ -1,6 +1,7 @@
 """Adds energy to a result whose folder has `power/RUN/node_K.txt` and `sw_K.txt` logs."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
@@ -27,12 +28,14 @@ def with_energy(result: Result, folder: Path, allowed_failures: int) -> Result:
     usual = max(shapes, key=shapes.__getitem__, default=())
     runs, findings, failed = [], [], []
     for run in result.runs:
+        problems = list(_misnamed(run.log, files[run.log]))
         watts = _watts(folder, run.log, files[run.log], usual)
         if isinstance(watts, Finding):
-            findings.append(watts)
+            problems.append(watts)
         elif run.seconds is not None:
             run = run.replace(energy_joules=watts * run.seconds)
-        if isinstance(watts, Finding) or not run.compliant:
+        findings += problems
+        if problems or not run.compliant:
             failed.append(run.log)
         runs.append(run)
     if findings and len(failed) > allowed_failures:
@@ -58,6 +61,19 @@ def _shape(meters: dict[str, list[Path]]) -> tuple[int, ...]:
     return tuple(map(len, meters.values()))
 
 
+def _misnamed(log: str, meters: dict[str, list[Path]]) -> Iterator[Finding]:
+    """The official checker rejects other numbers, but the official summarizer still adds them."""
+    for kind, paths in meters.items():
+        numbers = {stem_of(path.name).rpartition("_")[2].lstrip("0") or "0" for path in paths}
+        if numbers != set(map(str, range(len(paths)))):
+            last = f" to {kind}_{len(paths) - 1}.txt" if len(paths) > 1 else ""
+            message = (
+                f"The rules want the {kind} logs named {kind}_0.txt{last}. "
+                "Rename them, and check that none is missing."
+            )
+            yield warning("power", message, str(power_folder(Path(), log)))
+
+
 def _watts(
     folder: Path, log: str, meters: dict[str, list[Path]], usual: tuple[int, ...]
 ) -> float | Finding:
@@ -70,9 +86,8 @@ def _watts(
         return warning("power", message.format(*_shape(meters), *usual), place)
     total = 0.0
     for kind, paths in meters.items():
-        numbers = {stem_of(path.name).rpartition("_")[2].lstrip("0") or "0" for path in paths}
-        if numbers != set(map(str, range(len(paths)))):
-            message = f"The rules want the names {kind}_0.txt to {kind}_{len(paths) - 1}.txt."
+        if len({stem_of(path.name) for path in paths}) < len(paths):
+            message = f"A {kind} log is here both plain and gzipped. Remove one of the two."
             return warning("power", message, place)
         for path in paths:
             meter = read(path, POWER_KEYS)

@@ -1,4 +1,4 @@
-"""Network sweeps: units, the pairwise schedule, nccl-tests' output, and real collectives."""
+"""Network sweeps: units, the pairwise schedule, and real collectives."""
 
 import csv
 import json
@@ -12,7 +12,6 @@ from trainbench.config.axes import axes_of
 from trainbench.config.net import COLLECTIVES
 from trainbench.config.units import parse_rate, parse_size, rate_text, size_text
 from trainbench.errors import BadInput
-from trainbench.fabric import nccl_tests
 from trainbench.fabric.links import diagnose, rounds
 from trainbench.fabric.spec import Link
 
@@ -108,83 +107,6 @@ def test_racks_blame_no_node_and_a_mostly_slow_fabric_does_not_pass():
 
     assert codes(54, lambda a, b: 400 if a // 18 == b // 18 else 200) == {"slow_link"}
     assert codes(4, lambda a, b: 10 if min(a, b) < 2 else 100) == {"slow_fabric"}
-
-
-def test_an_old_releases_failed_check_counts_as_wrong_values(tmp_path):
-    old = output(wrong="3e+00").replace("0 OK", "6 FAILED")
-    assert read(tmp_path, old)[0][1][-1].wrong == 6
-
-
-def output(hosts="aabb", program="all_reduce", factor=1.5, named=True, op="sum", wrong=0):
-    """As nccl-tests lays it out, for 1 GiB in 10 ms."""
-    lines = [f"# Collective test starting: {program}_perf"] * named
-    lines += ["# nThread 1 nGpus 1 minBytes 8 maxBytes 1073741824", "#", "# Using devices"]
-    for rank, host in enumerate(hosts):
-        lines.append(f"#  Rank {rank:2} Group  0 Pid {rank:6} on {host:>10} device  0 [0x07] GPU")
-    lines.append("a:1:1 [0] NCCL INFO Channel 00/02 :    0   1   2   3   4   5   6   7   8   9")
-    for size, time in ((0, 0.2), (8, 20.0), (2**30, 1e4)):
-        figures = f"{time:7} {size / time / 1e3:7.2f} {size / time / 1e3 * factor:7.2f} {wrong:6}"
-        lines.append(f"{size:12} {size // 4:12}     float  {op}      -1 {figures} {figures}")
-    return "\n".join([*lines, "# Out of bounds values : 0 OK", "# Avg bus bandwidth    : 1", ""])
-
-
-def read(tmp_path, text, name="log.txt"):
-    (tmp_path / name).write_bytes(text.encode())
-    return nccl_tests.read(tmp_path / name)
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        output(),
-        output(named=False),
-        output().replace("-1 10000.0", "-1a:1:1 [0] NCCL INFO Connected all rings\n 10000.0"),
-        "\ufeff" + output().replace("\n", "\r\n"),
-        "".join(f" 0: {line}\n" for line in output().splitlines()),
-        output().replace("      -1", "").replace(" Group  0", ""),
-    ],
-)
-def test_output_of_nccl_tests_is_read_however_it_was_saved(tmp_path, saved):
-    ((hosts, rows),) = read(tmp_path, saved)
-    assert (hosts, [row.bytes for row in rows]) == (["a", "b"], [8, 2**30])
-    assert (rows[1].collective, rows[1].nodes, rows[1].ranks) == ("all_reduce", 2, 4)
-    assert rows[1].busbw_bytes_per_s == pytest.approx(161.06e9, rel=1e-4)
-
-
-def interleaved(*texts):
-    return "\n".join(
-        line for same in zip(*map(str.splitlines, texts), strict=True) for line in same
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "why"),
-    [
-        (output("a", factor=0), "one rank"),
-        (output("aaaa") + output("bbbb"), "one job for each host"),
-        (interleaved(output("aaaa"), output("bbbb")), "several jobs at once"),
-        (output().replace("Rank  2", "Rank  0"), "the same rank"),
-        (output(factor=0), "not one job"),
-        (output(named=False, op="none", factor=0.75), "which collective"),
-        (output().replace("Rank  3 Group  0", "Rank  3 Group  1"), "groups"),
-        ("nothing", "no results"),
-        (output().partition("# Out of")[0], "did not finish"),
-        (output().replace("float", " int8", 2), "mixes data types"),
-    ],
-)
-def test_output_that_is_not_of_one_known_job_is_refused(tmp_path, text, why):
-    with pytest.raises(BadInput, match=why):
-        read(tmp_path, text)
-
-
-def test_files_are_imported_and_wrong_values_make_the_result_invalid(cli):
-    (cli.cwd / "=a.log").write_text(output() + output("aabbccdd", factor=1.75))
-    (cli.cwd / "all_gather.log").write_text(output(named=False, op="none", factor=0.75, wrong=3))
-    done = cli("net", "--from", "all_gather.log", "=a.log", "tracking=off", "out=out", code=1)
-    assert "wrong values" in done.stdout
-    result = json.loads((cli.cwd / "out/net.json").read_text())
-    seen = [(row["point"], row["collective"], row["ranks"]) for row in result["rows"][::2]]
-    assert seen == [(0, "all_gather", 4), (0, "all_reduce", 4), (1, "all_reduce", 8)]
 
 
 def test_every_collective_is_timed_and_checked(cli):

@@ -13,7 +13,7 @@ from trainbench.files import out_folder
 from trainbench.redaction import redact
 from trainbench.report.terminal import console
 from trainbench.scaling.gathered import gathered
-from trainbench.scaling.net_result import imported
+from trainbench.scaling.net_import import imported
 from trainbench.scaling.plan import Heading
 from trainbench.scaling.study import Study, stored_result
 from trainbench.tracking.store import store_uri

@@ -1,32 +1,33 @@
-"""Reading what the programs of nccl-tests, and of rccl-tests, print."""
+"""Turns the tests in a file of nccl-tests into rows, and refuses figures that cannot be trusted."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 
+from trainbench.config.units import size_text
 from trainbench.errors import BadInput
-from trainbench.fabric.spec import Row, row_of
+from trainbench.fabric.nccl_output import PrintedRow, PrintedTest, Timing, parse
+from trainbench.fabric.spec import FailedTest, Row, bus_factor, row_of
+from trainbench.rules.result import Finding, error, warning
 
-MAX_BYTES = 2**28
-MAX_LINE = 1000
-NAMES = {"alltoall": "all_to_all", "sendrecv": "send_receive"}
-NAMES |= {name: name for name in ("all_reduce", "all_gather", "reduce_scatter", "broadcast")}
-NAMES |= {name: name for name in ("reduce", "gather", "scatter")}
-PROGRAM = re.compile(rf"(?<![a-z])({'|'.join(NAMES)})_perf")
-LABEL = re.compile(r" *\d+: |\[\d+,\d+\]<stdout>: ?")  # srun --label, mpirun --tag-output
-START = re.compile(r"#\s*nThread")
-RANK = re.compile(r"#\s*Rank +(\d+)(?: +Group +(\d+))? +Pid +\d+ +on +(\S+)")
-NUMBER = r"\d[\d.]*(?:e[+-]?\d+)?"
-# Size, count, type, perhaps an operation and a root; then time, two bandwidths and the errors.
-FIGURES = rf" +({NUMBER}) +({NUMBER}) +({NUMBER}) +(\S+)"
-HEAD = r"(\d+) +\d+ +[a-z]\w*(?: +([a-z]+)\b(?![:.-]))?(?: +(-?\d+))?"
-RESULT = re.compile(HEAD + FIGURES + FIGURES)
-ROW = re.compile(r"\d+ \d+ (u?int\d*|half|b?float\d*|double|f8\w+)\b")
-DEBUG = re.compile(r":\d+:\d+ \[\d+\] .*NCCL (INFO|WARN)")
-FAILED = re.compile(r"Out of bounds values : (\d+) FAILED")
-COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+# Longer names come first, so that reduce_scatter is not taken for reduce.
+SPELLINGS = {
+    "all_reduce": "all_?reduce",
+    "all_gather": "all_?gather",
+    "reduce_scatter": "reduce_?scatter",
+    "all_to_all": "all_?(?:to|2)_?all",
+    "send_receive": "send_?(?:recv|receive)",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+    "gather": "gather",
+    "scatter": "scatter",
+}
+ANY_SPELLING = "|".join(f"(?P<{name}>{spelling})" for name, spelling in SPELLINGS.items())
+COLLECTIVE = re.compile(rf"(?<![a-z])(?:[nr]ccl)?(?:{ANY_SPELLING})(?:perf)?(?![a-z])")
+MAX_HOSTS_NAMED = 4
+MAX_QUOTED = 200
 NOT_ONE_JOB = (
     "Each process ran by itself, so the figures say nothing of the network between them. Build "
     "nccl-tests with MPI=1, and start it with the MPI it was built for, such as srun --mpi=pmix."
@@ -34,140 +35,199 @@ NOT_ONE_JOB = (
 
 
 @dataclass
-class Test:
-    program: str | None
-    hosts: list[tuple[int, str]] = field(default_factory=list)  # of each rank
-    groups: set[str | None] = field(default_factory=set)
-    results: list[re.Match[str]] = field(default_factory=list)
-    wrong: int = 0
-    is_over: bool = False
-    has_failed: bool = False
+class ImportedTest:
+    """It has rows if it finished, and a failure if not. One of an unknown program has neither."""
+
+    collective: str | None
+    hosts: list[str]
+    ranks: int
+    rows: list[Row] = field(default_factory=list)
+    failure: FailedTest | None = None
+    findings: list[Finding] = field(default_factory=list)
 
 
-def read(path: Path, collective: str | None = None) -> list[tuple[list[str], list[Row]]]:
-    """The hosts and the out-of-place rows of each test in a file."""
-    tests = _tests(path)
-    if not any(test.results for test in tests):
-        raise BadInput(f"{path} holds no results of nccl-tests.")
-    # Processes that never met each print a test of their own, into one another or in turn.
-    lone = [test for test in tests if test.hosts and len({host for _, host in test.hosts}) == 1]
-    programs = Counter(program for program, _ in {(t.program, t.hosts[0][1]) for t in lone})
-    if any(not (test.is_over or test.has_failed or test.results) for test in tests[:-1]):
+def read(path: Path, collective: str | None = None) -> list[ImportedTest]:
+    """Every test in a file. `collective` is that of tests which do not name their program."""
+    tests = parse(path)
+    _check_one_job_at_a_time(tests, path)
+    in_name = collective_in(path.name)
+    # A file of several tests may be named after one of them, so there the figures come first.
+    alone = len(tests) == 1
+    return [_import(test, path, collective or (in_name if alone else None)) for test in tests]
+
+
+def collective_in(name: str) -> str | None:
+    """The collective in the name of a file or a program, if there is exactly one."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[- .]", "_", name).lower()
+    found = {match.lastgroup for match in COLLECTIVE.finditer(words)}
+    return found.pop() if len(found) == 1 else None
+
+
+def _import(test: PrintedTest, path: Path, default: str | None) -> ImportedTest:
+    program = Path(test.program or test.command or "").name
+    name = collective_in(program)
+    is_unknown = not name and "_perf" in (test.program or "")
+    name = program if is_unknown else name or default
+    hosts = list(dict.fromkeys(rank.host for rank in sorted(test.ranks)))
+    ranks = len(test.ranks)
+    if not test.footers or (test.failure and not test.missed_check):
+        failure = _failure(test, name, hosts)
+        finding = error(f"{failure.status}_test", failure.message, line=test.line)
+        return ImportedTest(name, hosts, ranks, failure=failure, findings=[finding])
+    if is_unknown:
+        message = (
+            f"The test of {program} is left out, since trainbench does not know its bandwidth."
+        )
+        finding = warning("unknown_collective", message, line=test.line)
+        return ImportedTest(name, hosts, ranks, findings=[finding])
+    _check_ranks(test, path)
+    _check_rows(test, path)
+    name = _checked_collective(test, path, name)
+    rows = [_row(name, len(hosts), ranks, row) for row in test.rows if _is_timed(row)]
+    if test.out_of_bounds and not any(row.wrong for row in rows):
+        rows[-1] = rows[-1].replace(wrong=test.out_of_bounds)
+    findings = []
+    if any(row.wrong for row in rows):
+        findings.append(error("wrong_values", "nccl-tests found wrong values.", line=test.line))
+    if empty := len(test.rows) - len(rows):
+        message = f"Left out {empty} of the rows of {name}, whose size or time is 0."
+        findings.append(Finding(level="note", code="empty_rows", message=message, line=test.line))
+    return ImportedTest(name, hosts, ranks, rows, findings=findings)
+
+
+def _failure(test: PrintedTest, name: str | None, hosts: list[str]) -> FailedTest:
+    subject = f"The {name} test" if name else "A test"
+    if hosts:
+        others = len(hosts) - MAX_HOSTS_NAMED
+        named = ", ".join(hosts[:MAX_HOSTS_NAMED]) + (f" and {others} more" if others > 0 else "")
+        subject += f" on {named}"
+    if test.failure:
+        message = f'{subject} crashed with "{test.failure[:MAX_QUOTED]}".'
+    else:
+        message = f"{subject} did not finish. It hung or was killed, or the file is cut short."
+    if done := [row for row in test.rows if len(row.timings) == 2]:
+        largest = size_text(max(row.size for row in done))
+        message += f" It got as far as {largest}, and its rows ({len(done)}) are left out."
+    status = "crashed" if test.failure else "unfinished"
+    return FailedTest(collective=name, status=status, message=message)
+
+
+def _check_one_job_at_a_time(tests: list[PrintedTest], path: Path) -> None:
+    """Processes that never met each print a test of their own, into one another or in turn."""
+    if any(test.footers > 1 for test in tests):
         raise BadInput(f"{path} shows several jobs at once. {NOT_ONE_JOB}")
-    if max(programs.values(), default=0) > 1:
+    on_one_host = {
+        (test.program or test.command, test.ranks[0].host)
+        for test in tests
+        if len({rank.host for rank in test.ranks}) == 1
+    }
+    if max(Counter(program for program, _ in on_one_host).values(), default=0) > 1:
         raise BadInput(f"{path} shows one job for each host. {NOT_ONE_JOB}")
-    tests = [test for test in tests if test.results]
-    by_name = PROGRAM.search(path.stem + "_perf") if len(tests) == 1 else None
-    return [_checked(test, path, collective or (by_name and NAMES[by_name[1]])) for test in tests]
 
 
-def _tests(path: Path) -> list[Test]:
-    tests: list[Test] = []
-    program = None
-    for line in _lines(path):
-        if START.match(line):
-            tests.append(Test(program))
-            program = None
-        elif named := PROGRAM.search(line):
-            program = None if "concluded" in line else NAMES[named[1]]
-        elif tests and (rank := RANK.match(line)):
-            tests[-1].hosts.append((int(rank[1]), rank[3]))
-            tests[-1].groups.add(rank[2])
-        elif tests and (result := RESULT.match(line)):
-            tests[-1].results.append(result)
-        elif tests and ROW.match(line) and "failure" not in line:
-            raise BadInput(f"{path} has a row that is cut or mixed with other output: {line[:80]}")
-        elif tests and (failed := FAILED.search(line)):
-            tests[-1].wrong = int(failed[1])
-        elif tests and "failure" in line:
-            tests[-1].has_failed = True
-        elif tests and "Avg bus bandwidth" in line:
-            tests[-1].is_over = True
-    return tests
-
-
-def _lines(path: Path) -> Iterator[str]:
-    if not path.is_file():
-        raise BadInput(f"{path} is not a file. Give the saved output of nccl-tests.")
-    if path.stat().st_size > MAX_BYTES:
-        raise BadInput(f"{path} is over {MAX_BYTES >> 20} MiB. Cut NCCL's debug lines out of it.")
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        begun = ""
-        for line in file:
-            if "\0" in line:
-                raise BadInput(f"{path} is not UTF-8 text. Save it as that.")
-            label = LABEL.match(line := COLOUR.sub("", line[:MAX_LINE]))
-            line = " ".join(line[label.end() if label else 0 :].split())
-            # A row's first columns are printed before it is timed, and NCCL may speak meanwhile.
-            if DEBUG.search(line):
-                begun = head[0] if (head := re.match(HEAD, line)) else begun
-            elif line:
-                yield f"{begun} {line}".strip()
-                begun = ""
-
-
-def _checked(test: Test, path: Path, collective: str | None) -> tuple[list[str], list[Row]]:
-    numbers = sorted(rank for rank, _ in test.hosts)
-    hosts, ranks = list(dict.fromkeys(host for _, host in sorted(test.hosts))), len(numbers)
+def _check_ranks(test: PrintedTest, path: Path) -> None:
+    numbers = [rank.number for rank in test.ranks]
     if not numbers:
         raise BadInput(f"{path} lacks the lines under `Using devices`. Give the whole output.")
-    if len(set(numbers)) < ranks:
+    if len(set(numbers)) < len(numbers):
         raise BadInput(f"{path} gives several processes the same rank. {NOT_ONE_JOB}")
-    if ranks == 1:
+    if max(numbers) >= len(numbers):
+        listed = f"{len(numbers)} of {max(numbers) + 1}"
+        raise BadInput(f"{path} lists {listed} ranks. Give the whole output.")
+    if len(numbers) == 1:
         raise BadInput(f"{path} shows a job of one rank. {NOT_ONE_JOB}")
-    if numbers[-1] >= ranks:
-        raise BadInput(f"{path} lists {ranks} of {numbers[-1] + 1} ranks. Give the whole output.")
-    if len(test.groups) > 1:
+    if len({rank.group for rank in test.ranks}) > 1:
         raise BadInput(f"{path} splits its ranks into groups. Run it without NCCL_TESTS_SPLIT.")
-    if not test.is_over:
-        raise BadInput(f"A test in {path} did not finish, so it lacks its largest sizes.")
-    if len({tuple(result[0].split()[2:4]) for result in test.results if result[2]}) > 1:
+
+
+def _check_rows(test: PrintedTest, path: Path) -> None:
+    if test.has_cpu_times:
+        raise BadInput(f"{path} gives CPU times in place of the collective's. Run it without -C 1.")
+    cut = [row.line for row in test.rows if len(row.timings) < 2]
+    if cut or test.headless_row:
+        line = cut[0] if cut else test.headless_row
+        raise BadInput(
+            f"{path}{f':{line}' if line else ''} has a row that is cut or mixed with other output. "
+            "A row needs its size, its out-of-place figures and its in-place figures."
+        )
+    if not test.rows:
+        raise BadInput(f"{path} has a test with no rows. Give the whole output.")
+    if len({(row.type, row.operation) for row in test.rows}) > 1:
         raise BadInput(f"{path} mixes data types or operations. Run it with one -d and one -o.")
-    name = test.program or collective or _only_fit(test, ranks)
+    if not any(map(_is_timed, test.rows)):
+        raise BadInput(f"{path} has only messages too small to divide. Raise -e.")
+
+
+def _checked_collective(test: PrintedTest, path: Path, name: str | None) -> str:
+    name = name or _only_fit(test) or collective_in(path.name)
     if not name:
         raise BadInput(
             f"{path} does not say which collective it timed. Add net.collectives=NAME, or name "
             "the file after the program, as in all_gather_perf.log."
         )
-    timed = [result for result in test.results if int(result[1]) and float(result[4])]
-    if not timed:
-        raise BadInput(f"{path} has only messages too small to divide. Raise -e.")
-    if not _fits(name, test, ranks):
+    if not _fits(name, test):
         raise BadInput(
-            f"The bus bandwidths in {path} are not those of {name} on {ranks} ranks. Either it "
-            "timed another collective, or its ranks were not one job."
+            f"The bus bandwidths in {path} are not those of {name} on {len(test.ranks)} ranks. "
+            "Either it timed another collective, or its ranks were not one job."
         )
-    rows = [_row(name, len(hosts), ranks, result) for result in timed]
-    if test.wrong and not any(row.wrong for row in rows):
-        rows[-1] = rows[-1].replace(wrong=test.wrong)
-    return hosts, rows
+    return name
 
 
-def _row(name: str, nodes: int, ranks: int, result: re.Match[str]) -> Row:
-    # Releases before 2022 print a largest error, such as 2e-07, in place of a count.
-    counts = [int(text) for text in (result[7], result[11]) if text.isdecimal()]
-    row = row_of(name, nodes, ranks, int(result[1]), float(result[4]) / 1e6)
-    return row.replace(wrong=sum(counts) if counts else None)
-
-
-def _fits(name: str, test: Test, ranks: int) -> bool:
-    """Whether the printed bus bandwidths are the ones that we would derive."""
-    return all(
-        abs(_row(name, 1, ranks, result).busbw_bytes_per_s / 1e9 - float(result[6]))
-        <= 0.011 + 0.02 * float(result[6])
-        for result in test.results
-        if float(result[4])
-    )
-
-
-def _only_fit(test: Test, ranks: int) -> str | None:
-    """Older releases do not print the program's name. What reduces and has no root is known."""
-    reduces, root = test.results[0][2] not in (None, "none"), test.results[0][3]
-    if root not in (None, "-1"):
+def _only_fit(test: PrintedTest) -> str | None:
+    """Older releases do not print the program's name, but the columns and figures may tell it."""
+    reduces = test.rows[0].operation not in (None, "", "none")
+    if test.rows[0].has_root:
         candidates = ["reduce"] if reduces else ["broadcast", "gather", "scatter"]
     elif reduces:
         candidates = ["all_reduce", "reduce_scatter", "send_receive"]
     else:
         candidates = ["all_gather", "all_to_all"]
-    fitting = [name for name in candidates if _fits(name, test, ranks)]
+    fitting = [name for name in candidates if _fits(name, test)]
     return fitting[0] if len(fitting) == 1 else None
+
+
+def _fits(name: str, test: PrintedTest) -> bool:
+    """Whether the printed bus bandwidths follow from the printed sizes and times."""
+    for row in filter(_is_timed, test.rows):
+        timing = row.timings[0]
+        shortest, longest = _before_rounding(timing.microseconds)
+        gigabytes_per_s = row.size * bus_factor(name, len(test.ranks)) / 1e3
+        low, high = 0.98 * gigabytes_per_s / longest, 1.02 * gigabytes_per_s / shortest
+        if not low - 0.011 <= timing.busbw <= high + 0.011:
+            return False
+    return True
+
+
+def _is_timed(row: PrintedRow) -> bool:
+    return row.size > 0 and row.timings[0].microseconds > 0
+
+
+def _row(name: str, nodes: int, ranks: int, row: PrintedRow) -> Row:
+    factor = bus_factor(name, ranks)
+    seconds, in_place = (_seconds(row.size, timing, factor) for timing in row.timings)
+    counts = [timing.wrong for timing in row.timings if timing.wrong is not None]
+    return row_of(name, nodes, ranks, row.size, seconds).replace(
+        in_place_seconds=in_place, wrong=sum(counts) if counts else None
+    )
+
+
+def _seconds(size: int, timing: Timing, factor: float) -> float:
+    """From 10 s on, a time is printed with two digits, and the bandwidths narrow it down."""
+    shortest, longest = _before_rounding(timing.microseconds)
+    if longest - shortest <= 1 or not timing.microseconds:
+        return float(timing.microseconds) / 1e6
+    lows, highs = zip(
+        (size / longest / 1e3, size / shortest / 1e3),
+        _before_rounding(timing.algbw),
+        [busbw / factor for busbw in _before_rounding(timing.busbw)],
+        strict=True,
+    )
+    if max(lows) > min(highs):
+        return float(timing.microseconds) / 1e6
+    return size / ((max(lows) + min(highs)) / 2 * 1e9)
+
+
+def _before_rounding(printed: Decimal) -> tuple[float, float]:
+    """The lowest and the highest value that would be printed like this."""
+    half_digit = Decimal("0.5").scaleb(int(printed.as_tuple().exponent))
+    return float(printed - half_digit), float(printed + half_digit)

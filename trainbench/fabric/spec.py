@@ -1,5 +1,7 @@
 """What the driver hands to the ranks, and the measurements that come back."""
 
+from typing import Literal
+
 from trainbench.config.net import Collective, Net, Sweep
 from trainbench.config.schema import Config
 from trainbench.models import Frozen
@@ -35,6 +37,15 @@ class Row(Frozen):
     p99_seconds: float | None = None
     wrong: int | None = None  # values, on all ranks together; None if they were not checked
     point: int = 0
+    in_place_seconds: float | None = None  # only from nccl-tests, whose `seconds` are out of place
+
+
+class FailedTest(Frozen):
+    """A test of nccl-tests that did not reach its end, and so has no rows."""
+
+    collective: str | None  # None if the output does not say
+    status: Literal["crashed", "unfinished"]
+    message: str
 
 
 class Link(Frozen):

@@ -20,6 +20,7 @@ from trainbench.scaling.net_result import NetPoint, NetResult
 
 WIDEST_MAP = 16  # in the terminal
 MOST_LABELS = 40
+MOST_CURVES_NAMED = 16  # a longer legend leaves no room for the plot
 SHADES = [(0.5, "white on red"), (0.7, "black on yellow"), (math.inf, "")]
 
 
@@ -29,10 +30,15 @@ def show(result: NetResult) -> None:
 
 def tables(result: NetResult) -> Iterator[RenderableType]:
     for index, point in enumerate(result.points):
-        if rows := [row for row in result.rows if row.point == index]:
-            where = f"{point.ranks} ranks on {point.nodes} node{'s' * (point.nodes > 1)}"
-            yield Text(f"\n{printable(point.name)}: {where}, {point.backend}", "bold")
+        rows = [row for row in result.rows if row.point == index]
+        if rows or point.failed_tests:
+            where = f"{point.ranks} ranks on {point.nodes} node{'s' * (point.nodes > 1)}, "
+            heading = f"{printable(point.name)}: {where if point.ranks else ''}{point.backend}"
+            yield Text(f"\n{heading}", "bold")
+        if rows:
             yield _rows_table(rows)
+        for test in point.failed_tests:
+            yield Text(printable(f"{test.collective or 'A test'}: {test.status}"), "red")
         if point.links and len(point.ends) <= WIDEST_MAP:
             yield Text("\nFrom the row to the column, per cent of the typical link:")
             yield _links_table(point)
@@ -63,6 +69,7 @@ def _rows_table(rows: list[Row]) -> Table:
             "Algorithm": rate_text(row.algbw_bytes_per_s),
             "Bus": rate_text(row.busbw_bytes_per_s),
             "Wrong": None if row.wrong is None else str(row.wrong),
+            "In place": row.in_place_seconds and seconds_text(row.in_place_seconds),
         }
         for row in rows
     )
@@ -88,18 +95,27 @@ def _shaded(share: float | None) -> Text:
 
 
 def write_files(result: NetResult, folder: Path) -> None:
-    if not result.rows:
-        return
-    rows = [
-        {"name": (point := result.points[row.point]).name, **point.values, **row.model_dump()}
-        for row in result.rows
-    ]
-    write_atomically(folder / "net.csv", sheet_of(rows))
-    save_all(drawings(result), folder / "plots")
+    if lines := list(_csv_lines(result)):
+        write_atomically(folder / "net.csv", sheet_of(lines))
+    if result.rows:
+        save_all(drawings(result), folder / "plots")
+
+
+def _csv_lines(result: NetResult) -> Iterator[dict[str, object]]:
+    """A line for each row, and then one without figures for each test that failed."""
+    for row in result.rows:
+        point = result.points[row.point]
+        yield {"name": point.name, **point.values, **row.model_dump(), "status": "ok"}
+    for index, point in enumerate(result.points):
+        for test in point.failed_tests:
+            place = {"nodes": point.nodes, "ranks": point.ranks, "point": index}
+            yield {"name": point.name} | dict.fromkeys(Row.model_fields) | place | test.model_dump()
 
 
 def drawings(result: NetResult) -> Iterator[Drawing]:
     collectives = list(dict.fromkeys(row.collective for row in result.rows))
+    if not collectives and not any(point.links for point in result.points):
+        return
     # With one point, one plot has room for every collective.
     for chosen in [collectives] if len(result.points) == 1 else [[name] for name in collectives]:
         name = "bandwidth" if len(result.points) == 1 else f"bandwidth_{chosen[0]}"
@@ -120,7 +136,10 @@ def _bandwidth(result: NetResult, collectives: list[str], path: Path) -> None:
     with plot(path, printable(title), "Message", "Bus bandwidth") as axes:
         for label, rows in curves.items():
             sizes, rates = [row.bytes for row in rows], [row.busbw_bytes_per_s for row in rows]
-            axes.plot(sizes, rates, "o-", label=printable(label))
+            if len(curves) <= MOST_CURVES_NAMED:
+                axes.plot(sizes, rates, "o-", label=printable(label))
+            else:
+                axes.plot(sizes, rates, ".-", color="C0", alpha=0.3, linewidth=0.7)
         logarithmic(axes, "x", base=2)
         axes.locator_params(axis="x", numticks=7)
         axes.xaxis.set_major_formatter(lambda size, _: size_text(size))

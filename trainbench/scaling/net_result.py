@@ -1,17 +1,15 @@
 """What `net.json` holds."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from pydantic import Field
 
 from trainbench.config.units import both_units
-from trainbench.fabric import nccl_tests
 from trainbench.fabric.links import diagnose
-from trainbench.fabric.spec import Link, Row, bus_bandwidth
+from trainbench.fabric.spec import FailedTest, Link, Row, bus_bandwidth
 from trainbench.models import Frozen
-from trainbench.rules.result import Finding, error
-from trainbench.scaling.plan import Heading, Outcome, StudyPlan, name_of
+from trainbench.rules.result import error
+from trainbench.scaling.plan import Outcome, StudyPlan, name_of
 from trainbench.scaling.standing import StudyResult, findings_about, standing_of
 from trainbench.series.attempt import System
 from trainbench.series.probe import ends_of
@@ -28,6 +26,8 @@ class NetPoint(Frozen):
     busbw_bytes_per_s: float | None  # of the largest all-reduce
     ends: list[str] = Field(default_factory=list)  # what the links' numbers stand for
     links: list[Link] = Field(default_factory=list)
+    files: list[str] = Field(default_factory=list)  # the output of nccl-tests that it was read from
+    failed_tests: list[FailedTest] = Field(default_factory=list)
 
 
 class NetResult(StudyResult):
@@ -66,34 +66,3 @@ def net_result(plan: StudyPlan, outcomes: Sequence[Outcome]) -> NetResult:
     rows = [row.replace(point=index) for index, one in enumerate(outcomes) for row in one.rows]
     fields = {"rows": rows, "points": points, "findings": findings}
     return NetResult.model_validate(plan.heading() | standing_of(outcomes) | fields)
-
-
-def imported(heading: Heading, paths: Sequence[Path], collective: str | None) -> NetResult:
-    """Tests on the same ranks are one point, until a collective comes a second time."""
-    groups: list[tuple[Path, list[str], list[Row]]] = []
-    findings: list[Finding] = []
-    for path in paths:
-        for hosts, rows in nccl_tests.read(path, collective):
-            if any(row.wrong for row in rows):
-                findings.append(error("wrong_values", "nccl-tests found wrong values.", path.name))
-            for _, others, held in groups:
-                is_new = rows[0].collective not in {row.collective for row in held}
-                if is_new and (others, held[0].ranks) == (hosts, rows[0].ranks):
-                    held += rows
-                    break
-            else:
-                groups.append((path, hosts, rows))
-    points = [
-        NetPoint(
-            name=f"{rows[0].ranks} ranks ({path.name})",
-            nodes=len(hosts),
-            ranks=rows[0].ranks,
-            backend="nccl-tests",
-            hosts=hosts,
-            busbw_bytes_per_s=bus_bandwidth(rows),
-        )
-        for path, hosts, rows in groups
-    ]
-    rows = [row.replace(point=index) for index, group in enumerate(groups) for row in group[2]]
-    fields = {"rows": rows, "points": points, "findings": findings}
-    return NetResult.model_validate(heading.heading() | fields)

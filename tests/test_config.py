@@ -50,10 +50,13 @@ def folder_with(tmp_path, **files):
         (["benchmark.workload.heads=5"], "multiple of twice the heads"),
         (["benchmark.workload._target_=nowhere.Model"], "Cannot import nowhere.Model"),
         (["benchmark.deepspeed.extra.gradient_cliping=1"], "Did you mean gradient_clipping?"),
-        (["launcher.before_run=export WANDB_API_KEY=hunter22"], "secret in $WANDB_API_KEY"),
+        (
+            ["launcher.before_run=export WANDB_API_KEY=hunter22"],
+            "WANDB_API_KEY looks like a secret",
+        ),
         (["rcp=7"], "No RCP table"),
         (["benchmark.deepspeed.extra.zero_optimization.stage=3"], "Set benchmark.deepspeed.zero"),
-        (["benchmark.deepspeed.extra.comet.api_key=hunter22"], "comet.api_key is a secret"),
+        (["benchmark.deepspeed.extra.comet.api_key=hunter22"], "comet.api_key looks like a secret"),
     ],
 )
 def test_bad_input_gets_one_message_and_starts_nothing(cli, words, message):

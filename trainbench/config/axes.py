@@ -9,7 +9,9 @@ from typing import NamedTuple
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from trainbench.config.overrides import TEXT_KEYS
+from trainbench.config.overrides import VERBATIM_KEYS, items_of
+from trainbench.config.secrets import refuse_secrets_in_overrides
+from trainbench.config.text import holds_text
 from trainbench.errors import BadInput
 from trainbench.words import split
 
@@ -33,6 +35,7 @@ class Axes(NamedTuple):
 
 
 def axes_of(overrides: Sequence[str], command: str) -> Axes:
+    refuse_secrets_in_overrides(overrides)
     axes = Axes({}, [], {})
     # As in Hydra, the last mention of a key wins.
     for key, override in {split(word)[0]: word for word in overrides}.items():
@@ -51,10 +54,13 @@ def axes_of(overrides: Sequence[str], command: str) -> Axes:
 
 
 def _listed(key: str, value: str) -> list[str]:
-    if LAUNCHER_AXES.fullmatch(key) and not value.startswith(("'", '"')):
-        return list(dict.fromkeys(value.split(","))) if "," in value else []
-    if TEXT_KEYS.fullmatch(key) and not LAUNCHER_AXES.fullmatch(key):
+    if VERBATIM_KEYS.fullmatch(key) and not LAUNCHER_AXES.fullmatch(key):
         return []
+    if holds_text(key) and not value.startswith("range("):
+        # Hydra would turn 1.10 into 1.1.
+        choice = re.fullmatch(r"choice\((.+)\)", value)
+        items = items_of(choice[1] if choice else value)
+        return list(dict.fromkeys(items)) if choice or len(items) > 1 else []
     try:
         parsed = OverridesParser.create().parse_override(f"{key}={value}")
         if not parsed.is_sweep_override():

@@ -4,7 +4,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,19 +16,20 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from trainbench.config import deepspeed_file, problems
-from trainbench.config.folders import config_files, python_sources, read_yaml
+from trainbench.config.folders import config_files, python_sources, read_text
+from trainbench.config.launcher import Ray
 from trainbench.config.overrides import Overrides, sort_overrides
 from trainbench.config.revision import revision_of
 from trainbench.config.schema import Config
+from trainbench.config.secrets import refuse_secrets
+from trainbench.config.size import check_interpolations
 from trainbench.config.wrapped import complete_wrapped
+from trainbench.config.yaml_file import read_yaml
 from trainbench.errors import BadInput, did_you_mean
 from trainbench.files import bundled, expanded
-from trainbench.redaction import assigned_secret, redact, variable_behind
+from trainbench.redaction import redact
 
 DEFAULT_BENCHMARK = "llama_tiny"
-# In these ${NAME} is a variable of the shell, and not Hydra's interpolation.
-SHELL_KEYS = [f"launcher.{key}" for key in ("setup", "before_run", "after_run", "clear_cache")]
-SHELL_KEYS += ["benchmark.command.run", "benchmark.hyperparameters", "system.serve"]
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -46,6 +47,7 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
     elif file := mapping_at(benchmark, ["deepspeed"]).get("file"):
         base = Path() if "benchmark.deepspeed.file" in given.keys else home
         deepspeed_file.adopt(base / expanded(file), benchmark, given.keys)
+    refuse_secrets(tree)  # again, for what the env_file or the DeepSpeed file has added
     sources, data = python_sources(user_folders), benchmark.get("data")
     for section, key in ((benchmark, "workload"), (data, "prepare")):
         if isinstance(section, dict) and (revision := revision_of(section.get(key), sources)):
@@ -59,7 +61,9 @@ def validated(model: type[Model], tree: dict[str, Any], page: str = "reference")
         config = model.model_validate(tree)
     except ValidationError as error:
         raise BadInput(redact(problems.describe(error, model, page))) from None
-    _refuse_secrets(config.model_dump(mode="json"))
+    # `resume` can change a stored plan's address without composing.
+    if isinstance(config, Config) and isinstance(config.launcher, Ray):
+        refuse_secrets(config.launcher.address, "launcher.address")
     return config
 
 
@@ -71,7 +75,7 @@ def composed(files: dict[str, Path], given: Overrides, root: str = "config") -> 
         for entry in _reachable(files, {"launcher": "local"} | given.choices):
             copy = Path(merged, f"{entry}.yaml")
             copy.parent.mkdir(exist_ok=True)
-            copy.write_text(read_yaml(files[entry]), encoding="utf-8")
+            copy.write_text(read_yaml(files[entry], copy.parent.name), encoding="utf-8")
         choices = [f"{group}='{name}'" for group, name in given.choices.items()]
         try:
             with hydra.initialize_config_dir(merged, version_base="1.3"), warnings.catch_warnings():
@@ -94,14 +98,14 @@ def composed(files: dict[str, Path], given: Overrides, root: str = "config") -> 
             message = _explained(error, files)
             for entry, path in files.items():
                 message = message.replace(f"{merged}/{entry}.yaml", str(path))
-            raise BadInput(message) from None
+            raise BadInput(redact(message)) from None
 
 
 def _reachable(files: dict[str, Path], choices: dict[str, str]) -> list[str]:
     """The chosen files and those they mention, so that a broken file elsewhere does no harm."""
     entries = [f"{group}/{name}" for group, name in choices.items()]
     for entry in entries:
-        words = set(re.findall(r"[\w+-]+(?:\.(?!ya?ml)[\w+-]+)*", read_yaml(files[entry])))
+        words = set(re.findall(r"[\w+-]+(?:\.(?!ya?ml)[\w+-]+)*", read_text(files[entry])))
         entries += [e for e in files if e.partition("/")[2] in words and e not in entries]
     return entries
 
@@ -110,22 +114,10 @@ def _resolved(config: DictConfig, given: Overrides) -> dict[str, Any]:
     for group in sorted({*given.choices, "launcher"} - {"deepspeed"}):
         if not isinstance(config.get(group), DictConfig):
             raise BadInput(f"The {group}'s file must be a mapping of keys to values.")
-    shell = {}
-    for key in SHELL_KEYS:
-        *parents, last = key.split(".")
-        holder = OmegaConf.select(config, ".".join(parents))
-        raw = OmegaConf.to_container(holder) if isinstance(holder, DictConfig) else {}
-        if isinstance(raw, dict) and last in raw:
-            shell[key], holder[last] = raw[last], None
+    check_interpolations(OmegaConf.to_container(config))
     tree: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    _put(tree, shell | given.texts)
+    refuse_secrets(tree)  # before validation, whose messages quote values
     return dict(tree)
-
-
-def _put(tree: dict[str, Any], values: Mapping[str, Any]) -> None:
-    for key, value in values.items():
-        *parents, last = key.split(".")
-        mapping_at(tree, parents)[last] = value
 
 
 def _explained(error: Exception, files: dict[str, Path]) -> str:
@@ -149,20 +141,6 @@ def mapping_at(tree: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
         if not isinstance(tree, dict):
             raise BadInput(f"{key} must be a mapping of keys to values.")
     return tree
-
-
-def _refuse_secrets(value: Any, key: str = "") -> None:
-    if isinstance(value, dict | list):
-        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            _refuse_secrets(inner, f"{key}.{name}".lstrip("."))
-    elif isinstance(value, str):
-        variable = variable_behind(value) or assigned_secret(value)
-        if variable or redact(value, []) != value:
-            secret = f"the secret in ${variable}" if variable else "a password or a token"
-            raise BadInput(
-                f"{key} holds {secret}, and configs are stored with the results. "
-                "Keep it in an environment variable, and name the variable instead."
-            )
 
 
 def _anchored(config: Config, home: Path) -> Config:

@@ -3,18 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
+from trainbench.config.secrets import refuse_secrets_in_source
 from trainbench.errors import BadInput
 from trainbench.files import bundled
 
 CHOICES = ("benchmark", "deepspeed", "launcher")  # on the command line
 INFERENCE_CHOICES = ("system", "preset", "launcher")
 GROUPS = (*CHOICES, "data", "system", "preset")
-SECTIONS = ("deepspeed", "traffic", "limits")
 MAX_CONFIG_BYTES = 2**20
-MAX_DEPTH = 32
-MAX_ALIASES = 100
 MAX_SOURCE_BYTES = 8 * 2**20
 
 
@@ -48,38 +44,6 @@ def read_text(path: Path) -> str:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def read_yaml(path: Path) -> str:
-    """The text, checked, with what YAML 1.1 reads as base 60 or octal (1:30:00, 010) in quotes.
-
-    A section with nothing under it becomes {}, since as null it would erase an inherited one.
-    """
-    text, depth, aliases, edits, previous = read_text(path), 0, 0, [], None
-    try:
-        for event in yaml.parse(text):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            aliases += isinstance(event, yaml.AliasEvent)
-            if depth > MAX_DEPTH or aliases > MAX_ALIASES:
-                raise BadInput(f"{path} has over {MAX_DEPTH} levels or {MAX_ALIASES} aliases.")
-            plain = event.value if isinstance(event, yaml.ScalarEvent) and not event.style else None
-            end = event.end_mark.index if event.end_mark else 0
-            if plain and _is_misread(plain):
-                edits.append((end - len(plain), end, f"'{plain}'"))
-            elif plain == "" and previous in SECTIONS and depth == 1:
-                edits.append((end, end, " {}"))
-            previous = plain
-    except yaml.YAMLError as error:
-        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise BadInput(f"{path} is not valid YAML: {problem}") from None
-    for start, end, replacement in reversed(edits):
-        text = text[:start] + replacement + text[end:]
-    return text
-
-
-def _is_misread(scalar: str) -> bool:
-    return scalar.replace(":", "").isdigit() and (":" in scalar or scalar != str(int(scalar)))
-
-
 def python_sources(user_folders: Sequence[Path]) -> dict[str, str]:
     """The modules and packages at the top of the user's folders, by relative path."""
     sources: dict[str, str] = {}
@@ -91,5 +55,7 @@ def python_sources(user_folders: Sequence[Path]) -> dict[str, str]:
                 f"{folder} holds over {MAX_SOURCE_BYTES:,} bytes of Python, all of which would be "
                 "frozen into the series. Install large packages on the nodes instead."
             )
-        sources |= {path.relative_to(folder).as_posix(): read_text(path) for path in paths}
+        for path in paths:
+            sources[path.relative_to(folder).as_posix()] = text = read_text(path)
+            refuse_secrets_in_source(text, path)
     return sources

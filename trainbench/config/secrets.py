@@ -1,0 +1,90 @@
+"""Refusing secrets in what is stored with the results: the config, overrides and Python files.
+
+These checks run when a config is composed. They are not validators of the models, which must go
+on accepting every plan that an earlier release stored.
+"""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from trainbench.errors import BadInput
+from trainbench.redaction import (
+    TOKEN,
+    assigned_secret,
+    is_generated,
+    is_secret,
+    redact,
+    variable_behind,
+)
+from trainbench.words import split
+
+# Commands that take a password without a flag that says so.
+LOGIN = re.compile(
+    r"""(\bwandb["', ]+login(["', ]+--\w+)*["', ]+(?=\w{20})"""
+    r"""|\b(login|sshpass)\b[^;|&\n]{0,200}?["', ]-p["', ]+"""
+    r"""|\bcurl\b[^;|&\n]{0,200}?["', ](-u|--user)["', ]+[^\s:]{1,100}:)\w"""
+)
+PYTHON_SETTING = re.compile(r"""(?<![\w-])([\w-]{1,100})["'\] ]{0,3}[=:,] *["']([^\s"']+)["']""")
+
+
+def refuse_secrets(value: Any, key: str = "") -> None:
+    """In a config, or in its part at `key`."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            refuse_secrets(inner, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            refuse_secrets(item, f"{key}.{index}")
+        # A flag and its value are separate words of a command.
+        _refuse_in_text(" ".join(item for item in value if isinstance(item, str)), key)
+    elif isinstance(value, str | Path):
+        _refuse_in_text(str(value), key)
+
+
+def refuse_secrets_in_overrides(overrides: Iterable[str]) -> None:
+    """All overrides are stored, even one that a later override replaces."""
+    for override in overrides:
+        key, value = split(override)
+        if value and re.fullmatch(r"~?[\w.-]+", key):
+            _refuse_in_text(value, key)
+        else:
+            _refuse_in_text(override, "An override")
+
+
+def refuse_secrets_in_source(text: str, path: Path) -> None:
+    if variable := variable_behind(text):
+        what = f"the secret in ${variable}"
+    elif TOKEN.search(text) or any(
+        is_secret(name, value) and is_generated(value)
+        for name, value in PYTHON_SETTING.findall(text)
+    ):
+        what = "a password or a token"
+    else:
+        return
+    raise BadInput(
+        f"{path} holds {what}, and the Python files of a config folder are stored with the "
+        "results. Export it in your shell, and read it from os.environ."
+    )
+
+
+def _refuse_in_text(text: str, key: str) -> None:
+    section, _, name = key.rpartition(".")
+    if variable := variable_behind(text):
+        problem = f"{key} holds the secret in ${variable}"
+    elif assigned_secret(f"--{name} {text}") == f"--{name}":
+        problem = f"{key} looks like a secret"
+    elif flag := assigned_secret(text):
+        problem = f"In {key}, {flag} looks like a secret"
+    elif redact(text, []) != text or LOGIN.search(text):
+        problem = f"{key} holds a password or a token"
+    else:
+        return
+    if section.endswith(".env"):
+        remedy = f"Export it in your shell and write `{name}: null` to pass it on."
+    elif key.startswith("system."):
+        remedy = "Keep it in an environment variable, and name that in system.api_key_env."
+    else:
+        remedy = "Keep it in an environment variable, and name the variable instead."
+    raise BadInput(f"{problem}, and configs are stored with the results. {remedy}")

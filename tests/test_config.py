@@ -210,9 +210,10 @@ def test_own_deepspeed_json(cli):
         ('{"train_batch_size": 64}', [], "global batch size is 32"),
         ('{"optimizer": {"type": "Lamb"}}', [], "would not follow"),
         ('{"zero_optimization": {"stage": 1}}', ["deepspeed=zero3"], "Drop one"),
-        ('{"bf16": {"enabled": "false"}}', [], "unquoted"),
+        ('{"bf16": {"enabled": "maybe"}}', [], "bf16.enabled must be true, false"),
         ('{"a": 1, "a": 2}', [], "twice"),
         ('{"a": ', [], "not valid JSON"),
+        ("", [], "is empty"),
     ],
 )
 def test_a_deepspeed_json_that_disagrees_is_refused(tmp_path, text, words, message):

@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from trainbench.config import deepspeed_file, problems
+from trainbench.config.deepspeed_extra import reflect_extra
 from trainbench.config.folders import config_files, python_sources, read_text
 from trainbench.config.launcher import Ray
 from trainbench.config.overrides import Overrides, sort_overrides
@@ -44,15 +45,26 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
     home = files[f"benchmark/{name}"].parent.parent
     if "command" in benchmark:
         complete_wrapped(benchmark, tree, home, given.keys)
-    elif file := mapping_at(benchmark, ["deepspeed"]).get("file"):
-        base = Path() if "benchmark.deepspeed.file" in given.keys else home
-        deepspeed_file.adopt(base / expanded(file), benchmark, given.keys)
+    else:
+        overridden = given.keys | _keys_of_deepspeed_choice(files, given)
+        if file := mapping_at(benchmark, ["deepspeed"]).get("file"):
+            base = Path() if "benchmark.deepspeed.file" in given.keys else home
+            deepspeed_file.adopt(base / expanded(file), benchmark, overridden)
+        reflect_extra(benchmark, overridden)
     refuse_secrets(tree)  # again, for what the env_file or the DeepSpeed file has added
     sources, data = python_sources(user_folders), benchmark.get("data")
     for section, key in ((benchmark, "workload"), (data, "prepare")):
         if isinstance(section, dict) and (revision := revision_of(section.get(key), sources)):
             section.setdefault("revision", revision)
     return _anchored(validated(Config, tree), home)
+
+
+def _keys_of_deepspeed_choice(files: dict[str, Path], given: Overrides) -> set[str]:
+    """`deepspeed=zero3` overrides the keys of that file."""
+    if "deepspeed" not in given.choices:
+        return set()
+    stated = yaml.safe_load(read_text(files[f"deepspeed/{given.choices['deepspeed']}"]))
+    return {f"benchmark.deepspeed.{key}" for key in stated or {}}
 
 
 def validated(model: type[Model], tree: dict[str, Any], page: str = "reference") -> Model:

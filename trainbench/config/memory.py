@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from trainbench.config.benchmark import DeepSpeed
+from trainbench.config.deepspeed_extra import LOWEST_STAGE, OFFLOADED
 from trainbench.config.schema import Config
 
 SHAPE = ("vocabulary", "hidden", "ffn", "layers", "heads", "sequence")
@@ -40,13 +42,23 @@ def estimate(config: Config, parameters: int | None) -> Memory | None:
 
     # ZeRO keeps an fp32 copy of its share of the weights, and makes one of the gradients to step.
     copies = 2 if settings.zero or width == 2 else 0
-    optimizer = 0 if settings.offload else 4 * (states + copies) * trained / shards(1)
+    optimizer = 4 * (states + copies) * trained / shards(1)
+    weights = width * held / shards(3)
     return Memory(
-        weights=width * held / shards(3) * (settings.offload != "all") + 4 * tables,
+        weights=weights * (1 - _offloaded(settings, "offload_param")) + 4 * tables,
         gradients=width * trained / shards(2),
-        optimizer=optimizer + 4 * states * tables,
+        optimizer=optimizer * (1 - _offloaded(settings, "offload_optimizer")) + 4 * states * tables,
         activations=_activations(config, options, width) if is_language else None,
     )
+
+
+def _offloaded(settings: DeepSpeed, part: str) -> float:
+    """The share of the parameters, or of the optimiser's state, that is kept off the device."""
+    options = settings.extra.get("zero_optimization", {}).get(part) or {}
+    device = options.get("device", "cpu" if part in OFFLOADED[settings.offload] else "none")
+    if device == "none" or settings.zero < LOWEST_STAGE[part]:
+        return 0
+    return ratio if isinstance(ratio := options.get("ratio"), int | float) else 1
 
 
 def _llama_parameters(options: dict[str, Any]) -> int:

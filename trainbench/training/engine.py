@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from trainbench.config.benchmark import SECTIONS
+from trainbench.config.deepspeed_extra import OFFLOADED, merged
 from trainbench.config.optimizer import Optimizer
 from trainbench.config.schema import Config
 from trainbench.errors import BadInput
@@ -18,16 +19,12 @@ from trainbench.workloads.partitions import shape_of
 
 with hiding("mlflow"):  # DeepSpeed's autotuner would load it into every rank
     import deepspeed
+    from deepspeed.accelerator import get_accelerator
     from deepspeed.moe.utils import configure_moe_param_groups, is_moe_param
     from deepspeed.runtime import constants
-    from deepspeed.runtime.config import DeepSpeedConfig
+    from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 
 Engine = Any  # DeepSpeed has no type annotations
-OFFLOADED = {
-    None: (),
-    "optimizer": ("offload_optimizer",),
-    "all": ("offload_optimizer", "offload_param"),
-}
 
 # Otherwise each CPU run compiles, for half a minute, an operator that training never calls.
 deepspeed.ops.__compatible_ops__ = {**deepspeed.ops.__compatible_ops__, "deepspeed_shm_comm": False}
@@ -59,7 +56,7 @@ def settings_of(config: Config) -> dict[str, Any]:
         "gradient_accumulation_steps": batches.accumulation,
         "gradient_clipping": config.built_in.optimizer.clip,
         "zero_force_ds_cpu_optimizer": False,
-        **{name: ours | chosen.extra.get(name, {}) for name, ours in sections.items()},
+        **{name: merged(ours, chosen.extra.get(name, {})) for name, ours in sections.items()},
     }
 
 
@@ -72,13 +69,26 @@ def check_settings(config: Config) -> None:
             raise BadInput(f"DeepSpeed has no setting {key}. Did you mean {close[0]}?")
     try:
         DeepSpeedConfig(settings_of(config))
-    except (ValueError, TypeError, AssertionError) as error:
+    except (DeepSpeedConfigError, ValueError, TypeError, AttributeError, AssertionError) as error:
         summary = " ".join(str(error).split("For further")[0].split())
         raise BadInput(f"DeepSpeed refuses its settings: {summary}") from None
 
 
+def check_precision(config: Config) -> None:
+    """Only on the nodes that will train: a login node's processor says nothing about theirs."""
+    precision, accelerator = config.built_in.deepspeed.precision, get_accelerator()
+    is_supported = {"fp16": accelerator.is_fp16_supported, "bf16": accelerator.is_bf16_supported}
+    if precision in is_supported and not is_supported[precision]():
+        raise BadInput(
+            f"This {'CPU' if config.device == 'cpu' else 'GPU'} does not support {precision}. "
+            "Choose another benchmark.deepspeed.precision or, in a DeepSpeed file, "
+            f"switch {precision}.enabled off."
+        )
+
+
 def building(config: Config) -> AbstractContextManager[object]:
     """The context to create a model in."""
+    check_precision(config)
     if not config.built_in.deepspeed.partitions:
         return nullcontext()
     partitioning: AbstractContextManager[object] = deepspeed.zero.Init(

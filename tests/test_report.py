@@ -50,13 +50,13 @@ def looked_at(browser, path):
         ),
         ("study_1/net", 2, ["n3 is slow", "all_reduce", "trainbench net launcher=slurm"]),
         ("study_1/scale", 4, ["efficiency on", "PREDICTED", "Stragglers", "trainbench scale"]),
-        ("inference_1", 0, ["Tests", "trainbench infer"]),
+        ("inference_1", 1, ["valid with warnings", "Tests", "trainbench infer"]),
     ],
 )
 def test_each_stored_kind_has_a_report(browser, tmp_path, monkeypatch, sample, images, phrases):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/none.db")
     text, shown = looked_at(browser, report(shutil.copytree(STORED / sample, tmp_path / "it")))
-    assert shown >= images and [phrase for phrase in phrases if phrase not in text] == []
+    assert shown == images and [phrase for phrase in phrases if phrase not in text] == []
 
 
 def test_audited_logs_have_reports(browser, tmp_path, tmp_path_factory):

@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from submissions import published
+from submissions import SYSTEM, published, write_submission
 from support import CONFIGS, SCRIPTED, codes_of, wait_until
 
 from trainbench.config.scale import Scale
@@ -124,6 +124,18 @@ def test_published_results_are_split_into_throughput_and_convergence(cli, tmp_pa
     lost = points[2]["lost_seconds"]
     assert sum(lost.values()) == pytest.approx(60 * (5.22 - 67.37 / 64), rel=1e-3)
     assert lost["convergence"] / sum(lost.values()) == pytest.approx(0.26, abs=0.01)
+
+
+def test_gathered_results_keep_their_warnings_and_none_is_left_out_in_silence(cli):
+    for owner, nodes, changes in (("us", 1, {}), ("us", 2, {"quality": 4}), ("them", 4, {})):
+        root, system = cli.cwd / str(nodes) / owner, SYSTEM | {"number_of_nodes": nodes}
+        write_submission(root, described=system, **changes)
+    cli("scale", "--from", "1", "2", "4", "--ruleset=5.1", "tracking=off", "out=out")
+    result = json.loads((cli.cwd / "out/scale.json").read_text())
+    assert [point["nodes"] for point in result["points"]] == [1, 2]
+    assert "failed_runs" in codes_of(result)
+    (left_out,) = (one for one in result["findings"] if one["code"] == "left_out")
+    assert "no result of another size for llama31_8b: them" in left_out["message"]
 
 
 def test_a_slow_rank_is_a_straggler_and_a_failed_point_ends_nothing(cli):

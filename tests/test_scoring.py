@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlperf_logging.result_summarizer.result_summarizer import _compute_olympic_average
 
+from trainbench.report.result import runs_table
 from trainbench.rules.judge import judge
 from trainbench.rules.rcp import Rules
 from trainbench.rules.result import Run
@@ -64,3 +65,17 @@ def test_too_few_runs_are_provisional(seconds, score):
 
 def test_stopping_before_the_planned_extra_runs_cannot_pick_a_window():
     assert judged([1, 2, 3], runs=3, planned=5).verdict == "provisional"
+
+
+def test_a_failed_run_outside_the_median_window_is_named():
+    result = judged([-1, -1, 3, 3, 3, 3, 3], runs=3)
+    named = [finding.file for finding in result.findings if finding.code == "failed_run"]
+    assert (result.verdict, result.score_seconds, named) == ("valid", 3, ["r0", "r1"])
+
+
+@given(st.lists(st.sampled_from([1, 2, 3]), min_size=3, max_size=6))
+def test_one_fastest_and_one_slowest_run_are_labelled_even_among_ties(seconds):
+    remarks = list(runs_table(judged(seconds, runs=len(seconds))).columns[-1].cells)
+    assert sorted(filter(None, remarks)) == ["dropped: fastest", "dropped: slowest"]
+    assert seconds[remarks.index("dropped: fastest")] == min(seconds)
+    assert seconds[remarks.index("dropped: slowest")] == max(seconds)

@@ -5,16 +5,19 @@ from typing import NamedTuple
 
 from trainbench.audit.auditor import audit
 from trainbench.conduct.publishing import attach, quietly
+from trainbench.contents import contents_of, holds_training_runs
 from trainbench.errors import BadInput
 from trainbench.files import REPORT, write_atomically
 from trainbench.inference.plan import PLAN
 from trainbench.inference.plan import Plan as InferencePlan
 from trainbench.inference.result import load_result
 from trainbench.pages.inference import inference_page
+from trainbench.pages.overview import overview_page, with_suite
 from trainbench.pages.page import Page, render
 from trainbench.pages.studies import net_page, scale_page
-from trainbench.pages.training import many_page, series_page, set_page, suite_page
+from trainbench.pages.training import series_page, set_page
 from trainbench.report.suite import SUMMARY, Summary
+from trainbench.rules.result import error
 from trainbench.scaling.net_result import NetResult
 from trainbench.scaling.study import Study, stored_result
 from trainbench.series.folder import Folder
@@ -37,8 +40,8 @@ def report(path: Path, to: Path | None = None, ruleset: str | None = None) -> Pa
     html = render(page)
     try:
         write_atomically(to, html)
-    except OSError as error:
-        raise BadInput(f"Cannot write {to}: {error.strerror}. Choose a file with --to.") from None
+    except OSError as problem:
+        raise BadInput(f"Cannot write {to}: {problem.strerror}. Choose a file with --to.") from None
     if tracked:
         with quietly(path):
             attach(store_uri(tracked.store), tracked.experiment, tracked.id, html)
@@ -46,26 +49,45 @@ def report(path: Path, to: Path | None = None, ruleset: str | None = None) -> Pa
 
 
 def _page_of(path: Path, ruleset: str | None) -> tuple[Page, Tracked | None]:
+    if own := _own_page(path):
+        return own
+    contents = contents_of(path)
+    others = [*contents.studies, *contents.inference]
+    results = []
+    if not (others or contents.suites) or holds_training_runs(path):
+        # A study's page speaks for the series of its points.
+        points = {study / "points" for study in contents.studies}
+        results = [r for r in audit(path, ruleset) if not points & {*(path / r.path).parents}]
+    if len(results) + len(others) == 1 and not contents.suites:
+        place = others[0] if others else path / results[0].path
+        return _own_page(place) or (set_page(place, results[0]), None)
+    for suite in contents.suites:
+        results = with_suite(results, suite.relative_to(path), Summary.load(suite / SUMMARY))
+    pages = {place.relative_to(path).as_posix(): _page_or_problem(place) for place in others}
+    return overview_page(path, results, pages), None
+
+
+def _own_page(path: Path) -> tuple[Page, Tracked | None] | None:
+    """If the folder itself is an inference result, a series or a study."""
     if (path / PLAN).is_file():
         plan, found = InferencePlan.load(path / PLAN), load_result(path)
-        tracked = _tracked(store_uri() * found.config.tracking, found.config.experiment, plan.id)
-        return inference_page(found, plan), tracked
+        store = store_uri() if found.config.tracking else None
+        return inference_page(found, plan), _tracked(store, found.config.experiment, plan.id)
     if (series := Folder(path)).plan_file.is_file():
         tracked = _tracked(series.plan.store, series.config.experiment, series.plan.id)
         return series_page(series), tracked
     if study := Study(path).result() if Study(path).plan_file.is_file() else stored_result(path):
         page = net_page(study) if isinstance(study, NetResult) else scale_page(study)
         return page, _tracked(study.store, study.experiment, study.id)
-    if (path / SUMMARY).is_file():
-        begun = audit(path, ruleset) if any(path.glob("*/plan.json")) else []
-        return suite_page(path, Summary.load(path / SUMMARY), begun), None
-    results = audit(path, ruleset)
-    if len(results) > 1:
-        return many_page(path, results), None
-    place = path / results[0].path
-    if Folder(place).plan_file.is_file():
-        return _page_of(place, ruleset)
-    return set_page(place, results[0]), None
+    return None
+
+
+def _page_or_problem(path: Path) -> Page:
+    """A result that is unfinished or damaged is listed as such, and hides no other."""
+    try:
+        return _page_of(path, None)[0]
+    except (BadInput, OSError) as problem:
+        return Page("", "unreadable", "invalid", "", "", [error("unreadable", str(problem))])
 
 
 def _tracked(store: str | None, experiment: str, identity: str) -> Tracked | None:

@@ -38,6 +38,7 @@ def inference_page(result: InferenceResult, plan: Plan) -> Page:
         tone=result.verdict,
         score=f"{figure(metric.value)} {metric.unit}" if metric else "No figure",
         summary=summary or gravest(result.findings),
+        findings=result.findings,
         sections={
             "Figures": [Facts(dict(lines_of(result))), Plots(plots)],
             "Tests": [table_of(tests)] if tests else [],

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trainbench import __version__
+from trainbench.report.headline import qualified, undercutting
 from trainbench.report.plots import Drawing
 from trainbench.report.terminal import printable
 from trainbench.rules.result import Finding
@@ -49,7 +50,18 @@ class Page:
     tone: str  # "valid", "provisional" or "invalid"
     score: str
     summary: str
+    findings: Sequence[Finding]  # any warning that undercuts the headline keeps it from green
     sections: dict[str, list[Block]] = field(default_factory=dict)
+
+    @property
+    def headline(self) -> tuple[str, str]:
+        """The verdict and the tone that are shown."""
+        return qualified(self.verdict, self.tone, self.findings)
+
+    @property
+    def caveats(self) -> list[Finding]:
+        """The warnings that stand under the headline, unless the summary has told them."""
+        return [one for one in undercutting(self.findings) if one.message not in self.summary]
 
 
 def repeating(name: str, overrides: Sequence[str], folders: Sequence[Path]) -> Command:

@@ -1,6 +1,6 @@
 """The pages of a network sweep and of a scaling study."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from trainbench.config.units import both_units
 from trainbench.models import flattened
@@ -8,6 +8,7 @@ from trainbench.pages.page import Block, Facts, Findings, Page, Plots, repeating
 from trainbench.report import net, scale, scale_plots
 from trainbench.report.terminal import figure, seconds_text
 from trainbench.scaling.net_result import NetResult
+from trainbench.scaling.point import Measured
 from trainbench.scaling.scale_result import ScaleResult
 from trainbench.series.attempt import System
 
@@ -29,21 +30,44 @@ def scale_page(result: ScaleResult) -> Page:
     plots = Plots(scale_plots.drawings(result))
     title = f"Scaling of {result.points[0].benchmark}"
     page = _page(result, "scale", title, scale.tables(result), plots)
-    compared = [point for point in result.points if point.efficiency]
-    if widest := max(compared, key=lambda point: point.ranks, default=None):
-        assert widest.efficiency
-        page.score = f"{widest.efficiency.value:.0%} efficiency on {widest.ranks:,} ranks"
-        took = f"{figure(widest.samples_per_s)} samples/s. {scale.NOT_TIME_TO_TRAIN}"
-        took = f"{seconds_text(widest.seconds)} to train." if widest.seconds else took
-        page.summary = f"{widest.name} against {widest.baseline}: {took}"
-        if (worst := max(widest.lost, key=lambda part: widest.lost[part])) and widest.lost[
-            worst
-        ] > 0:
-            page.summary += f" The largest loss: {scale.HEADINGS[worst].lower()}."
-        page.sections["System"] = [_system(widest.system, widest.hosts)]
+    measured = [point for point in result.points if point.samples_per_s]
+    compared = [point for point in measured if point.baseline not in (None, point.name)]
+    if compared:
+        shown = max(compared, key=lambda point: (point.ranks, -_efficiency(point)))
+        page.score, page.summary = _against_baseline(shown, measured)
+    elif measured:
+        shown = max(measured, key=lambda point: point.ranks)
+        page.score = f"{_figure_of(shown)} on {shown.ranks:,} rank{'s' * (shown.ranks > 1)}"
+        page.summary = f"{shown.name} has no point to be compared with, so there is no efficiency."
+    if measured:
+        page.summary += f" {scale.NOT_TIME_TO_TRAIN}" * (result.measure == "throughput")
+        page.sections["System"] = [_system(shown.system, shown.hosts)]
     if page.tone == "valid" and (other := {p.status for p in result.points} - {"valid"}):
         page.verdict, page.tone = " and ".join(sorted(other)), "provisional"
     return page
+
+
+def _efficiency(point: Measured) -> float:
+    assert point.efficiency
+    return point.efficiency.value
+
+
+def _against_baseline(point: Measured, points: Sequence[Measured]) -> tuple[str, str]:
+    """The score and the summary. Between points of one size there is no scaling efficiency."""
+    score = f"{_efficiency(point):.0%} efficiency on {point.ranks:,} ranks"
+    if all(one.ranks == point.ranks for one in points if one.line == point.line):
+        score = f"{_efficiency(point):.2f} times the baseline's speed"
+    summary = f"{point.name} against {point.baseline}: {_figure_of(point)}."
+    worst = max(point.lost, key=lambda part: point.lost[part])
+    if point.lost[worst] > 0:
+        summary += f" The largest loss: {scale.HEADINGS[worst].lower()}."
+    return score, summary
+
+
+def _figure_of(point: Measured) -> str:
+    if point.seconds:
+        return f"{seconds_text(point.seconds)} to train"
+    return f"{figure(point.samples_per_s)} samples/s"
 
 
 def _page(
@@ -59,7 +83,7 @@ def _page(
         "System": [],
         "To reproduce it": [(repeating(name, result.overrides, result.config_dirs))],
     }
-    return Page(title, verdict, tone, f"{len(result.points)} points", "", sections)
+    return Page(title, verdict, tone, f"{len(result.points)} points", "", result.findings, sections)
 
 
 def _system(system: System | None, hosts: list[str]) -> Facts:

@@ -1,7 +1,6 @@
-"""The pages of a series, of an audited result set, and of many results."""
+"""The pages of a series and of an audited result set."""
 
 import shlex
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,16 +10,14 @@ from trainbench.audit.tree import described
 from trainbench.config.benchmark import Target
 from trainbench.pages import result_plots
 from trainbench.pages.page import Block, Command, Facts, Findings, Page, Plots, repeating
-from trainbench.report.audit import as_table
 from trainbench.report.plots import Drawing
 from trainbench.report.result import performance_lines, rcp_line, runs_table
-from trainbench.report.suite import Summary
 from trainbench.report.terminal import seconds_text
 from trainbench.rules import official
 from trainbench.rules.mllog import Log, read_log
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
-from trainbench.rules.result import Result, error, gravest, unscored
+from trainbench.rules.result import Result, gravest
 from trainbench.rules.rule_files import target_of
 from trainbench.rules.run import evaluation_seconds, first, last, quality_curve
 from trainbench.series.attempt import facts_of
@@ -55,50 +52,8 @@ def set_page(place: Path, result: Result) -> Page:
     facts = described(folder)
     page.title += f" on {facts['system_name']}" if facts.get("system_name") else ""
     page.sections["System"] = [Facts(facts)]
-    page.sections["To reproduce it"] = [_audit_command(place, [result])]
+    page.sections["To reproduce it"] = [audit_command(place, [result])]
     return page
-
-
-def many_page(path: Path, results: Sequence[Result]) -> Page:
-    verdicts = Counter[str](result.verdict for result in results)
-    worst = next(name for name in ("invalid", "provisional", "valid") if name in verdicts)
-    findings = [
-        finding.replace(file="/".join(filter(None, [result.path, finding.file])))
-        for level in ("error", "warning")
-        for result in results
-        for finding in result.findings
-        if finding.level == level
-    ]
-    return Page(
-        title=path.absolute().name,
-        verdict="valid" if worst == "valid" else f"{verdicts[worst]} {worst}",
-        tone=worst,
-        score=f"{verdicts['valid']} of {len(results)} results valid",
-        summary="For one result's curves and system, report on its own folder.",
-        sections={
-            "Results": [as_table(sorted(results, key=lambda result: result.verdict == "valid"))],
-            "Findings": [Findings(findings)],
-            "To reproduce it": [_audit_command(path, results)],
-        },
-    )
-
-
-def suite_page(path: Path, summary: Summary, results: Sequence[Result]) -> Page:
-    """A series that failed before its first run has left no result, and must not go unsaid."""
-    begun = {result.path for result in results}
-    problems = {entry.folder: entry.problem for entry in summary.series if entry.problem}
-    results = [
-        result.with_findings([error("failed", problems[result.path])])
-        if result.path in problems and result.verdict == "provisional"
-        else result
-        for result in results
-    ]
-    for entry in summary.series:
-        if entry.folder not in begun:
-            results.append(
-                unscored(entry.folder, error("failed", entry.problem or "It has not begun."))
-            )
-    return many_page(path, results)
 
 
 def _official_target(result: Result) -> Target | None:
@@ -107,7 +62,7 @@ def _official_target(result: Result) -> Target | None:
     return Target(value=found[1], direction="min" if found[0] == "<" else "max")
 
 
-def _audit_command(path: Path, results: Sequence[Result]) -> Command:
+def audit_command(path: Path, results: Sequence[Result]) -> Command:
     rulesets = {result.ruleset for result in results if result.ruleset}
     flags = [f"--ruleset={rulesets.pop()}"] if len(rulesets) == 1 else []
     return Command(shlex.join(["trainbench", "audit", str(path), *flags]))
@@ -136,6 +91,7 @@ def _page(
         tone=result.verdict,
         score=seconds_text(result.score_seconds) if result.score_seconds else "No score",
         summary=summary.strip(),
+        findings=result.findings,
         sections={
             "Runs": [runs_table(result)],
             "Convergence": [

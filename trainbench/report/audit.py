@@ -8,8 +8,9 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from trainbench.report.headline import verdict_text
 from trainbench.report.sheet import sheet_of
-from trainbench.report.terminal import STYLES, finding_line, printable
+from trainbench.report.terminal import finding_line, printable
 from trainbench.rules.result import Result
 
 
@@ -54,7 +55,7 @@ def as_table(results: Sequence[Result]) -> Table:
         table.add_row(
             Text(printable(result.path)),
             Text(printable(result.benchmark)),
-            Text(result.verdict, STYLES[result.verdict]),
+            verdict_text(result.verdict, result.findings),
             "n/a" if result.rcp.status == "not_applicable" else result.rcp.status,
             str(len(result.runs)),
             f"{result.rcp.factor:.4f}",

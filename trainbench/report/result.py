@@ -6,7 +6,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from trainbench.config.units import size_text
-from trainbench.report.terminal import STYLES, console, figure, finding_line, printable
+from trainbench.report.headline import verdict_text
+from trainbench.report.terminal import console, figure, finding_line, printable
 from trainbench.rules.result import Performance, RcpCheck, Result, Run
 
 
@@ -42,7 +43,15 @@ def _remark(run: Run, result: Result) -> str:
         return ""
     if not run.in_window:
         return "outside the median window"
-    return f"dropped: {'fastest' if run.seconds <= result.raw_score_seconds else 'slowest'}"
+    if run.seconds < 0:
+        return "dropped: no time"
+    # The scorer ranks equal times in launch order.
+    ranked = sorted((one for one in result.runs if one.counted or one is run), key=_time_of)
+    return f"dropped: {'fastest' if ranked[0] is run else 'slowest'}"
+
+
+def _time_of(run: Run) -> float:
+    return run.seconds or 0
 
 
 def rcp_line(rcp: RcpCheck) -> str:
@@ -85,6 +94,5 @@ def _summary(result: Result) -> Iterator[Text]:
             f" = {result.raw_score_seconds:,.3f} s x {rcp.factor:.4f}" if rcp.factor > 1 else ""
         )
     yield Text.assemble("Score  ", (score, "bold"))
-    yield Text.assemble(
-        f"Result {result.benchmark}: ", (result.verdict, f"bold {STYLES[result.verdict]}")
-    )
+    verdict = verdict_text(result.verdict, result.findings)
+    yield Text.assemble(f"Result {result.benchmark}: ", verdict)

@@ -86,7 +86,7 @@ def _losses(points: Sequence[Measured]) -> Table:
         return f"{of_time}({share:z.0%})" if of_time else f"{share:z.1%}"
 
     rows = [
-        {"Point": point.name, "Speed x samples": _factors(point)}
+        {"Point": point.name, "Efficiency (throughput x convergence)": _factors(point)}
         | {"Lost": amount(point, sum(point.lost.values()))}
         | {
             HEADINGS[part]: amount(point, share)

@@ -24,7 +24,7 @@ Lines = dict[str, list[Measured]]
 
 
 def drawings(result: ScaleResult) -> Iterator[Drawing]:
-    points = [point for point in result.points if point.speedup]
+    points = [point for point in result.points if point.samples_per_s]
     lines: Lines = {}
     for point in sorted(points, key=lambda point: point.ranks):
         lines.setdefault(point.line, []).append(point)
@@ -132,10 +132,9 @@ def _split(points: Sequence[Measured], path: Path) -> None:
 
 
 def _cost(point: Measured, part: str) -> float:
-    assert point.efficiency and point.throughput_efficiency
-    if part == "convergence":
+    if part == "convergence" and point.efficiency:
         return point.lost.get(part, 0) / point.efficiency.value
-    return point.shares.get(part, 0) / point.throughput_efficiency
+    return point.shares.get(part, 0) / (point.throughput_efficiency or 1)
 
 
 def _prediction(forecasts: Sequence[Forecast], line: Sequence[Measured], path: Path) -> None:

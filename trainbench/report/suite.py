@@ -4,7 +4,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from trainbench.models import Frozen, Stored
-from trainbench.report.terminal import STYLES, console
+from trainbench.report.headline import verdict_text
+from trainbench.report.terminal import console
 from trainbench.rules.result import Result
 
 SUMMARY = "suite.json"
@@ -30,7 +31,7 @@ def show_summary(summary: Summary) -> None:
             continue
         table.add_row(
             entry.folder,
-            Text(result.verdict, STYLES[result.verdict]),
+            verdict_text(result.verdict, result.findings),
             result.rcp.status.replace("_", " "),
             str(len(result.runs)),
             "-" if result.score_seconds is None else f"{result.score_seconds:,.3f}",

@@ -83,6 +83,10 @@ def _run_findings(
         for log in untimed:
             message = "The run did not converge or comply, and counts as the slowest."
             yield warning("failed_run", message, log)
+    for run in (*runs[: window.start], *runs[window.stop :]):
+        if not run.converged or _seconds(run, rules) == math.inf:
+            message = "The run did not converge or comply. It is outside the median window."
+            yield warning("failed_run", message, run.log)
     if len(runs) < needed:
         message = f"{len(runs)} of {needed} runs; a final result needs {needed - len(runs)} more."
         yield warning("run_count", message)

@@ -10,7 +10,7 @@ from trainbench.audit.auditor import audit
 from trainbench.config.scale import Scale
 from trainbench.errors import BadInput
 from trainbench.rules.result import Finding, Result, warning
-from trainbench.scaling.measured import with_series
+from trainbench.scaling.measured import findings_of_series, with_series
 from trainbench.scaling.plan import Heading
 from trainbench.scaling.point import Measured
 from trainbench.scaling.scale_result import ScaleResult, scale_result
@@ -22,7 +22,7 @@ def gathered(
     heading: Heading, scale: Scale, paths: Sequence[Path], ruleset: str | None
 ) -> ScaleResult:
     points: list[Measured] = []
-    audited: list[Measured] = []
+    audited: list[tuple[Measured, Result]] = []
     findings: list[Finding] = []
     places = list(dict.fromkeys(path.absolute() for path in paths))
     common, worst = Path(commonpath([place.parent for place in places])), 0
@@ -34,16 +34,22 @@ def gathered(
             worst = max(worst, study.failure_code)
         else:
             found = list(_audited(path, common, ruleset))
-            audited += [one for one in found if isinstance(one, Measured)]
+            audited += [one for one in found if not isinstance(one, Finding)]
             findings += [one for one in found if isinstance(one, Finding)]
-    sizes = Counter(line for line, _ in {(point.line, point.ranks) for point in audited})
-    points += [point for point in audited if sizes[point.line] > 1]
+    sizes = Counter(line for line, _ in {(point.line, point.ranks) for point, _ in audited})
+    points += [point for point, _ in audited if sizes[point.line] > 1]
     if not points:
         why = f" {findings[0].file}: {findings[0].message}" if findings else ""
         raise BadInput(
             "Nothing here can be compared. That takes a study, or results of one benchmark, "
             f"division, submitter and accelerator at two sizes or more.{why}"
         )
+    for point, result in audited:
+        if sizes[point.line] == 1:
+            message = f"Left out: there is no result of another size for {point.line}."
+            findings.append(warning("left_out", message, point.name))
+        else:  # another's invalid result has no time here, and does not make the study fail
+            findings += [one.replace(level="warning") for one in findings_of_series(point, result)]
     if len(quick := {point.status == "throughput" for point in points if point.samples_per_s}) > 1:
         raise BadInput("Some of these measured throughput and some time to train. Give one kind.")
     points.sort(key=lambda point: (point.line, point.ranks))
@@ -67,7 +73,9 @@ def _of_study(study: Study, prefix: str) -> ScaleResult:
     return result.replace(points=points, findings=findings)
 
 
-def _audited(path: Path, common: Path, ruleset: str | None) -> Iterator[Measured | Finding]:
+def _audited(
+    path: Path, common: Path, ruleset: str | None
+) -> Iterator[tuple[Measured, Result] | Finding]:
     for result in audit(path, ruleset):
         place = path / result.path
         try:
@@ -79,7 +87,7 @@ def _audited(path: Path, common: Path, ruleset: str | None) -> Iterator[Measured
         except (OSError, ValueError, KeyError, BadInput) as problem:
             yield warning("left_out", f"Its size is not known: {problem}.", str(place))
             continue
-        yield with_series(point, result)
+        yield with_series(point, result), result
 
 
 def _of_series(place: Path, common: Path) -> Measured:

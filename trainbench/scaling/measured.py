@@ -30,7 +30,7 @@ def from_study(
             series = all_series[index]
             result = series.result()
             point = with_series(point, result, series.logs().values())
-            findings += [_about(point, found) for found in result.findings if found.level != "note"]
+            findings += findings_of_series(point, result)
         elif outcome.profile and not all_series:
             point = _with_throughput(point, outcome.profile)
         points.append(point)
@@ -105,8 +105,14 @@ def _shares(profile: Profile | None, evaluating: float) -> dict[str, float]:
     return {name: seconds * scale for name, seconds in parts.items()} | {"evaluation": evaluating}
 
 
-def _about(point: Measured, finding: Finding) -> Finding:
-    return finding.replace(file=" ".join(filter(None, [point.name, finding.file])))
+def findings_of_series(point: Measured, result: Result) -> Iterator[Finding]:
+    """The series' errors and warnings under the point's name, and why it has no time, if so."""
+    for finding in result.findings:
+        if finding.level != "note":
+            yield finding.replace(file=" ".join(filter(None, [point.name, finding.file])))
+    if result.verdict != "invalid" and not point.samples_per_s:
+        message = "It has no figures: that takes converged runs that log their sample counts."
+        yield warning("left_out", message, point.name)
 
 
 def _straggler(point: Measured) -> Iterator[Finding]:

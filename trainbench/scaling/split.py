@@ -1,5 +1,6 @@
 """Speed-up, efficiency, and what the time lost against perfect scaling went to."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from trainbench.rules.intervals import Estimate, around
@@ -7,12 +8,17 @@ from trainbench.scaling.point import PARTS, Measured
 
 
 def compared(points: Sequence[Measured]) -> list[Measured]:
-    """Each against the first of the smallest points of its line that have a figure."""
-    baselines: dict[str, Measured] = {}
-    for point in sorted(points, key=lambda point: point.ranks):
-        if point.samples_per_s:
-            baselines.setdefault(point.line, point)
-    return [_against(one, baselines[one.line]) if one.samples_per_s else one for one in points]
+    """Each against the first of the smallest points of its line that have a figure.
+
+    A point that is the only one of its line has no speed-up and no efficiency.
+    """
+    measured = sorted((one for one in points if one.samples_per_s), key=lambda one: one.ranks)
+    baselines = {point.line: point for point in reversed(measured)}
+    counts = Counter(point.line for point in measured)
+    return [
+        _against(one, baselines[one.line]) if one.samples_per_s and counts[one.line] > 1 else one
+        for one in points
+    ]
 
 
 def _against(point: Measured, base: Measured) -> Measured:

@@ -43,15 +43,20 @@ class Observer:
         per_run = self._seconds_per_run(log)
         left = None if per_run is None else max(per_run * len(remaining) - _span(log), 0)
         current = running[0] if running else None
-        curve, margin = quality_curve(log), self._margin(self._result)
+        curve, margin = quality_curve(log), self._margin(self._result, remaining)
         return Progress(self._result, len(folder.plan.seeds), current, curve, left, margin)
 
-    def _margin(self, result: Result) -> float | None:
+    def _margin(self, result: Result, remaining: list[int]) -> float | None:
+        """A forecast of the summary's margin, so there is none where the summary will have none."""
         plan = self._folder.plan
+        if not remaining:
+            return result.rcp.margin
+        runs, rules = min(len(plan.seeds), plan.rules.runs), plan.rules
         counts = [run.samples for run in result.runs if run.converged and run.samples]
-        if not (plan.reference and counts):
+        will_be_checked = rules.rcp_applies and runs > 2 * rules.drop and result.rcp.table
+        if not (plan.reference and counts and will_be_checked):
             return None
-        limit = lowest_acceptable_mean(plan.reference, plan.rules.runs) - plan.rules.rcp_allowance
+        limit = lowest_acceptable_mean(plan.reference, runs) - rules.rcp_allowance
         return (result.rcp.mean or fmean(counts)) / limit - 1
 
     def _seconds_per_run(self, current: Log) -> float | None:

@@ -1,7 +1,6 @@
-"""The ratio, the gate, and what changed."""
+"""Comparing real series, suites and published rounds, and what changed between them."""
 
 import json
-import random
 import shutil
 
 import pytest
@@ -10,60 +9,8 @@ from support import CONFIGS, SCRIPTED
 
 from trainbench import api
 from trainbench.comparison.closest import nearest_first
-from trainbench.comparison.pair import pair_of
 from trainbench.comparison.sides import Side
 from trainbench.launch.inventory import inventory
-from trainbench.rules.judge import judge
-from trainbench.rules.rcp import Rules
-from trainbench.rules.result import Run
-
-TRIALS = 400
-
-
-def series(draw, runs, slower=1.0, samples=1.0, stall=False):
-    """Convergence varies by 8% and speed by 1.5%. With `stall`, one run is far slower."""
-    made = []
-    for index in range(runs):
-        count = 1e5 * samples * draw.lognormvariate(0, 0.08)
-        pace = slower * draw.lognormvariate(0, 0.015) * (1.5 if stall and index == 2 else 1)
-        made.append(Run(log=str(index), converged=True, samples=count, seconds=count * pace / 100))
-    return Side("made-up", judge(made, Rules(runs=runs, rcp_applies=False), None, benchmark="b"))
-
-
-def regressions(runs, **b):
-    draw = random.Random(runs)
-    pairs = (pair_of(series(draw, runs), series(draw, runs, **b)) for _ in range(TRIALS))
-    return sum(pair.outcome(0.03) != "pass" for pair in pairs) / TRIALS
-
-
-@pytest.mark.parametrize("runs", [3, 5, 10])
-def test_honest_series_pass_19_times_in_20_and_a_tenth_slower_is_caught(runs):
-    assert regressions(runs) < 0.05
-    assert regressions(runs, slower=1.1) > 0.95
-
-
-def test_a_dropped_outlier_hides_nothing_and_far_worse_convergence_is_caught():
-    assert regressions(10, slower=1.1, stall=True) > 0.95
-    assert regressions(10, samples=1.3) > 0.95
-
-
-def test_a_failed_run_cannot_turn_a_slow_system_into_bad_luck():
-    def side(*times):
-        runs = [Run(log="r", converged=bool(t), samples=1000, seconds=t) for t in times]
-        return Side("s", judge(runs, Rules(runs=5, rcp_applies=False), None, benchmark="b"))
-
-    pair = pair_of(side(100, 101, 100, 101, 100), side(100, 101, 100, 140, None))
-    assert (pair.system.value, pair.convergence.value) == pytest.approx((341 / 301, 1))
-    assert pair.outcome(0.03) != "pass" and [one.code for one in pair.findings] == ["failed_run"]
-
-
-def test_luck_in_convergence_is_told_from_the_speed_of_the_system():
-    draw = random.Random(1)
-    pair = pair_of(series(draw, 10), series(draw, 10, slower=1.1, samples=0.8))
-    assert pair.system.low < 1.1 < pair.system.high and pair.ratio.value < 1
-    assert pair.convergence.low < 0.8 < pair.convergence.high
-    assert pair.system.value * pair.convergence.value == pytest.approx(pair.ratio.value)
-    assert pair.outcome(0.03) == "regression"
 
 
 def test_real_series_by_folder_by_mlflow_run_and_as_suites(cli):
@@ -78,6 +25,11 @@ def test_real_series_by_folder_by_mlflow_run_and_as_suites(cli):
         str.split, done.stdout.splitlines()
     )
     assert "pass" in cli("compare", "b/one", "a/one", "--tolerance=0.03").stdout
+
+    passed = json.loads(cli("compare", "b/one", "a/one", "--tolerance=3%", "--json").stdout)
+    assert passed["largest_slowdown"] == passed["pairs"][0]["system"]["high"] - 1 < 0
+    shutil.copytree(cli.cwd / "a/one", cli.cwd / "copy")
+    assert "hold the same runs" in cli("compare", "a/one", "copy", "--tolerance=3%", code=1).stdout
 
     shutil.copytree(cli.cwd / "a/one", cli.cwd / "cut", ignore=shutil.ignore_patterns("result_4*"))
     assert "is unfinished" in cli("compare", "a/one", "cut", "--tolerance=3%", code=2).stderr

@@ -12,7 +12,8 @@ def compare(
     a: Annotated[str, typer.Argument(help=f"The baseline: {WHAT}.")],
     b: Annotated[str, typer.Argument(help="The same, or a whole published round.")],
     tolerance: Annotated[
-        str | None, typer.Option(help="Exit with 1 if B is slower by more, such as 3%.")
+        str | None,
+        typer.Option(help="Such as 3%. Exit with 1 unless the runs show that B is within it."),
     ] = None,
     ruleset: Ruleset = None,
     json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,

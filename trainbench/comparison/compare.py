@@ -1,14 +1,17 @@
 """Two results, two suites, or a result and a published round."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import Field
 
 from trainbench.comparison.closest import count_of, nearest_first
+from trainbench.comparison.gate import gated
+from trainbench.comparison.inference import pair_of_inference
 from trainbench.comparison.pair import Outcome, Pair, pair_of
 from trainbench.comparison.sides import Side, sides_of
+from trainbench.contents import contents_of, holds_training_runs
 from trainbench.errors import BadInput
 from trainbench.models import Frozen, Stored
 from trainbench.rules.intervals import Estimate, geometric_mean
@@ -31,6 +34,7 @@ class Comparison(Stored):
     geometric_mean: Estimate | None = None  # of a suite's ratios
     tolerance: float | None = None
     outcome: Outcome | None = None  # with a tolerance: the worst of the pairs'
+    largest_slowdown: float | None = None  # with a pass: the largest of the pairs'
     nearest: list[Neighbour] = Field(default_factory=list)  # where B is a round
     findings: list[Finding] = Field(default_factory=list)
 
@@ -50,24 +54,51 @@ def compare(
             f"A tolerance of {tolerance:.0%} is no gate. It is a fraction below {MOST_TOLERANCE}, "
             "such as 0.03, or on the command line a percentage, such as 3%."
         )
-    ours = sides_of(a, ruleset)
+    ours = _sides(a, ruleset)
     if repeated := _repeated(ours):
         raise BadInput(f"{a} holds several results of {repeated}. Give one of them as A.")
     theirs = _of_b(b, ruleset, ours)
     if tolerance is not None:
         _require_fit_for_a_gate(ours, theirs)
-    found = _with_round(ours, theirs) if _repeated(theirs) else _with_suite(ours, theirs)
+    if not all(isinstance(side.result, Result) for side in (*ours, *theirs)):
+        found = Comparison(pairs=[pair_of_inference(ours, theirs)])
+    else:
+        found = _with_round(ours, theirs) if _repeated(theirs) else _with_suite(ours, theirs)
+        found = found.replace(findings=[*found.findings, *_left_out(a), *_left_out(b)])
     if len(found.pairs) > 1 and all(pair.ratio for pair in found.pairs):
         found = found.replace(
             geometric_mean=geometric_mean([p.ratio for p in found.pairs if p.ratio])
         )
-    if tolerance is None:
-        return found
-    outcomes = {pair.outcome(tolerance) for pair in found.pairs}
+    return found if tolerance is None else _with_gate(found, tolerance)
+
+
+def _with_gate(found: Comparison, tolerance: float) -> Comparison:
+    pairs = [gated(pair, tolerance) for pair in found.pairs]
+    decisions = [pair.gate for pair in pairs if pair.gate]
+    outcomes = {decision.outcome for decision in decisions}
     if has_error(found.findings):
         outcomes.add("regression")
     ranking: tuple[Outcome, ...] = "regression", "inconclusive", "pass"
-    return found.replace(tolerance=tolerance, outcome=min(outcomes, key=ranking.index))
+    outcome = min(outcomes, key=ranking.index)
+    largest = max(one.largest_slowdown or 0 for one in decisions) if outcome == "pass" else None
+    return found.replace(
+        pairs=pairs, tolerance=tolerance, outcome=outcome, largest_slowdown=largest
+    )
+
+
+def _sides(given: str | Path, ruleset: str | None) -> list[Side]:
+    """A folder that holds only inference results gives them all, as repeats."""
+    path = Path(given)
+    repeats = contents_of(path).inference
+    if repeats and path not in repeats and not holds_training_runs(path):
+        return [side for folder in repeats for side in sides_of(folder, ruleset)]
+    return sides_of(given, ruleset)
+
+
+def _left_out(given: str | Path) -> Iterator[Finding]:
+    contents = contents_of(Path(given))
+    for folder in (*contents.studies, *contents.inference):
+        yield warning("left_out", "Left out: only time to train is compared here.", str(folder))
 
 
 def _require_fit_for_a_gate(ours: Sequence[Side], theirs: Sequence[Side]) -> None:
@@ -83,7 +114,7 @@ def _of_b(b: str | Path, ruleset: str | None, ours: Sequence[Side]) -> list[Side
     """Logs that fit several rulesets are taken to follow A's."""
     own = ours[0].result.ruleset if isinstance(ours[0].result, Result) else None
     try:
-        return sides_of(b, ruleset)
+        return _sides(b, ruleset)
     except BadInput as problem:
         if ruleset or not own or own not in str(problem):
             raise
@@ -91,8 +122,9 @@ def _of_b(b: str | Path, ruleset: str | None, ours: Sequence[Side]) -> list[Side
 
 
 def _repeated(sides: Sequence[Side]) -> str | None:
-    ((name, count),) = Counter(side.benchmark for side in sides).most_common(1)
-    return name if count > 1 else None
+    """A training benchmark of which there are several results."""
+    counts = Counter(side.benchmark for side in sides if isinstance(side.result, Result))
+    return next((name for name, count in counts.most_common(1) if count > 1), None)
 
 
 def _with_suite(ours: Sequence[Side], theirs: Sequence[Side]) -> Comparison:

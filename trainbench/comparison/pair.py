@@ -1,24 +1,34 @@
 """The ratios between two results of one benchmark."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from trainbench.comparison.sides import Side
 from trainbench.errors import BadInput
 from trainbench.inference.comparable import require_comparable
-from trainbench.inference.result import InferenceResult
 from trainbench.models import Frozen
-from trainbench.rules.intervals import Estimate, around
+from trainbench.rules.intervals import Ratio, ratio_of
+from trainbench.rules.plausibility import fingerprint
 from trainbench.rules.result import Finding, Result, Run, error, gravest, warning
 from trainbench.rules.scoring import olympic_mean
 
 Outcome = Literal["pass", "regression", "inconclusive"]
+UNLIKE_KINDS = "These results cannot be compared: one is of training and one of inference."
 
 
 class Change(Frozen):
     what: str
     a: str | None
     b: str | None
+
+
+class Decision(Frozen):
+    """What the gate says of one pair. Only a pass has the slow-downs, which are fractions."""
+
+    outcome: Outcome
+    reason: str
+    largest_slowdown: float | None = None  # that the gated ratio's interval allows
+    largest_score_slowdown: float | None = None  # the same, with luck in convergence
 
 
 class Pair(Frozen):
@@ -30,28 +40,23 @@ class Pair(Frozen):
     a_value: float
     b_value: float | None
     unit: str = "s"
-    ratio: Estimate | None = None  # of the scores: the product of the next two
-    system: Estimate | None = None  # time per sample
-    convergence: Estimate | None = None  # samples to the target
+    measure: str = "time to train"  # what the two values are
+    ratio: Ratio | None = None  # of the scores: the product of the next two
+    system: Ratio | None = None  # time per sample
+    convergence: Ratio | None = None  # samples to the target
+    # At one batch size, convergence differs by luck, so the gate looks at the time per sample.
+    by_time_per_sample: bool = False
+    a_failed_runs: int = 0
+    b_failed_runs: int = 0
     changes: list[Change]
     findings: list[Finding]
-
-    def outcome(self, tolerance: float) -> Outcome:
-        """Luck in convergence fails nobody: the score counts only when it is surely too slow."""
-        if not (self.ratio and self.system):
-            return "regression"
-        limit, system = 1 + tolerance, self.system
-        is_slower = system.value > limit and (system.low is None or system.low > 1)
-        if is_slower or (self.ratio.low or 0) > limit:
-            return "regression"
-        return "inconclusive" if system.value > limit else "pass"
+    gate: Decision | None = None
 
 
 def pair_of(a: Side, b: Side) -> Pair:
-    if isinstance(a.result, InferenceResult) and isinstance(b.result, InferenceResult):
-        return _of_inference(a, b, a.result, b.result)
+    """Of two training results."""
     if not (isinstance(a.result, Result) and isinstance(b.result, Result)):
-        raise BadInput("These results cannot be compared: one is of training and one of inference.")
+        raise BadInput(UNLIKE_KINDS)
     return _of_training(a, b, a.result, b.result)
 
 
@@ -67,58 +72,98 @@ def _of_training(a: Side, b: Side, ours: Result, theirs: Result) -> Pair:
     _require_alike(a, b, ours, theirs)
     if ours.verdict == "invalid" or not ours.score_seconds:
         raise BadInput(f"{a.name} has no score to compare with: {gravest(ours.findings)}")
-    findings = [
-        warning("provisional", "Its result is provisional.", side.name)
-        for side in (a, b)
-        if side.result.verdict == "provisional"
-    ]
-    findings += [
-        finding.replace(file=f"{side.name}/{finding.file}")
-        for side in (a, b)
-        for finding in side.result.findings
-        if finding.code == "failed_run"
-    ]
-    if ours.ruleset and theirs.ruleset and ours.ruleset != theirs.ruleset:
-        message = f"A follows ruleset {ours.ruleset} and B {theirs.ruleset}, whose RCPs may differ."
-        findings.append(warning("ruleset", message))
+    findings = [*warnings_of([a, b]), *_differing_rules(ours, theirs)]
+    if {fingerprint(run) for run in ours.runs} & {fingerprint(run) for run in theirs.runs} - {None}:
+        findings.append(warning("same_runs", "A and B hold the same runs: one is a copy."))
+    # Factors from two tables would make equal times look different.
+    is_normalised = ours.rcp.table == theirs.rcp.table
+    a_value, b_value = (
+        result.score_seconds if is_normalised else result.raw_score_seconds
+        for result in (ours, theirs)
+    )
+    assert a_value
     pair = Pair(
         benchmark=ours.benchmark,
         a=a.name,
         b=b.name,
-        a_value=ours.score_seconds,
+        a_value=a_value,
         b_value=None,
+        a_failed_runs=_failed_runs(ours),
+        b_failed_runs=_failed_runs(theirs),
         changes=changes_between(a, b),
         findings=findings,
     )
     if theirs.verdict == "invalid":
-        return pair.replace(
-            findings=[*findings, error("invalid", gravest(theirs.findings), b.name)]
-        )
-    if not theirs.score_seconds:
+        return pair.replace(findings=[*findings, *errors_of(b)])
+    if not b_value:
         raise BadInput(f"{b.name} has no score yet: {gravest(theirs.findings)}")
+    factor = theirs.rcp.factor / ours.rcp.factor if is_normalised else 1
 
     def both(of: Callable[[Run], float]) -> tuple[list[float], list[float]]:
-        return _values(ours, of), _values(theirs, of)
+        return _values(ours.runs, of), _values(theirs.runs, of)
 
-    ratio = around(theirs.score_seconds / ours.score_seconds, *both(lambda run: run.seconds or 0))
-    pair = pair.replace(b_value=theirs.score_seconds, ratio=ratio, system=ratio)
-    if not all(run.samples for run in (*_timed(ours), *_timed(theirs))):
+    ratio = ratio_of(b_value / a_value, *both(lambda run: run.seconds or 0), factor)
+    pair = pair.replace(b_value=b_value, ratio=ratio, system=ratio)
+    timed = list(filter(_is_timed, [*ours.runs, *theirs.runs]))
+    if not all((run.samples or 0) > 0 for run in timed):
         return pair
-    paces = both(lambda run: (run.seconds or 0) / (run.samples or 1))
-    system = around(olympic_mean(paces[1]) / olympic_mean(paces[0]), *paces)
-    convergence = around(ratio.value / system.value, *both(lambda run: run.samples or 0))
-    return pair.replace(system=system, convergence=convergence)
+    system = ratio_of(_scored_pace(theirs) / _scored_pace(ours), *both(_pace))
+    samples = both(lambda run: run.samples or 0)
+    return pair.replace(
+        system=system,
+        convergence=ratio_of(ratio.value / system.value, *samples, factor),
+        by_time_per_sample=len({run.global_batch_size for run in timed}) == 1,
+    )
 
 
-def _values(result: Result, of: Callable[[Run], float]) -> list[float]:
+def warnings_of(sides: Sequence[Side]) -> Iterator[Finding]:
+    for side in sides:
+        if side.result.verdict == "provisional":
+            yield warning("provisional", "Its result is provisional.", side.name)
+        yield from (_within(side, one) for one in side.result.findings if one.level == "warning")
+
+
+def errors_of(side: Side) -> Iterator[Finding]:
+    yield error("invalid", "Its result is invalid.", side.name)
+    yield from (_within(side, one) for one in side.result.findings if one.level == "error")
+
+
+def _within(side: Side, finding: Finding) -> Finding:
+    return finding.replace(file="/".join(filter(None, [side.name, finding.file])))
+
+
+def _differing_rules(ours: Result, theirs: Result) -> Iterator[Finding]:
+    if ours.ruleset and theirs.ruleset and ours.ruleset != theirs.ruleset:
+        yield warning("ruleset", f"A follows ruleset {ours.ruleset} and B {theirs.ruleset}.")
+    if ours.rcp.table != theirs.rcp.table:
+        a, b = (
+            f"the RCP table {rcp.table[:12]} (factor {rcp.factor:.4f})" if rcp.table else "no table"
+            for rcp in (ours.rcp, theirs.rcp)
+        )
+        message = f"A was checked against {a}, and B against {b}. No RCP factor is applied here."
+        yield warning("rcp_tables", message)
+
+
+def _failed_runs(result: Result) -> int:
+    return sum(not (run.converged and _is_timed(run)) for run in result.runs)
+
+
+def _is_timed(run: Run) -> bool:
+    return (run.seconds or 0) > 0 and (run.counted or (run.converged and run.compliant))
+
+
+def _values(runs: Sequence[Run], of: Callable[[Run], float]) -> list[float]:
     """A run that failed takes the place of the slowest, as it does in the score."""
-    values = [of(run) for run in _timed(result)]
-    return values + [max(values)] * (sum(run.in_window for run in result.runs) - len(values))
+    values = [of(run) for run in runs if _is_timed(run)]
+    return values + [max(values)] * (len(runs) - len(values))
 
 
-def _timed(result: Result) -> list[Run]:
-    scored = (run for run in result.runs if run.in_window and run.seconds)
-    return [run for run in scored if run.counted or (run.converged and run.compliant)]
+def _pace(run: Run) -> float:
+    return (run.seconds or 0) / (run.samples or 1)
+
+
+def _scored_pace(result: Result) -> float:
+    return olympic_mean(_values([run for run in result.runs if run.in_window], _pace))
 
 
 def _require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> None:
@@ -132,29 +177,3 @@ def _require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> None:
     named = [one for one in changes_between(a, b) if one.what.startswith(parts)]
     advice = " ".join(f"{one.what} is {one.a} and {one.b}." for one in named[:5])
     require_comparable(bases, advice if ours.benchmark == theirs.benchmark else "")
-
-
-def _of_inference(a: Side, b: Side, ours: InferenceResult, theirs: InferenceResult) -> Pair:
-    if not ours.metric:
-        raise BadInput(f"{a.name} has no figure to compare with: {gravest(ours.findings)}")
-    once = "Each side was measured once, so the ratio has no interval."
-    pair = Pair(
-        benchmark=f"{ours.scenario}: {ours.metric.name}",
-        a=a.name,
-        b=b.name,
-        a_value=ours.metric.value,
-        b_value=None,
-        unit=ours.metric.unit,
-        changes=changes_between(a, b),
-        findings=[Finding(level="note", code="no_interval", message=once)],
-    )
-    if not theirs.metric:
-        require_comparable([{"scenario": one.scenario} for one in (ours, theirs)], "")
-        return pair.replace(findings=[error("invalid", gravest(theirs.findings), b.name)])
-    bases = [one.basis | {"unit": str(one.metric and one.metric.unit)} for one in (ours, theirs)]
-    if all(models := [side.facts.get("system.model", "") for side in (a, b)]):
-        bases = [basis | {"model": model} for basis, model in zip(bases, models, strict=True)]
-    require_comparable(bases, "")
-    growth = theirs.metric.value / ours.metric.value
-    ratio = Estimate(value=1 / growth if ours.metric.unit.endswith("/s") else growth)
-    return pair.replace(b_value=theirs.metric.value, ratio=ratio, system=ratio)

@@ -7,7 +7,9 @@ from rich.text import Text
 
 from trainbench.comparison.compare import Comparison
 from trainbench.comparison.pair import Pair
+from trainbench.report.headline import qualified
 from trainbench.report.terminal import (
+    STYLES,
     figure,
     finding_line,
     printable,
@@ -15,14 +17,10 @@ from trainbench.report.terminal import (
     table_of,
     with_interval,
 )
-from trainbench.rules.intervals import Estimate
+from trainbench.rules.intervals import CONFIDENCE, Estimate, Ratio
 
 LONGEST = 70
-GATES = {
-    "pass": ("green", "B's time per sample is within {} of A's, or better."),
-    "inconclusive": ("yellow", "B seems over {} slower, but the runs vary too much. Make more."),
-    "regression": ("red", "B is more than {} slower than A, or lacks a valid result."),
-}
+TONES = {"pass": "valid", "inconclusive": "warning", "regression": "invalid"}
 
 
 def parts(found: Comparison) -> Iterator[RenderableType]:
@@ -43,11 +41,20 @@ def parts(found: Comparison) -> Iterator[RenderableType]:
     yield from map(finding_line, found.findings)
     if found.geometric_mean:
         yield f"Geometric mean of {len(found.pairs)} ratios: {_ratio(found.geometric_mean)}"
-    if found.outcome and found.tolerance is not None:
-        colour, text = GATES[found.outcome]
-        yield Text.assemble(
-            (found.outcome, f"bold {colour}"), ": ", text.format(f"{100 * found.tolerance:g}%")
-        )
+    if found.outcome:
+        yield _headline(found, found.outcome)
+
+
+def _headline(found: Comparison, outcome: str) -> Text:
+    findings = [*found.findings, *(one for pair in found.pairs for one in pair.findings)]
+    words, tone = qualified(outcome, TONES[outcome], findings)
+    reasons = [finding.message for finding in found.findings if finding.level == "error"]
+    reasons += [
+        f"{pair.benchmark}: {pair.gate.reason}" if len(found.pairs) > 1 else pair.gate.reason
+        for pair in found.pairs
+        if pair.gate and pair.gate.outcome == outcome
+    ]
+    return Text.assemble((words, f"bold {STYLES[tone]}"), ": ", "\n".join(map(printable, reasons)))
 
 
 def _pair(pair: Pair) -> Iterator[RenderableType]:
@@ -58,10 +65,13 @@ def _pair(pair: Pair) -> Iterator[RenderableType]:
         )
         yield printable(f"{label}  {shown if value else 'no score'}  {name}")
     if pair.ratio:
-        yield f"B's time over A's  {_ratio(pair.ratio)}"
+        order = "A over B" if pair.unit.endswith("/s") else "B over A"
+        label = printable(f"{pair.measure[0].upper()}{pair.measure[1:]}, {order}")
+        yield f"{label:31} {_ratio(pair.ratio)}"
     if pair.system and pair.convergence:
-        yield f"  system speed     {_ratio(pair.system)}, in time per sample"
-        yield f"  convergence      {_ratio(pair.convergence)}, in samples to the target"
+        yield f"  time per sample, B over A     {_ratio(pair.system)}"
+        samples = _ratio(pair.convergence, "needs more", "needs fewer")
+        yield f"  samples to target, B over A   {samples}"
     yield from map(finding_line, pair.findings)
     if pair.changes:
         yield table_of({"Changed": c.what, "A": _cut(c.a), "B": _cut(c.b)} for c in pair.changes)
@@ -70,12 +80,14 @@ def _pair(pair: Pair) -> Iterator[RenderableType]:
     yield ""
 
 
-def _ratio(ratio: Estimate) -> str:
+def _ratio(ratio: Estimate, above: str = "is slower", below: str = "is faster") -> str:
     text = with_interval(ratio, "{:.3f}".format)
     if ratio.low is None or ratio.high is None:
         return text
-    sense = "slower" if ratio.low > 1 else "faster" if ratio.high < 1 else "no clear difference"
-    return f"{text[:-1]} at 95%): {sense}"
+    low, high = round(ratio.low, 9), round(ratio.high, 9)
+    sense = f"B {above}" if low > 1 else f"B {below}" if high < 1 else "no clear difference"
+    confidence = ratio.confidence if isinstance(ratio, Ratio) else CONFIDENCE
+    return f"{text[:-1]} at {confidence:.0%}): {sense}"
 
 
 def _cut(text: str | None) -> str | None:

@@ -46,6 +46,7 @@ def cost_of(price: Price, qps: float, tokens: float | None) -> Cost:
 def read_prices(path: Path) -> dict[str, dict[str, Any]]:
     """The fields of a Price, by the name of a configuration in lower case."""
     table = read_table(path, PRICE_COLUMNS, ["hourly"])
+    table.report_unused(PRICE_COLUMNS)
     table.require("name")
     table.require("hourly")
     prices: dict[str, dict[str, Any]] = {}

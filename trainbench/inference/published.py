@@ -18,8 +18,22 @@ CONDITIONS = {
     "suite": ("system_type",),
     "unit": ("performance_units", "units"),
 }
-LABELS = {"id": ("public_id",), "submitter": (), "system": (), "accelerator": (), "used_model": ()}
-FIGURES = {"result": ("performance_result",), "nodes": (), "a#": (), "inferred": ()}
+LABELS = {
+    "id": ("public_id",),
+    "submitter": ("organization",),
+    "system": ("system_name",),
+    "accelerator": ("accelerator_model_name",),
+    "used_model": (),
+}
+OTHERS = {
+    "result": ("performance_result",),
+    "nodes": ("number_of_nodes",),
+    "a#": ("accelerators_per_node",),
+    "inferred": (),
+    "errors": (),
+    "mlperf_model": (),
+}
+NOT_GIVEN = ("n/a", "na", "-", "none")
 FILTERS = [*CONDITIONS, "accuracy", *LABELS]
 
 
@@ -29,10 +43,15 @@ class Row(Frozen):
     result: float
     accelerators: int | None
     inferred: bool  # by the submitter from another scenario, and not measured
+    errors: int = 0  # that the submission checker found
+
+    @property
+    def suites(self) -> set[str]:
+        return _suites(self.basis["suite"])
 
     @property
     def is_latency(self) -> bool:
-        return "latency" in self.basis["unit"]
+        return "latency" in self.basis["unit"] or self.basis["unit"] in ("ms", "ns")
 
     @property
     def per_accelerator(self) -> float | None:
@@ -43,12 +62,20 @@ class Row(Frozen):
 
 
 def read_rows(path: Path) -> list[Row]:
-    table = read_table(path, CONDITIONS | LABELS | FIGURES, ["result"])
+    table = read_table(path, columns := CONDITIONS | LABELS | OTHERS, ["result"])
+    table.report_unused(columns)
+    for row in table.rows:
+        # The submission checker's CSV has the submitter's own name for the model under Model.
+        if "mlperf_model" in row:
+            row["used_model"], row["model"] = row.get("model", ""), row["mlperf_model"]
+        for count in ("nodes", "a#"):
+            if str(row.get(count, "")).strip().lower() in NOT_GIVEN:
+                del row[count]
     for column in ("result", *(name for name in CONDITIONS if name != "suite")):
         table.require(column)
     texts = {column: table.texts(column) for column in (*CONDITIONS, *LABELS, "inferred")}
-    results, nodes, each = (
-        table.numbers(name, whole=name != "result") for name in ("result", "nodes", "a#")
+    results, nodes, each, errors = (
+        table.numbers(name, whole=name != "result") for name in ("result", "nodes", "a#", "errors")
     )
     rows = []
     for at in range(len(table.rows)):
@@ -62,6 +89,7 @@ def read_rows(path: Path) -> list[Row]:
                 result=results[at] or 0,
                 accelerators=int((nodes[at] or 1) * (each[at] or 0)) or None,
                 inferred=texts["inferred"][at].lower() in ("1", "true"),
+                errors=int(errors[at] or 0),
             )
         )
     return rows
@@ -79,13 +107,28 @@ def comparable_rows(rows: Sequence[Row], filters: Mapping[str, str]) -> list[Row
                 f"There are: {', '.join(present[:30])}."
             )
         rows = kept
+    # A row that is in both suites compares with the rows of either.
+    if common := set.intersection(*(row.suites for row in rows)):
+        rows = [row.replace(basis=row.basis | {"suite": ",".join(sorted(common))}) for row in rows]
     require_comparable([row.basis for row in rows], "Add a filter for each, as in scenario=server.")
     return sorted(rows, key=lambda row: row.result, reverse=not rows[0].is_latency)
+
+
+def _suites(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text)) or {""}
 
 
 def _matches(row: Row, name: str, text: str) -> bool:
     if name in LABELS:
         return text in row.labels[name].lower()
+    if name == "suite":
+        return _suites(text) <= row.suites
     if name == "model" and text == f"{row.basis['model']}-{row.basis['accuracy']}":
+        return True
+    if (
+        name == "model"
+        and row.basis["division"] == "closed"
+        and text == row.labels["used_model"].lower()
+    ):
         return True
     return row.basis[name].lstrip("v") == text.replace("_", "").rstrip("%").lstrip("v")

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainbench.errors import BadInput
 from trainbench.inference import decide
 from trainbench.inference.logs import SUMMARY, read_summary
-from trainbench.inference.published import comparable_rows, read_rows
+from trainbench.inference.published import Row, comparable_rows, read_rows
 from trainbench.inference.show import cost_lines, plot_latency, show_lines, show_rows, tails_line
 from trainbench.report.sheet import sheet_of
 from trainbench.report.terminal import console, figure, printable
@@ -70,7 +70,7 @@ def published(path: Path, words: Sequence[str], *, as_csv: bool) -> int:
             "accelerators": row.accelerators,
             "result": row.result,
             "per_accelerator_(derived)": row.per_accelerator,
-            "note": "inferred from another scenario" * row.inferred,
+            "note": _note_on(row),
         }
         for row in rows
     ]
@@ -78,11 +78,22 @@ def published(path: Path, words: Sequence[str], *, as_csv: bool) -> int:
     return 0
 
 
+def _note_on(row: Row) -> str:
+    notes = ["inferred from another scenario"] if row.inferred else []
+    if row.errors:
+        notes.append(f"errors found by the submission checker: {row.errors}")
+    return "; ".join(notes)
+
+
 def _summaries(path: Path, as_csv: bool) -> int:
     files = sorted(path.rglob(f"*{SUMMARY}")) if path.is_dir() else [path]
     timed = [file for file in files if not (path.is_dir() and _is_untimed(file))]
     if not timed:
         raise BadInput(f"There is no {SUMMARY} of a performance run under {path}.")
+    if skipped := len(files) - len(timed):
+        console(stderr=True).print(
+            f"Logs of accuracy runs have no metric, and are left out: {skipped}."
+        )
     summaries = {file: read_summary(file) for file in timed}
     rows = [
         {

@@ -30,6 +30,7 @@ COLUMNS = {
 def read_services(path: Path) -> list[Service]:
     table = read_table(path, COLUMNS, ["seconds", "milliseconds"])
     column, scale = ("seconds", 1.0) if table.has("seconds") else ("milliseconds", 1e-3)
+    table.report_unused([column, "first_token_s", "tokens", "load"])
     table.require(column)
     counts = (table.numbers(name, whole=True) for name in ("load", "tokens"))
     services: list[Service] = []

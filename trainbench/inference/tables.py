@@ -6,16 +6,19 @@ import io
 import json
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
 from trainbench.errors import BadInput
+from trainbench.report.terminal import console, finding_line
+from trainbench.rules.result import Finding, warning
 
 MAX_BYTES = 2**30
 MAX_ROWS = 2_000_000
+MOST_LISTED = 30
 TITLE_ROWS = 30  # that may stand above the header
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
@@ -27,6 +30,11 @@ EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # a thousand and more, or on
 GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?")
 
 Columns = Mapping[str, Sequence[str]]  # our name: the other names it goes by
+Tell = Callable[[Finding], None]  # hears of every row and column that is not used
+
+
+def print_finding(finding: Finding) -> None:
+    console(stderr=True).print(finding_line(finding))
 
 
 @dataclass(frozen=True)
@@ -35,12 +43,42 @@ class Table:
     lines: list[int]
     rows: list[dict[str, Any]]  # without the empty cells
     point_is_decimal: bool  # as in JSON, and in CSV with commas between the cells
+    headers: dict[str, str | None]  # each column with a value, as it is written: our name for it
+    tell: Tell
 
     def has(self, column: str) -> bool:
         return any(column in row for row in self.rows)
 
+    def has_header(self, name: str) -> bool:
+        """Whether a column has this name, even one that is not used."""
+        return _key(name) in map(_key, self.headers)
+
     def refuse(self, index: int, problem: str) -> NoReturn:
         raise BadInput(f"{self.path}, line {self.lines[index]}: {problem}.")
+
+    def note(self, code: str, message: str) -> None:
+        self.tell(Finding(level="note", code=code, message=message, file=str(self.path)))
+
+    def report_unused(self, used: Collection[str]) -> None:
+        if unused := [name for name, ours in self.headers.items() if ours not in used]:
+            self.note("unused_columns", f"These columns are not used: {_listed(unused)}.")
+
+    def without(self, indices: Collection[int], reason: str) -> "Table":
+        """The other rows. `reason` completes "rows that ..."."""
+        if not (dropped := set(indices)):
+            return self
+        if len(dropped) == len(self.rows):
+            raise BadInput(f"{self.path} has only rows that {reason}.")
+        lines = _listed([str(self.lines[index]) for index in sorted(dropped)])
+        message = (
+            f"Rows that {reason} are left out: {len(dropped):,} of {len(self.rows):,} "
+            f"(line {lines})."
+        )
+        self.tell(warning("rows_left_out", message, str(self.path)))
+        kept = [index for index in range(len(self.rows)) if index not in dropped]
+        return replace(
+            self, lines=[self.lines[at] for at in kept], rows=[self.rows[at] for at in kept]
+        )
 
     def require(self, column: str) -> None:
         for index, row in enumerate(self.rows):
@@ -85,6 +123,11 @@ class Table:
         return numbers
 
 
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(name[:40] for name in names[:MOST_LISTED]) + more
+
+
 def _decimal_mark(cell: str) -> str | None:
     """The one that this cell proves."""
     marks = re.findall(r"[.,]", cell)
@@ -95,26 +138,44 @@ def _decimal_mark(cell: str) -> str | None:
     return str(marks[-1])
 
 
-def read_table(path: Path, columns: Columns, one_of: Collection[str]) -> Table:
-    """Of the `columns`, the table must have `one_of`. Others are ignored."""
+def read_table(
+    path: Path, columns: Columns, one_of: Collection[str], tell: Tell = print_finding
+) -> Table:
+    """Of the `columns`, the table must have `one_of`. The caller ends with `report_unused`."""
     names = {_key(name): ours for ours, others in columns.items() for name in (ours, *others)}
-    text = _text_of(path)
-    if path.suffix in (".json", ".jsonl") or re.match(r"\s*(\{|\[\s*[{\]])", text):
-        records, point_is_decimal = _json_records(path, text, names), True
+    text, header_line = _text_of(path), 1
+    is_json = bool(path.suffix in (".json", ".jsonl") or re.match(r"\s*(\{|\[\s*[{\]])", text))
+    if is_json:
+        records, point_is_decimal = _json_records(path, text), True
     else:
-        line, delimiter, header = _header_of(path, text, names, one_of)
-        records = _csv_records(path, text, line, delimiter, header)
+        header_line, delimiter, header = _header_of(path, text, names, one_of)
+        records = _csv_records(path, text, header_line, delimiter, header)
         point_is_decimal = delimiter != ";"
-    table = Table(path, [], [], point_is_decimal)
+    table = Table(path, [], [], point_is_decimal, {}, tell)
     for line, cells in records:
-        if row := {k: v for k, v in cells if k and v is not None and str(v).strip()}:
+        filled = [(name, cell) for name, cell in cells if cell is not None and str(cell).strip()]
+        for name, _ in filled:
+            if name not in table.headers:
+                table.headers[name] = names.get(_key(name))
+        known = [(ours, cell) for name, cell in filled if (ours := table.headers[name])]
+        if len(row := dict(known)) < len(known):
+            _refuse_doubles(path, line, [name for name, _ in filled], names)
+        if filled:
             table.lines.append(line)
             table.rows.append(row)
         if len(table.rows) > MAX_ROWS:
             raise BadInput(f"{path} has over {MAX_ROWS:,} rows. Use a part of it.")
     if not any(table.has(column) for column in one_of):
-        raise BadInput(f"{path} has no row with a value for {' or '.join(one_of)}.")
-    return table
+        raise BadInput(
+            f"{path} has no row with a value for {' or '.join(one_of)}. Its columns are: "
+            f"{_listed(list(table.headers)) or 'none'}."
+        )
+    if header_line > 1:
+        table.note("title_rows", f"Line {header_line} is the header. Those above it are not used.")
+    if is_json:  # an object with none of our fields is no remark, and the caller refuses it
+        return table
+    remarks = [index for index, row in enumerate(table.rows) if not row]
+    return table.without(remarks, "have values only in unused columns")
 
 
 def _key(name: str) -> str:
@@ -134,10 +195,10 @@ def _text_of(path: Path) -> str:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
 
 
-Records = Iterator[tuple[int, list[tuple[str | None, Any]]]]
+Records = Iterator[tuple[int, list[tuple[str, Any]]]]
 
 
-def _json_records(path: Path, text: str, names: Mapping[str, str]) -> Records:
+def _json_records(path: Path, text: str) -> Records:
     decoder, between = json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
     start, end, line = 0, 0, 1
     while (gap := between.match(text, end)) and gap.end() < len(text):
@@ -148,37 +209,44 @@ def _json_records(path: Path, text: str, names: Mapping[str, str]) -> Records:
             raise BadInput(f"{path}, line {line}: this is not JSON ({error}).") from None
         if not isinstance(record, dict):
             raise BadInput(f"{path}, line {line}: expected an object with named fields.")
-        cells = [(names.get(_key(name)), value) for name, value in record.items()]
-        _refuse_doubles(path, line, [name for name, _ in cells])
-        yield line, cells
+        yield line, list(record.items())
     if text.lstrip().startswith("[") and not text.rstrip().endswith("]"):
         raise BadInput(f"{path} breaks off before the end of its list.")
 
 
-def _refuse_doubles(path: Path, line: int, header: list[str | None]) -> None:
-    if double := next((name for name in header if name and header.count(name) > 1), None):
-        raise BadInput(f"{path}, line {line}: two columns stand for {double}. Keep one of them.")
+def _refuse_doubles(path: Path, line: int, header: list[str], names: Mapping[str, str]) -> None:
+    seen: dict[str, str] = {}
+    for name in header:
+        if (ours := names.get(_key(name))) in seen:
+            raise BadInput(
+                f"{path}, line {line}: two columns stand for {ours} ({seen[ours]} and {name}). "
+                "Keep one of them."
+            )
+        if ours:
+            seen[ours] = name
 
 
 def _header_of(
     path: Path, text: str, names: Mapping[str, str], one_of: Collection[str]
-) -> tuple[int, str, list[str | None]]:
+) -> tuple[int, str, list[str]]:
+    def known(cells: list[str]) -> set[str]:
+        return {names[key] for key in map(_key, cells) if key in names}
+
     found = []
     for line, content in enumerate(islice(io.StringIO(text, newline=None), TITLE_ROWS), start=1):
         for delimiter in NO_DELIMITER + DELIMITERS:
             cells = next(csv.reader([content[:10_000]], delimiter=delimiter), [])
-            header = [names.get(_key(cell)) for cell in cells]
-            if set(header) & set(one_of):
-                found.append((line, delimiter, header))
+            if known(cells) & set(one_of):
+                found.append((line, delimiter, [cell.strip() or "(unnamed)" for cell in cells]))
     if not found:
         raise BadInput(f"{path} has no header row with a column named {' or '.join(one_of)}.")
-    best = max(found, key=lambda entry: (len(set(entry[2]) - {None}), -entry[0], len(entry[2])))
-    _refuse_doubles(path, best[0], best[2])
+    best = max(found, key=lambda entry: (len(known(entry[2])), -entry[0], len(entry[2])))
+    _refuse_doubles(path, best[0], best[2], names)
     return best
 
 
 def _csv_records(
-    path: Path, text: str, header_line: int, delimiter: str, header: list[str | None]
+    path: Path, text: str, header_line: int, delimiter: str, header: list[str]
 ) -> Records:
     csv.field_size_limit(MAX_BYTES)
     body = islice(io.StringIO(text, newline=None), header_line, None)

@@ -1,30 +1,36 @@
 """The user's own samples and arrival traces."""
 
 import re
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainbench.config.inference import MAX_TOKENS, Traffic
 from trainbench.errors import BadInput
 from trainbench.files import expanded
+from trainbench.inference import prompts
 from trainbench.inference.samples import Sample
-from trainbench.inference.tables import Table, read_table
+from trainbench.inference.tables import Table, Tell, print_finding, read_table
 
 LENGTHS = {
-    "prompt_tokens": ("input_tokens", "input_length", "context_tokens", "request_tokens"),
-    "output_tokens": ("output_length", "generated_tokens", "response_tokens", "completion_tokens"),
+    "prompt_tokens": (
+        *("input_tokens", "input_length", "input_len"),
+        *("context_tokens", "request_tokens", "num_prefill_tokens"),
+    ),
+    "output_tokens": (
+        *("output_length", "output_len", "completion_tokens"),
+        *("generated_tokens", "response_tokens", "num_decode_tokens"),
+    ),
 }
-DATA = {
-    "input": ("prompt", "question", "text", "messages"),
-    "file": ("path", "image", "audio"),
-    "answer": ("label", "target", "transcript"),
-} | LENGTHS
+DATA = prompts.COLUMNS | {"file": ("path", "image", "audio")} | LENGTHS
 ARRIVALS = {
-    "arrival_s": ("time_s", "timestamp_s", "seconds"),
+    "arrival_s": ("time_s", "timestamp_s", "seconds", "arrived_at"),
     "arrival_ms": ("time_ms", "timestamp_ms"),
     "timestamp": ("time", "arrival", "arrival_time"),
 }
+# Public traces whose timestamps name no unit, by a column that only they have.
+KNOWN_TRACES = {"Log Type": ("BurstGPT", "s"), "hash_ids": ("Mooncake", "ms")}
 SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 MAX_PROMPT_TOKENS = 500_000_000  # in all, since the prompts are made before the test
 MAX_TRACE_S = 7 * 86_400
@@ -35,25 +41,43 @@ class Trace(NamedTuple):
     samples: list[Sample] | None  # one for each arrival, where the trace has lengths
 
 
-def read_samples(path: Path) -> list[Sample]:
-    table = read_table(path, DATA, ("input", "file", "prompt_tokens"))
-    for column in ("input", "file", "answer"):
-        if table.has(column):
-            table.require(column)
-    inputs = [row.get("input") for row in table.rows]
-    if table.has("file"):
-        inputs = [str(path.parent / expanded(name)) for name in table.texts("file")]
-    # A real prompt is as long as it is.
-    prompts = _lengths(table, "prompt_tokens", 1) if inputs[0] is None else [None] * len(inputs)
-    outputs = _lengths(table, "output_tokens", 2)
+def read_samples(path: Path, tell: Tell = print_finding) -> list[Sample]:
+    table = read_table(path, DATA, (*prompts.SOURCES, "file", "prompt_tokens"), tell)
+    has_prompts = any(map(table.has, prompts.SOURCES))
+    is_made_up = not (has_prompts or table.has("file"))
+    # A real prompt is as long as it is, whatever a column says.
+    lengths = list(LENGTHS) if is_made_up else ["output_tokens"]
+    table, used = _without_empty_requests(table, lengths), {"file", "answer", *lengths}
+    if table.has("answer"):
+        table.require("answer")
+    inputs: list[Any] = [None] * len(table.rows)
     answers = [row.get("answer") for row in table.rows]
-    return list(map(Sample, inputs, answers, prompts, outputs))
+    if table.has("file"):
+        table.require("file")
+        inputs = [str(path.parent / expanded(name)) for name in table.texts("file")]
+    elif has_prompts:
+        found = [prompts.prompt_of(table, index) for index in range(len(table.rows))]
+        unasked = [index for index, prompt in enumerate(found) if prompt.input is None]
+        table = table.without(unasked, "have no turn of the user's")
+        found = [prompt for prompt in found if prompt.input is not None]
+        inputs, answers = [p.input for p in found], [p.answer for p in found]
+        used.update(*(prompt.columns for prompt in found))
+    table.report_unused(used)
+    if "turns" in used:
+        table.note("first_turn", "Of a list of questions in turns, only the first is asked.")
+    if 0 < (missing := answers.count(None)) < len(answers):
+        table.note("no_answer", f"Rows without an answer are sent but not scored: {missing:,}.")
+    prompt_tokens = _lengths(table, "prompt_tokens") if is_made_up else [None] * len(inputs)
+    return list(map(Sample, inputs, answers, prompt_tokens, _lengths(table, "output_tokens")))
 
 
-def read_trace(traffic: Traffic) -> Trace:
+def read_trace(traffic: Traffic, tell: Tell = print_finding) -> Trace:
     assert traffic.trace
-    table = read_table(traffic.trace, ARRIVALS | LENGTHS, ARRIVALS)
-    times = _times(table, traffic.trace_unit)
+    table = read_table(traffic.trace, ARRIVALS | LENGTHS, ARRIVALS, tell)
+    column = next(filter(table.has, ARRIVALS))
+    table.report_unused([column, *LENGTHS])
+    table = _without_empty_requests(table, LENGTHS)
+    times = _times(table, column, traffic.trace_unit)
     order = sorted(range(len(times)), key=times.__getitem__)
     arrivals = [(times[index] - times[order[0]]) / traffic.trace_speed for index in order]
     if not 0 < arrivals[-1] <= MAX_TRACE_S:
@@ -63,30 +87,40 @@ def read_trace(traffic: Traffic) -> Trace:
         )
     if not any(map(table.has, LENGTHS)):
         return Trace(arrivals, None)
-    prompts, outputs = (_lengths(table, column, 1) for column in LENGTHS)
-    return Trace(arrivals, [Sample(None, None, prompts[at], outputs[at]) for at in order])
+    inputs, outputs = (_lengths(table, name) for name in LENGTHS)
+    return Trace(arrivals, [Sample(None, None, inputs[at], outputs[at]) for at in order])
 
 
-def _lengths(table: Table, column: str, least: int) -> list[int | None]:
+def _without_empty_requests(table: Table, columns: Iterable[str]) -> Table:
+    """A log shows a request that failed as one of 0 tokens, and no server can be asked for that."""
+    lengths = zip(*(table.numbers(name, whole=True) for name in columns), strict=True)
+    empty = [index for index, counts in enumerate(lengths) if 0 in counts]
+    return table.without(empty, "have 0 tokens")
+
+
+def _lengths(table: Table, column: str) -> list[int | None]:
     if not table.has(column):
         return [None] * len(table.rows)
     table.require(column)
     lengths = [int(number or 0) for number in table.numbers(column, whole=True)]
     for index, length in enumerate(lengths):
-        if not least <= length <= MAX_TOKENS:
-            table.refuse(index, f"{column} is {length}, outside {least} to {MAX_TOKENS:,}")
+        if length > MAX_TOKENS:
+            table.refuse(index, f"{column} is {length}, and the limit is {MAX_TOKENS:,}")
     if sum(lengths) > MAX_PROMPT_TOKENS:
         raise BadInput(f"{table.path} has over {MAX_PROMPT_TOKENS:,} {column}. Use a part of it.")
     return list(lengths)
 
 
-def _times(table: Table, unit: str | None) -> list[float]:
-    column = next(filter(table.has, ARRIVALS))
+def _times(table: Table, column: str, unit: str | None) -> list[float]:
     table.require(column)
     texts = table.texts(column)
     if column == "timestamp" and re.search(r"[:/]|\d-\d", texts[0]):
         return _dates(table, texts)
     unit = unit if column == "timestamp" else column.removeprefix("arrival_")
+    for header, (name, its_unit) in KNOWN_TRACES.items():
+        if unit is None and table.has_header(header):
+            unit = its_unit
+            table.note("trace_unit", f"The columns are {name}'s, so the times are read as {unit}.")
     if unit is None:
         raise BadInput(
             f"The times in {table.path} have no unit. Name the column arrival_s or arrival_ms, or "

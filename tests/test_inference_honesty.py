@@ -1,15 +1,17 @@
 """Ways to a figure that is too good, other than LoadGen's own traps."""
 
 import pytest
-from inference_support import errors_of, infer
+from inference_support import errors_of, infer, message_of
 
 from trainbench.conduct.infer import run_all
 from trainbench.config.compose_inference import compose_inference
 from trainbench.errors import BadInput
+from trainbench.inference import procedure
 from trainbench.inference.cost import read_prices
 from trainbench.inference.plan import planned
 from trainbench.inference.result import load_result
 from trainbench.inference.scoring import score
+from trainbench.rules.mllog import read_log
 
 DOUBLER = "system=doubler", "duration_s=1"
 
@@ -73,3 +75,31 @@ def test_a_cache_that_outlives_its_process_is_caught(tmp_path, sample):
     words = ["system=disk", f"traffic.data={data}", "scenario=offline", "duration_s=1"]
     run_all(planned([*words, "tracking=off", f"out={tmp_path / 'out'}"], [configs.parent]))
     assert errors_of(load_result(tmp_path / "out")) == ["caching"]
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [["qps=200", "limit.percentile=90"], ["scenario=offline"], ["scenario=single_stream"]],
+)
+def test_each_sample_is_timed_equally_often(tmp_path, scenario):
+    # One long answer among short ones: any other mix has another mean.
+    lengths = [40] + [2] * 18
+    (data := tmp_path / "d.csv").write_text(
+        "input_length,output_length\n" + "".join(f"5,{length}\n" for length in lengths)
+    )
+    words = ("system=talker", "system.step_s=0.001", f"traffic.data={data}", *scenario)
+    result = infer(out := tmp_path / "out", *words)
+    assert (result.verdict, result.output_tokens) == ("valid", 4)
+    logged = {event.key: event.value for event in read_log(out / "mlperf_log_detail.txt").events}
+    assert logged["effective_sample_concatenate_permutation"]
+    if result.config.qps:
+        assert result.qps == pytest.approx(200)
+        assert result.final.loadgen.scheduled_qps == pytest.approx(200, rel=0.02)
+
+
+def test_a_bound_on_tpot_alone_does_not_hide_an_overload(tmp_path, monkeypatch):
+    monkeypatch.setattr(procedure, "OFFICIAL_DURATION_S", 0)  # so that the run is a full one
+    slow = ("system=talker", "system.step_s=0.002", "system.max_batch=1", "compliance=off")
+    result = infer(tmp_path, *slow, "limit.ttft_ms=null", "limit.percentile=90", "qps=200")
+    assert not result.shortened
+    assert "backlog" in message_of(result, "scenario")

@@ -92,6 +92,7 @@ def test_a_process_that_cannot_go_on_is_explained(steps_for, monkeypatch, fault,
         ("hang", "no answer within"),
         ("cut", "broke off"),
         ("error", "Out of memory"),
+        ("abort", "finish_reason abort"),
         ("one_token", "one token"),
     ],
 )

@@ -53,6 +53,7 @@ class Server:
         options, clock = self.options, asyncio.get_running_loop().time
         prompt = str(request["messages"][0]["content"])
         tokens = request.get("max_tokens") or request["max_completion_tokens"]
+        tokens = min(tokens, options.most)
         number = next(self.numbers)
         fault = options.fault if number > options.after and number % options.every == 0 else None
         if fault == "refuse":
@@ -60,21 +61,33 @@ class Server:
         writer.write(HEAD + delta(role="assistant", content=""))
         if fault == "hang":
             await asyncio.sleep(60)
-        ttft = 0 if options.cache and prompt in self.seen else options.ttft
-        if options.cache:
+        is_seen = prompt in self.seen
+        ttft = 0 if options.cache and is_seen else options.ttft
+        if options.cache or options.reports_cache:
             self.seen.add(prompt)
         first = max(min(self.free), clock()) + ttft
         self.free[self.free.index(min(self.free))] = first + options.tpot * (tokens - 1)
-        step = options.tokens_per_chunk
+        step, held = options.tokens_per_chunk, b""
         for token in range(0, 1 if fault == "one_token" else tokens, step):
             due = first + options.tpot * (token + step - 1 if token else 0)
             await asyncio.sleep(max(due - clock(), 0))
-            writer.write(delta(content=f" w{len(prompt) + token}"))
+            if options.buffer and token + step < tokens:
+                held += delta(content=f" w{len(prompt) + token}")
+                continue
+            field = "reasoning_content" if token < options.reasoning else "content"
+            writer.write(held + delta(**{field: f" w{len(prompt) + token}"}))
             if fault in ("cut", "error"):
                 event = chunk({"error": "Out of memory"}) if fault == "error" else b""
                 return writer.write(event + b"0\r\n\r\n")
-        count = 1 if fault == "one_token" else tokens
-        usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": count}
+            if fault == "abort" and token:
+                return writer.write(delta("abort") + chunk(b"[DONE]") + b"0\r\n\r\n")
+        count = 1 if fault == "one_token" else tokens + options.hidden
+        usage = {
+            "prompt_tokens": min(len(prompt.split()), options.context),
+            "completion_tokens": count,
+        }
+        if options.reports_cache:
+            usage["prompt_tokens_details"] = {"cached_tokens": usage["prompt_tokens"] * is_seen}
         ending = delta("length") + chunk({"choices": [], "usage": usage}) + chunk(b"[DONE]")
         return writer.write(ending + b"0\r\n\r\n")
 
@@ -87,8 +100,14 @@ async def main():
     parser.add_argument("--slots", type=int, default=256)
     parser.add_argument("--tokens-per-chunk", type=int, default=1)
     parser.add_argument("--cache", action="store_true")
+    parser.add_argument("--reports-cache", action="store_true", help="Without being quicker.")
+    parser.add_argument("--hidden", type=int, default=0, help="Tokens counted and not streamed.")
+    parser.add_argument("--reasoning", type=int, default=0, help="Tokens before the answer.")
+    parser.add_argument("--buffer", action="store_true", help="Send each answer at its end.")
+    parser.add_argument("--most", type=int, default=10**9, help="The longest answer.")
+    parser.add_argument("--context", type=int, default=10**9, help="The longest prompt.")
     parser.add_argument("--one-use", action="store_true", help="Drop a reused connection.")
-    parser.add_argument("--fault", choices=["refuse", "hang", "cut", "error", "one_token"])
+    parser.add_argument("--fault", choices=["refuse", "hang", "cut", "error", "abort", "one_token"])
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--after", type=int, default=0)
     options = parser.parse_args()

@@ -8,7 +8,8 @@ from scipy.special import bdtr
 
 from trainbench.config.inference import Accuracy
 from trainbench.errors import BadInput
-from trainbench.inference.scoring import mean_score
+from trainbench.inference.reasoning import count_unanswered
+from trainbench.inference.scoring import against_labels, agreement
 from trainbench.inference.trial import Answer, Outcome
 from trainbench.models import Frozen, Stored
 from trainbench.rules.result import Finding, error, warning
@@ -17,6 +18,8 @@ SHORTEST_ANSWERS = 0.9  # of the reference's length, as in MLPerf's rules for la
 CACHED_RATIO = 0.8
 CHANCE = 0.011  # at most, that so many repeats are quicker without a cache: 13 of 16
 CACHED_SAVING_S = 0.0005
+CACHED_SHARE = 0.1  # of the prompt tokens, by the server's own count
+NO_CACHE = "Switch the cache off, or pass compliance=false for a provisional result."
 
 
 class Answers(Stored):
@@ -49,26 +52,27 @@ class Gate(Frozen):
 def gate(
     ours: Answers, reference: Answers | None, labels: Sequence[Any], settings: Accuracy
 ) -> tuple[Gate, list[Finding]]:
-    def against_labels(answers: Answers) -> float:
-        return mean_score(zip(answers.values, labels, strict=True), settings.metric)
-
     if reference and reference.data != ours.data:
         raise BadInput("The reference answered other samples. Give both the same traffic and seed.")
     found = Gate(target=settings.target, measure="agreement")
+    findings = []
     if any(label is not None for label in labels):
-        best = against_labels(reference) if reference else settings.reference_score
+        best = settings.reference_score
+        if reference:
+            best = against_labels(reference.values, labels, settings.metric)
         if best == 0:
             raise BadInput(
                 "The reference scores 0, so any system would pass. Check the answers in "
-                "traffic.data, and accuracy.metric."
+                f"traffic.data, and accuracy.metric. {_unanswered(reference)}".strip()
             )
-        found = found.replace(measure=settings.metric, score=against_labels(ours), reference=best)
+        score = against_labels(ours.values, labels, settings.metric)
+        found = found.replace(measure=settings.metric, score=score, reference=best)
+        if unanswered := _unanswered(ours):
+            findings.append(warning("unanswered", unanswered))
     elif settings.reference_score:
         raise BadInput("accuracy.reference_score needs a traffic.data with a column of answers.")
     elif reference:
-        agreement = mean_score(zip(ours.values, reference.values, strict=True))
-        found = found.replace(score=agreement, reference=1.0)
-    findings = []
+        found = found.replace(score=agreement(ours.values, reference.values), reference=1.0)
     if found.percent is not None and round(found.percent, 9) < settings.target:
         message = (
             f"The system reaches {found.percent:.2f}% of the reference ({found.measure} "
@@ -80,6 +84,15 @@ def gate(
     return found, findings
 
 
+def _unanswered(answers: Answers | None) -> str:
+    if not (answers and (count := count_unanswered(answers.values))):
+        return ""
+    return (
+        f"{count:,} of {len(answers.values):,} outputs end before their reasoning does, and score "
+        "0. Raise traffic.output_tokens."
+    )
+
+
 def _shortfall(tokens: Sequence[int], expected: Sequence[int]) -> str | None:
     if fmean(tokens) >= SHORTEST_ANSWERS * fmean(expected):
         return None
@@ -88,6 +101,13 @@ def _shortfall(tokens: Sequence[int], expected: Sequence[int]) -> str | None:
 
 def caching(repeats: Outcome) -> list[Finding]:
     """Each sample was sent twice in a row, and must take as long the second time."""
+    cached, prompt = repeats.measurement.cached_tokens, repeats.measurement.prompt_tokens
+    if cached and prompt and cached > CACHED_SHARE * prompt:
+        message = (
+            f"The server reports that {cached / prompt:.0%} of the prompt tokens came from its "
+            f"prefix cache, and a benchmark repeats its samples. {NO_CACHE}"
+        )
+        return [error("caching", message)]
     pairs = list(zip(repeats.services[0::2], repeats.services[1::2], strict=True))
     if 0.5 ** len(pairs) > CHANCE:
         return [warning("compliance_skipped", "It takes 8 samples to test for a cache.")]
@@ -98,8 +118,7 @@ def caching(repeats: Outcome) -> list[Finding]:
         if ratio < CACHED_RATIO and bdtr(len(pairs) - quicker, len(pairs), 0.5) <= CHANCE:
             message = (
                 f"A repeated sample gets its {what} in {ratio:.0%} of the time, so the system "
-                "caches across requests, and a benchmark repeats its samples. Switch the cache "
-                "off, or pass compliance=false for a provisional result."
+                f"caches across requests, and a benchmark repeats its samples. {NO_CACHE}"
             )
             return [error("caching", message)]
     return []
@@ -111,18 +130,18 @@ def timed_answers(
     """Answers kept at random from a timed run must be those of the accuracy run, or as right."""
     if not timed:
         return []
+    outputs = [answer.value for answer in timed]
     before = [untimed.values[answer.sample] for answer in timed]
-    agreement = mean_score(zip((answer.value for answer in timed), before, strict=True))
-    is_as_good = agreement >= least
-    if not is_as_good and any(label is not None for label in labels):
-        right = [labels[answer.sample] for answer in timed]
-        then = mean_score(zip(before, right, strict=True), metric)
-        now = mean_score(zip((answer.value for answer in timed), right, strict=True), metric)
-        is_as_good = now >= then > 0
+    agreed = agreement(outputs, before)
+    is_as_good = agreed >= least
+    right = [labels[answer.sample] for answer in timed] if labels else []
+    if not is_as_good and any(label is not None for label in right):
+        then = against_labels(before, right, metric)
+        is_as_good = against_labels(outputs, right, metric) >= then > 0
     if not is_as_good:
         message = (
             f"When timed, the system answers differently: {len(timed)} answers agree to "
-            f"{agreement:.1%} with the accuracy run's, and need {least:.1%} (system.agreement)."
+            f"{agreed:.1%} with the accuracy run's, and need {least:.1%} (system.agreement)."
         )
         return [error("timed_answers", message)]
     if short := _shortfall([a.tokens for a in timed], [untimed.tokens[a.sample] for a in timed]):

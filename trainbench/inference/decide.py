@@ -11,6 +11,7 @@ from trainbench.errors import BadInput, did_you_mean
 from trainbench.inference.checks import SHORTEST_ANSWERS
 from trainbench.inference.comparable import require_comparable
 from trainbench.inference.cost import Cost, cost_of, read_prices
+from trainbench.inference.plan import PLAN
 from trainbench.inference.result import (
     SERVICES,
     InferenceResult,
@@ -19,7 +20,9 @@ from trainbench.inference.result import (
     require_honest,
 )
 from trainbench.inference.simulation import Queue, as_slots, read_services
+from trainbench.inference.tables import print_finding
 from trainbench.models import Frozen
+from trainbench.rules.result import warning
 
 
 class Prediction(Frozen):
@@ -39,6 +42,10 @@ def results_under(folders: Sequence[Path]) -> list[InferenceResult]:
     for folder in folders:
         inner = [] if is_inference(folder) else sorted(filter(is_inference, folder.glob("*")))
         results += map(load_result, inner or [folder])
+        for plan in sorted(folder.glob(f"*/{PLAN}")) if inner else ():
+            if plan.parent not in inner:
+                message = "This benchmark has not finished, and is left out."
+                print_finding(warning("unfinished", message, str(plan.parent)))
     return results
 
 
@@ -130,6 +137,14 @@ def predict(source: Path, overrides: Sequence[str]) -> Prediction:
     tokens = sum(service.tokens for service in services) / len(services)
     if not tokens and given.limit.seconds.keys() - {"latency"}:
         raise BadInput("These service times have no tokens. Bound limit.latency_ms instead.")
+    if result and result.final:
+        measured = result.final.measurement
+        tokens = measured.output_tokens or tokens  # service times hold only the streamed ones
+        if given.limit.tpot_ms and measured.is_buffered:
+            raise BadInput(
+                f"The answers in {source} arrived all at once, so their TPOT cannot be "
+                "simulated. Set limit.tpot_ms=null."
+            )
     queue = Queue(services, given.workers * given.replicas, **batching)
     qps = queue.peak(given.limit) if given.limit.seconds else queue.ceiling()
     is_stable = given.qps and given.qps < queue.ceiling()

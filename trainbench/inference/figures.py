@@ -9,9 +9,11 @@ from trainbench.inference.cost import cost_of
 from trainbench.inference.judging import client_strain, failures_in
 from trainbench.inference.logs import Metric
 from trainbench.inference.result import Step
+from trainbench.inference.trial import Measurement
 from trainbench.rules.result import Finding, warning
 
 STEADY = 0.75
+MOSTLY_STREAMED = 0.9
 SATURATED = 1.05
 
 
@@ -31,6 +33,8 @@ def figures_of(config: Inference, final: Step, offline_qps: float | None) -> dic
         figures["metric"] = summary.metric
         if config.scenario == "offline":
             figures["offline_qps"] = qps = summary.samples_per_s or qps
+            if measured.one_token_answers and measured.output_tokens:  # LoadGen counted 2 for each
+                figures["metric"] = summary.metric.replace(value=qps * measured.output_tokens)
     if measured.joules:
         figures["joules_per_query"] = sum(measured.joules.values()) / answered
     if config.price != Price():
@@ -83,10 +87,35 @@ def remarks(config: Inference, final: Step, steps: Sequence[Step]) -> Iterator[F
         yield Finding(level="note", code="at_ceiling", message=message)
     if measured.failed and not final.problem:
         yield warning("failed_requests", f"{failures_in(measured)}, and count against the limit.")
+    yield from _token_remarks(measured)
+
+
+def _token_remarks(measured: Measurement) -> Iterator[Finding]:
     tokens, asked = measured.output_tokens, measured.asked_tokens
-    if tokens and asked and tokens < SHORTEST_ANSWERS * asked and not config.traffic.data:
+    if tokens and asked and tokens < SHORTEST_ANSWERS * asked:
         message = (
             f"Answers have {tokens:.1f} tokens on average, and the traffic asks for {asked:.1f}. "
             "Most servers keep to the length with system.extra.ignore_eos=true."
         )
         yield warning("short_answers", message)
+    seen, sent = measured.prompt_tokens, measured.asked_prompt_tokens
+    if seen and sent and seen < SHORTEST_ANSWERS * sent:
+        message = (
+            f"The server counts {seen:.1f} tokens in a prompt on average, and {sent:.1f} were "
+            "sent. It seems to truncate them: raise its context length."
+        )
+        yield warning("short_prompts", message)
+    if measured.buffered_answers:
+        message = (
+            f"{measured.buffered_answers:,} of {measured.requests:,} answers arrived all at once, "
+            "so their TPOT is an upper bound, taken over the whole request. The server or a "
+            "proxy may be buffering the stream."
+        )
+        yield warning("buffered_answers", message)
+    streamed = measured.streamed_tokens
+    if tokens and streamed and streamed < MOSTLY_STREAMED * tokens and not measured.is_buffered:
+        message = (
+            f"The server counts {tokens:.1f} tokens in an answer on average, and {streamed:.1f} "
+            "were streamed one after another. TPOT is taken over those, and tokens/s over all."
+        )
+        yield warning("unstreamed_tokens", message)

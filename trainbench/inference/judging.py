@@ -23,7 +23,8 @@ def failures_in(measured: Measurement) -> str:
 def breach(measured: Measurement, limit: Limit, safe_qps: float = math.inf) -> str | None:
     """How the limit is exceeded, taking the measured percentiles at their word.
 
-    Above `safe_qps` a backlog counts too: a short run ends before that reaches the bound.
+    Above `safe_qps` a backlog counts too: a run may end before that reaches the bound, and
+    TPOT does not show it at all.
     """
     if measured.given_up:
         return f"it was given up, because {failures_in(measured)}"

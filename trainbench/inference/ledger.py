@@ -16,13 +16,20 @@ from pydantic_core import to_jsonable_python
 MAX_REASONS = 20
 
 
+class Tokens(NamedTuple):
+    generated: int
+    streamed: int  # the first, and those that were generated after it arrived
+
+
 class Sink:
     """Who is told of the answers. This one is nobody; the other is LoadGen."""
 
     def first_tokens(self, ids: Sequence[int]) -> None:
         pass
 
-    def complete(self, ids: Sequence[int], tokens: Sequence[int], answers: Sequence[Any]) -> None:
+    def complete(
+        self, ids: Sequence[int], tokens: Sequence[Tokens], answers: Sequence[Any]
+    ) -> None:
         pass
 
 
@@ -44,7 +51,9 @@ class Ledger:
         self.served: list[Served] = []
         self.first_token: dict[int, float] = {}
         self.tokens: dict[int, int] = {}
+        self.streamed_tokens: dict[int, int] = {}
         self.prompt_tokens: list[int] = []
+        self.cached_tokens = 0
         self.answers: dict[int, Any] = {}  # of some positions that the system cannot know
         self.failed: list[int] = []
         self.reasons: Counter[str] = Counter()
@@ -70,7 +79,7 @@ class Ledger:
         answers: Sequence[Any],
         started: float,
         load: int,
-        tokens: Sequence[int] = (),
+        tokens: Sequence[Tokens] = (),
     ) -> None:
         done, pop, every = perf_counter(), self.open.pop, self._keep_every
         at = self._keep_at % every
@@ -81,8 +90,8 @@ class Ledger:
                 self._condemn(position, id_, "another request of its batch timed out")
             return
         self.answers |= kept
-        if tokens:
-            self.tokens.update(zip(positions, tokens, strict=True))
+        for position, count in zip(positions, tokens, strict=False):  # none for whole answers
+            self.streamed_tokens[position], self.tokens[position] = count.streamed, count.generated
         self.served.append(Served(positions, started, done, load))
         self.last_ending = done
         self.ended += len(ids)
@@ -112,7 +121,7 @@ class Ledger:
             _, position, id_ = self._held.popleft()
             if position not in self.first_token:
                 self._sink.first_tokens([id_])
-            self._sink.complete([id_], [2], [None])
+            self._sink.complete([id_], [Tokens(2, 2)], [None])
 
 
 def plain(answer: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import to_json
 
-from trainbench.inference.ledger import Sink
+from trainbench.inference.ledger import Sink, Tokens
 from trainbench.inference.trial import Trial
 
 SCENARIOS = {
@@ -25,6 +25,7 @@ SCENARIOS = {
 OFFLINE_SAMPLES = 24_576
 UNBOUNDED_S = 10**6
 HEADROOM = 4  # a stream's queries are made beforehand, and must not run out
+MARGIN = 1.15  # by which a stream of whole passes is planned to outlast its duration
 
 
 class LoadGen(Sink):
@@ -36,10 +37,11 @@ class LoadGen(Sink):
         # With tokens LoadGen judges TTFT and TPOT in place of the whole latency.
         bounds_tokens = trial.kind == "server" and trial.limit.seconds.keys() != {"latency"}
         self._with_tokens = has_tokens and (trial.kind == "offline" or bounds_tokens)
+        self._is_offline = trial.kind == "offline"
         self.settings = _settings_of(trial, samples)
         self.settings.use_token_latencies = self._with_tokens
         if trial.kind == "server":
-            self.schedule = _arrange_arrivals(self.settings, trial)
+            self.schedule = _arrange_arrivals(self.settings, trial, self._loaded)
 
     def run(
         self,
@@ -60,7 +62,9 @@ class LoadGen(Sink):
         if self._with_tokens:
             lg.FirstTokenComplete([lg.QuerySampleResponse(id_, 0, 0) for id_ in ids])
 
-    def complete(self, ids: Sequence[int], tokens: Sequence[int], answers: Sequence[Any]) -> None:
+    def complete(
+        self, ids: Sequence[int], tokens: Sequence[Tokens], answers: Sequence[Any]
+    ) -> None:
         response = lg.QuerySampleResponse
         if self._logs_answers:
             buffers = [ctypes.create_string_buffer(to_json(answer)) for answer in answers]
@@ -69,14 +73,16 @@ class LoadGen(Sink):
                 [response(i, ctypes.addressof(b), len(b) - 1) for i, b in pairs]
             )
         elif self._with_tokens:
+            # Offline counts throughput and Server TPOT. LoadGen takes no count under 2.
+            counts = (max(n.generated if self._is_offline else n.streamed, 2) for n in tokens)
             lg.QuerySamplesComplete(
-                [response(i, 0, 0, n) for i, n in zip(ids, tokens, strict=True)]
+                [response(i, 0, 0, n) for i, n in zip(ids, counts, strict=True)]
             )
         else:
             lg.QuerySamplesComplete([response(id_, 0, 0) for id_ in ids])
 
 
-def _arrange_arrivals(settings: Any, trial: Trial) -> NDArray[np.float64]:
+def _arrange_arrivals(settings: Any, trial: Trial, loaded: int) -> NDArray[np.float64]:
     """When Server will want each query to arrive, which it never tells.
 
     It draws exponential gaps from a Mersenne Twister, two 32-bit words to a gap. A few hundred of
@@ -84,6 +90,8 @@ def _arrange_arrivals(settings: Any, trial: Trial) -> NDArray[np.float64]:
     """
     shortest_gap = 1 / trial.qps - 1e-9  # on average, since each is cut to whole nanoseconds
     count = max(trial.min_queries, math.ceil(trial.duration_s / shortest_gap) + 2)
+    if trial.whole_passes:
+        count = math.ceil(count / loaded) * loaded
     twister = np.random.RandomState(settings.schedule_rng_seed % 2**32)
     words = twister.randint(0, 2**32, 2 * (count - 1), dtype=np.uint32).astype(np.float64)
     gaps = -np.log1p(-(words[0::2] + words[1::2] * 2**32) / 2**64)
@@ -107,10 +115,14 @@ def _settings_of(trial: Trial, samples: int) -> Any:
     settings.min_query_count = trial.min_queries
     if scenario == "Offline":
         settings.min_query_count = min(samples, OFFLINE_SAMPLES)
+    settings.sample_concatenate_permutation = trial.whole_passes
     settings.offline_expected_qps = trial.qps
     settings.server_coalesce_queries = True
     settings.multi_stream_samples_per_query = trial.samples_per_query
     expected_ns = max(round(1e9 / trial.qps / HEADROOM), 1)
+    if trial.whole_passes and scenario == "SingleStream":
+        # LoadGen makes queries for twice the duration, and with whole passes it sends them all.
+        expected_ns = max(round(2e9 / trial.qps / MARGIN), 1)
     settings.single_stream_expected_latency_ns = expected_ns
     settings.multi_stream_expected_latency_ns = expected_ns
     settings.single_stream_target_latency_percentile = trial.limit.fraction

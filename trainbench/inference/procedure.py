@@ -26,12 +26,20 @@ from trainbench.inference.steps import SAFE, Done, Steps
 from trainbench.inference.traffic import read_samples, read_trace
 from trainbench.inference.trial import Outcome, Trial
 from trainbench.report.sheet import sheet_of
+from trainbench.report.terminal import finding_line
 from trainbench.rules.result import Finding, error, has_error, warning
 
 PROBE_SHARE, SHORTEST_PROBE_S = 0.1, 2.0
 ROUNDS = 10  # of requests in the throughput test, so that the last one does not weigh much
+BETWEEN_QUERIES_S = 0.0001  # a guess at LoadGen's own time in SingleStream
 # Warnings that leave something unproven, and with it the result provisional.
-UNPROVEN = {"no_reference", "compliance_skipped", "too_few_requests"}
+UNPROVEN = {
+    "no_reference",
+    "compliance_skipped",
+    "too_few_requests",
+    "short_answers",
+    "short_prompts",
+}
 
 
 class Procedure:
@@ -40,8 +48,10 @@ class Procedure:
     def __init__(self, benchmark: Benchmark) -> None:
         self.folder, self.config = benchmark.folder, benchmark.plan.config
         config, traffic = self.config, self.config.traffic
-        self._trace = read_trace(traffic) if traffic.trace else None
-        self._samples = read_samples(traffic.data) if traffic.data else None
+        self._findings: list[Finding] = []
+        tell = self._findings.append
+        self._trace = read_trace(traffic, tell) if traffic.trace else None
+        self._samples = read_samples(traffic.data, tell) if traffic.data else None
         if self._samples and self._trace and self._trace.samples:
             raise BadInput(
                 "The trace has lengths, from which prompts are made up, and traffic.data has "
@@ -67,7 +77,6 @@ class Procedure:
             self._basis["arrivals"] = f"{sha256_of(traffic.trace)[:12]} x {traffic.trace_speed:g}"
         if config.scenario == "multi_stream":
             self._basis["samples_per_query"] = str(config.samples_per_query)
-        self._findings: list[Finding] = []
         self._figures: dict[str, Any] = {}
         self._steps: Steps | None = None
         self._final: Done | None = None
@@ -78,12 +87,15 @@ class Procedure:
 
     def run(self, bench: Bench, narrator: Narrator) -> None:
         config, system = self.config, self.config.system
+        for finding in self._findings:  # about the user's files, so worth knowing before the wait
+            narrator.say(finding_line(finding))
         base = Trial(
             kind="accuracy",
             system=system,
             traffic=config.traffic,
             samples=self._samples,
             limit=config.limit,
+            whole_passes=True,
             samples_per_query=config.samples_per_query,
             device=config.device,
             seed=config.seed,
@@ -160,6 +172,12 @@ class Procedure:
             final = self._serve(steps, qps, untimed, unloaded)
         else:
             assert config.scenario not in ("server", "interactive")
+            if config.scenario == "single_stream":
+                # This rate sets the run's length, and Offline's is far higher. Without a
+                # measurement of single requests, the first attempt is the shortest possible.
+                qps = 1 / config.duration_s
+                if unloaded:
+                    qps = 1 / (unloaded.step.measurement.times["latency"].mean + BETWEEN_QUERIES_S)
             final = steps.closed(config.scenario, qps, config.duration_s)
         self._final = final
         if final.step.problem:
@@ -182,8 +200,7 @@ class Procedure:
         config = self.config
 
         def full_run(qps: float) -> Done:
-            safe_qps = SAFE * offline_qps if self._is_short else math.inf
-            return steps.server(qps, config.duration_s, safe_qps, insist=bool(config.qps))
+            return steps.server(qps, config.duration_s, SAFE * offline_qps, insist=bool(config.qps))
 
         if config.qps:
             return full_run(config.qps)
@@ -204,7 +221,9 @@ class Procedure:
         assert self._trace
         limit, (arrivals, samples) = self.config.limit, self._trace
         # With lengths of its own, the trace is other work than the Offline run did.
-        safe_qps = (0 if samples else SAFE * offline_qps) if self._is_short else math.inf
+        safe_qps = 0 if samples else SAFE * offline_qps
+        if not self._is_short and limit.seconds.keys() != {"tpot"}:
+            safe_qps = math.inf  # in a long trace, a backlog that matters breaks the bound
         done = steps.run(
             "trace",
             "trace",

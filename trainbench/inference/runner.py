@@ -104,13 +104,16 @@ class _Test:
         elif loadgen and trial.kind == "server":
             schedule = loadgen.schedule[: timings.count]
         measurement = timings.measure(trial.limit, schedule, self.style == "stream")
-        asked = [serving.samples[ledger.samples[at]].output_tokens or 0 for at in [*ledger.tokens]]
+        answered = (serving.samples[ledger.samples[at]] for at in [*ledger.tokens])
+        made_up = [(s.prompt_tokens, s.output_tokens or 0) for s in answered if s.prompt_tokens]
+        asked_prompt, asked_output = np.mean(made_up, axis=0).tolist() if made_up else (None, None)
         return Outcome(
             measurement=measurement.replace(
                 given_up=not ended,
                 joules=joules,
                 client_cpu=cpu and (cpu - (cpu_before or 0)) / measurement.seconds,
-                asked_tokens=float(np.mean(asked)) if asked else None,
+                asked_tokens=asked_output,
+                asked_prompt_tokens=asked_prompt,
             ),
             style=self.style,
             data=self._digest() if trial.kind == "accuracy" else "",

@@ -37,6 +37,8 @@ class Usage:
 
     prompt_tokens: int | None
     output_tokens: int
+    hidden_tokens: int = 0  # output tokens that were not streamed
+    cached_tokens: int = 0  # prompt tokens that came from a cache
 
 
 def completed(samples: list[Sample], traffic: Traffic, seed: int) -> list[Sample]:
@@ -59,6 +61,13 @@ def is_prompt(value: Any) -> bool:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return isinstance(value[0].get("content"), str)
     return isinstance(value, str) and not os.path.exists(value)  # noqa: PTH110
+
+
+def as_text(prompt: Any) -> Any:
+    """For a model without a chat template: the messages of a chat, one paragraph each."""
+    if isinstance(prompt, list) and is_prompt(prompt):
+        return "\n\n".join(str(message.get("content") or "") for message in prompt)
+    return prompt
 
 
 def salted(sample: Sample) -> Sample:

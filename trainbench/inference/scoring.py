@@ -1,16 +1,34 @@
 """How near an answer is to the one expected, from 0 to 1."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from trainbench.inference.reasoning import final_answers, without_reasoning
 
-def mean_score(pairs: Iterable[tuple[Any, Any]], metric: str = "similarity") -> float:
-    return fmean(score(answer, expected, metric) for answer, expected in pairs)
+
+def against_labels(outputs: Sequence[Any], labels: Sequence[Any], metric: str) -> float:
+    """The mean score of the answers, without reasoning, on the samples that have a label."""
+    return fmean(
+        score(answer, without_reasoning(label) if isinstance(label, str) else label, metric)
+        for answer, label in zip(final_answers(outputs), labels, strict=True)
+        if label is not None
+    )
+
+
+def agreement(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
+    """Of the answers. Where the expected output has only reasoning, the reasoning must agree."""
+    rows = zip(outputs, expected, final_answers(outputs), final_answers(expected), strict=True)
+    return fmean(
+        score(ours, theirs)
+        if not isinstance(theirs, str) or theirs.strip()
+        else score(output, whole)
+        for output, whole, ours, theirs in rows
+    )
 
 
 def score(answer: Any, expected: Any, metric: str = "similarity") -> float:

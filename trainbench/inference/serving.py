@@ -15,8 +15,9 @@ from typing import Any, get_args
 
 from trainbench.config.inference import System
 from trainbench.errors import BadInput, TrainbenchError
-from trainbench.inference.ledger import Ledger
-from trainbench.inference.samples import Sample, Usage
+from trainbench.inference.ledger import Ledger, Tokens
+from trainbench.inference.reply import Reply
+from trainbench.inference.samples import Sample
 from trainbench.inference.trial import Style
 from trainbench.redaction import redact
 
@@ -67,10 +68,10 @@ class Serving:
         self.ledger.fail(positions, reason_of(error))
 
     def _finish_text(
-        self, position: int, pieces: list[Any], tokens: int, started: float, load: int
+        self, position: int, pieces: list[Any], tokens: Tokens, started: float, load: int
     ) -> None:
         asked = self.samples[self.ledger.samples[position]].output_tokens or 2
-        if not pieces or tokens < min(asked, 2):
+        if not pieces or tokens.generated < min(asked, 2):
             reason = f"the answer has {'one token' if pieces else 'no tokens'}, so it has no TPOT"
             return self.ledger.fail([position], reason)
         answer = getattr(self.system, "decode", "".join)(pieces)
@@ -128,6 +129,7 @@ class Batching(Serving):
         answers = answers.tolist() if hasattr(answers, "tolist") else list(answers)
         if len(answers) != len(inputs):
             raise BadInput(f"predict gave {len(answers)} answers to {len(inputs)} inputs")
+        _wait_for(answers)
         self.ledger.finish(positions, answers, started, len(positions))
 
     def _generate(self, positions: list[int], inputs: list[Any]) -> None:
@@ -137,17 +139,30 @@ class Batching(Serving):
         for step in self.system.generate(inputs):
             if len(step) != load:
                 raise BadInput(f"generate gave {len(step)} tokens in a step of {load} inputs")
+            _wait_for(step)
             for row, pieces in list(running.items()):
                 if step[row] is not None:
                     if not pieces:
                         ledger.begin(positions[row])
                     pieces.append(step[row])
                 if step[row] is None or len(pieces) == asked[row]:
-                    self._finish_text(positions[row], running.pop(row), len(pieces), started, load)
+                    self._finish_text(
+                        positions[row], running.pop(row), _all_of(pieces), started, load
+                    )
             if not running:
                 break
         for row, pieces in running.items():
-            self._finish_text(positions[row], pieces, len(pieces), started, load)
+            self._finish_text(positions[row], pieces, _all_of(pieces), started, load)
+
+
+def _all_of(pieces: list[Any]) -> Tokens:
+    return Tokens(generated=len(pieces), streamed=len(pieces))
+
+
+def _wait_for(values: Any) -> None:
+    """A GPU returns tensors before it has computed them. Copying the last one waits for all."""
+    if len(values) and hasattr(last := values[-1], "tolist"):
+        last.tolist()
 
 
 class Streaming(Serving):
@@ -181,22 +196,18 @@ class Streaming(Serving):
 
     async def _ask(self, position: int) -> None:
         started, ledger, load = perf_counter(), self.ledger, len(self._tasks)
-        pieces: list[Any] = []
-        usage = None
+        reply = Reply()
         try:
             stream = self.system.stream(self.inputs[ledger.samples[position]])
             async with asyncio.timeout(self.settings.timeout_s), aclosing(stream):
                 async for piece in stream:
-                    if isinstance(piece, Usage):
-                        usage = piece
-                        continue
-                    if not pieces:
+                    if reply.add(piece, perf_counter()):
                         ledger.begin(position)
-                    pieces.append(piece)
-            if usage and usage.prompt_tokens:
-                ledger.prompt_tokens.append(usage.prompt_tokens)
-            tokens = usage.output_tokens if usage else len(pieces)
-            self._finish_text(position, pieces, tokens, started, load)
+            if reply.usage and reply.usage.prompt_tokens:
+                ledger.prompt_tokens.append(reply.usage.prompt_tokens)
+                ledger.cached_tokens += reply.usage.cached_tokens
+            tokens = Tokens(reply.tokens, reply.streamed_tokens)
+            self._finish_text(position, reply.chunks, tokens, started, load)
         except TimeoutError:
             ledger.fail([position], timed_out(self.settings))
         except (Exception, SystemExit) as error:

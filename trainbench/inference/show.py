@@ -20,7 +20,7 @@ class Narrator:
     def __init__(self) -> None:
         self._out = console(stderr=True)
 
-    def say(self, text: str) -> None:
+    def say(self, text: str | Text) -> None:
         self._out.print(text)
 
     @contextmanager

@@ -17,6 +17,7 @@ from trainbench.inference.search import Answer, highest_rate
 from trainbench.inference.show import Narrator
 from trainbench.inference.timings import FEWEST_FOR_GROWTH
 from trainbench.inference.trial import MAX_REQUESTS, Kind, Outcome, Service, Trial
+from trainbench.report.terminal import duration
 
 ATTEMPTS = 4  # of a run that ends too soon because the system is quicker than expected
 EXTENSION = 3  # the most by which a run grows at a time
@@ -40,6 +41,7 @@ class Steps:
         self.base, self._bench, self._folder, self._narrator = base, bench, folder, narrator
         self.steps: list[Step] = []
         self.services: list[Service] = []
+        self._samples = 0  # known after the first test
 
     def run(
         self,
@@ -55,6 +57,7 @@ class Steps:
                 f"{MAX_REQUESTS:,} that a test can record. Lower duration_s."
             )
         name = f"{len(self.steps) + 1:02}-{name}"
+        self._warn_of_long_pass(trial)
         with self._narrator.during(name) as progress:
             outcome = self._bench.run(trial, progress)
         (folder := self._folder / name).mkdir()
@@ -70,7 +73,18 @@ class Steps:
         elif kind != "accuracy":
             self.services += outcome.services
         self._narrator.after(step, trial.limit)
+        self._samples = outcome.samples
         return Done(step, outcome)
+
+    def _warn_of_long_pass(self, trial: Trial) -> None:
+        if not (trial.whole_passes and trial.kind in ("server", "single_stream")):
+            return
+        samples = min(self._samples, trial.system.loaded_samples or self._samples)
+        if samples / trial.qps > max(2 * trial.duration_s, OFFICIAL_DURATION_S):
+            self._narrator.say(
+                f"Each of the {samples:,} samples is sent at least once, which may take "
+                f"{duration(samples / trial.qps)}. system.loaded_samples=N times only N of them."
+            )
 
     def throughput(self, expected_qps: float, duration_s: float) -> Done:
         """For a rate to start from. What a server refuses here is not held against it."""
@@ -182,6 +196,8 @@ class Steps:
             "duration_s": duration_s,
             "min_queries": max(count, FEWEST_FOR_GROWTH),
             "tolerated_failures": tolerated,
+            # A probe gives no figure, and a pass over a large data set would make it long.
+            "whole_passes": self.base.whole_passes and name != "probe",
         }
         return self.run(name, "server", judge, qps=qps, **sizes)
 

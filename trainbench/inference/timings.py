@@ -47,6 +47,7 @@ class Timings:
         self.load[positions] = np.repeat([entry.load for entry in served], sizes)
         self.first = self._spread_out(dict(ledger.first_token))
         self.tokens = self._spread_out(dict(ledger.tokens))
+        self.streamed = self._spread_out(dict(ledger.streamed_tokens))
         self.good = ~np.isnan(self.done)
 
     def _spread_out(self, values: dict[int, float] | dict[int, int]) -> Times:
@@ -59,10 +60,16 @@ class Timings:
         # No request is issued early, so the most punctual one shows when the schedule began.
         due = self.issued if schedule is None else schedule + np.min(self.issued - schedule)
         good, failed = self.good, int(np.sum(~self.good))
+        tpot = (self.done - self.first) / np.where(self.streamed > 1, self.streamed - 1, np.nan)
+        # An answer that arrives all at once hides when its decoding began. It can have taken no
+        # longer than the whole request.
+        is_buffered = (self.streamed == 1) & (self.tokens > 1)
         times: dict[Bound, Times] = {
             "latency": self.done - due,
             "ttft": self.first - due,
-            "tpot": (self.done - self.first) / np.where(self.tokens > 1, self.tokens - 1, np.nan),
+            "tpot": np.where(
+                is_buffered, (self.done - self.started) / (np.fmax(self.tokens, 2) - 1), tpot
+            ),
         }
         times = {name: values[good & ~np.isnan(values)] for name, values in times.items()}
         handed_over = np.fmax(self.started, self.issued) if is_client else self.issued
@@ -85,7 +92,11 @@ class Timings:
             },
             over={name: failed + int(np.sum(times[name] > s)) for name, s in limit.seconds.items()},
             output_tokens=tokens.mean() if len(tokens) else None,
+            streamed_tokens=np.nanmean(self.streamed) if len(tokens) else None,
             prompt_tokens=np.mean(prompts) if prompts else None,
+            cached_tokens=self._ledger.cached_tokens / len(prompts) if prompts else None,
+            one_token_answers=int(np.sum(tokens == 1)),
+            buffered_answers=int(np.sum(is_buffered)),
         )
         if schedule is None or self.count < 2:
             return measurement
@@ -100,7 +111,7 @@ class Timings:
         total = self.done - self.started
         first = np.where(np.isnan(self.first), total, self.first - self.started)
         good = np.flatnonzero(self.good)
-        tokens = np.fmax(self.tokens, 0)
+        tokens = np.fmax(self.streamed, 0)
         return [
             Service(int(self.load[at]), float(first[at]), float(total[at]), int(tokens[at]))
             for at in good[:: len(good) // MAX_SERVICES + 1]

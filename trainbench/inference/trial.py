@@ -21,7 +21,7 @@ class Service(NamedTuple):
     load: int  # the size of its batch, or how many requests a server had in hand
     first_token_s: float
     seconds: float
-    tokens: int  # 0 for an answer that comes whole
+    tokens: int  # those that were streamed, and 0 for a system without tokens
 
 
 class Trial(Frozen):
@@ -34,6 +34,7 @@ class Trial(Frozen):
     duration_s: float = 0
     qps: float = 1  # the rate to offer in Server, and the one to expect elsewhere
     min_queries: int = 1
+    whole_passes: bool = False  # whether each sample is sent equally often
     samples_per_query: int = 8
     tolerated_failures: int = 0  # beyond these the test is given up
     device: str = "auto"
@@ -63,13 +64,22 @@ class Measurement(Frozen):
     client_lag_s: float = 0  # from the scheduled arrival to the hand-over, at the percentile
     client_cpu: float | None = None  # the share of a core that the event loop used
     output_tokens: float | None = None  # means
-    asked_tokens: float | None = None
+    streamed_tokens: float | None = None  # the output tokens that TPOT is taken over
+    asked_tokens: float | None = None  # only of made-up prompts, whose lengths are meant exactly
     prompt_tokens: float | None = None
+    asked_prompt_tokens: float | None = None
+    cached_tokens: float | None = None  # prompt tokens that the server took from a cache
+    one_token_answers: int = 0
+    buffered_answers: int = 0  # that arrived all at once
     joules: dict[str, float] = Field(default_factory=dict)
 
     @property
     def throughput(self) -> float:
         return (self.requests - self.failed) / self.seconds
+
+    @property
+    def is_buffered(self) -> bool:
+        return self.buffered_answers > self.requests / 2
 
 
 class Answer(Frozen):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainbench.inference.samples import Sample
+from trainbench.inference.samples import Sample, as_text
 from trainbench.inference.systems.pretrained import Pretrained
 
 
@@ -17,7 +17,7 @@ class Embedding(Pretrained):
         return self.part("AutoTokenizer")
 
     def prepare(self, sample: Sample) -> list[int]:
-        return list(self.tokenizer(sample.input, truncation=True).input_ids)
+        return list(self.tokenizer(as_text(sample.input), truncation=True).input_ids)
 
     @torch.inference_mode()
     def predict(self, texts: list[list[int]]) -> torch.Tensor:

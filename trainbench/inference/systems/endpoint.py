@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from itertools import groupby
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,14 +11,23 @@ import aiohttp
 from pydantic_core import from_json, to_json
 
 from trainbench.errors import BadInput, InfrastructureError
-from trainbench.inference.samples import Sample, Usage
+from trainbench.inference.reasoning import CLOSE, OPEN
+from trainbench.inference.samples import Sample, Usage, as_text
 from trainbench.redaction import MASK
 
 PATHS = {"chat": "chat/completions", "completions": "completions"}
-TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
+# With any other finish_reason, such as abort, error or content_filter, the server gave up.
+NORMAL_ENDINGS = {
+    *("stop", "length", "tool_calls", "function_call"),
+    *("eos", "eos_token", "stop_sequence", "end_turn", "max_tokens", "model_length"),
+}
 MAX_EVENT_BYTES = 2**24
 LISTING_S = 30
 OUR_FAULT = {400, 401, 403, 404, 405, 413, 422}
+
+
+class Reasoning(str):
+    """Text that the server has marked as reasoning."""
 
 
 class Endpoint:
@@ -47,15 +57,24 @@ class Endpoint:
         if self._key:
             self._headers["Authorization"] = f"Bearer {self._key}"
         self._session: aiohttp.ClientSession | None = None
+        self._sends_finish_reason = False
+        extra = dict(extra or {})
+        if (extra.get("n") or 1) != 1:
+            raise BadInput(
+                "system.extra.n asks for several answers to a request, whose tokens would be "
+                "timed as one answer's. Remove it."
+            )
+        if isinstance(extra.get("stream_options"), dict):
+            extra["stream_options"] = {"include_usage": True} | extra["stream_options"]
         self._fields = {
             "model": model or asyncio.run(self._first_model()),
             "stream": True,
             "stream_options": {"include_usage": True},
             "temperature": 0,
-        } | (extra or {})
+        } | extra
 
     def prepare(self, sample: Sample) -> bytes:
-        asked = {"prompt": sample.input}
+        asked = {"prompt": as_text(sample.input)}
         if self._api == "chat":
             is_text = isinstance(sample.input, str)
             asked = {
@@ -65,7 +84,7 @@ class Endpoint:
         return to_json({key: value for key, value in body.items() if value is not None})
 
     async def stream(self, body: bytes) -> AsyncIterator[str | Usage]:
-        rest, is_whole = b"", False
+        rest, is_finished, is_done, shows_reasoning = b"", False, False, False
         try:
             async with await self._post(body) as response:
                 await self._check(response, "text/event-stream")
@@ -77,21 +96,43 @@ class Endpoint:
                         if not line.startswith(b"data:"):
                             continue
                         if line[5:].strip() == b"[DONE]":
-                            is_whole = True
+                            is_done = True
                             continue
                         event = from_json(line[5:])
-                        if problem := event.get("error"):
-                            raise InfrastructureError(self._masked(f"The stream says: {problem}"))
+                        is_finished |= self._finishes(event)
                         for choice in event.get("choices") or ():
-                            if text := _text_of(choice):
+                            for text in _texts_of(choice):
+                                shows_reasoning |= isinstance(text, Reasoning)
                                 yield text
-                            is_whole = is_whole or bool(choice.get("finish_reason"))
                         if (usage := event.get("usage")) and usage.get("completion_tokens"):
-                            yield Usage(usage.get("prompt_tokens"), int(usage["completion_tokens"]))
+                            yield _usage_of(usage, shows_reasoning)
         except aiohttp.ClientError as error:
             raise self._unreachable(error) from None
-        if not is_whole:
+        # A proxy may send [DONE] after the server behind it has died.
+        if not is_finished and (self._sends_finish_reason or not is_done):
             raise InfrastructureError("The stream broke off before the answer's end")
+
+    def decode(self, chunks: list[str]) -> str:
+        """Reasoning is kept in think tags, as a server without a reasoning parser sends it."""
+        return "".join(
+            f"{OPEN}{''.join(texts)}{CLOSE}" if kind is Reasoning else "".join(texts)
+            for kind, texts in groupby(filter(None, chunks), type)
+        )
+
+    def _finishes(self, event: dict[str, Any]) -> bool:
+        """Whether the event ends the answer. Raises if it says that the request failed."""
+        if event.get("error") or event.get("object") == "error":
+            problem = event.get("error") or event.get("message")
+            raise InfrastructureError(self._masked(f"The stream says: {problem}"))
+        for choice in event.get("choices") or ():
+            if reason := choice.get("finish_reason"):
+                self._sends_finish_reason = True
+                if str(reason).lower() not in NORMAL_ENDINGS:
+                    raise InfrastructureError(
+                        self._masked(f"The server ended the answer with finish_reason {reason}")
+                    )
+                return True
+        return False
 
     async def _post(self, body: bytes) -> aiohttp.ClientResponse:
         """A server may close an idle connection just as we use it again. That is no refusal."""
@@ -157,11 +198,34 @@ async def _note_reuse(_: object, context: Any, __: object) -> None:
     context.trace_request_ctx["reused"] = True
 
 
-def _text_of(choice: dict[str, Any]) -> str | None:
-    """Nothing for a chunk that only names the role, which comes before any work is done."""
-    if not (delta := choice.get("delta")):
-        return choice.get("text")
-    for field in TEXT_FIELDS:
-        if text := delta.get(field):
-            return str(text)
-    return None
+def _texts_of(choice: dict[str, Any]) -> Iterator[str]:
+    """An empty text stands for a token that has none, such as a special token."""
+    delta = choice.get("delta") or {}
+    if reasoning := delta.get("reasoning_content") or delta.get("reasoning"):
+        yield Reasoning(reasoning)
+    content = delta.get("content") if delta else choice.get("text")
+    calls = delta.get("tool_calls") or [{"function": delta.get("function_call")}]
+    functions = [call["function"] for call in calls if call.get("function")]
+    if isinstance(content, list):  # typed parts, as Mistral sends them
+        for part in content:
+            for thought in part.get("thinking") or ():
+                yield Reasoning(thought.get("text", ""))
+            if text := part.get("text"):
+                yield text
+    elif content or (content == "" and not (reasoning or functions or choice.get("finish_reason"))):
+        yield str(content)
+    for function in functions:
+        # Without the call's id, which is random.
+        name = function.get("name")
+        yield (f" {name} " if name else "") + str(function.get("arguments") or "")
+
+
+def _usage_of(usage: dict[str, Any], shows_reasoning: bool) -> Usage:
+    # OpenAI and vLLM put this count in the details, and SGLang beside them.
+    details = usage.get("completion_tokens_details") or usage
+    return Usage(
+        usage.get("prompt_tokens"),
+        int(usage["completion_tokens"]),
+        hidden_tokens=0 if shows_reasoning else int(details.get("reasoning_tokens") or 0),
+        cached_tokens=int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
+    )

@@ -9,7 +9,7 @@ import torch
 from transformers import Cache
 
 from trainbench.errors import BadInput
-from trainbench.inference.samples import Sample
+from trainbench.inference.samples import Sample, as_text
 from trainbench.inference.systems.pretrained import Pretrained
 
 
@@ -36,7 +36,7 @@ class Language(Pretrained):
 
     def prepare(self, sample: Sample) -> Prompt:
         if sample.prompt_tokens or not self.tokenizer.chat_template:
-            ids = self.tokenizer(sample.input).input_ids[: sample.prompt_tokens]
+            ids = self.tokenizer(as_text(sample.input)).input_ids[: sample.prompt_tokens]
         else:
             turns = sample.input
             turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns

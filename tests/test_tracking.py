@@ -105,14 +105,15 @@ def test_tables_are_versioned_pinned_and_immutable(cli):
     cli("run", *CLOSED)
     assert (cli.result()["verdict"], cli.result()["rcp"]["status"]) == ("valid", "pass")
 
-    cli("rcp", "generate", *closed, "benchmark.global_batch_size=4", "out=slow", SAMPLES=50)
+    faster = "benchmark.global_batch_size=4", "out=faster", "--replace"
+    cli("rcp", "generate", *closed, *faster, SAMPLES=50)
     table = json.loads(cli("rcp", "show", "scripted", "--json").stdout)
     assert [(p["batch_size"], min(p["counts"])) for p in table["points"]] == [(4, 50), (16, 100)]
     assert "RCP table v1 " in cli("run", *CLOSED, "out=pinned", "rcp=1", SAMPLES=70, code=1).stderr
     assert "RCP table v2 " in cli("run", *CLOSED, "out=newest", SAMPLES=70).stderr
     assert "reference 101," in cli("status", "out").stdout
 
-    assert "scripted v3" in cli("rcp", "import", "ref/rcp.json").stdout
+    assert "scripted v3" in cli("rcp", "import", "ref/rcp.json", "--replace").stdout
     assert "RCP table v3 " in cli("run", *CLOSED, "out=again").stderr
 
     with sqlite3.connect(cli.cwd / "results/mlflow.db") as database:

@@ -28,7 +28,7 @@ def show(
     ruleset: Ruleset = None,
     json: Annotated[bool, typer.Option("--json", help="Print the table's file.")] = False,
 ) -> None:
-    """Show one table: means, limits and what was pruned.
+    """Show one table: means, limits, how often honest series fail, and what was pruned.
 
     Example: trainbench rcp show llama31_8b --ruleset 5.1.0
     """
@@ -43,8 +43,14 @@ def show(
 
 
 @app.command()
-def generate(overrides: Overrides = None, config_dir: ConfigDirs = None) -> None:
-    """Make reference runs, and store them as a new version of the benchmark's table.
+def generate(
+    overrides: Overrides = None,
+    config_dir: ConfigDirs = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Drop the table's runs at these batch sizes.")
+    ] = False,
+) -> None:
+    """Make reference runs, and add them to the benchmark's table as a new version.
 
     With the same out= it carries on where it stopped.
 
@@ -53,7 +59,7 @@ def generate(overrides: Overrides = None, config_dir: ConfigDirs = None) -> None
     from trainbench.conduct.rcp_tables import generate_table
     from trainbench.report.rcp import show_table
 
-    show_table(generate_table(overrides or [], config_dir or []))
+    show_table(generate_table(overrides or [], config_dir or [], replace=replace))
 
 
 @app.command("import")
@@ -61,12 +67,15 @@ def import_(
     file: Annotated[Path, typer.Argument(help="Ours, or in the official checker's format.")],
     overrides: Overrides = None,
     config_dir: ConfigDirs = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Make the file the whole table.")
+    ] = False,
 ) -> None:
-    """Store a table from a file. One in the official format needs benchmark= to say whose it is.
+    """Add a file's runs to the stored table. A file in the official format needs benchmark=.
 
     Example: trainbench rcp import results/reference/rcp.json
     """
     from trainbench.conduct.rcp_tables import import_table
     from trainbench.report.rcp import show_table
 
-    show_table(import_table(file, overrides or [], config_dir or []))
+    show_table(import_table(file, overrides or [], config_dir or [], replace=replace))

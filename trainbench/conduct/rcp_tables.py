@@ -1,24 +1,29 @@
 """Finding, generating and importing RCP tables."""
 
+import dataclasses
 import json
-from collections.abc import Sequence
-from dataclasses import replace
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from trainbench.conduct.carry_on import carry_on
 from trainbench.conduct.request import Request, request_from
 from trainbench.conduct.start import start
+from trainbench.config.benchmark import MAX_RUNS
 from trainbench.config.compose import compose
 from trainbench.config.folders import read_text
 from trainbench.errors import BadInput, did_you_mean
 from trainbench.models import first_problem
 from trainbench.rules import official
-from trainbench.rules.rcp_table import RcpTable
+from trainbench.rules.rcp_merge import changes, merge, require_same_recipe
+from trainbench.rules.rcp_table import FEWEST_RUNS, RcpTable
 from trainbench.series.folder import Folder
-from trainbench.series.plan import VersionedTable
-from trainbench.series.reference import table_from
+from trainbench.series.plan import VersionedTable, draw_seeds
+from trainbench.series.reference import recipe_of, table_from
 from trainbench.tracking.choose import SHORTEST_HASH, choose_rcp, remember
 from trainbench.tracking.rcps import RcpStore, current, line_of
 from trainbench.tracking.store import StoreUnavailable, open_store, require_writable, store_uri
@@ -58,32 +63,35 @@ def find_table(name: str, version: int | None, ruleset: str | None) -> Versioned
     return found
 
 
-def generate_table(overrides: Sequence[str], config_dirs: Sequence[Path]) -> VersionedTable:
+def generate_table(
+    overrides: Sequence[str], config_dirs: Sequence[Path], *, replace: bool = False
+) -> VersionedTable:
     requests = _reference_requests(overrides, config_dirs)
+    file = requests[0].out.with_name("rcp.json")
+    base = _base_table(requests[0], file)
+    requests = [_checked(request, None if replace else base) for request in requests]
     folders = [Folder(request.out) for request in requests]
-    for request, folder in zip(requests, folders, strict=True):
-        if folder.plan_file.exists() and not _is_plan_of(folder, request):
-            raise BadInput(f"{folder.path} holds other runs. Choose another out=.")
     for request, folder in zip(requests, folders, strict=True):
         if folder.plan_file.exists():
             carry_on(folder)
         else:
             start(request, is_reference=True)
-        table_from([folder], base=None)  # refuses now, before the next batch size is paid for
-    config, store = requests[0].config, requests[0].store
-    base, _ = choose_rcp(config, store)
-    table, file = (
-        table_from(folders, base.table if base else None),
-        requests[0].out.with_name("rcp.json"),
-    )
+        # This refuses now, before the next batch size is paid for.
+        merge(base, table_from([folder]), replace=replace)
+    new = table_from(folders)
+    table = merge(base, new, replace=replace)
     table.save(file)
     print(f"The table is in {file}")
-    if store is None:
+    if requests[0].store is None:
+        _print_changes(base, new, table)
         return VersionedTable(table=table, digest=table.digest, origin="file")
     try:
-        return _add(table, "generated")
+        stored = _store(new, "generated", lambda base: merge(base, new, replace=replace))
     except StoreUnavailable as error:
-        raise StoreUnavailable(f"{error} Later, run `trainbench rcp import {file}`.") from None
+        advice = f"Later, repeat the command with out={file.parent}. It makes no run twice."
+        raise StoreUnavailable(f"{error} {advice}") from None
+    stored.table.save(file)  # others may have added runs while ours were training
+    return stored
 
 
 def _reference_requests(overrides: Sequence[str], config_dirs: Sequence[Path]) -> list[Request]:
@@ -92,33 +100,77 @@ def _reference_requests(overrides: Sequence[str], config_dirs: Sequence[Path]) -
     sizes = dict.fromkeys([] if listed is None else listed.strip("[]").split(","))
     variants = [[*others, f"{BATCH_KEY}={size.strip()}"] for size in sizes] or [others]
     requests = [request_from(variant, config_dirs) for variant in variants]
-    needed = 2 * requests[0].config.benchmark.runs
-    runs = requests[0].config.runs or needed
-    if runs < needed:
-        raise BadInput(f"An RCP needs {needed} runs per batch size, twice a series. Raise runs=.")
     return [
-        replace(
-            request,
-            config=request.config.replace(runs=runs),
-            out=requests[0].out / f"batch_{request.config.benchmark.global_batch_size}",
+        dataclasses.replace(
+            request, out=requests[0].out / f"batch_{request.config.benchmark.global_batch_size}"
         )
         for request in requests
     ]
 
 
-def _is_plan_of(folder: Folder, request: Request) -> bool:
-    planned, asked = folder.plan.config, request.config
-    return folder.plan.is_reference and (planned.benchmark, planned.runs) == (
-        asked.benchmark,
-        asked.runs,
-    )
+def _base_table(request: Request, file: Path) -> RcpTable | None:
+    """The table that the new runs join. Without a store, `file` stands in for it."""
+    config, benchmark = request.config, request.config.benchmark
+    if config.rcp and request.store:
+        raise BadInput(
+            "`rcp generate` adds its runs to the store's current table. Drop rcp=, or pass "
+            "tracking=off to add them to that table in a file."
+        )
+    if not (config.rcp or request.store) and file.exists():
+        if (table := RcpTable.load(file)).subject != benchmark.rcp_subject:
+            raise BadInput(f"{file.parent} holds other runs. Choose another out=.")
+        return table
+    # The open division is checked against no table, but its runs join the same one.
+    closed = config.replace(benchmark=benchmark.replace(division="closed"))
+    found, _ = choose_rcp(closed, request.store)
+    return found.table if found else None
+
+
+def _checked(request: Request, base: RcpTable | None) -> Request:
+    """With the number of runs settled. Refuses runs that could not join `base`."""
+    config, benchmark, folder = request.config, request.config.benchmark, Folder(request.out)
+    point = base.point_at(benchmark.global_batch_size) if base else None
+    if point:
+        require_same_recipe(point, recipe_of(benchmark))
+    if folder.plan_file.exists():
+        planned = folder.plan.config
+        is_same = planned.benchmark == benchmark and config.runs in (None, planned.runs)
+        if not (is_same and folder.plan.is_reference):
+            raise BadInput(f"{folder.path} holds other runs. Choose another out=.")
+        config = config.replace(runs=planned.runs)
+    needed = 2 * benchmark.runs
+    runs = config.runs or needed
+    if runs > MAX_RUNS:
+        raise BadInput(
+            f"An RCP needs {needed} runs per batch size, twice a series, and one command makes at "
+            f"most {MAX_RUNS}. Lower benchmark.runs."
+        )
+    fewest = max(needed - (len(point.counts) if point else 0), FEWEST_RUNS)
+    if runs < fewest:
+        raise BadInput(
+            f"An RCP needs {needed} runs per batch size, twice a series, and they are added "
+            f"{FEWEST_RUNS} or more at a time. Raise runs= to {fewest}."
+        )
+    known = set(draw_seeds(runs, config.seed)) & set(point.seeds if point else [])
+    if known and config.seed is not None and not folder.plan_file.exists():
+        print(
+            f"warning: The table already has {len(known)} of the {runs} runs of seed={config.seed},"
+            " and will not count them again. Drop seed= to add new runs.",
+            file=sys.stderr,
+        )
+    return dataclasses.replace(request, config=config.replace(runs=runs))
 
 
 def import_table(
-    file: Path, overrides: Sequence[str], config_dirs: Sequence[Path]
+    file: Path, overrides: Sequence[str], config_dirs: Sequence[Path], *, replace: bool = False
 ) -> VersionedTable:
+    new = _read_table(file, overrides, config_dirs)
+    return _store(new, "imported", lambda base: new if replace else merge(base, new))
+
+
+def _read_table(file: Path, overrides: Sequence[str], config_dirs: Sequence[Path]) -> RcpTable:
     try:
-        content = json.loads(read_text(file))
+        content = json.loads(read_text(file), object_pairs_hook=_without_repeats)
         if "points" in content:
             table, runs = RcpTable.model_validate(content), 3
         elif not overrides:
@@ -145,14 +197,32 @@ def import_table(
                 f"{file} has {len(point.counts)} runs at batch size {point.batch_size}, "
                 f"and an RCP needs at least {2 * runs}."
             )
-    return _add(table, "imported")
+    return table
 
 
-def _add(table: RcpTable, origin: str) -> VersionedTable:
-    uri = store_uri()
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. Of two records with one name, the parser alone would drop the first."""
+    for name, times in Counter(name for name, _ in pairs).items():
+        if times > 1:
+            raise ValueError(f"the key {name} stands more than once")
+    return dict(pairs)
+
+
+def _store(
+    new: RcpTable, origin: str, combine: Callable[[RcpTable | None], RcpTable]
+) -> VersionedTable:
+    """Store what `combine` makes of the current table, and say what became of the runs."""
+    uri, line = store_uri(), line_of(new)
     require_writable(uri)
     with open_store(uri) as client:
         store = RcpStore(client)
-        added = store.add(table, origin)
-        remember(uri, line_of(table), store.tables(*line_of(table)))
-    return added
+        before = current(store.tables(*line))
+        stored = store.update(line, combine, origin)
+        remember(uri, line, store.tables(*line))
+    _print_changes(before.table if before else None, new, stored.table)
+    return stored
+
+
+def _print_changes(before: RcpTable | None, new: RcpTable, after: RcpTable) -> None:
+    for sentence in changes(before, new, after):
+        print(sentence)

@@ -4,6 +4,8 @@ from rich.table import Column, Table
 
 from trainbench.report.terminal import console, figure, printable
 from trainbench.rules import official, rcp
+from trainbench.rules.rcp_false_alarms import false_alarm_rate
+from trainbench.rules.rcp_table import RcpPoint
 from trainbench.series.plan import VersionedTable
 
 
@@ -33,8 +35,7 @@ def show_table(found: VersionedTable) -> None:
     names += [f"Limit for {rules.runs} runs" for rules in series]
     rows = Table(*(Column(name, justify="right") for name in names), box=None, pad_edge=False)
     for point, stored in zip(points, table.points, strict=True):
-        limits = (rcp.lowest_acceptable_mean(point, r.runs) - r.rcp_allowance for r in series)
-        shown = (figure(limit) if point in kept else "pruned" for limit in limits)
+        shown = (_limit(stored, rules) if point in kept else "pruned" for rules in series)
         figures = (figure(value) for value in (point.mean, point.deviation))
         rows.add_row(str(point.batch_size), str(len(stored.counts)), *figures, *shown)
     version = f" v{found.version}" if found.version else ""
@@ -44,3 +45,11 @@ def show_table(found: VersionedTable) -> None:
         )
     )
     out.print(rows, soft_wrap=False)
+    out.print("In brackets: an estimate of how often an honest series would fail that limit.")
+
+
+def _limit(point: RcpPoint, rules: rcp.Rules) -> str:
+    reference = rcp.reference_of(point, rules.drop)
+    limit = rcp.lowest_acceptable_mean(reference, rules.runs) - rules.rcp_allowance
+    rate = false_alarm_rate(point, rules, limit)
+    return f"{figure(limit)} ({'<0.1%' if rate < 0.001 else f'{rate:.1%}'})"

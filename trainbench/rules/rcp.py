@@ -1,13 +1,17 @@
-"""The RCP check, step for step as the official checker does it."""
+"""The RCP check, step for step as the official checker does it.
+
+One thing is added for our own tables, which record their evaluation interval: a series may always
+converge one evaluation before the median reference run.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import pstdev
+from statistics import median_low, pstdev
 from typing import NamedTuple
 
-from trainbench.rules.rcp_table import RcpTable
+from trainbench.rules.rcp_table import RcpPoint, RcpTable
 from trainbench.rules.result import RcpCheck
 from trainbench.rules.scoring import olympic_mean
 
@@ -33,6 +37,7 @@ class Reference(NamedTuple):
     mean: float
     deviation: float
     size: int  # how many runs the t-test credits it with
+    least_margin: float = 0  # the limit lies at least this far below the mean
 
 
 Pruning = Callable[[list[Reference]], list[Reference]]
@@ -83,15 +88,19 @@ def reference_for(
 
 
 def references(table: RcpTable, drop: int) -> list[Reference]:
-    return [
-        Reference(
-            point.batch_size,
-            olympic_mean(point.counts, drop),
-            pstdev(point.counts),  # untrimmed, as in the checker; the rules' example trims first
-            len(point.counts) - 2 * drop,
-        )
-        for point in table.points
-    ]
+    return [reference_of(point, drop) for point in table.points]
+
+
+def reference_of(point: RcpPoint, drop: int) -> Reference:
+    mean = olympic_mean(point.counts, drop)
+    one_evaluation_early = median_low(point.counts) - point.eval_interval
+    return Reference(
+        point.batch_size,
+        mean,
+        pstdev(point.counts),  # untrimmed, as in the checker; the rules' example trims first
+        len(point.counts) - 2 * drop,
+        least_margin=mean - one_evaluation_early if point.eval_interval else 0,
+    )
 
 
 def interpolate(low: Reference, high: Reference, batch_size: int) -> Reference:
@@ -100,7 +109,8 @@ def interpolate(low: Reference, high: Reference, batch_size: int) -> Reference:
         return slope * (batch_size - low.batch_size) + start
 
     mean, deviation = between(low.mean, high.mean), between(low.deviation, high.deviation)
-    return Reference(batch_size, mean, deviation, size=0)
+    margin = between(low.least_margin, high.least_margin)
+    return Reference(batch_size, mean, deviation, size=0, least_margin=margin)
 
 
 def prune(points: list[Reference]) -> list[Reference]:
@@ -120,6 +130,11 @@ def lower_envelope(points: list[Reference]) -> list[Reference]:
 
 
 def lowest_acceptable_mean(reference: Reference, runs: int) -> float:
+    # Counts are rounded up to whole evaluations, which can hide all the spread that a t-test needs.
+    return min(_t_test_limit(reference, runs), reference.mean - reference.least_margin)
+
+
+def _t_test_limit(reference: Reference, runs: int) -> float:
     """Where a one-sided t-test starts to call `runs` runs faster than the reference."""
     from scipy.special import stdtrit  # a quarter of a second that most commands never need
 

@@ -1,26 +1,39 @@
 """An RCP table from series of reference runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from trainbench.config.benchmark import Wrapped
+from trainbench.config.benchmark import BuiltIn, Wrapped
 from trainbench.errors import BadInput
-from trainbench.rules.rcp_table import RcpPoint, RcpTable
-from trainbench.rules.run import value_of
+from trainbench.rules.mllog import Log
+from trainbench.rules.rcp_table import INTERVAL_KEY, RcpPoint, RcpTable
+from trainbench.rules.run import quality_curve, value_of
 from trainbench.series.folder import Folder
 
+# These variables choose devices and tune communication, so they do not change what a run learns.
+SYSTEM_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_", "OMP_")
 
-def table_from(folders: Sequence[Folder], base: RcpTable | None) -> RcpTable:
-    """One point per series, together with the points of `base` at other batch sizes."""
+
+def table_from(folders: Sequence[Folder]) -> RcpTable:
+    """One point per series."""
     benchmark = folders[0].plan.config.benchmark
-    parameters = value_of(next(iter(folders[0].logs().values())), "model_parameters")
-    kept = base.points if base and base.model_parameters == parameters else []
-    points = {point.batch_size: point for point in [*kept, *map(_point_from, folders)]}
     return RcpTable(
         benchmark=benchmark.name,
         subject=benchmark.rcp_subject,
-        model_parameters=parameters,
-        points=list(points.values()),
+        model_parameters=value_of(next(iter(folders[0].logs().values())), "model_parameters"),
+        points=[_point_from(folder) for folder in folders],
     )
+
+
+def recipe_of(benchmark: BuiltIn | Wrapped) -> dict[str, Any]:
+    """The settings that change how many samples a run takes, and that a table leaves free."""
+    if isinstance(benchmark, Wrapped):
+        command = benchmark.command
+        env = {k: v for k, v in command.env.items() if not k.startswith(SYSTEM_VARIABLES)}
+        return {"command": command.run, "env": env, "hyperparameters": benchmark.hyperparameters}
+    stated = {"eval_every", "eval_epochs", "optimizer"}
+    recipe = benchmark.model_dump(mode="json", include=stated, exclude_none=True)
+    return recipe | {"precision": benchmark.deepspeed.precision}
 
 
 def _point_from(folder: Folder) -> RcpPoint:
@@ -32,27 +45,34 @@ def _point_from(folder: Folder) -> RcpPoint:
             f"A run in {folder.path} did not converge, and a table of the others alone would be "
             "too fast. Raise benchmark.max_steps or tune the optimiser, and use a new out=."
         )
-    system = next(a.system for a in folder.attempts() if a.outcome == "finished" and a.system)
-    recipe: dict[str, object]
-    if isinstance(benchmark, Wrapped):
-        recipe = {"command": benchmark.command.run}
-    else:
-        stated = {"eval_every", "eval_epochs", "optimizer"}
-        recipe = benchmark.model_dump(mode="json", include=stated, exclude_none=True)
-        recipe |= benchmark.deepspeed.model_dump(include={"zero", "precision"})
+    logged_seeds = [run.seed for run in runs if run.seed is not None]
+    if len(set(logged_seeds)) < len(logged_seeds):
+        raise BadInput(
+            f"Runs in {folder.path} log the same seed, so they are one run repeated. Make the "
+            "command use the seed that it is given, and use a new out=."
+        )
     sizes = {run.global_batch_size for run in runs}
     if len(sizes) > 1 or not (batch_size := sizes.pop()):
         raise BadInput(f"The runs in {folder.path} must all log one global_batch_size.")
-    return RcpPoint(
-        batch_size=batch_size,
-        counts=counts,
-        provenance={
-            "date": plan.created.date().isoformat(),
-            "target": str(benchmark.target or benchmark.ruleset),
-            **recipe,
-            "ranks": f"{config.nodes} x {config.local_ranks} on {config.device}",
-            "system": system.software | system.hardware,
-            "seeds": plan.seeds,
-            "fixed_seed": config.seed,
-        },
-    )
+    system = next(a.system for a in folder.attempts() if a.outcome == "finished" and a.system)
+    provenance = {
+        "date": plan.created.date().isoformat(),
+        "target": str(benchmark.target or benchmark.ruleset),
+        **recipe_of(benchmark),
+        "ranks": f"{config.nodes} x {config.local_ranks} on {config.device}",
+        "system": system.software | system.hardware,
+        "seeds": plan.seeds,
+        "fixed_seed": config.seed,
+    }
+    if isinstance(benchmark, BuiltIn):
+        provenance["zero"] = benchmark.deepspeed.zero
+    # An official benchmark gets no allowance that the official checker would not give it.
+    if not benchmark.ruleset and (interval := _eval_interval(folder.logs().values())):
+        provenance[INTERVAL_KEY] = interval
+    return RcpPoint(batch_size=batch_size, counts=counts, provenance=provenance)
+
+
+def _eval_interval(logs: Iterable[Log]) -> float:
+    """The most samples between a run's last two evaluations, or 0 if every run had only one."""
+    evaluated = (sorted({e.samples for e in quality_curve(log) if e.samples > 0}) for log in logs)
+    return max((counts[-1] - counts[-2] for counts in evaluated if len(counts) > 1), default=0)

@@ -5,18 +5,19 @@ its hash whenever it is read.
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
 from trainbench.errors import BadInput
 from trainbench.files import bundled
+from trainbench.models import digest
 from trainbench.rules import official
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.scoring import olympic_mean
 from trainbench.series.plan import VersionedTable
-from trainbench.tracking.store import DESCRIPTION, experiment_id, runs_in
+from trainbench.tracking.store import DESCRIPTION, StoreUnavailable, experiment_id, runs_in
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -26,6 +27,8 @@ EXPERIMENT = "trainbench-rcps"
 ABOUT = "Reference convergence points: one run for each version of a benchmark's table."
 PARAMETER_CHARACTERS = 6000
 DESCRIBED_POINTS = 100
+WRITE_ATTEMPTS = 5
+LAST_VERSION = "trainbench.last_version"
 SHIPPED = ("bundled", "official")
 Line = tuple[str, str | None]  # subject and benchmark
 
@@ -44,35 +47,65 @@ def shipped_tables(
 
 
 def current(tables: Iterable[VersionedTable]) -> VersionedTable | None:
-    """The newest version, but a user's own table before one that a release brought."""
-    return max(tables, key=lambda t: (t.origin not in SHIPPED, t.version or 0), default=None)
+    """The user's newest version, or else the table that this release ships."""
+    tables = list(tables)
+    if own := [found for found in tables if found.origin not in SHIPPED]:
+        return max(own, key=lambda found: found.version or 0)
+    lines = {line_of(found.table) for found in tables}
+    ours = {shipped.digest for line in lines for shipped in shipped_tables(*line)}
+    return max(tables, key=lambda found: (found.digest in ours, found.version or 0), default=None)
 
 
 class RcpStore:
     def __init__(self, client: "MlflowClient") -> None:
         self._client = client
         self._experiment = experiment_id(client, EXPERIMENT, ABOUT)
-        runs = runs_in(client, self._experiment, "attributes.status = 'FINISHED'")
+        self._read()
+
+    def _read(self) -> None:
+        runs = runs_in(self._client, self._experiment, with_deleted=True)
         self._runs = sorted(runs, key=lambda run: run.info.start_time)
+        self._experiment_tags = self._client.get_experiment(self._experiment).tags
 
     def tables(
         self, subject: str | None = None, benchmark: str | None = None
     ) -> list[VersionedTable]:
         """Every version, after adding the shipped tables that the store lacks."""
         for shipped in shipped_tables(subject, benchmark):
-            self._add(shipped.table, shipped.origin)
+            stored = {run.data.tags["digest"] for run in self._versions(*line_of(shipped.table))}
+            if shipped.digest not in stored:
+                self._write(shipped.table, shipped.origin)
         # Two hosts may have added one table at the same moment.
         unique = {
             (run.data.tags["digest"], run.data.tags["version"]): run
-            for run in self._matching(subject, benchmark)[::-1]
+            for run in self._versions(subject, benchmark)[::-1]
         }
         return [_table_of(run) for run in reversed(unique.values())]
 
-    def add(self, table: RcpTable, origin: str) -> VersionedTable:
-        self.tables(*line_of(table))
-        return _table_of(self._add(table, origin))
+    def update(
+        self, line: Line, change: Callable[[RcpTable | None], RcpTable], origin: str
+    ) -> VersionedTable:
+        """Store what `change` makes of the current table as a new version, if it differs."""
+        for _ in range(WRITE_ATTEMPTS):
+            before = self.tables(*line)
+            base = current(before)
+            table = change(base.table if base else None)
+            if base and base.digest == table.digest:
+                return base
+            written = self._write(table, origin)
+            # A server has no lock. If another host stored a version meanwhile, ours lacks its runs.
+            self._read()
+            if {t.digest for t in self.tables(*line)} <= {
+                table.digest,
+                *(t.digest for t in before),
+            }:
+                return _table_of(written)
+            self._client.delete_run(written.info.run_id)
+            self._read()
+        raise StoreUnavailable("Others keep changing this RCP table at the same time.")
 
-    def _matching(self, subject: str | None, benchmark: str | None) -> list["Run"]:
+    def _ever_begun(self, subject: str | None, benchmark: str | None) -> list["Run"]:
+        """The runs of all versions, including deleted and half-written ones."""
         return [
             run
             for run in self._runs
@@ -81,19 +114,29 @@ class RcpStore:
             and benchmark in (None, tags["benchmark"])
         ]
 
-    def _add(self, table: RcpTable, origin: str) -> "Run":
+    def _versions(self, subject: str | None, benchmark: str | None) -> list["Run"]:
+        return [
+            run
+            for run in self._ever_begun(subject, benchmark)
+            if run.info.status == "FINISHED" and run.info.lifecycle_stage == "active"
+        ]
+
+    def _take_version(self, line: Line, origin: str) -> int:
+        """A new number. It is noted on the experiment too, as `mlflow gc` erases deleted runs."""
+        key = f"{LAST_VERSION}.{digest(line)[:16]}"
+        used = [int(run.data.tags["version"]) for run in self._ever_begun(*line)]
+        version = 1 + max([*used, int(self._experiment_tags.get(key, 0))])
+        # The many official tables need no note: an erased one comes back first, as version 1 again.
+        if (origin, version) != ("official", 1):
+            self._client.set_experiment_tag(self._experiment, key, version)
+        return version
+
+    def _write(self, table: RcpTable, origin: str) -> "Run":
         from mlflow.entities import Metric, Param
 
-        earlier, digest = self._matching(*line_of(table)), table.digest
-        same = [run for run in earlier if run.data.tags["digest"] == digest]
-        if same and origin in SHIPPED:
-            return same[0]
-        # An older table that the user adds again becomes the current one, as a new version.
-        if same and (newest := current(map(_table_of, earlier))) and newest.digest == digest:
-            return same[-1]
-        version = 1 + max((int(run.data.tags["version"]) for run in earlier), default=0)
+        version = self._take_version(line_of(table), origin)
         tags = {"benchmark": table.benchmark, "subject": table.subject, "origin": origin}
-        tags |= {"version": str(version), "digest": digest, DESCRIPTION: _description(table)}
+        tags |= {"version": str(version), "digest": table.digest, DESCRIPTION: _description(table)}
         name = f"{table.benchmark} v{version} ({table.subject})"
         info = self._client.create_run(self._experiment, tags=tags, run_name=name).info
         text = json.dumps(table.model_dump(mode="json"), separators=(",", ":"))

@@ -173,10 +173,14 @@ def experiment_id(client: "MlflowClient", name: str, about: str = ABOUT_RESULTS)
     return str(experiment.experiment_id)
 
 
-def runs_in(client: "MlflowClient", experiment: str, condition: str = "") -> Iterator["Run"]:
-    token = None
+def runs_in(
+    client: "MlflowClient", experiment: str, condition: str = "", *, with_deleted: bool = False
+) -> Iterator["Run"]:
+    from mlflow.entities import ViewType
+
+    view, token = ViewType.ALL if with_deleted else ViewType.ACTIVE_ONLY, None
     while True:
-        page = client.search_runs([experiment], condition, max_results=PAGE, page_token=token)
+        page = client.search_runs([experiment], condition, view, max_results=PAGE, page_token=token)
         yield from page
         if not (token := page.token):
             return

@@ -21,9 +21,10 @@ from pathlib import Path
 import psutil
 
 from trainbench.importing import make_importable
-from trainbench.launch.child import PR_SET_CHILD_SUBREAPER, Child, kill_descendants, prctl, spawn
+from trainbench.launch.child import Child, spawn
 from trainbench.launch.devices import usable_cores
 from trainbench.launch.meter import Meter, meter_of
+from trainbench.launch.processes import PR_SET_CHILD_SUBREAPER, kill_descendants, prctl
 from trainbench.launch.protocol import (
     ORDERS,
     SCRATCH,
@@ -38,6 +39,7 @@ from trainbench.launch.protocol import (
     Task,
     encode_report,
 )
+from trainbench.launch.supervisor import fork_under_supervisor
 from trainbench.redaction import redact, secrets_in
 
 READ_BYTES = 2**20
@@ -225,6 +227,7 @@ def _read_into(buffer: bytearray, descriptor: int) -> int:
 
 def main() -> None:
     node = int(sys.argv[1] if len(sys.argv) > 1 else os.environ["SLURM_PROCID"])
+    fork_under_supervisor()
     with tempfile.TemporaryDirectory(prefix="trainbench-") as scratch, suppress(BrokenPipeError):
         try:
             Agent(node, Path(scratch)).serve()

@@ -1,37 +1,18 @@
 """Forking one process of a task, with torchrun's variables."""
 
-import ctypes
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-import psutil
-
 from trainbench.launch import network, pulse
 from trainbench.launch.call import call
+from trainbench.launch.processes import die_with_parent
 from trainbench.launch.protocol import Task
 
-PR_SET_PDEATHSIG = 1
-PR_SET_CHILD_SUBREAPER = 36
 COMMAND_NOT_FOUND = 127
-
-
-def prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
-
-
-def kill_descendants(spared: Collection[psutil.Process] = ()) -> None:
-    """All but the `spared` children of this process and theirs."""
-    for child in psutil.Process().children():
-        with suppress(psutil.Error):
-            for process in [] if child in spared else [*child.children(recursive=True), child]:
-                with suppress(psutil.Error):
-                    process.kill()
 
 
 @dataclass
@@ -75,7 +56,7 @@ def _detach(output_end: int, agent_fds: list[int]) -> None:
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     os.setsid()
-    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent(signal.SIGKILL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(output_end, 1)
     os.dup2(output_end, 2)

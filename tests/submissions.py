@@ -18,7 +18,7 @@ from trainbench.rules.convergence import COUNTED_IN_EPOCH_NUM
 from trainbench.rules.evaluation_schedule import interval_of, skipped
 from trainbench.rules.mllog import format_line
 from trainbench.rules.rcp import reference_for
-from trainbench.series.attempt import Attempt, System
+from trainbench.series.attempt import System
 from trainbench.series.folder import Folder
 from trainbench.series.plan import make_plan
 
@@ -143,25 +143,25 @@ def write_submission(root, ruleset="5.1.0", benchmark="llama31_8b", described=SY
     return write_set(root / "results" / "box" / benchmark, ruleset, benchmark, **changes)
 
 
-def write_series(path, runs=3):
+def write_series(path, runs=3, findings=()):
     """A finished series of the default benchmark, in which every run takes 100 + index seconds."""
     config = compose(["nodes=2", "benchmark.runs=3", f"runs={runs}"]).placed(gpus=0)
     folder = Folder(path)
     folder.create(
         make_plan(
             config.replace(benchmark=config.benchmark.replace(division="open")),
-            findings=[],
+            findings=list(findings),
             overrides=[],
         )
     )
     made_on = System(software={"torch": "2.1", "deepspeed": "0.9"}, hardware={"cpu": "Z80"})
     for run in range(runs):
-        attempt = Attempt(
-            run=run, number=1, outcome="finished", system=made_on, details={"os": "CP/M"}
+        attempt = folder.records.new_attempt(run).replace(
+            outcome="finished", system=made_on, details={"os": "CP/M"}
         )
-        log = write_log(folder.attempt_folder(attempt), run, submission_benchmark="llama_tiny")
+        log = write_log(folder.records.folder_of(attempt), run, submission_benchmark="llama_tiny")
         log.rename(log.with_name("mllog.txt"))
-        folder.save(attempt)
+        folder.records.save(attempt)
     return folder
 
 

@@ -31,7 +31,7 @@ def test_real_series_by_folder_by_mlflow_run_and_as_suites(cli):
     shutil.copytree(cli.cwd / "a/one", cli.cwd / "copy")
     assert "hold the same runs" in cli("compare", "a/one", "copy", "--tolerance=3%", code=1).stdout
 
-    shutil.copytree(cli.cwd / "a/one", cli.cwd / "cut", ignore=shutil.ignore_patterns("result_4*"))
+    shutil.copytree(cli.cwd / "a/one", cli.cwd / "cut", ignore=shutil.ignore_patterns("*4.*"))
     assert "is unfinished" in cli("compare", "a/one", "cut", "--tolerance=3%", code=2).stderr
 
     for side in "ab":

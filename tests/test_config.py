@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import EXAMPLES
 
 from trainbench.config.compose import compose
+from trainbench.config.identity import identity_of
 from trainbench.errors import BadInput
 from trainbench.redaction import redact, secrets_in
 
@@ -100,7 +101,7 @@ BASE = compose([])
     ],
 )
 def test_an_rcp_is_tied_to_model_data_and_target(override, same):
-    assert (compose([override]).benchmark.rcp_subject == BASE.benchmark.rcp_subject) == same
+    assert (identity_of(compose([override])).subject == identity_of(BASE).subject) == same
 
 
 def test_editing_own_code_unties_its_rcp_and_its_prepared_data(tmp_path):
@@ -112,8 +113,8 @@ def test_editing_own_code_unties_its_rcp_and_its_prepared_data(tmp_path):
     def ties(*words, **files):
         for name, code in files.items():
             (folder / f"{name}.py").write_text(code)
-        benchmark = compose(["benchmark=mine", *words], [folder]).benchmark
-        return benchmark.rcp_subject, benchmark.data.digest
+        config = compose(["benchmark=mine", *words], [folder])
+        return identity_of(config).subject, config.benchmark.data.digest
 
     subject, data = ties(mine="import layers", layers="act = 'gelu'", prep="a = 1", other="")
     assert ties(layers='act = "gelu"  # smooth', other="b = 2") == (subject, data)

@@ -132,7 +132,7 @@ def test_fp16_on_a_cpu_without_it(cli):
     # Limited to AVX2, oneDNN has no fp16 on any x86 processor.
     done = cli("run", *words, code=2, ONEDNN_MAX_CPU_ISA="AVX2")
     assert "error: This CPU does not support fp16" in done.stderr
-    assert "Traceback" not in done.stderr and len(cli.attempts()) <= 1
+    assert "Traceback" not in done.stderr and not (cli.cwd / "out").exists()
 
 
 def test_files_that_users_brought():

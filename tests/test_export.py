@@ -103,6 +103,23 @@ def test_a_series_brings_what_it_recorded_of_its_system(tmp_path, package, answe
     assert [run.seed for run in audit(package)[0].runs] == [1, 2, 3]
 
 
+@pytest.mark.parametrize(
+    ("claim", "message"),
+    [
+        ({"number_of_nodes": 8}, "number_of_nodes is 8, and the runs recorded 2"),
+        ({"accelerators_per_node": 8}, "accelerators_per_node is 8, and the runs recorded 0"),
+        ({"accelerator_model_name": "H200"}, "is H200, and the runs recorded N/A"),
+    ],
+)
+def test_a_description_cannot_name_other_hardware_than_a_series_ran_on(
+    tmp_path, package, answers, claim, message
+):
+    true = {"division": "open", "accelerators_per_node": 0, "accelerator_model_name": ""}
+    answers.write_text(yaml.safe_dump(ANSWERS | true | claim))
+    with pytest.raises(BadInput, match=message):
+        export([write_series(tmp_path / "series").path], package, system_file=answers)
+
+
 def test_a_submitted_set_brings_its_system_description(tmp_path, package):
     (entry,) = export([write_submission(tmp_path / "old")], package, ruleset="5.1.0")
     assert json.loads((package / entry.system_file).read_text()) == SYSTEM

@@ -299,7 +299,7 @@ def test_replayed_logs_pass_the_official_package_checker_with_their_published_sc
     shutil.copy(round_ / f"AMD/systems/{system}.json", login.cwd / "old")
     (login.cwd / "benchmark").mkdir()
     (login.cwd / "benchmark/llama31_8b.yaml").write_text(
-        "ruleset: 5.1.0\nglobal_batch_size: 32\ncommand: bash replay.sh"
+        "ruleset: 5.1.0\nglobal_batch_size: 32\ncommand: {run: bash replay.sh, replay: true}"
     )
     (login.cwd / "replay.sh").write_text(
         'logs=(old/result_*.txt); [ "$RANK" != 0 ] || cat "${logs[TRAINBENCH_RUN_INDEX]}"'
@@ -308,7 +308,11 @@ def test_replayed_logs_pass_the_official_package_checker_with_their_published_sc
     score = published["raw_score_seconds"] * published["rcp_factor"]
     assert login.result()["score_seconds"] == pytest.approx(score)
 
-    login("export", "out", "--to", "package", "--system", f"old/{system}.json")
+    assert "replayed" in login("export", "out", "--to", "package", code=1).stderr
+    (login.cwd / "logs").mkdir()
+    for log in login.cwd.glob("out/result_*.txt"):
+        shutil.copy(log, login.cwd / "logs")
+    login("export", "logs", "--ruleset=5.1", "--to", "package", "--system", f"old/{system}.json")
     (results,) = login.cwd.glob("package/**/results")
     checker = [
         sys.executable,

@@ -1,11 +1,15 @@
 """What earlier releases stored must open whole. Never change the samples: add new ones."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+from shell_runs import Project, codes, message_of
 
+from trainbench.config.compose import compose
+from trainbench.data.cache import folder_of
 from trainbench.errors import BadInput
 from trainbench.inference.checks import Answers
 from trainbench.inference.plan import Plan as InferencePlan
@@ -82,3 +86,49 @@ def test_every_stored_file_opens_and_a_newer_one_is_refused(name, tmp_path):
     newer.save(tmp_path / "newer.json")
     with pytest.raises(BadInput, match=r"has format 99.*upgrade trainbench"):
         SAMPLES[name].load(tmp_path / "newer.json")
+
+
+@pytest.fixture
+def wrapped(tmp_path):
+    """A wrapped series of format 1 that stopped after two runs, under its own RCP table."""
+    return shutil.copytree(STORED / "wrapped_1/series", tmp_path / "series")
+
+
+def test_a_wrapped_series_of_format_1_keeps_its_result_and_is_repaired(wrapped):
+    stored = Result.load(wrapped / "result.json")
+    assert Folder(wrapped).result() == stored
+    (wrapped / "result_0.txt").write_text((wrapped / "result_0.txt").read_text()[:300])
+    shutil.copy(STORED / "format_1/series/result_2.txt", wrapped)
+    result = Folder(wrapped).result()
+    assert result.runs == stored.runs and {"repaired", "foreign_log"} <= codes(result)
+    shutil.rmtree(wrapped / "attempts")
+    assert "unrecorded" in codes(Folder(wrapped).result())
+
+
+def test_a_log_of_format_1_in_seconds_is_no_longer_valid(wrapped):
+    for path in (wrapped / "result_0.txt", wrapped / "attempts/0.1/mllog.txt"):
+        path.write_text(re.sub(r'("time_ms": \d{10})', r"\1.", path.read_text()))
+    assert "holds seconds" in message_of(Folder(wrapped).result(), "timestamps")
+
+
+def test_a_table_of_format_1_applies_until_a_file_is_edited(cli):
+    project = Project(cli.cwd, "cat model.json; start; sleep 0.05; finish 101")
+    (project.conf / "model.json").write_text("{}")
+    cli("rcp", "import", STORED / "wrapped_1/rcp.json")
+    words = "tracking=on", "benchmark.division=closed"
+    for out in "abc":
+        cli("run", "--config-dir", project.conf, *project.words(*words, out=out))
+        if out == "b":
+            (project.conf / "model.json").write_text('{"hidden": 8}')
+    table = RcpTable.load(STORED / "wrapped_1/rcp.json").digest
+    assert [cli.result(out)["rcp"]["table"] for out in "abc"] == [table, table, None]
+
+
+def test_data_that_own_code_prepared_in_format_1_is_found_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINBENCH_DATA", str(tmp_path))
+    (tmp_path / "benchmark").mkdir()
+    (tmp_path / "prep.py").write_text("def f(sources, out, pattern): pass")
+    text = "defaults: [llama_tiny, _self_]\ndata: {prepare: {_target_: prep.f}}"
+    (tmp_path / "benchmark/mine.yaml").write_text(text)
+    (stored := tmp_path / "shakespeare-63e260c50772").mkdir()  # as 0.2.0 named it
+    assert folder_of(compose(["benchmark=mine"], [tmp_path]).benchmark.data) == stored

@@ -118,6 +118,7 @@ def test_logs_that_break_the_rules_are_reported_at_once_and_end_the_series(cli):
         "benchmark.ruleset=5.1",
         "benchmark.name=llama31_8b",
         "benchmark.runs=10",
+        "benchmark.division=closed",
     )
     done = cli("run", *SCRIPTED, *official, code=1)
     assert "submission_org" in done.stderr

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainbench.audit.discovery import MAX_DEPTH, discover
+from trainbench.audit.discovery import MAX_DEPTH, TRACKING_STORES, discover
 from trainbench.inference.plan import PLAN as INFERENCE_PLAN
 from trainbench.report.suite import SUMMARY
 from trainbench.scaling.net_result import NetResult
@@ -12,7 +12,6 @@ from trainbench.scaling.scale_result import ScaleResult
 from trainbench.scaling.study import Study
 
 STUDY_FILES = {Study.plan_name, NetResult.file_name, ScaleResult.file_name}
-MLFLOW_ARTIFACTS = "mlartifacts"  # copies of results that were published
 
 
 @dataclass
@@ -42,7 +41,7 @@ def contents_of(path: Path) -> Contents:
         elif SUMMARY in files:
             found.suites.append(folder)
         for child in children:
-            if not child.name.startswith(".") and child.name != MLFLOW_ARTIFACTS:
+            if not child.name.startswith(".") and child.name not in TRACKING_STORES:
                 walk(child, depth + 1)
 
     walk(path, 0)

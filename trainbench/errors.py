@@ -14,6 +14,10 @@ class BadInput(TrainbenchError):
     exit_code = 2
 
 
+class NewerFormat(BadInput):
+    """A stored file comes from a later release. It is not damaged, so nothing may replace it."""
+
+
 class InfrastructureError(TrainbenchError):
     """A machine, the network or a service failed."""
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent
 REPORT = "report.html"
+FULLY_HASHED_BYTES = 2**26
 
 
 def bundled(folder: str) -> Path:
@@ -43,3 +44,13 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint_of(path: Path) -> str:
+    """A short hash that is cheap to take before every run: of a large file, its size and ends."""
+    if (size := path.stat().st_size) <= FULLY_HASHED_BYTES:
+        return sha256_of(path)[:16]
+    with path.open("rb") as file:
+        start = file.read(FULLY_HASHED_BYTES // 2)
+        file.seek(-len(start), os.SEEK_END)
+        return hashlib.sha256(b"%d %s%s" % (size, start, file.read())).hexdigest()[:16]

@@ -9,8 +9,10 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import to_jsonable_python
 
-from trainbench.errors import BadInput
+from trainbench.errors import BadInput, NewerFormat
 from trainbench.files import write_atomically
+
+UPGRADE = "upgrade trainbench"
 
 
 class Frozen(BaseModel):
@@ -34,7 +36,7 @@ class Stored(Frozen):
         if isinstance(found, int) and found > cls.newest_format:
             raise ValueError(
                 f"it has format {found} and this release reads up to {cls.newest_format}; "
-                "upgrade trainbench"
+                + UPGRADE
             )
         return fields
 
@@ -43,7 +45,9 @@ class Stored(Frozen):
         try:
             return cls.model_validate_json(path.read_bytes())
         except ValidationError as error:
-            raise BadInput(f"Cannot read {path}: {first_problem(error)}.") from None
+            problem = first_problem(error)
+            kind = NewerFormat if problem.endswith(UPGRADE) else BadInput
+            raise kind(f"Cannot read {path}: {problem}.") from None
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json(indent=2) + "\n")
@@ -62,10 +66,15 @@ def digest(content: object) -> str:
     return hashlib.sha256(canonical.encode()).hexdigest()
 
 
-def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Dotted keys and their values as text, without those that are empty."""
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of nested mappings, each with its dotted key."""
     for key, value in tree.items():
         if isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{key}.")
-        elif value is not None and value != []:
-            yield f"{prefix}{key}", str(value)
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Dotted keys and their values as text, without those that are empty."""
+    return ((key, str(value)) for key, value in leaves(tree, prefix) if value not in (None, []))

@@ -7,7 +7,7 @@ from pathlib import Path
 from trainbench.audit import tree
 from trainbench.audit.discovery import UNKNOWN, LogSet, Series, as_text, discover, left_out
 from trainbench.audit.power import with_energy
-from trainbench.errors import BadInput
+from trainbench.errors import BadInput, NewerFormat
 from trainbench.rules import official
 from trainbench.rules.performance import with_performance
 from trainbench.rules.plausibility import Fingerprint, check_duplicates, fingerprint
@@ -103,6 +103,8 @@ def _audit_series(folder: Path, ruleset: str | None) -> Result:
 
     try:
         result = Folder(folder).result()
+    except NewerFormat:
+        raise
     except (BadInput, OSError) as problem:
         return unscored(UNKNOWN, error("unreadable", str(problem)))
     if ruleset and result.ruleset not in (None, ruleset):

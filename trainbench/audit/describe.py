@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from trainbench.audit import tree
 from trainbench.config.benchmark import BuiltIn
 from trainbench.errors import BadInput
 from trainbench.rules import official
+from trainbench.rules.mllog import read_log
 from trainbench.rules.result import Result
-from trainbench.rules.system import ESSENTIAL, FIELDS, check_system
+from trainbench.rules.run import value_of
+from trainbench.rules.system import ESSENTIAL, FIELDS, check_system, gpu_model
 from trainbench.series.attempt import facts_of
 from trainbench.series.folder import Folder
 
@@ -26,6 +29,8 @@ RECORDED = {
     "accelerator_memory_capacity": "gpu_memory",
     "operating_system": "os",
 }
+NO_ACCELERATOR = "N/A"
+OUR_PLATFORM = re.compile(r"(\d+)x(\d+) (cpu|cuda)")  # as built-in workloads log it
 STACK = ("kernel", "gpu_driver", "trainbench")
 
 
@@ -66,9 +71,37 @@ def describe(folder: Path, result: Result, given: System) -> System:
     problems = [finding.message for finding in findings]
     if not problems and result.division not in (None, system["division"]):
         problems = [f"division is {system['division']}, and the runs are {result.division}."]
+    problems = problems or list(_contradictions(system, _measured(folder, result)))
     if problems:
         raise BadInput(f"In the system description, {' '.join(problems)} Correct it with --system.")
     return system
+
+
+def _measured(folder: Path, result: Result) -> System:
+    """What the runs themselves recorded of their machine."""
+    if (folder / "plan.json").is_file():
+        return _recorded_by_series(Folder(folder))
+    log = read_log(folder / result.runs[0].log, {"submission_org", "submission_platform"})
+    ours = OUR_PLATFORM.fullmatch(str(value_of(log, "submission_platform")))
+    if not ours or value_of(log, "submission_org") != "trainbench":
+        return {}
+    return {
+        "number_of_nodes": ours[1],
+        "accelerators_per_node": ours[2] if ours[3] == "cuda" else 0,
+    }
+
+
+def _contradictions(system: System, measured: System) -> Iterator[str]:
+    """A description may word the hardware better, but not name other hardware."""
+    for field in ("number_of_nodes", "accelerators_per_node", "accelerator_model_name"):
+        given, recorded = str(system[field]).strip(), str(measured.get(field, "")).strip()
+        if field.endswith("name"):
+            is_none = recorded == NO_ACCELERATOR and not re.search(r"\d", given)
+            agrees = is_none or gpu_model(given) == gpu_model(recorded)
+        else:
+            agrees = given == recorded
+        if recorded and not agrees:
+            yield f"{field} is {given}, and the runs recorded {recorded}."
 
 
 def name_of(system: System) -> str:
@@ -92,7 +125,7 @@ def _recorded_by_series(folder: Folder) -> System:
     system |= {"division": config.benchmark.division, "number_of_nodes": str(config.nodes)}
     if "gpu" not in recorded and config.device == "cpu":
         system["accelerators_per_node"] = "0"
-        system["accelerator_model_name"] = system["accelerator_memory_capacity"] = "N/A"
+        system["accelerator_model_name"] = system["accelerator_memory_capacity"] = NO_ACCELERATOR
     elif config.device == "cuda" and config.procs_per_node:
         system["accelerators_per_node"] = str(config.procs_per_node)
     # A user's command may run in a container, of whose software the node knows nothing.

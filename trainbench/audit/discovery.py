@@ -22,6 +22,7 @@ NOT_LOGS = frozenset(
     {".py", ".sh", ".sub", ".md", ".html", ".ipynb", ".db", ".tar", ".sqsh", ".sif"}
     | {".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".npy", ".npz"}
 )
+TRACKING_STORES = ("mlartifacts", "mlruns")  # these hold copies of parts of results
 UNKNOWN = "unknown"
 NO_RUN = "it is empty or holds no MLLOG line of a run"
 MAX_DEPTH = 32
@@ -95,7 +96,7 @@ def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[Series | Log
         sets = [LogSet(folder, folder.name, [])]
     yield from sets
     for child in folders:
-        if not (sets and child.name == "power"):
+        if not (sets and child.name == "power") and child.name not in TRACKING_STORES:
             yield from _walk(child, visited, depth - 1)
 
 

@@ -15,7 +15,8 @@ from trainbench.audit.describe import System, describe, name_of, read_system
 from trainbench.audit.power import power_folder
 from trainbench.errors import BadInput, TrainbenchError
 from trainbench.rules.mllog import MAX_RECORD_BYTES, open_log, without_colour
-from trainbench.rules.result import Result
+from trainbench.rules.result import PROVISIONAL, Result
+from trainbench.series.folder import Folder
 
 
 class NotSubmittable(TrainbenchError):
@@ -95,6 +96,8 @@ def _require_valid(source: Path, result: Result) -> None:
     reasons = [f for f in result.findings if f.code == "incomplete_log" and f.file in scored]
     if result.verdict == "valid" and not reasons:
         return
+    if result.verdict == "provisional":
+        reasons = [f for f in result.findings if f.code in PROVISIONAL] or reasons
     reasons = reasons or sorted(result.findings, key=lambda f: (f.level != "error", bool(f.file)))
     why = "".join(f" {f'{f.file}: ' if f.file else ''}{f.message}" for f in reasons[:1])
     state = "not fit to submit" if result.verdict == "valid" else result.verdict
@@ -122,9 +125,11 @@ def _refuse_clashes(entries: list[Entry], package: Path) -> None:
 
 def _write_results(entry: Entry, staged: Path) -> None:
     folder = staged / entry.results
+    series = Folder(entry.source)
+    sound = series.log_paths() if series.plan_file.is_file() else {}
     for index, run in enumerate(run for run in entry.result.runs if run.in_window):
         name = f"result_{index}.txt"
-        _copy_log(entry.source / run.log, folder / name)
+        _copy_log(sound.get(run.log, entry.source / run.log), folder / name)
         for meter in power_folder(entry.source, run.log).glob("*.txt*"):
             _copy_log(meter, power_folder(folder, name) / meter.name.removesuffix(".gz"))
     _write_json(folder / "scaling.json", {"scaling_factor": entry.result.rcp.factor})
@@ -175,5 +180,6 @@ def _verify(entry: Entry, staged: Path) -> None:
     if not math.isclose(copy.score_seconds or 0, entry.result.score_seconds or 0):
         raise NotSubmittable(
             f"{entry.source} scores {entry.result.score_seconds} s, and {copy.score_seconds} s "
-            "with the installed official RCP table. Export its logs from a plain folder instead."
+            "as the official tools read its logs with their RCP table. If only the table differs, "
+            "export the logs from a plain folder."
         )

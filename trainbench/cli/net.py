@@ -7,7 +7,11 @@ from trainbench.cli.options import ConfigDirs, Detach, DryStudy, Overrides
 
 Outputs = Annotated[
     list[Path] | None,
-    typer.Option("--from", help="Read this output of nccl-tests, and run nothing.", metavar="FILE"),
+    typer.Option(
+        "--from",
+        help="Read this file or folder of nccl-tests' output, and run nothing.",
+        metavar="PATH",
+    ),
 ]
 
 

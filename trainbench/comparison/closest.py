@@ -1,11 +1,11 @@
 """Which published results ran on the hardware most like one's own."""
 
 import math
-import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
 from trainbench.comparison.sides import Side
+from trainbench.rules.system import gpu_model
 
 
 def nearest_first(ours: Side, others: Sequence[Side]) -> list[Side]:
@@ -29,7 +29,4 @@ def count_of(side: Side) -> int:
 
 
 def _model_of(side: Side) -> str:
-    """Such as H100, GB300 or MI355X, however the maker or the submitter dresses it up."""
-    name = side.facts.get("gpu", "").upper()
-    found = re.search(r"(?<![A-Z0-9])(?!SXM|HBM|NVL)[A-Z]{1,3}\d{1,4}[A-Z]?(?![A-Z0-9])", name)
-    return found[0] if found else name
+    return gpu_model(side.facts.get("gpu", ""))

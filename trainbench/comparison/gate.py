@@ -12,7 +12,17 @@ SPEEDUP_CONFIDENCE = 0.98
 MOST_LUCK, MOST_LUCK_BOUND = 1.25, 1.5
 ROUNDING = 1e-9
 # Warnings that the runs are not independent measurements of one setup.
-UNSOUND = {"same_runs", "duplicate_log", "time_backwards", "files_changed", "system_changed"}
+UNSOUND = {
+    *("same_runs", "duplicate_log", "time_backwards", "short_time", "late_stop"),
+    *(
+        "files_changed",
+        "variables_changed",
+        "system_changed",
+        "other_command",
+        "log_lost",
+        "unrecorded",
+    ),
+}
 
 
 def gated(pair: Pair, tolerance: float) -> Pair:

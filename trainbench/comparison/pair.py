@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
+from trainbench.comparison.alike import require_alike
 from trainbench.comparison.sides import Side
 from trainbench.errors import BadInput
-from trainbench.inference.comparable import require_comparable
 from trainbench.models import Frozen
 from trainbench.rules.intervals import Ratio, ratio_of
 from trainbench.rules.plausibility import fingerprint
@@ -69,10 +69,10 @@ def changes_between(a: Side, b: Side) -> list[Change]:
 
 
 def _of_training(a: Side, b: Side, ours: Result, theirs: Result) -> Pair:
-    _require_alike(a, b, ours, theirs)
+    doubts = require_alike(a, b, ours, theirs)
     if ours.verdict == "invalid" or not ours.score_seconds:
         raise BadInput(f"{a.name} has no score to compare with: {gravest(ours.findings)}")
-    findings = [*warnings_of([a, b]), *_differing_rules(ours, theirs)]
+    findings = [*doubts, *warnings_of([a, b]), *_differing_rules(ours, theirs)]
     if {fingerprint(run) for run in ours.runs} & {fingerprint(run) for run in theirs.runs} - {None}:
         findings.append(warning("same_runs", "A and B hold the same runs: one is a copy."))
     # Factors from two tables would make equal times look different.
@@ -164,16 +164,3 @@ def _pace(run: Run) -> float:
 
 def _scored_pace(result: Result) -> float:
     return olympic_mean(_values([run for run in result.runs if run.in_window], _pace))
-
-
-def _require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> None:
-    bases = [{"benchmark": ours.benchmark}, {"benchmark": theirs.benchmark}]
-    for basis, side, result in zip(bases, (a, b), (ours, theirs), strict=True):
-        if ours.division and theirs.division:
-            basis["division"] = str(result.division)
-        if a.subject and b.subject and ours.benchmark == theirs.benchmark:
-            basis["model, data or target"] = str(side.subject)
-    parts = ("benchmark.workload", "benchmark.data", "benchmark.target", "benchmark.eval_")
-    named = [one for one in changes_between(a, b) if one.what.startswith(parts)]
-    advice = " ".join(f"{one.what} is {one.a} and {one.b}." for one in named[:5])
-    require_comparable(bases, advice if ours.benchmark == theirs.benchmark else "")

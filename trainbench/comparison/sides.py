@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from trainbench.audit.auditor import audit
 from trainbench.audit.describe import RECORDED
 from trainbench.audit.tree import described
+from trainbench.config.identity import FOUND_FILES, Identity, identity_of
 from trainbench.errors import BadInput
 from trainbench.inference.plan import PLAN
 from trainbench.inference.result import InferenceResult, is_inference, load_result
@@ -32,9 +34,13 @@ class Side:
     name: str
     result: Result | InferenceResult
     facts: dict[str, str] = field(default_factory=dict)  # of the system and the config
-    subject: str | None = None  # a digest of model, data and target, unless it is official
+    plan: Plan | None = None  # of a series
     is_unfinished: bool = False
     source: str = "logs"  # facts from unlike sources have few names in common
+
+    @cached_property
+    def identity(self) -> Identity | None:
+        return identity_of(self.plan.config) if self.plan else None
 
     @property
     def benchmark(self) -> str:
@@ -66,11 +72,11 @@ def _of_place(place: Path, result: Result) -> Side:
 
 def _of_series(name: str, result: Result, plan: Plan, system: Mapping[str, str]) -> Side:
     benchmark = plan.config.benchmark
-    subject = None if benchmark.ruleset else benchmark.rcp_subject
-    facts = {**system, **_settings(plan.config.model_dump(mode="json"))}
+    facts = identity_of(plan.config).files | {**system}
+    facts |= _settings(plan.config.model_dump(mode="json", exclude=FOUND_FILES))
     is_unfinished = len(result.runs) < len(plan.seeds) and result.verdict != "invalid"
     result = result.replace(division=benchmark.division)
-    return Side(name, result, facts, subject, is_unfinished, "series")
+    return Side(name, result, facts, plan, is_unfinished, "series")
 
 
 def _of_inference(name: str, result: InferenceResult) -> Side:

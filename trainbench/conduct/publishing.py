@@ -62,12 +62,12 @@ def publish_audited(path: Path, ruleset: str | None) -> None:
         ids += [publish(client, publication) for publication in publications]
 
 
-def attach(uri: str, experiment: str, identity: str, html: str) -> None:
+def attach(uri: str, experiment: str, identity: str, folder: Path, html: str) -> None:
     """Give a result its report, if it has been published."""
     if not exists(uri):
         return
     with publishing(uri) as (client, ids):
-        if run := Family(client, experiment, identity).known.get(None):
+        if run := Family(client, experiment, identity, folder).known.get(None):
             client.log_text(run.info.run_id, html, REPORT)
             ids.append(run.info.run_id)
 

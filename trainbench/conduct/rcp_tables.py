@@ -5,6 +5,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from trainbench.conduct.start import start
 from trainbench.config.benchmark import MAX_RUNS
 from trainbench.config.compose import compose
 from trainbench.config.folders import read_text
+from trainbench.config.identity import identity_of
 from trainbench.errors import BadInput, did_you_mean
 from trainbench.models import first_problem
 from trainbench.rules import official
@@ -69,6 +71,11 @@ def generate_table(
     requests = _reference_requests(overrides, config_dirs)
     file = requests[0].out.with_name("rcp.json")
     base = _base_table(requests[0], file)
+    subject = identity_of(requests[0].config).subject
+    if base and requests[0].store:  # a table that 0.2.0 stored keeps its subject there
+        subject = base.subject
+    elif base:
+        base = base.replace(subject=subject)
     requests = [_checked(request, None if replace else base) for request in requests]
     folders = [Folder(request.out) for request in requests]
     for request, folder in zip(requests, folders, strict=True):
@@ -77,8 +84,8 @@ def generate_table(
         else:
             start(request, is_reference=True)
         # This refuses now, before the next batch size is paid for.
-        merge(base, table_from([folder]), replace=replace)
-    new = table_from(folders)
+        merge(base, table_from([folder], subject), replace=replace)
+    new = table_from(folders, subject)
     table = merge(base, new, replace=replace)
     table.save(file)
     print(f"The table is in {file}")
@@ -86,7 +93,7 @@ def generate_table(
         _print_changes(base, new, table)
         return VersionedTable(table=table, digest=table.digest, origin="file")
     try:
-        stored = _store(new, "generated", lambda base: merge(base, new, replace=replace))
+        stored = _store(new, "generated", partial(merge, replace=replace))
     except StoreUnavailable as error:
         advice = f"Later, repeat the command with out={file.parent}. It makes no run twice."
         raise StoreUnavailable(f"{error} {advice}") from None
@@ -117,7 +124,7 @@ def _base_table(request: Request, file: Path) -> RcpTable | None:
             "tracking=off to add them to that table in a file."
         )
     if not (config.rcp or request.store) and file.exists():
-        if (table := RcpTable.load(file)).subject != benchmark.rcp_subject:
+        if not identity_of(config).has_subject((table := RcpTable.load(file)).subject):
             raise BadInput(f"{file.parent} holds other runs. Choose another out=.")
         return table
     # The open division is checked against no table, but its runs join the same one.
@@ -134,7 +141,7 @@ def _checked(request: Request, base: RcpTable | None) -> Request:
         require_same_recipe(point, recipe_of(benchmark))
     if folder.plan_file.exists():
         planned = folder.plan.config
-        is_same = planned.benchmark == benchmark and config.runs in (None, planned.runs)
+        is_same = folder.plan.is_of(benchmark) and config.runs in (None, planned.runs)
         if not (is_same and folder.plan.is_reference):
             raise BadInput(f"{folder.path} holds other runs. Choose another out=.")
         config = config.replace(runs=planned.runs)
@@ -165,7 +172,7 @@ def import_table(
     file: Path, overrides: Sequence[str], config_dirs: Sequence[Path], *, replace: bool = False
 ) -> VersionedTable:
     new = _read_table(file, overrides, config_dirs)
-    return _store(new, "imported", lambda base: new if replace else merge(base, new))
+    return _store(new, "imported", lambda base, new: new if replace else merge(base, new))
 
 
 def _read_table(file: Path, overrides: Sequence[str], config_dirs: Sequence[Path]) -> RcpTable:
@@ -178,14 +185,13 @@ def _read_table(file: Path, overrides: Sequence[str], config_dirs: Sequence[Path
                 f"{file} does not say which model, data and target it is for. Add benchmark=."
             )
         if overrides:
-            benchmark = compose(overrides, config_dirs).benchmark
+            config = compose(overrides, config_dirs)
+            benchmark, identity = config.benchmark, identity_of(config)
             runs = benchmark.runs
             if "points" not in content:
                 points = official.points_from(content)
-                table = RcpTable(
-                    benchmark=benchmark.name, subject=benchmark.rcp_subject, points=points
-                )
-            elif table.subject != benchmark.rcp_subject:
+                table = RcpTable(benchmark=benchmark.name, subject=identity.subject, points=points)
+            elif not identity.has_subject(table.subject):
                 raise BadInput(f"{file} was made for another model, data set or target.")
     except ValidationError as error:
         raise BadInput(f"{file} is not a usable RCP table: {first_problem(error)}.") from None
@@ -209,16 +215,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _store(
-    new: RcpTable, origin: str, combine: Callable[[RcpTable | None], RcpTable]
+    new: RcpTable, origin: str, combine: Callable[[RcpTable | None, RcpTable], RcpTable]
 ) -> VersionedTable:
     """Store what `combine` makes of the current table, and say what became of the runs."""
-    uri, line = store_uri(), line_of(new)
+    uri = store_uri()
     require_writable(uri)
     with open_store(uri) as client:
         store = RcpStore(client)
-        before = current(store.tables(*line))
-        stored = store.update(line, combine, origin)
-        remember(uri, line, store.tables(*line))
+        new = new.replace(subject=store.stored_subject(new.subject))
+        before = current(store.tables(*(line := line_of(new))))
+        stored = store.update(line, lambda base: combine(base, new), origin)
+        remember(uri, (store.adopter(new.subject), line[1]), store.tables(*line))
     _print_changes(before.table if before else None, new, stored.table)
     return stored
 

@@ -44,7 +44,7 @@ def report(path: Path, to: Path | None = None, ruleset: str | None = None) -> Pa
         raise BadInput(f"Cannot write {to}: {problem.strerror}. Choose a file with --to.") from None
     if tracked:
         with quietly(path):
-            attach(store_uri(tracked.store), tracked.experiment, tracked.id, html)
+            attach(store_uri(tracked.store), tracked.experiment, tracked.id, path, html)
     return to
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.built_in import check_built_in
+from trainbench.config.closed_division import check_closed_division
 from trainbench.config.compose import compose
 from trainbench.config.folders import python_sources
 from trainbench.config.schema import Config
@@ -38,5 +39,6 @@ def request_from(
         check_wrapped(config, config.benchmark)
     else:
         check_built_in(config)
+        check_closed_division(config)
     out = out_folder(config.out, config.benchmark.name)
     return Request(config, list(overrides or []), folders, python_sources(folders), out)

@@ -13,8 +13,10 @@ from trainbench.conduct.request import Request
 from trainbench.config.axes import Axes, axes_of
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.built_in import check_built_in
+from trainbench.config.closed_division import check_closed_division
 from trainbench.config.compose import compose, validated
 from trainbench.config.folders import python_sources
+from trainbench.config.identity import identity_of
 from trainbench.config.launcher import Slurm
 from trainbench.config.net import Net
 from trainbench.config.scale import Scale
@@ -163,6 +165,7 @@ def _check(config: Config, scale: Scale) -> None:
         raise BadInput("The points would all save to one folder. Drop benchmark.save.")
     else:
         check_built_in(config)
+        check_closed_division(config)
 
 
 def _series(points: list[Point], request: Request) -> list[Plan]:
@@ -174,7 +177,7 @@ def _series(points: list[Point], request: Request) -> list[Plan]:
         config, data = point.config, point.config.benchmark.data
         if data and data.digest not in prepared:
             prepared[data.digest] = fetch(data, request.sources)
-        if (subject := (config.benchmark.rcp_subject, config.benchmark.division)) not in tables:
+        if (subject := (identity_of(config).subject, config.benchmark.division)) not in tables:
             tables[subject] = choose_rcp(config, request.store)
         own = replace(request, overrides=[*request.overrides, *map("=".join, point.values.items())])
         plans.append(

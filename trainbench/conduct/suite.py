@@ -143,8 +143,10 @@ def _check_save(name: str, request: Request) -> None:
 def _is_plan_of(folder: Folder, request: Request) -> bool:
     """The launcher's settings may differ: the series keeps its own, which `resume` can change."""
     planned = folder.plan.config
-    asked = request.config.replace(out=planned.out, launcher=planned.launcher)
-    return asked == planned and request.config.launcher.kind == planned.launcher.kind
+    asked = request.config
+    is_alike = folder.plan.is_of(asked.benchmark) and asked.launcher.kind == planned.launcher.kind
+    same = {"out": planned.out, "launcher": planned.launcher, "benchmark": planned.benchmark}
+    return is_alike and asked.replace(**same) == planned
 
 
 def _entry(request: Request, detach: bool) -> Entry:

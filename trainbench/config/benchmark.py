@@ -18,15 +18,14 @@ from pydantic import (
 )
 
 from trainbench.config.command import Command
-from trainbench.config.data import Data, Name, ObjectSpec
+from trainbench.config.data import Data, Name, ObjectSpec, UserFiles
 from trainbench.config.launcher import Text
 from trainbench.config.optimizer import Optimizer, Positive
 from trainbench.config.ruleset import follow_ruleset
 from trainbench.files import expanded
-from trainbench.models import Frozen, digest
+from trainbench.models import Frozen
 from trainbench.redaction import is_secret_name
 from trainbench.rules.evaluation_schedule import first_step
-from trainbench.rules.official import subject_of
 
 MAX_RUNS = 1000
 MAX_BATCH = 2**24
@@ -108,13 +107,14 @@ class BaseBenchmark(Frozen):
     runs: int = Field(ge=3, le=MAX_RUNS)
     division: Literal["closed", "open"] = "closed"
     ruleset: Text | None = None  # makes it the official benchmark of that name
+    revision: Text | None = None  # of the user's own workload or command
+    user_files: UserFiles | None = None
 
 
 class BuiltIn(BaseBenchmark):
     """A workload, trained by our loop."""
 
     workload: ObjectSpec
-    revision: Text | None = None  # of the user's own workload
     data: Data
     target: Target
     # The official sizes: of the model, and of the training and the evaluation data.
@@ -166,15 +166,6 @@ class BuiltIn(BaseBenchmark):
         first = first_step(self.name, self.ruleset, self.global_batch_size, self.eval_steps)
         return count(first, self.eval_steps)
 
-    @property
-    def rcp_subject(self) -> str:
-        """Changes with model, data and target, but not with how the model is trained."""
-        if self.ruleset:
-            return subject_of(self.ruleset)
-        target = [self.target.value, self.target.direction, self.eval_every or [self.eval_epochs]]
-        content = [self.workload, self.data.digest, target, *filter(None, [self.revision])]
-        return digest(content)[:16]
-
 
 class Wrapped(BaseBenchmark):
     """Any command that prints MLLOG lines. With a ruleset, it is an official benchmark."""
@@ -190,14 +181,6 @@ class Wrapped(BaseBenchmark):
         if bool(self.target) == bool(self.ruleset):
             raise ValueError("needs either a target of its own or the ruleset of an official one")
         return self
-
-    @property
-    def rcp_subject(self) -> str:
-        """The model is not known, so the name stands for it."""
-        if self.target is None:
-            return subject_of(str(self.ruleset))
-        target = [self.target.value, self.target.direction]
-        return digest([self.name, self.data and self.data.digest, target])[:16]
 
 
 def _kind_of(benchmark: Any) -> str:

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainbench.config.ruleset import check_closed
+from trainbench.config.ruleset import WITHOUT_RULESET, check_open_target, check_values, meets_target
 from trainbench.config.schema import Config
 from trainbench.errors import BadInput
 from trainbench.files import expanded
-from trainbench.rules.compliance import reaches_target
-from trainbench.rules.mllog import Event
 from trainbench.rules.official import version_of
+from trainbench.rules.rule_files import quality_keys, target_of
 
 
 def logged_settings(config: Config) -> dict[str, Any]:
@@ -26,8 +25,10 @@ def logged_settings(config: Config) -> dict[str, Any]:
     if not benchmark.ruleset:
         return settings
     precision = benchmark.deepspeed.precision.replace("bf16", "bfloat16")
+    sent = str(benchmark.deepspeed.extra.get("communication_data_type")).replace("bf16", "bfloat16")
     settings |= {
-        **{f"lowest_numerical_precision_in_{at}": precision for at in ("linear", "attn", "comm")},
+        **{f"lowest_numerical_precision_in_{at}": precision for at in ("linear", "attn")},
+        "lowest_numerical_precision_in_comm": sent if sent in ("fp16", "bfloat16") else precision,
         "tensor_parallelism": benchmark.deepspeed.tensor_parallel,
         "expert_parallelism": benchmark.deepspeed.expert_parallel,
         "pipeline_parallelism": 1,
@@ -57,15 +58,23 @@ def check_built_in(config: Config) -> None:
 
 def check_rules(config: Config, of_workload: Mapping[str, Any]) -> None:
     benchmark = config.built_in
-    if not benchmark.ruleset or not benchmark.is_officially_closed:
+    name, ruleset, target = benchmark.name, benchmark.ruleset, benchmark.target
+    if not ruleset:
         return
-    known = {"global_batch_size": benchmark.global_batch_size}
-    check_closed(
-        benchmark.name, benchmark.ruleset, known | logged_settings(config) | {**of_workload}
-    )
-    on_target = Event("eval_accuracy", benchmark.target.value, {}, 0, 0)
-    if not reaches_target([on_target], benchmark.name, benchmark.ruleset):
+    known = {"global_batch_size": benchmark.global_batch_size} | logged_settings(config)
+    check_values(name, ruleset, benchmark.division, known | {**of_workload})
+    # Both divisions train to the same quality.
+    official = target_of(name, ruleset)
+    is_reversed = official and (official[0] == "<") != (target.direction == "min")
+    if is_reversed or not meets_target(name, ruleset, target.value):
         raise BadInput(
-            f"Runs that stop at {benchmark.target} fall short of the official target of "
-            f"{benchmark.name}. For a target of your own, pass benchmark.ruleset=null."
+            f"Runs that stop at {target} fall short of the official target of {name}. "
+            + WITHOUT_RULESET
         )
+    if benchmark.division == "open":
+        check_open_target(name, ruleset, target.value)
+        for key in quality_keys(name, ruleset, "open") - {"eval_accuracy"}:
+            raise BadInput(
+                f"No run of {name} can be valid in the open division: its rule file wants {key}, "
+                f"where the closed one wants eval_accuracy. {WITHOUT_RULESET}"
+            )

@@ -20,7 +20,7 @@ from trainbench.config.deepspeed_extra import reflect_extra
 from trainbench.config.folders import config_files, python_sources, read_text
 from trainbench.config.launcher import Ray
 from trainbench.config.overrides import Overrides, sort_overrides
-from trainbench.config.revision import revision_of
+from trainbench.config.revision import with_revisions
 from trainbench.config.schema import Config
 from trainbench.config.secrets import refuse_secrets
 from trainbench.config.size import check_interpolations
@@ -52,11 +52,8 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
             deepspeed_file.adopt(base / expanded(file), benchmark, overridden)
         reflect_extra(benchmark, overridden)
     refuse_secrets(tree)  # again, for what the env_file or the DeepSpeed file has added
-    sources, data = python_sources(user_folders), benchmark.get("data")
-    for section, key in ((benchmark, "workload"), (data, "prepare")):
-        if isinstance(section, dict) and (revision := revision_of(section.get(key), sources)):
-            section.setdefault("revision", revision)
-    return _anchored(validated(Config, tree), home)
+    config = _anchored(validated(Config, tree), home)
+    return with_revisions(config, python_sources(user_folders), user_folders)
 
 
 def _keys_of_deepspeed_choice(files: dict[str, Path], given: Overrides) -> set[str]:

@@ -9,6 +9,18 @@ from trainbench.config.launcher import Text
 from trainbench.importing import TARGET
 from trainbench.models import Frozen, digest
 
+# Our classes and functions stand in hashes under these names, wherever their modules now lie.
+HASHED_NAMES = {
+    name.rpartition(".")[2]: f"trainbench.{name}"
+    for name in (
+        *("data.bccd.as_openimages", "data.fashion_mnist.as_encodings", "data.gsm8k.pack"),
+        *("data.movietweetings.as_clicks", "data.text.join_members", "data.wordnet.as_graph"),
+        *("workloads.deepseek.DeepSeek", "workloads.dlrm.Dlrm", "workloads.flux.Flux"),
+        *("workloads.gpt_oss.GptOss", "workloads.llama.Llama", "workloads.lora.Lora"),
+        *("workloads.retinanet.RetinaNet", "workloads.rgat.Rgat"),
+    )
+}
+
 
 def _names_an_object(spec: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(spec.get(TARGET), str):
@@ -27,6 +39,33 @@ Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=200)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 ObjectSpec = Annotated[dict[str, Any], AfterValidator(_names_an_object)]
 Pattern = Annotated[str, AfterValidator(_stays_inside)]
+
+
+class UserFiles(Frozen):
+    """What composing found behind a user's own workload, preparation or command."""
+
+    files: dict[Path, str] = Field(default_factory=dict)  # their fingerprints
+    variables: list[str] = Field(default_factory=list)  # that it may read from the environment
+    has_code: bool = False  # whether the class or function lies in a config folder
+    format_1_revision: str | None = None  # finds the tables and caches that 0.2.0 stored
+
+
+def portable(spec: dict[str, Any], own: UserFiles | None) -> dict[str, Any]:
+    """An object and its options, without the paths of its module and of the files that it names."""
+    package, name = spec[TARGET].partition(".")[0], spec[TARGET].rpartition(".")[2]
+    if own is None:
+        ours = HASHED_NAMES.get(name) if package == "trainbench" else None
+        return spec | {TARGET: ours or spec[TARGET]}
+    places = {place for path in own.files for place in (path, path.parent)}
+
+    def shortened(value: Any) -> Any:
+        if not isinstance(value, str) or "/" not in value:
+            return value
+        ending = Path(value.removeprefix("~/")).parts
+        return ending[-1] if any(p.parts[-len(ending) :] == ending for p in places) else value
+
+    options = {key: shortened(value) for key, value in spec.items()}
+    return options | {TARGET: name if own.has_code else f"{package}.{name}"}
 
 
 class Source(Frozen):
@@ -57,6 +96,7 @@ class Data(Frozen):
     prepare: ObjectSpec | None = None
     prepared: dict[str, Sha256] = Field(default_factory=dict)
     revision: Text | None = None  # of the user's own preparation
+    user_files: UserFiles | None = None
     supplied: list[Supplied] = Field(default_factory=list)
     folder: Path | None = None  # of the supplied files, if not the cache's folder of this name
 
@@ -75,9 +115,26 @@ class Data(Frozen):
         return [pattern for part in self.supplied for pattern in part.files]
 
     @property
+    def content(self) -> dict[str, Any]:
+        """All that decides the samples, and nothing about where they come from."""
+        revision = {"revision": self.revision} if self.revision else {}
+        if self.supplied:
+            return {"name": self.name, "supplied": self.patterns} | revision
+        return {
+            "sources": {source.file: source.sha256 for source in self.sources},
+            "prepare": self.prepare and portable(self.prepare, self.user_files),
+        } | revision
+
+    @property
     def digest(self) -> str:
-        """Of the content, wherever it comes from."""
+        return digest(list(self.content.values()))
+
+    @property
+    def format_1_digest(self) -> str:
+        """As 0.2.0 made it, from the path of the user's module and from its code alone."""
         if self.supplied:
             return digest([self.name, self.patterns])
-        pins = {source.file: source.sha256 for source in self.sources}
-        return digest([pins, self.prepare, *filter(None, [self.revision])])
+        if not self.user_files:
+            return self.digest
+        revision = filter(None, [self.user_files.format_1_revision])
+        return digest([self.content["sources"], self.prepare, *revision])

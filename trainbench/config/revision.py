@@ -1,29 +1,112 @@
-"""A fingerprint of the user's code behind a workload or a preparation."""
+"""Pins the user's code and files behind a workload, a preparation or a command.
+
+The `revision` that results is a hash of their content. It does not depend on where a file lies or
+on what a Python module is called.
+"""
 
 import ast
-from collections.abc import Iterator, Mapping
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from trainbench.config.benchmark import Wrapped
+from trainbench.config.data import UserFiles
+from trainbench.config.named_files import named_files, named_variables
+from trainbench.config.schema import Config
 from trainbench.errors import BadInput
+from trainbench.files import fingerprint_of
 from trainbench.importing import TARGET
-from trainbench.models import digest
+from trainbench.models import digest, leaves
+
+FOLDERS_OF_A_PATH = re.compile(r"(?<![\w./:}])~?/(?:[^\s/'\"=]+/)+")
 
 
-def revision_of(spec: Any, sources: Mapping[str, str]) -> str | None:
-    """Of the module that a spec names and the user's modules that it imports, comments aside."""
-    if not isinstance(spec, dict):
-        return None
-    modules, code = [str(spec.get(TARGET)).partition(".")[0]], {}
-    for module in modules:
+def with_revisions(config: Config, sources: Mapping[str, str], folders: Sequence[Path]) -> Config:
+    """`sources` are the Python files of the config `folders`. A stated revision is kept."""
+    benchmark, data = config.benchmark, config.benchmark.data
+    folders = [folder.absolute() for folder in folders]
+    if data:
+        data = data.replace(**_of_object(data.prepare, data.revision, sources, folders))
+    if isinstance(benchmark, Wrapped):
+        pins = _of_command(benchmark, config.launcher.env, folders)
+    else:
+        pins = _of_object(benchmark.workload, benchmark.revision, sources, folders)
+    return config.replace(benchmark=benchmark.replace(data=data, **pins))
+
+
+def _of_object(
+    spec: dict[str, Any] | None, stated: str | None, sources: Mapping[str, str], folders: list[Path]
+) -> dict[str, Any]:
+    if not spec or spec[TARGET].startswith("trainbench."):  # ours read only their data set
+        return {"user_files": None}
+    modules = _modules_behind(spec[TARGET], sources)
+    code = {name: ast.unparse(tree) for name, tree in modules.items()}
+    options = [value for key, value in leaves(spec) if key != TARGET]
+    texts = [text for one in options for text in _as_list(one) if isinstance(text, str)]
+    files = _fingerprints(named_files(texts, folders, Path.cwd(), frozen_code=code.values()))
+    own = {_package_of(name) for name in sources} | {"trainbench"}
+    unnamed = sorted(filter(None, (_without_module_paths(tree, own) for tree in modules.values())))
+    content = [unnamed, _by_name(files)]
+    return {
+        "revision": stated or (digest(content)[:16] if any(content) else None),
+        "user_files": UserFiles(
+            files=files,
+            variables=named_variables(code.values(), ()),
+            has_code=bool(code),
+            format_1_revision=stated or (digest(code)[:16] if code else None),
+        ),
+    }
+
+
+def _of_command(
+    benchmark: Wrapped, launcher_env: Mapping[str, str | None], folders: list[Path]
+) -> dict[str, Any]:
+    command = benchmark.command
+    env = dict.fromkeys(re.findall(r"\$\{?(\w+)", " ".join(command.run)))
+    env |= {**launcher_env, **command.env}
+    values = {name: os.environ.get(name, "") if v is None else v for name, v in env.items()}
+    importable = filter(None, values.get("PYTHONPATH", "").split(os.pathsep))
+    folders = [command.workdir, *folders, *(command.workdir / one for one in importable)]
+    texts = [*command.run, *(f"{name}={value}" for name, value in values.items())]
+    files = _fingerprints(named_files(texts, folders, command.workdir, outputs=command.outputs))
+    words = [FOLDERS_OF_A_PATH.sub("", word) for word in command.run]
+    return {
+        "revision": benchmark.revision or digest([words, _by_name(files)])[:16],
+        "user_files": UserFiles(files=files, variables=named_variables(command.run, files)),
+    }
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _fingerprints(paths: Sequence[Path]) -> dict[Path, str]:
+    # An empty file is a flag or a package's marker, and holds nothing that could change.
+    return {path: fingerprint_of(path) for path in paths if path.stat().st_size}
+
+
+def _by_name(files: Mapping[Path, str]) -> list[tuple[str, str]]:
+    return sorted((path.name, fingerprint) for path, fingerprint in files.items())
+
+
+def _package_of(file: str) -> str:
+    return file.removesuffix(".py").partition("/")[0]
+
+
+def _modules_behind(target: str, sources: Mapping[str, str]) -> dict[str, ast.Module]:
+    """The module that `target` names and the user's modules that it imports, by file."""
+    packages, trees = [target.partition(".")[0]], {}
+    for package in packages:  # grows on the way
         for name, text in sources.items():
-            if name.removesuffix(".py").partition("/")[0] == module:
+            if _package_of(name) == package:
                 try:
-                    tree = ast.parse(text)
+                    trees[name] = ast.parse(text)
                 except SyntaxError as error:
                     raise BadInput(f"{name}, line {error.lineno}: {error.msg}.") from None
-                code[name] = ast.unparse(tree)
-                modules += sorted(set(_imports(tree)) - set(modules))
-    return digest(code)[:16] if code else None
+                packages += sorted(set(_imports(trees[name])) - set(packages))
+    return trees
 
 
 def _imports(tree: ast.AST) -> Iterator[str]:
@@ -32,3 +115,13 @@ def _imports(tree: ast.AST) -> Iterator[str]:
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:
             yield node.module.partition(".")[0]
+
+
+def _without_module_paths(tree: ast.Module, own: set[str]) -> str:
+    """The code without its comments, and without the paths of the modules that may move."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and (
+            node.level or str(node.module).partition(".")[0] in own
+        ):
+            node.module, node.level = None, 1
+    return ast.unparse(tree)

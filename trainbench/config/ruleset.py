@@ -5,7 +5,11 @@ from typing import Any
 
 from trainbench.errors import BadInput
 from trainbench.rules import official
-from trainbench.rules.compliance import check_hyperparameters, not_in_ruleset
+from trainbench.rules.compliance import check_hyperparameters, not_in_ruleset, reaches_target
+from trainbench.rules.mllog import Event
+from trainbench.rules.rule_files import target_of
+
+WITHOUT_RULESET = "To run it to a target of your own, pass benchmark.ruleset=null."
 
 
 def follow_ruleset(benchmark: dict[str, Any]) -> None:
@@ -18,8 +22,22 @@ def follow_ruleset(benchmark: dict[str, Any]) -> None:
         raise BadInput(f"The rules score {runs} runs of {name}. For more or fewer, pass runs=.")
 
 
-def check_closed(name: str, ruleset: str, known: Mapping[str, Any]) -> None:
-    """Refuse values, by MLLOG key, that the closed division is certain to refuse."""
-    if broken := check_hyperparameters(name, ruleset, known):
+def check_values(name: str, ruleset: str, division: str, known: Mapping[str, Any]) -> None:
+    """Refuse values, by MLLOG key, that the division's rules are certain to refuse."""
+    if broken := check_hyperparameters(name, ruleset, known, division):
         messages = " ".join(finding.message for finding in broken)
-        raise BadInput(f"The closed division of {name} would refuse these runs. {messages}")
+        raise BadInput(f"The {division} division of {name} would refuse these runs. {messages}")
+
+
+def meets_target(name: str, ruleset: str, quality: float, division: str = "closed") -> bool:
+    return reaches_target([Event("eval_accuracy", quality, {}, 0, 0)], name, ruleset, division)
+
+
+def check_open_target(name: str, ruleset: str, quality: float) -> None:
+    """Some open rule files want a quality that a run which stops at its target never logs."""
+    condition = target_of(name, ruleset, "open")
+    if condition and not meets_target(name, ruleset, quality, "open"):
+        raise BadInput(
+            f"No run of {name} that stops at {quality:g} can be valid in the open division: its "
+            f"rule file wants eval_accuracy {condition[0]} {condition[1]:g}. {WITHOUT_RULESET}"
+        )

@@ -10,11 +10,11 @@ from typing import Any
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.command import variables_of
 from trainbench.config.launcher import Slurm
-from trainbench.config.ruleset import check_closed, follow_ruleset
+from trainbench.config.ruleset import check_open_target, check_values, follow_ruleset
 from trainbench.config.schema import Config
 from trainbench.errors import BadInput, did_you_mean
 from trainbench.files import expanded
-from trainbench.rules.rule_files import ruled_keys
+from trainbench.rules.rule_files import ruled_keys, target_of
 
 SIZE_VARIABLES = {"DGXNNODES": "nodes", "DGXNGPU": "procs_per_node"}  # of submitters' config files
 
@@ -77,12 +77,15 @@ def check_wrapped(config: Config, benchmark: Wrapped) -> None:
             )
     if command.per == "task" and not isinstance(launcher, Slurm):
         raise BadInput("benchmark.command.per=task starts Slurm tasks. Use rank or node here.")
-    if benchmark.ruleset and benchmark.division == "closed":
+    if benchmark.ruleset:
         known = dict(benchmark.hyperparameters)
-        for key in known.keys() - ruled_keys():
+        for key in known.keys() - ruled_keys() if benchmark.division == "closed" else ():
             raise BadInput(
                 f"No rule knows the hyperparameter {key}.{did_you_mean(key, ruled_keys())}"
             )
         if benchmark.global_batch_size:
             known["global_batch_size"] = benchmark.global_batch_size
-        check_closed(benchmark.name, benchmark.ruleset, known)
+        check_values(benchmark.name, benchmark.ruleset, benchmark.division, known)
+        official = target_of(benchmark.name, benchmark.ruleset)
+        if benchmark.division == "open" and official:
+            check_open_target(benchmark.name, benchmark.ruleset, official[1])

@@ -45,7 +45,12 @@ def cache_root() -> Path:
 def folder_of(data: Data) -> Path:
     if data.supplied:
         return expanded(data.folder).absolute() if data.folder else cache_root() / data.name
-    return cache_root() / f"{data.name}-{data.digest[:12]}"
+    folder = cache_root() / f"{data.name}-{data.digest[:12]}"
+    # 0.2.0 did not record the other files that a preparation reads, so that one is done again.
+    if data.user_files and not data.user_files.files and not folder.is_dir():
+        stored = cache_root() / f"{data.name}-{data.format_1_digest[:12]}"
+        return stored if stored.is_dir() else folder
+    return folder
 
 
 def damage(folder: Path, files: dict[str, PreparedFile], hash_below: float = 2**63) -> str | None:

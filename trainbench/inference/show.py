@@ -10,8 +10,9 @@ from rich.text import Text
 from trainbench.config.inference import BOUNDS, Bound, Limit, label
 from trainbench.inference.cost import Cost
 from trainbench.inference.result import InferenceResult, Step
+from trainbench.report.headline import verdict_text
 from trainbench.report.plots import logarithmic, plot
-from trainbench.report.terminal import STYLES, console, figure, finding_line, printable
+from trainbench.report.terminal import console, figure, finding_line, printable
 
 
 class Narrator:
@@ -50,7 +51,7 @@ def show_result(result: InferenceResult) -> None:
     for finding in result.findings:
         out.print(finding_line(finding))
     show_lines(dict(lines_of(result)))
-    verdict = (result.verdict, f"bold {STYLES[result.verdict]}")
+    verdict = verdict_text(result.verdict, result.findings)
     out.print(
         Text.assemble(f"{'Result':<10}{printable(result.name)}, {result.scenario}: ", verdict)
     )

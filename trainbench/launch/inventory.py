@@ -1,6 +1,7 @@
 """Firmware, clocks, power caps and topology: what an upgrade changes without saying so."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -21,6 +22,14 @@ FILES = {
     "nic_state": "class/infiniband/*/ports/*/state",
     "nic_numa_node": "class/infiniband/*/device/numa_node",
 }
+# The variables that tune communication, threads and the GPU's runtime, ...
+TUNING = re.compile(
+    r"(NCCL|TORCH_NCCL|RCCL|GLOO|OMP|GOMP|KMP|MKL|OPENBLAS|NVTE|CUBLAS|CUDNN)_[A-Z0-9_]+"
+    r"|CUDA_(DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING|MODULE_LOADING)|NVIDIA_TF32_OVERRIDE"
+    r"|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|FI_PROVIDER|UCX_(TLS|NET_DEVICES)"
+)
+# ... without those that name a job, a host or a file to write, and so differ between allocations.
+OF_ONE_JOB = re.compile(r"_(DEBUG|DUMP)\w*_FILE$|_COMM_ID$|_HOSTID$|_(RAS_ADDR|INIT_AT_FORK)$")
 MOST_NVLINKS = 18
 GPU_FACTS: dict[str, Callable[[Any], object]] = {
     "gpu_firmware": lambda gpu: pynvml.nvmlDeviceGetVbiosVersion(gpu),
@@ -46,8 +55,9 @@ def inventory(system: Path = Path("/sys")) -> dict[str, str]:
             with suppress(pynvml.NVMLError):
                 found[name] = _counted(str(ask(gpu)) for gpu in gpus)
     found["niceness"] = str(os.nice(0) or "")
-    tuning = (name for name in os.environ if name.startswith("NCCL_") and not is_secret_name(name))
-    found |= {name: os.environ[name] for name in sorted(tuning)}
+    for name in sorted(filter(TUNING.fullmatch, os.environ)):
+        if not OF_ONE_JOB.search(name) and not is_secret_name(name):
+            found[name] = os.environ[name]
     return {name: text for name, text in found.items() if text}
 
 

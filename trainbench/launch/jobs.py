@@ -1,15 +1,19 @@
 """A driver that runs elsewhere: in the background, under Slurm or as a Ray job."""
 
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
 
 from trainbench.models import Stored
 
 
 class Job(Stored):
+    newest_format: ClassVar[int] = 2
+    format: int = 2
     kind: Literal["process", "slurm", "ray"]
     id: str
     where: str  # the host, the batch script or the dashboard
     cluster: str | None = None  # of several that one Slurm serves
+    folder: Path | None = None  # that it was started for
 
 
 class JobState(NamedTuple):

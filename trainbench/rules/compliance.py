@@ -27,20 +27,27 @@ def violations(name: str, log: Log, ruleset: str | None) -> list[Finding]:
     return [finding.replace(file=name) for finding in found]
 
 
-def check_hyperparameters(benchmark: str, ruleset: str, known: Mapping[str, Any]) -> list[Finding]:
-    """Errors for the closed-division rules that values, by MLLOG key, are certain to break."""
+def check_hyperparameters(
+    benchmark: str, ruleset: str, known: Mapping[str, Any], division: str = "closed"
+) -> list[Finding]:
+    """Errors for the rules of a division that values, by MLLOG key, are certain to break."""
     ruleset = official.ruleset_named(ruleset)
     if ruleset not in official.rulesets_with(benchmark):
         raise BadInput(not_in_ruleset(benchmark, ruleset))
-    values = {**known, "submission_division": "closed", "submission_benchmark": benchmark}
+    values = {**known, "submission_division": division, "submission_benchmark": benchmark}
     checker = _Forecast([Line(key, {"value": values[key], "metadata": {}}) for key in values])
     checker.run(ruleset)
     return [error("hyperparameter", finding.message) for finding in checker.findings()]
 
 
-def reaches_target(events: Iterable[Event], benchmark: str, ruleset: str) -> bool:
-    """Whether some evaluation meets the quality target, which the closed division's file holds."""
-    file = rule_files.load(f"training_{ruleset}/closed_{benchmark}.yaml")
+def reaches_target(
+    events: Iterable[Event], benchmark: str, ruleset: str, division: str = "closed"
+) -> bool:
+    """Whether some evaluation meets the quality target, which the closed division's file holds.
+
+    The open division's file may hold another condition, or none.
+    """
+    file = rule_files.load(f"training_{ruleset}/{division}_{benchmark}.yaml")
     checker = _Checker(_lines(event for event in events if event.key == "eval_accuracy"))
     checker.begin(file)
     for line in reversed(checker.lines):

@@ -12,6 +12,8 @@ SEQUENTIAL_KEYS = frozenset(
     | {"block_start", "block_stop", "epoch_start", "epoch_stop"}
 )
 CLOCK_SLACK_MS = 1000
+SPREAD_SLACK_MS = 250  # between ranks that log the same event
+EPOCH_SECONDS = 1.5e9, 4e9  # the years 2017 to 2096, or as milliseconds some weeks of 1970
 Fingerprint = tuple[float, float | None]
 
 
@@ -31,6 +33,24 @@ def check_clock(run: Run, log: Log, *, evaluated_afterwards: bool = False) -> It
                 )
                 yield warning("time_backwards", message, run.log, later.line)
                 return
+
+
+def misread_clock(log: Log) -> str | None:
+    """Why the official reading of a log, from its last start to its first stop, is too short."""
+    starts = [event.time_ms for event in log.events if event.key == "run_start"]
+    stops = [event.time_ms for event in log.events if event.key == "run_stop"]
+    if not (starts and stops):
+        return None
+    if EPOCH_SECONDS[0] < starts[0] < EPOCH_SECONDS[1]:
+        return "its time_ms holds seconds, and must hold milliseconds"
+    whole = max(stops) - min(starts)
+    left_out = max(max(starts) - min(starts), max(stops) - min(stops))
+    if left_out > max(0.01 * whole, SPREAD_SLACK_MS):
+        return (
+            f"it logs {len(starts)} starts and {len(stops)} stops over {whole / 1000:,.3f} s, so "
+            "it restarted, holds several runs, or comes from ranks that did not wait for each other"
+        )
+    return None
 
 
 def check_duplicates(

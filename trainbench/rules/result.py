@@ -8,10 +8,12 @@ from pydantic import Field
 from trainbench.models import Frozen, Stored
 
 Verdict = Literal["valid", "invalid", "provisional"]
+# The codes of warnings that leave a score standing, but not vouched for.
+PROVISIONAL = {"departure", "files_changed", "log_lost", "replay", "short_time", "unrecorded"}
 
 
 class Finding(Frozen):
-    """An error makes the result invalid. Warnings and notes leave the verdict alone."""
+    """An error makes the result invalid. A warning in PROVISIONAL makes it provisional."""
 
     level: Literal["error", "warning", "note"]
     code: str
@@ -94,10 +96,13 @@ class Result(Stored):
     division: str | None = None
     energy_joules: float | None = None  # of the counted runs, times rcp.factor
     performance: Performance | None = None
+    sizes: dict[str, int | float] = Field(default_factory=dict)  # such as model_parameters
 
     def with_findings(self, findings: Iterable[Finding]) -> Self:
-        found = [*self.findings, *findings]
-        return self.replace(findings=found, verdict="invalid" if has_error(found) else self.verdict)
+        found, verdict = [*self.findings, *findings], self.verdict
+        if verdict == "valid" and any(finding.code in PROVISIONAL for finding in found):
+            verdict = "provisional"
+        return self.replace(findings=found, verdict="invalid" if has_error(found) else verdict)
 
 
 def unscored(name: str, why: Finding) -> Result:

@@ -96,9 +96,18 @@ def _compiled(sources: str | list[str], mode: str) -> list[Snippet]:
     return [Snippet(source, compile(source, "<rule>", mode)) for source in stripped]
 
 
-def target_of(benchmark: str, ruleset: str | None) -> tuple[str, float] | None:
+def quality_keys(benchmark: str, ruleset: str, division: str) -> set[str]:
+    """The keys for which a division's rule file wants some logged value to meet a condition."""
+    name = f"training_{ruleset}/{division}_{benchmark}.yaml"
+    rules = load(name).rules if name in installed() else {}
+    return {key for key, rule in rules.items() if rule.targets}
+
+
+def target_of(
+    benchmark: str, ruleset: str | None, division: str = "closed"
+) -> tuple[str, float] | None:
     """As in ("<", 3.3). The files know it only as a condition on the logged value."""
-    name = f"training_{ruleset}/closed_{benchmark}.yaml"
+    name = f"training_{ruleset}/{division}_{benchmark}.yaml"
     rule = load(name).rules.get("eval_accuracy") if name in installed() else None
     found = re.search(
         r"([<>])=? *([\d.]+)", rule.targets[0].source if rule and rule.targets else ""

@@ -1,6 +1,6 @@
 """Judges a set of logs by the rules of an official benchmark."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
 
 from trainbench.rules import official
@@ -10,13 +10,14 @@ from trainbench.rules.evaluation_schedule import check_schedule
 from trainbench.rules.explain import shown
 from trainbench.rules.judge import judge
 from trainbench.rules.mllog import Log
-from trainbench.rules.plausibility import check_clock, check_duplicates
+from trainbench.rules.plausibility import check_clock, check_duplicates, misread_clock
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Finding, RcpCheck, Result, Run, error, warning
 from trainbench.rules.rule_files import ruled_keys
 from trainbench.rules.run import first, last, summarise, until_stop, value_of
 from trainbench.rules.seeds import check_seeds
+from trainbench.rules.sizes import SIZE_KEYS, mixed_sizes, sizes_of
 
 NamedLogs = Sequence[tuple[str, Log]]
 
@@ -29,7 +30,7 @@ BERT_TRAIN_SAMPLES = "rcp-bert-train-samples"
 @cache
 def judged_keys() -> frozenset[str]:
     """All that `read_log` needs to keep for the functions here."""
-    return ruled_keys() | {"seed", *EVALUATION_KEYS}
+    return ruled_keys() | {"seed", *EVALUATION_KEYS, *SIZE_KEYS}
 
 
 def judge_official(
@@ -42,8 +43,13 @@ def judge_official(
     findings: Sequence[Finding] = (),
     division: str | None = None,
     options: Collection[str] = (),
+    checked: Callable[[Run], Run] | None = None,
 ) -> Result:
-    """Judge logs given in launch order. Unless it is given, the logs tell the division."""
+    """Judge logs given in launch order. Unless it is given, the logs tell the division.
+
+    A series gives `checked`, which corrects a run by what its driver saw. There a run that stops
+    short of the target has failed, where the official summarizer would count its time.
+    """
     divisions = [value_of(log, "submission_division") for _, log in logs]
     division = division or (
         "open" if "open" in divisions and "closed" not in divisions else "closed"
@@ -57,21 +63,27 @@ def judge_official(
         broken += _other_benchmark(name, log, benchmark)
         count = count_of(log, benchmark, ruleset, bert_train_samples=BERT_TRAIN_SAMPLES in options)
         run = summarise(name, log).replace(compliant=not broken, samples=count)
-        runs.append(run)
         found += [*broken, *_other_division(name, log, division)]
         found += check_clock(run, log, evaluated_afterwards=benchmark == "stable_diffusion")
-        if in_ruleset and run.compliant:
-            found += _check_stop(run, log, benchmark, ruleset)
+        is_judged = in_ruleset and run.compliant
+        about_stop = (
+            list(_check_stop(run, log, benchmark, ruleset, not checked)) if is_judged else []
+        )
+        found += about_stop
+        if checked and any(finding.code == "target_missed" for finding in about_stop):
+            run = run.replace(compliant=False, converged=False)
+        runs.append(checked(run) if checked else run)
         if run.global_batch_size and run.global_batch_size > 0:
             schedules += check_schedule(name, log, benchmark, ruleset, run.global_batch_size)
-    found += [*_once_each(schedules), *check_duplicates(runs)]
+    found += [*_once_each(schedules), *check_duplicates(runs), *mixed_sizes(dict(logs))]
     if division == "closed":
         found += _check_seeds(logs, runs, bypass=SEED_BYPASS in options)
     result = judge(
         runs, rules, table, benchmark=benchmark, findings=[*found, *findings], planned=planned
     )
     result = _settle_rcp(result, rules, options)
-    return result.replace(ruleset=ruleset, division=division)
+    result = result.replace(ruleset=ruleset, division=division, sizes=sizes_of(dict(logs).values()))
+    return result.with_findings(() if checked else _too_short(result, dict(logs)))
 
 
 def judge_unofficial(logs: NamedLogs, benchmark: str) -> Result:
@@ -90,7 +102,19 @@ def judge_unofficial(logs: NamedLogs, benchmark: str) -> Result:
     rules = Rules(runs=max(len(runs), 3), rcp_applies=False)
     result = judge(runs, rules, None, benchmark=benchmark, findings=found)
     verdict = "invalid" if result.verdict == "invalid" else "provisional"
-    return result.replace(verdict=verdict, rcp=RcpCheck(status="missing"))
+    sizes = sizes_of(log for _, log in logs)
+    result = result.replace(verdict=verdict, rcp=RcpCheck(status="missing"), sizes=sizes)
+    return result.with_findings([*_too_short(result, dict(logs)), *mixed_sizes(dict(logs))])
+
+
+def _too_short(result: Result, logs: dict[str, Log]) -> Iterator[Finding]:
+    """The score stays that of the official tools, but it is not called valid."""
+    missed = {finding.file for finding in result.findings if finding.code == "target_missed"}
+    for run in result.runs:
+        problem = misread_clock(logs[run.log]) or (run.log in missed and "it misses the target")
+        if problem and run.in_window and run.compliant:
+            message = f"The official tools count this run's time, which is too short: {problem}."
+            yield warning("short_time", f"{message} The result is provisional.", run.log)
 
 
 def _other_benchmark(name: str, log: Log, benchmark: str) -> Iterator[Finding]:
@@ -105,14 +129,17 @@ def _other_division(name: str, log: Log, division: str) -> Iterator[Finding]:
         yield warning("division", message, name, event.line)
 
 
-def _check_stop(run: Run, log: Log, benchmark: str, ruleset: str) -> Iterator[Finding]:
+def _check_stop(
+    run: Run, log: Log, benchmark: str, ruleset: str, is_audit: bool
+) -> Iterator[Finding]:
     events = until_stop(log)
     stop = last(log.events, "run_stop") or events[-1]
     consequence = "Its time counts all the same, as it does in the official summarizer."
     # Stable Diffusion's checkpoints are evaluated after the clock has stopped.
     evaluated = log.events if benchmark == "stable_diffusion" else events
     if not reaches_target(evaluated, benchmark, ruleset):
-        message = f"The run stops before any evaluation reaches the target. {consequence}"
+        message = "The run stops before any evaluation reaches the target."
+        message += f" {consequence}" if is_audit else ""
         yield warning("target_missed", message, run.log, stop.line)
     elif not run.converged:
         message = (

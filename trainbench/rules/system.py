@@ -1,5 +1,6 @@
 """The system description of a submission, `systems/NAME.json`."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,6 +38,13 @@ STATUSES = (
     "Preview",
     "Research, Development, or Internal (RDI)",
 )
+
+
+def gpu_model(name: str) -> str:
+    """Such as H100, GB300 or MI355X, however the maker or the submitter dresses it up."""
+    pattern = r"(?<![A-Z0-9])(?!SXM|HBM|NVL)[A-Z]{1,3}\d{1,4}[A-Z]?(?![A-Z0-9])"
+    found = re.search(pattern, name.upper())
+    return found[0] if found else name.upper()
 
 
 def check_system(system: Mapping[str, Any], ruleset: str, file: str) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainbench.audit import tree
 from trainbench.audit.auditor import audit
+from trainbench.config.identity import identity_of
 from trainbench.config.scale import Scale
 from trainbench.errors import BadInput
 from trainbench.rules.result import Finding, Result, warning
@@ -94,10 +95,11 @@ def _of_series(place: Path, common: Path) -> Measured:
     series = Folder(place)
     config, system = series.config, next((a.system for a in series.attempts() if a.system), None)
     hardware = system.hardware if system else {}
+    subject = identity_of(config).subject[:8]
     benchmark, device = config.benchmark, hardware.get("gpu") or hardware.get("cpu")
     return Measured(
         name=str(place.relative_to(common)),
-        line=f"{benchmark.name} ({benchmark.rcp_subject[:8]}) on {device}, {benchmark.division}",
+        line=f"{benchmark.name} ({subject}) on {device}, {benchmark.division}",
         benchmark=benchmark.name,
         nodes=config.nodes,
         ranks=config.ranks,

@@ -35,7 +35,9 @@ def findings_about(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[Fin
             where = ", ".join(dict.fromkeys(row.collective for row in wrong))
             message = f"{sum(row.wrong or 0 for row in wrong):,} values were wrong in {where}."
             yield error("wrong_values", message, name)
-        if first and outcome.system and (changes := outcome.system.differences(first)):
+        found = outcome.system.differences(first) if first and outcome.system else []
+        # Variables such as NCCL_ALGO may be the study's axes.
+        if changes := [str(change) for change in found if not change.key.isupper()]:
             message = f"This point ran on another system than the first: {'; '.join(changes)}."
             yield warning("system_changed", message, name)
     for remark in dict.fromkeys(outcome.remark for outcome in outcomes if outcome.remark):

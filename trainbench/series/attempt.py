@@ -1,15 +1,21 @@
-"""The record of one try at a run."""
+"""The record of one try at a run, and of the system that it ran on."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
+from trainbench.config.identity import Difference, differences
 from trainbench.models import Frozen, Stored
 
 Outcome = Literal["running", "finished", "failed", "interrupted"]
 MIXED = " and also "  # between the kinds of hardware, where nodes differ
+# Those of a node's facts that change its speed.
+SETTINGS = {
+    *("cores", "niceness", "cpu_governor"),
+    *("gpu_driver", "gpu_power_cap", "gpu_max_clock", "gpu_set_clock"),
+}
 
 
 class System(Frozen):
@@ -17,36 +23,67 @@ class System(Frozen):
 
     software: dict[str, str]
     hardware: dict[str, str]
+    # Usable cores, the GPUs' driver, clocks and power caps, and variables such as NCCL_*.
+    settings: dict[str, str] = Field(default_factory=dict)
 
-    def differences(self, other: "System") -> list[str]:
-        ours, theirs = self.software | self.hardware, other.software | other.hardware
-        return [
-            f"{key} {ours.get(key, 'none')} against {theirs.get(key, 'none')}"
-            for key in ours | theirs
-            if ours.get(key) != theirs.get(key)
-        ]
+    @property
+    def facts(self) -> dict[str, str]:
+        return self.software | self.hardware | self.settings
+
+    def differences(self, other: "System") -> list[Difference]:
+        # Of trainbench only the code on the clock counts, and that has a hash of its own.
+        return [one for one in differences(self.facts, other.facts) if one.key != "trainbench"]
 
 
 class Attempt(Stored):
+    newest_format: ClassVar[int] = 2
+    format: int = 2
     run: int
     number: int  # from 1
+    series: str | None = None  # the id of its plan
+    plan_digest: str | None = None  # of the parts of the plan that decide the score
     started: datetime = Field(default_factory=lambda: datetime.now(UTC))
     outcome: Outcome = "running"
     reason: str | None = None
     hosts: list[str] = Field(default_factory=list)
     system: System | None = None
+    files: dict[str, str] = Field(default_factory=dict)  # the user's, as the nodes found them
     details: dict[str, str] = Field(default_factory=dict)  # of the first node; these may vary
+    log_digest: str | None = None  # of its MLLOG, once it has finished
+
+    @property
+    def name(self) -> str:
+        return f"{self.run}.{self.number}"
+
+    def system_changes(self, earlier: "Attempt") -> list[Difference]:
+        if not (self.system and earlier.system):
+            return []
+        if min(self.format, earlier.format) > 1:
+            return self.system.differences(earlier.system)
+        ours, theirs = (one._as_in_format_1() for one in (self, earlier))
+        return ours.differences(theirs)
+
+    def _as_in_format_1(self) -> System:
+        """That format has the first node's settings, in `details`, and of the variables NCCL's."""
+        assert self.system
+        known = (key for key in self.details if key in SETTINGS or key.startswith("NCCL_"))
+        settings = {key: self.details[key] for key in known}
+        return self.system.replace(software=self.system.software | self.files, settings=settings)
+
+
+def finished(attempts: Iterable[Attempt]) -> list[Attempt]:
+    """Those that gave a run its log, in the order in which they started."""
+    found = (one for one in attempts if one.outcome == "finished" and one.system)
+    return sorted(found, key=lambda attempt: attempt.started)
 
 
 def systems_of(attempts: Iterable[Attempt]) -> list[System]:
-    """Of those that finished."""
-    return [one.system for one in attempts if one.outcome == "finished" and one.system]
+    return [one.system for one in finished(attempts) if one.system]
 
 
 def facts_of(attempts: Iterable[Attempt]) -> dict[str, str]:
     """All that the last one to finish recorded of its nodes."""
-    for one in sorted(attempts, key=lambda attempt: attempt.started, reverse=True):
-        if one.outcome == "finished" and one.system:
-            hosts = {"hosts": " ".join(one.hosts)}
-            return one.system.software | one.system.hardware | one.details | hosts
+    for one in reversed(finished(attempts)):
+        assert one.system
+        return one.details | one.system.facts | one.files | {"hosts": " ".join(one.hosts)}
     return {}

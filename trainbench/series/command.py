@@ -14,9 +14,9 @@ from trainbench.launch.protocol import Task
 from trainbench.launch.slurm_tasks import run_tasks
 from trainbench.series.crew import Crew
 from trainbench.series.node import Readied
+from trainbench.series.receipts import CRASHED, ENDED
 from trainbench.series.recorder import Recorder
 from trainbench.series.stopping import SIGNAL_LAG_S
-from trainbench.series.wrapped import ENDED, SKEW
 
 
 def run_command(
@@ -52,20 +52,23 @@ def run_command(
     except TimeLimit:
         if not recorder.is_over:
             ending = f"it reached the time limit of {command.time_limit_s:g} s"
-        if not recorder.ranks:
+        if not (recorder.started_at or recorder.is_over):
             raise Failure(f"The command had not logged run_start when {ending}.") from None
     except Failure as failure:
-        if failure.code == COMMAND_NOT_FOUND and not recorder.ranks:
+        if failure.code == COMMAND_NOT_FOUND and not recorder.started_at:
             raise BadInput(f"{failure} Check benchmark.command.run.") from None
-        raise
+        if recorder.is_over or not recorder.started_at:
+            raise
+        if not recorder.has_diverged:
+            if (failure.code or 0) > 0:
+                recorder.add(CRASHED, time.monotonic() - recorder.started_at, readied[0].time_ms)
+            raise
+        # Divergence is the run's result. Trying again until it goes well would hide it.
+        ending = "it diverged: its last loss or evaluation is not a finite number"
     finally:
-        if not recorder.succeeded:
+        if not (recorder.succeeded or recorder.has_diverged):
             _refuse_if_preempted(crew, recorder)
-        if len(recorder.ranks) == 2:
-            start, stop = (readied[rank // task.processes] for rank in recorder.ranks.values())
-            if start is not stop:
-                recorder.add(SKEW, stop.time_ms - start.time_ms, readied[0].time_ms)
-    if not recorder.ranks:
+    if not (recorder.started_at or recorder.is_over):
         raise BadInput(
             "The command exited with 0 and logged no run_start. It must print MLLOG lines, "
             "as docs/wrapping.md shows."

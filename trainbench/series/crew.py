@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from trainbench.config.benchmark import Wrapped
+from trainbench.config.identity import differences
 from trainbench.config.schema import Config
 from trainbench.data.cache import Prepared
 from trainbench.data.node import Chunk, locate
@@ -32,7 +33,7 @@ class Crew:
     def __init__(self, config: Config, sources: Mapping[str, str], *, trains: bool = True) -> None:
         self.config, self._sources = config, dict(sources)
         self.poll: Poll = lambda: None
-        self.passed_gate = False
+        self.passed_gate = self.has_run = False
         self._nodes: Nodes | None = None
         self._surveys: list[Survey] = []
         self._has_data = False
@@ -84,26 +85,39 @@ class Crew:
 
     def surveys(self) -> list[Survey]:
         """One per node, once the nodes are found alike and the config fit to run on them."""
-        # A command is read from disk for each run, so it may have changed since the last.
-        if not self._surveys or self._wraps:
-            nodes = self.nodes()
-            answers = nodes.call("trainbench.series.node:survey", self.config)
-            surveys = [Survey.model_validate(answer) for answer in answers]
-            self._compare(nodes.hosts(), surveys)
-            if self._has_workload:
-                nodes.call(job.CHECK, self.config)
-            self._surveys = surveys
+        if not self._surveys:
+            self.survey_again()
         return self._surveys
+
+    def survey_again(self) -> None:
+        """Before each run: a script may have been edited since the last, or a power cap lowered."""
+        nodes = self.nodes()
+        answers = nodes.call("trainbench.series.node:survey", self.config)
+        surveys = [Survey.model_validate(answer) for answer in answers]
+        if self._surveys and not self._wraps:  # the agents keep the code that they have imported
+            software = self._surveys[0].system.software
+            surveys = [s.replace(system=s.system.replace(software=software)) for s in surveys]
+        self._compare(nodes.hosts(), surveys)
+        if self._has_workload and not self._surveys:
+            nodes.call(job.CHECK, self.config)
+        self._surveys = surveys
+
+    def user_files(self) -> dict[str, str]:
+        """Their fingerprints. A node that shares no folder with the driver has only some."""
+        files: dict[str, str] = {}
+        for host, survey in zip(self.nodes().hosts(), self.surveys(), strict=True):
+            for name, fingerprint in survey.files.items():
+                if files.setdefault(name, fingerprint) != fingerprint:
+                    raise BadInput(f"Node {host} has another {name} than the nodes before it.")
+        return files
 
     def system(self) -> System:
         """Of all the nodes together. Where their hardware differs, each kind is counted."""
         systems = [survey.system for survey in self.surveys()]
-        hardware = {}
-        for key in dict.fromkeys(key for system in systems for key in system.hardware):
-            kinds = sorted(Counter(system.hardware.get(key, "none") for system in systems).items())
-            counted = MIXED.join(f"{count} x {kind}" for kind, count in kinds)
-            hardware[key] = counted if len(kinds) > 1 else kinds[0][0]
-        return systems[0].replace(hardware=hardware)
+        hardware = _counted([system.hardware for system in systems])
+        return systems[0].replace(
+            hardware=hardware, settings=_counted([s.settings for s in systems])
+        )
 
     def known_hardware(self) -> dict[str, str]:
         """Of the first node, without asking again."""
@@ -169,11 +183,10 @@ class Crew:
                     f"Node {host} shows {survey.gpus} GPUs, and each of its "
                     f"{self.config.local_ranks} ranks needs one. Lower procs_per_node."
                 )
-            ours, first = survey.system, surveys[0].system
-            if differences := ours.replace(hardware=first.hardware).differences(first):
+            if changes := differences(survey.system.software, surveys[0].system.software):
                 raise BadInput(
                     f"Nodes {host} and {hosts[0]} run different software: "
-                    f"{'; '.join(differences)}. Install the same versions on all."
+                    f"{'; '.join(map(str, changes))}. Install the same versions on all."
                 )
 
     def _lacking(self, data: Prepared) -> str | None:
@@ -193,3 +206,12 @@ class Crew:
                     chunk = Chunk(data=data, name=name, offset=offset, base64=text)
                     self.nodes().call("trainbench.data.node:receive", chunk)
         self.nodes().call("trainbench.data.node:accept", data)
+
+
+def _counted(nodes: list[dict[str, str]]) -> dict[str, str]:
+    facts = {}
+    for key in dict.fromkeys(key for node in nodes for key in node):
+        kinds = sorted(Counter(node.get(key, "none") for node in nodes).items())
+        counted = MIXED.join(f"{count} x {kind}" for kind, count in kinds)
+        facts[key] = counted if len(kinds) > 1 else kinds[0][0]
+    return facts

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from filelock import FileLock
 
 from trainbench.errors import BadInput, InfrastructureError, TrainbenchError
-from trainbench.series.attempt import Attempt, Outcome, System
+from trainbench.series.attempt import Attempt, Outcome
+from trainbench.series.changes import ACCEPT, refuse_changes
 from trainbench.series.crew import Crew
 from trainbench.series.folder import Folder
 from trainbench.series.gate import check_network
@@ -71,7 +72,7 @@ def _finish(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None:
             return _attempt(folder, run, crew, accept_changes)
         except InfrastructureError as error:
             crew.dismiss()
-            if folder.log_file(run).exists():
+            if run in folder.logs():
                 return None  # the log decides: what went wrong came after the clock had stopped
             if not retries_left:
                 times = f"{retries + 1} times" if retries else "once"
@@ -80,20 +81,25 @@ def _finish(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None:
 
 
 def _attempt(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None:
-    attempt = Attempt(run=run, number=len(folder.attempts(run)) + 1)
+    attempt, records = folder.records.new_attempt(run), folder.records
     outcome: Outcome = "failed"
     reason = recorder = None
     try:
-        system, details = crew.system(), crew.surveys()[0].details
+        resuming = not crew.has_run
+        crew.survey_again()
+        system, files, details = crew.system(), crew.user_files(), crew.surveys()[0].details
         if folder.plan.data:
             crew.provide(folder.plan.data)
         check_network(crew)
-        attempt = attempt.replace(hosts=crew.nodes().hosts(), system=system, details=details)
+        attempt = attempt.replace(
+            hosts=crew.nodes().hosts(), system=system, files=files, details=details
+        )
         with FileLock(folder.path / ".lock.system"):  # the tasks of an array may start together
             if not accept_changes:
-                _refuse_changes(folder, system)
-            folder.save(attempt)
-        with Recorder(folder.attempt_folder(attempt)) as recorder:
+                _refuse_changes(folder, attempt, resuming=resuming)
+            records.save(attempt)
+        crew.has_run = True
+        with Recorder(records.folder_of(attempt)) as recorder:
             timed_run(folder.plan, run, crew, recorder)
         if not recorder.is_over:
             raise InfrastructureError("The ranks exited without logging run_stop.")
@@ -105,9 +111,9 @@ def _attempt(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None
         raise cause from None
     finally:
         if recorder and recorder.is_over:
-            folder.save(attempt.replace(outcome="finished", reason=reason))
+            records.save(attempt.replace(outcome="finished", reason=reason))
         elif reason:
-            folder.save(attempt.replace(outcome=outcome, reason=reason))
+            records.save(attempt.replace(outcome=outcome, reason=reason))
 
 
 def stop_behind(error: Exception, crew: Crew) -> Exception:
@@ -121,12 +127,10 @@ def stop_behind(error: Exception, crew: Crew) -> Exception:
     return error
 
 
-def _refuse_changes(folder: Folder, system: System) -> None:
-    kept = [a for a in folder.attempts() if a.outcome in ("finished", "running")]
-    latest = max(kept, key=lambda attempt: attempt.started, default=None)
-    if latest and latest.system and (differences := system.differences(latest.system)):
+def _refuse_changes(folder: Folder, attempt: Attempt, *, resuming: bool) -> None:
+    if resuming and folder.records.is_unrecorded():
         raise BadInput(
-            f"The system has changed since run {latest.run} ({'; '.join(differences)}), so a score "
-            "would mix two systems. Restore the software, ask for alike nodes, or pass "
-            "--accept-changes to `trainbench resume`, which says so in the result."
+            f"The records of the finished runs are missing from {folder.path / 'attempts'}, so it "
+            f"is not known whether they ran on this system. Restore them, or {ACCEPT}."
         )
+    refuse_changes(folder.plan, folder.attempts(), attempt, resuming=resuming)

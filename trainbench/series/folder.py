@@ -2,6 +2,7 @@
 
 plan.json                 frozen before the first run
 attempts/RUN.TRY/         attempt.json, output.log (all ranks) and mllog.txt
+records/RUN.TRY.json      a second copy of attempt.json
 result_RUN.txt            the MLLOG of the attempt that finished the run
 result.json               derived from the above
 """
@@ -16,26 +17,25 @@ from trainbench.config.benchmark import BuiltIn
 from trainbench.config.schema import Config
 from trainbench.data.cache import Prepared
 from trainbench.errors import BadInput
-from trainbench.files import write_atomically
-from trainbench.rules.mllog import Log, read_log
+from trainbench.rules.mllog import Log
 from trainbench.rules.performance import peak_of, throttling, with_performance
 from trainbench.rules.result import Result
 from trainbench.rules.run import first
-from trainbench.series.attempt import MIXED, Attempt, systems_of
-from trainbench.series.plan import Plan
-from trainbench.series.verdict import is_lost, judge_series
+from trainbench.series.attempt import MIXED, Attempt, finished, systems_of
+from trainbench.series.plan import Plan, plan_digest
+from trainbench.series.receipts import ENDED
+from trainbench.series.records import SET_ASIDE, Records
+from trainbench.series.verdict import Evidence, is_lost, judge_series
 from trainbench.series.workplace import Workplace
-from trainbench.series.wrapped import ENDED
 
 
 class Folder(Workplace):
     plan_name = "plan.json"
-    own_files: ClassVar = ["result.json", "result_*.txt", "attempts"]
+    own_files: ClassVar = ["result.json", "result_*.txt", "attempts", "records", SET_ASIDE]
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.result_file = self.path / "result.json"
-        self._logs: dict[int, Log] = {}
         self._is_lost: dict[int, bool] = {}  # by the number of finished runs
 
     @cached_property
@@ -54,6 +54,10 @@ class Folder(Workplace):
         if plan.rcp and plan.rcp.table.digest != plan.rcp.digest:
             raise BadInput(f"The RCP table in {self.plan_file} has been changed. Restore the file.")
         return plan
+
+    @cached_property
+    def records(self) -> Records:
+        return Records(self.path, self.frozen_plan, plan_digest(self.plan_file))
 
     @property
     def config(self) -> Config:
@@ -78,38 +82,28 @@ class Folder(Workplace):
         return tries <= retries and restarts < len(self.plan.seeds) * (retries + 1)
 
     def recover(self) -> None:
-        for run in self.remaining():
+        for run in range(len(self.plan.seeds)):
             self.settle(run)
 
-    def log_file(self, run: int) -> Path:
-        return self.path / f"result_{run}.txt"
+    def attempts(self, run: int | None = None) -> list[Attempt]:
+        return self.records.attempts(run)
 
-    def attempt_folder(self, attempt: Attempt) -> Path:
-        return self.path / "attempts" / f"{attempt.run}.{attempt.number}"
+    def log_file(self, run: int) -> Path:
+        return self.records.result_file(run)
 
     def attempt_log(self, attempt: Attempt) -> Log:
-        path = self.attempt_folder(attempt) / "mllog.txt"
-        return read_log(path) if path.exists() else Log()
-
-    def attempts(self, run: int | None = None) -> list[Attempt]:
-        paths = self.path.glob(f"attempts/{'*' if run is None else run}.*/attempt.json")
-        return sorted(map(Attempt.load, paths), key=lambda attempt: (attempt.run, attempt.number))
-
-    def save(self, attempt: Attempt) -> None:
-        folder = self.attempt_folder(attempt)
-        folder.mkdir(parents=True, exist_ok=True)
-        attempt.save(folder / "attempt.json")
-        if attempt.outcome == "finished":
-            write_atomically(self.log_file(attempt.run), (folder / "mllog.txt").read_bytes())
+        return self.records.log_of(attempt)
 
     def settle(self, run: int) -> None:
         """Close what a dead driver left open. A run that had stopped its clock is not repeated."""
-        for attempt in self.attempts(run):
-            if attempt.outcome == "finished" or self._ended_unnoticed(attempt):
-                if not self.log_file(run).exists():
-                    self.save(attempt.replace(outcome="finished"))
+        attempts = self.attempts(run)
+        for attempt in [] if finished(attempts) and run in self.logs() else attempts:
+            if attempt.outcome != "finished" and self._ended_unnoticed(attempt):
+                self.records.save(attempt.replace(outcome="finished"))
             elif attempt.outcome == "running":
-                self.save(attempt.replace(outcome="interrupted", reason="The driver was killed."))
+                reason = "The driver was killed."
+                self.records.save(attempt.replace(outcome="interrupted", reason=reason))
+        self.records.repair(run)
 
     def _ended_unnoticed(self, attempt: Attempt) -> bool:
         log = self.attempt_log(attempt)
@@ -120,21 +114,30 @@ class Folder(Workplace):
 
     def logs(self) -> dict[int, Log]:
         """Of the finished runs, in launch order."""
-        for run in range(len(self.plan.seeds)):
-            if run not in self._logs and self.log_file(run).exists():
-                self._logs[run] = read_log(self.log_file(run))
-        return dict(sorted(self._logs.items()))
+        return {run: found.log for run, found in self.records.logs().items()}
+
+    def log_paths(self) -> dict[str, Path]:
+        """Where the sound copy of each log lies, by the name that the result gives it."""
+        return {self._name(run): self.records.sound_path(run) for run in self.logs()}
 
     def remaining(self) -> list[int]:
         """The runs still to do: none once no outcome of theirs could save the series."""
         logs = self.logs()
-        if len(logs) not in self._is_lost:
-            self._is_lost[len(logs)] = is_lost(self.plan, self._named(logs))
-        runs = range(len(self.plan.seeds))
-        return [] if self._is_lost[len(logs)] else [run for run in runs if run not in logs]
+        runs = [run for run in range(len(self.plan.seeds)) if run not in logs]
+        if runs and len(logs) not in self._is_lost:
+            self._is_lost[len(logs)] = is_lost(self.plan, judge_series(self.plan, self._evidence()))
+        return [] if runs and self._is_lost[len(logs)] else runs
 
-    def _named(self, logs: dict[int, Log]) -> dict[str, Log]:
-        return {self.log_file(run).name: log for run, log in logs.items()}
+    def _name(self, run: int) -> str:
+        return self.log_file(run).name
+
+    def _evidence(self) -> Evidence:
+        logs = {self._name(run): log for run, log in self.logs().items()}
+        attempts, abandoned = self.attempts(), dict[str, list[Log]]()
+        for attempt in attempts:
+            if attempt.outcome in ("failed", "interrupted"):
+                abandoned.setdefault(self._name(attempt.run), []).append(self.attempt_log(attempt))
+        return Evidence(logs, attempts, abandoned, list(self.records.findings()))
 
     def save_result(self) -> Result:
         # The tasks of an array may end together, and the older result must not land last.
@@ -144,10 +147,9 @@ class Folder(Workplace):
         return result
 
     def result(self) -> Result:
-        logs, attempts = self._named(self.logs()), self.attempts()
-        result = with_performance(
-            judge_series(self.plan, logs, attempts), logs, self._peak(attempts)
-        )
+        evidence = self._evidence()
+        result = judge_series(self.plan, evidence)
+        result = with_performance(result, evidence.logs, self._peak(evidence.attempts))
         return result.with_findings(throttling(result))
 
     def _peak(self, attempts: list[Attempt]) -> float | None:

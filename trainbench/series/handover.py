@@ -1,10 +1,12 @@
 """Handing a planned series or study to a driver that outlives this process, and asking after it."""
 
+import os
 import shlex
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
@@ -51,7 +53,7 @@ def hand_over(folder: Workplace, *, accept_changes: bool = False) -> Job:
             job = ray_job.submit(folder, dashboard, flags)
         else:
             job = _start_in_background(folder, command)
-        job.save(folder.job_file)
+        job.replace(folder=folder.path).save(folder.job_file)
     return job
 
 
@@ -77,9 +79,8 @@ def _start_in_background(folder: Workplace, command: list[str]) -> Job:
 
 def job_state(folder: Workplace) -> JobState | None:
     """Of the last job that was given the series. For a Ray job, this also fetches its files."""
-    if not folder.job_file.exists():
+    if not folder.job_file.exists() or _is_the_originals(job := Job.load(folder.job_file), folder):
         return None
-    job = Job.load(folder.job_file)
     if job.kind == "slurm":
         return sbatch.state_of(job, folder.config)
     if job.kind == "ray":
@@ -92,6 +93,12 @@ def job_state(folder: Workplace) -> JobState | None:
     return JobState(
         alive, f"process {job.id} on {job.where} {'is running' if alive else 'has ended'}"
     )
+
+
+def _is_the_originals(job: Job, folder: Workplace) -> bool:
+    """A copy of a folder brings job.json along. A folder that was moved leaves nothing behind."""
+    home = job.folder or (Path(job.where).parent if job.kind == "slurm" else folder.path)
+    return os.path.exists(home / folder.plan_name) and not home.samefile(folder.path)  # noqa: PTH110
 
 
 def is_active(folder: Workplace) -> bool:

@@ -1,9 +1,11 @@
 """What the driver asks of each node."""
 
+import hashlib
 import importlib.util
+import os
 import platform
 import re
-import sys
+import shutil
 import time
 from contextlib import suppress
 from importlib.metadata import version
@@ -13,24 +15,26 @@ import psutil
 
 from trainbench import __version__
 from trainbench.config.benchmark import BuiltIn, Wrapped
+from trainbench.config.identity import file_name, pinned_files
 from trainbench.config.schema import Config
 from trainbench.data.cache import Prepared
 from trainbench.data.node import clear_cache, locate
-from trainbench.files import sha256_of
+from trainbench.files import fingerprint_of, sha256_of
 from trainbench.importing import TARGET
 from trainbench.launch import devices, network
 from trainbench.launch.inventory import inventory
-from trainbench.models import Frozen
-from trainbench.series.attempt import System
+from trainbench.launch.protocol import SCRATCH
+from trainbench.models import Frozen, digest
+from trainbench.redaction import is_secret
+from trainbench.series.attempt import SETTINGS, System
 from trainbench.series.plan import code_digest
 
 LIBRARIES = ("torch", "deepspeed", "transformers", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 
-SCRIPTS = (".py", ".sh", ".sub")
-
 
 class Survey(Frozen):
     system: System
+    files: dict[str, str]
     details: dict[str, str]
     gpus: int
     interfaces: list[tuple[str, str]]
@@ -71,9 +75,14 @@ def survey(config: Config) -> Survey:
         hardware |= gpu
     elif gpu:
         details["unused_gpu"] = gpu["gpu"]
+    details |= inventory()
+    # The state of GPUs that the runs leave alone cannot change their time.
+    keys = {key for key in SETTINGS if "gpu" in hardware or not key.startswith("gpu")}
+    settings = {key: text for key, text in details.items() if key in keys or key.isupper()}
     return Survey(
-        system=System(software=software, hardware=hardware),
-        details=details | inventory(),
+        system=System(software=software, hardware=hardware, settings=settings),
+        files=_user_files(benchmark),
+        details=details | _inherited_variables(config),
         gpus=devices.count_gpus(),
         interfaces=network.interfaces(),
     )
@@ -92,11 +101,40 @@ def _of_workload(benchmark: BuiltIn) -> dict[str, str]:
 
 
 def _of_command(benchmark: Wrapped) -> dict[str, str]:
-    """The scripts that the command names, as this node will find them."""
-    command = benchmark.command
-    workdir = command.workdir if command.workdir.is_dir() else Path(sys.path[0])
-    scripts = (word for word in command.run if word.endswith(SCRIPTS) and len(word) < 256)
-    return {word: sha256_of(path)[:16] for word in scripts if (path := workdir / word).is_file()}
+    """A script on the PATH, such as torchrun, counts as the node's software."""
+    software = {}
+    words = re.findall(r"[\w.-]+", " ".join(benchmark.command.run))
+    for word in words if benchmark.user_files else ():  # attempts of format 1 recorded none
+        if program := shutil.which(word):
+            with suppress(OSError), Path(program).open("rb") as file:
+                if file.readline(256).startswith(b"#!"):  # that line differs between installations
+                    software[word] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return software
+
+
+def _inherited_variables(config: Config) -> dict[str, str]:
+    """Hashes of what the user's code reads from the shell, whose values are never stored."""
+    benchmark = config.benchmark
+    stated = config.launcher.env | (benchmark.command.env if isinstance(benchmark, Wrapped) else {})
+    names = [*stated, *(benchmark.user_files.variables if benchmark.user_files else ())]
+    return {
+        f"${name}": digest(os.environ[name])[:8]
+        for name in names
+        if name in os.environ and stated.get(name) is None and not is_secret(name, os.environ[name])
+    }
+
+
+def _user_files(benchmark: BuiltIn | Wrapped) -> dict[str, str]:
+    """Their fingerprints, as this node will find them."""
+    paths = {file_name(path, benchmark): path for path in pinned_files(benchmark)}
+    if isinstance(benchmark, Wrapped):
+        command = benchmark.command
+        if not benchmark.user_files:  # a plan of format 1 knows only the command's own words
+            words = (word for word in command.run if word.endswith((".py", ".sh", ".sub")))
+            paths = {word: command.workdir / word for word in words}
+        if not command.workdir.is_dir():  # it starts among the frozen Python files instead
+            paths = {name: Path(os.environ[SCRATCH], name) for name in paths}
+    return {name: fingerprint_of(path) for name, path in paths.items() if os.path.isfile(path)}  # noqa: PTH113
 
 
 def ready(request: Readying) -> Readied:

@@ -1,5 +1,6 @@
 """What is fixed about a series before anything starts."""
 
+import json
 import secrets
 import uuid
 from collections.abc import Iterator
@@ -7,12 +8,13 @@ from datetime import UTC, datetime
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from trainbench import __version__
-from trainbench.config.benchmark import INIT_LIMIT_S
+from trainbench.config.benchmark import INIT_LIMIT_S, BuiltIn, Wrapped
+from trainbench.config.identity import differences, identity_of
 from trainbench.config.run import RunSpec
 from trainbench.config.schema import Config
 from trainbench.data.cache import Prepared
@@ -25,6 +27,11 @@ from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Finding, warning
 
 SEED_BITS = 30  # leaves room to add a rank and stay within a signed 32-bit integer
+# The loop and the models, how they read data, and the schedules of learning rate and evaluation.
+ON_THE_CLOCK = (
+    *("training/*.py", "workloads/*.py", "arrays.py"),
+    *("config/optimizer.py", "config/benchmark.py", "rules/evaluation_schedule.py"),
+)
 
 
 class VersionedTable(Frozen):
@@ -46,6 +53,8 @@ class Origin(Stored):
 
 
 class Plan(Origin):
+    newest_format: ClassVar[int] = 2
+    format: int = 2
     config: Config
     seeds: list[int]
     is_reference: bool = False  # its runs make an RCP table, so none checks them
@@ -68,6 +77,18 @@ class Plan(Origin):
     def reference(self) -> Reference | None:
         size = self.config.benchmark.global_batch_size
         return reference_for(self.rcp.table, size, self.rules) if self.rcp and size else None
+
+    def is_of(self, benchmark: BuiltIn | Wrapped) -> bool:
+        """Whether the same command would plan this benchmark today."""
+        if self.format > 1:
+            return self.config.benchmark == benchmark
+        ours, theirs = (
+            identity_of(self.config.replace(benchmark=one))
+            for one in (self.config.benchmark, benchmark)
+        )
+        changes = (one.key for one in differences(ours.recipe, theirs.recipe))
+        is_alike = ours.format_1_subject == theirs.format_1_subject
+        return is_alike and set(changes) <= {"benchmark.revision"}
 
     def spec_of(self, run: int) -> RunSpec:
         benchmark = self.config.benchmark
@@ -102,6 +123,10 @@ def make_plan(config: Config, *, findings: list[Finding], **fields: Any) -> Plan
     if config.seed is not None:
         message = f"The seeds were fixed by seed={config.seed}; the rules ask for fresh ones."
         findings = [*findings, warning("fixed_seed", message)]
+    if isinstance(config.benchmark, BuiltIn):
+        from trainbench.config.closed_division import departures  # Hydra is slow to import
+
+        findings = [*findings, *departures(config)]
     seeds = draw_seeds(config.runs or config.benchmark.runs, config.seed)
     return Plan(config=config, seeds=seeds, code_digest=code_digest(), findings=findings, **fields)
 
@@ -118,5 +143,14 @@ def draw_seeds(runs: int, fixed: int | None) -> list[int]:
 
 def code_digest() -> str:
     """Of this installation's code that runs on the clock."""
-    paths = sorted([*PACKAGE.glob("training/*.py"), *PACKAGE.glob("workloads/*.py")])
-    return digest([sha256_of(path) for path in paths])[:16]
+    paths = (path for pattern in ON_THE_CLOCK for path in PACKAGE.glob(pattern))
+    return digest(sorted(map(sha256_of, paths)))[:16]
+
+
+def plan_digest(path: Path) -> str:
+    """Of the parts of a plan file that decide the score, as they stand in it."""
+    plan = json.loads(path.read_bytes())
+    config = {key: plan["config"].get(key) for key in ("nodes", "procs_per_node", "device")}
+    config["benchmark"] = plan["config"]["benchmark"] | {"name": None}
+    parts = ("seeds", "is_reference", "rcp", "sources", "findings")
+    return digest([config, *map(plan.get, parts)])[:16]

@@ -21,5 +21,9 @@ def stand_in(config: Config, sources: Mapping[str, str]) -> Crew | None:
         or not importlib.util.find_spec("deepspeed")
     ):
         return None
+    if not (isinstance(launcher, Local) and config.device == "cpu"):
+        # This machine's processor says nothing about the precisions that the nodes support.
+        settings = config.built_in.deepspeed.replace(precision="fp32")
+        config = config.replace(benchmark=config.built_in.replace(deepspeed=settings))
     alone = config.replace(launcher=Local(kind="local"), nodes=1, procs_per_node=config.ranks)
     return Crew(alone.replace(device="cpu"), sources)

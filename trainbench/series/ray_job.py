@@ -30,6 +30,7 @@ MIRRORED = (
     "attempts/*/*.log",
     "attempts/*/*.txt",
     "attempts/*/*.json",
+    "records/*.json",
     "result_*.txt",
     "stop.json",
     "point.json",

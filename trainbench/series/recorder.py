@@ -1,13 +1,23 @@
 """Writing down what the ranks of an attempt print."""
 
 import json
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from trainbench.rules.mllog import TOKEN, format_line, parse_line
+from trainbench.rules.mllog import TOKEN, Event, format_line, parse_line
 from trainbench.rules.run import number
+from trainbench.series.receipts import PREFIX, RECEIPT, RECEIPTED
+
+# These are matched as text, since shells and C print a NaN in ways that JSON does not know.
+QUALITY = re.compile(rb'"key":\s*"(eval_accuracy|eval_loss|eval_error|train_loss)"')
+NOT_FINITE = re.compile(rb'(?i)"value":\s*"?[-+]?(nan|inf|null)')
+OF_THE_DRIVER = re.compile(rb'"key":\s*"%s' % PREFIX.encode())
+
+# For a rank: by its node's clock, when the command was launched and what time it is now.
+NodeClock = Callable[[int], tuple[int, int]]
 
 
 class Recorder:
@@ -16,11 +26,13 @@ class Recorder:
     def __init__(self, folder: Path) -> None:
         self._output = (folder / "output.log").open("ab")
         self._mllog = (folder / "mllog.txt").open("ab")
-        self.ranks: dict[str, int] = {}  # who started the clock, and who stopped it
+        self._not_finite: set[bytes] = set()  # the keys whose latest value is not a number
         self.logged_at = time.monotonic()
+        self.started_at: float | None = None  # when run_start arrived
         self.is_over = self.succeeded = False
         self.stopped_ms: int | None = None
         self.on_clock: Callable[[bool], None] = lambda running: None
+        self.node_clock: NodeClock | None = None  # given for a wrapped command
 
     def __enter__(self) -> Self:
         return self
@@ -36,16 +48,34 @@ class Recorder:
         for record in line.split(TOKEN.decode())[1:]:
             self._note(rank, TOKEN + _leading_object(record).encode())
 
+    @property
+    def has_diverged(self) -> bool:
+        return bool(self._not_finite)
+
     def _note(self, rank: int, line: bytes) -> None:
-        self.log(line + b"\n")
-        event = parse_line(line) if b"run_st" in line else None
-        if event and event.key in ("run_start", "run_stop") and not self.is_over:
-            if event.key not in self.ranks:
-                self.on_clock(event.key == "run_start")
-            self.ranks[event.key] = rank
-            self.stopped_ms = int(number(event.time_ms) or 0) if event.key == "run_stop" else None
-            self.is_over = event.key == "run_stop"
+        if OF_THE_DRIVER.search(line):
+            return  # a command that prints an old log must not bring its receipts along
+        quality = QUALITY.search(line)
+        if quality and self.started_at:
+            self._not_finite.discard(quality[1])
+            self._not_finite.update([quality[1]] if NOT_FINITE.search(line) else [])
+        event = parse_line(line) if quality or b"run_st" in line else None
+        # In one write, so that a driver which is killed leaves no event without its receipt.
+        self.log(line + b"\n" + (self._receipt(rank, event) if event else b""))
+        if event and event.key == "run_start" and not self.started_at:
+            self.started_at = self.logged_at
+            self.on_clock(True)
+        elif event and event.key == "run_stop" and not self.is_over:
+            self.on_clock(False)
+            self.is_over, self.stopped_ms = True, int(number(event.time_ms) or 0)
             self.succeeded = event.metadata.get("status") == "success"
+
+    def _receipt(self, rank: int, event: Event) -> bytes:
+        if not self.node_clock or event.key not in RECEIPTED:
+            return b""
+        launched, now = self.node_clock(rank)
+        metadata = {"process": rank, "launched_ms": launched}
+        return format_line(RECEIPT, event.key, metadata, now).encode()
 
     def log(self, line: bytes) -> None:
         self.logged_at = time.monotonic()

@@ -8,18 +8,21 @@ from trainbench.errors import BadInput
 from trainbench.rules.mllog import Log
 from trainbench.rules.rcp_table import INTERVAL_KEY, RcpPoint, RcpTable
 from trainbench.rules.run import quality_curve, value_of
+from trainbench.series.attempt import systems_of
+from trainbench.series.changes import edited_since_planning
 from trainbench.series.folder import Folder
 
 # These variables choose devices and tune communication, so they do not change what a run learns.
 SYSTEM_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_", "OMP_")
+DOUBTS = ("timestamps", "resumed", "mixed_models", "plan_changed", "unrecorded", "log_lost")
 
 
-def table_from(folders: Sequence[Folder]) -> RcpTable:
+def table_from(folders: Sequence[Folder], subject: str) -> RcpTable:
     """One point per series."""
     benchmark = folders[0].plan.config.benchmark
     return RcpTable(
         benchmark=benchmark.name,
-        subject=benchmark.rcp_subject,
+        subject=subject,
         model_parameters=value_of(next(iter(folders[0].logs().values())), "model_parameters"),
         points=[_point_from(folder) for folder in folders],
     )
@@ -37,7 +40,14 @@ def recipe_of(benchmark: BuiltIn | Wrapped) -> dict[str, Any]:
 
 
 def _point_from(folder: Folder) -> RcpPoint:
-    plan, runs = folder.plan, folder.result().runs
+    plan, result = folder.plan, folder.result()
+    runs, edited = result.runs, edited_since_planning(plan, folder.attempts())
+    doubts = [f"{name} was edited after they were planned." for name in edited]
+    doubts += [one.message for one in result.findings if one.code in DOUBTS]
+    if doubts:
+        raise BadInput(
+            f"The runs in {folder.path} cannot make a table: {doubts[0]} Use a new out=."
+        )
     config, benchmark = plan.config, plan.config.benchmark
     counts = [run.samples for run in runs if run.converged and run.compliant and run.samples]
     if len(counts) < len(plan.seeds):
@@ -54,13 +64,14 @@ def _point_from(folder: Folder) -> RcpPoint:
     sizes = {run.global_batch_size for run in runs}
     if len(sizes) > 1 or not (batch_size := sizes.pop()):
         raise BadInput(f"The runs in {folder.path} must all log one global_batch_size.")
-    system = next(a.system for a in folder.attempts() if a.outcome == "finished" and a.system)
+    system = systems_of(folder.attempts())[0]
     provenance = {
         "date": plan.created.date().isoformat(),
         "target": str(benchmark.target or benchmark.ruleset),
         **recipe_of(benchmark),
         "ranks": f"{config.nodes} x {config.local_ranks} on {config.device}",
         "system": system.software | system.hardware,
+        "revision": benchmark.revision,
         "seeds": plan.seeds,
         "fixed_seed": config.seed,
     }

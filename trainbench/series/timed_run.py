@@ -1,5 +1,7 @@
 """One attempt on the nodes: hooks, the cache, then the ranks."""
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -24,7 +26,7 @@ def timed_run(plan: Plan, run: int, crew: Crew, recorder: Recorder) -> None:
         "TRAINBENCH_SEED": str(spec.seed),
     }
     with between_hooks(crew, env, recorder), metering(crew, recorder):
-        _run(plan, crew, env, recorder)
+        _run(plan, run, crew, env, recorder)
 
 
 @contextmanager
@@ -43,14 +45,15 @@ def between_hooks(
     _shell(nodes, launcher.after_run, env or {}, listener)
 
 
-def _run(plan: Plan, crew: Crew, env: dict[str, str], recorder: Recorder) -> None:
+def _run(plan: Plan, run: int, crew: Crew, env: dict[str, str], recorder: Recorder) -> None:
     config, launcher, nodes = plan.config, plan.config.launcher, crew.nodes()
     _shell(nodes, [launcher.clear_cache] if launcher.clear_cache else [], env, recorder)
     request = Readying(data=plan.data, evict=not launcher.clear_cache)
+    asked = time.monotonic()
     readied = [Readied(**answer) for answer in nodes.call("trainbench.series.node:ready", request)]
     cleared = bool(launcher.clear_cache) or all(node.evicted for node in readied)
     method = "command" if launcher.clear_cache else "fadvise" if plan.data else "none"
-    recorder.add("cache_clear", cleared, readied[0].time_ms, method=method)
+    recorder.add("cache_clear", cleared, readied[0].time_ms, method=method, series=plan.id, run=run)
     task = Task(
         processes=config.local_ranks,
         prefix=launcher.bind,
@@ -58,6 +61,12 @@ def _run(plan: Plan, crew: Crew, env: dict[str, str], recorder: Recorder) -> Non
         rendezvous=Rendezvous(address=crew.address(), port=readied[0].port),
     )
     if isinstance(config.benchmark, Wrapped):
+
+        def node_clock(rank: int) -> tuple[int, int]:
+            then = readied[rank // (1 if per_node else config.local_ranks)].time_ms
+            return then, then + math.ceil(1000 * (time.monotonic() - asked))
+
+        per_node, recorder.node_clock = config.benchmark.command.per == "node", node_clock
         run_command(config.benchmark, task, readied, crew, recorder)
     else:
         assert plan.data

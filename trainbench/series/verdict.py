@@ -1,65 +1,143 @@
 """A series' result: the common scorer's, with what only the series knows disclosed beside it."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from trainbench.config.benchmark import Wrapped
+from trainbench.config.benchmark import BuiltIn, Wrapped
 from trainbench.rules.judge import judge
 from trainbench.rules.mllog import Log
-from trainbench.rules.result import Finding, Result, Run, warning
-from trainbench.rules.run import first, quality_curve, summarise, until_stop, value_of
+from trainbench.rules.rcp_table import RcpTable
+from trainbench.rules.result import Finding, Result, Run, error, warning
+from trainbench.rules.run import evaluation_of, first, number, summarise, until_stop
+from trainbench.rules.scoring import median_window, olympic_mean
+from trainbench.rules.sizes import mixed_sizes, sizes_of
 from trainbench.rules.submission import judge_official
-from trainbench.series import wrapped
-from trainbench.series.attempt import MIXED, Attempt, systems_of
+from trainbench.series.attempt import MIXED, Attempt
+from trainbench.series.changes import change_findings, edited_since_planning
 from trainbench.series.plan import Plan
+from trainbench.series.wrapped import WrappedLogs
+
+# These errors are about the median window, which may yet move while extra runs are to come.
+OF_THE_WINDOW = ("failed_runs", "rcp_too_fast")
 
 
-def judge_series(plan: Plan, logs: dict[str, Log], attempts: list[Attempt]) -> Result:
-    findings = [*plan.findings, *_about_logs(logs), *_about_attempts(attempts)]
-    table = plan.rcp.table if plan.rcp else None
-    sizes = {value_of(log, "model_parameters") for log in logs.values()} - {None}
-    if table and table.model_parameters and sizes - {table.model_parameters}:
-        message = (
-            f"The RCP table was made for a model of {table.model_parameters:,} parameters, and "
-            f"this one has {max(sizes):,}, so it does not apply."
-        )
-        findings.append(warning("rcp_model", message))
-        table = None
-    benchmark, planned = plan.config.benchmark, len(plan.seeds)
-    if isinstance(benchmark, Wrapped):
-        findings += wrapped.findings_about(plan, logs)
+@dataclass(frozen=True)
+class Evidence:
+    """What a series folder holds. Logs go by their file's name, in launch order."""
+
+    logs: dict[str, Log]
+    attempts: list[Attempt] = field(default_factory=list)
+    abandoned: dict[str, list[Log]] = field(default_factory=dict)  # failed attempts at each run
+    findings: Sequence[Finding] = ()  # about the files themselves
+
+
+def judge_series(plan: Plan, evidence: Evidence) -> Result:
+    benchmark, logs, attempts = plan.config.benchmark, evidence.logs, evidence.attempts
+    table, about_table = _table_that_applies(plan, evidence)
+    findings = [*plan.findings, *evidence.findings, *about_table, *_departures(plan)]
+    findings += [*_about_logs(logs), *_about_attempts(attempts), *change_findings(plan, attempts)]
+    wrapped = (
+        WrappedLogs(plan, logs, evidence.abandoned) if isinstance(benchmark, Wrapped) else None
+    )
+    findings += wrapped.findings() if wrapped else ()
+    checked = wrapped.checked if wrapped else lambda run: run
     if benchmark.ruleset:
-        return judge_official(
+        result = judge_official(
             list(logs.items()),
             benchmark.name,
             benchmark.ruleset,
             table,
-            planned=planned,
+            planned=len(plan.seeds),
             findings=findings,
             division=benchmark.division,
+            checked=checked,
         )
-    runs = [run_of(plan, name, log) for name, log in logs.items()]
-    return judge(
-        runs, plan.rules, table, benchmark=benchmark.name, findings=findings, planned=planned
-    )
+    else:
+        runs = []
+        for name, log in logs.items():
+            run, about_target = _against_target(plan, summarise(name, log), log)
+            runs.append(checked(run))
+            findings += about_target
+        findings += mixed_sizes(logs)
+        result = judge(
+            runs,
+            plan.rules,
+            table,
+            benchmark=benchmark.name,
+            findings=findings,
+            planned=len(plan.seeds),
+        ).replace(sizes=sizes_of(logs.values()))
+    return result.with_findings(_doomed(plan, result))
 
 
-def is_lost(plan: Plan, logs: dict[str, Log]) -> bool:
+def is_lost(plan: Plan, result: Result) -> bool:
+    """Whether no outcome of the remaining runs could make the series valid."""
     if plan.is_reference:
-        return not all(run_of(plan, name, log).converged for name, log in logs.items())
-    # With extra runs the median window may yet move off the bad ones.
-    may_move = len(plan.seeds) > plan.rules.runs
-    return not may_move and judge_series(plan, logs, []).verdict == "invalid"
+        return not all(run.converged and run.compliant for run in result.runs)
+    may_move = OF_THE_WINDOW if len(plan.seeds) > plan.rules.runs else ()
+    return any(one.level == "error" and one.code not in may_move for one in result.findings)
 
 
-def run_of(plan: Plan, name: str, log: Log) -> Run:
+def _doomed(plan: Plan, result: Result) -> Iterator[Finding]:
+    """With extra runs: the median window has too many failures even if all the rest succeed."""
+    rules, left = plan.rules, len(plan.seeds) - len(result.runs)
+    if left and len(plan.seeds) > rules.runs:
+        times = [1 if run.converged and run.compliant else math.inf for run in result.runs]
+        times += [1] * left
+        window = median_window(times, rules.runs, rules.drop)
+        if olympic_mean(times[window], rules.drop) == math.inf:
+            message = (
+                f"{times.count(math.inf)} runs have failed. The median window would hold too many "
+                f"of them however the other {left} went, so those were not made."
+            )
+            yield error("cannot_be_valid", message)
+
+
+def _against_target(plan: Plan, run: Run, log: Log) -> tuple[Run, list[Finding]]:
     """A run that claims success is believed only if its log shows the target being met."""
-    run, target = summarise(name, log), plan.config.benchmark.target
-    curve = quality_curve(Log(until_stop(log)))
-    if run.converged and target:
-        met = [point for point in curve if target.is_met_by(point.quality)]
-        # The first that met it: training on must not make convergence look slower than it was.
-        run = run.replace(samples=met[0].samples) if met else run.replace(converged=False)
-    return run.replace(compliant=not wrapped.overran_init(plan, log))
+    target = plan.config.benchmark.target
+    if not (run.converged and target):
+        return run, []
+    for event in until_stop(log):
+        quality = number(event.value) if event.key == "eval_accuracy" else None
+        if quality is not None and target.is_met_by(quality):
+            # The first that met it: training on must not make convergence look slower than it was.
+            evaluation = evaluation_of(event)
+            return run.replace(samples=evaluation and evaluation.samples), []
+    message = f"The run claims success, but no evaluation reaches {target}."
+    return run.replace(converged=False), [warning("target_missed", message, run.log)]
+
+
+def _table_that_applies(plan: Plan, evidence: Evidence) -> tuple[RcpTable | None, list[Finding]]:
+    """The plan's table, unless the runs turned out to be of something else."""
+    if not plan.rcp:
+        return None, []
+    table, size = plan.rcp.table, sizes_of(evidence.logs.values()).get("model_parameters")
+    if size and table.model_parameters and size != table.model_parameters:
+        message = (
+            f"The RCP table was made for a model of {table.model_parameters:,} parameters, and "
+            f"this one has {size:,}, so it does not apply."
+        )
+        return None, [warning("rcp_model", message)]
+    edited = edited_since_planning(plan, evidence.attempts)
+    if edited and not plan.config.benchmark.ruleset:
+        message = (
+            f"{', '.join(edited)} changed after the series was planned, so its RCP table does not "
+            "apply."
+        )
+        return None, [warning("rcp_model", message)]
+    return table, []
+
+
+def _departures(plan: Plan) -> list[Finding]:
+    """A plan of format 1 was not checked against the shipped config when it was made."""
+    benchmark = plan.config.benchmark
+    if plan.format > 1 or not (isinstance(benchmark, BuiltIn) and benchmark.is_officially_closed):
+        return []
+    from trainbench.config.closed_division import departures  # Hydra is slow to import
+
+    return departures(plan.config)
 
 
 def _about_logs(logs: dict[str, Log]) -> Iterator[Finding]:
@@ -79,7 +157,7 @@ def _about_logs(logs: dict[str, Log]) -> Iterator[Finding]:
         if stop and (reason := stop.metadata.get("reason")):
             message = f"The run ended because {reason}."
             yield Finding(level="note", code="not_converged", message=message, file=name)
-        if init_stop and (overrun := init_stop.metadata.get("overrun_ms")):
+        if init_stop and (overrun := number(init_stop.metadata.get("overrun_ms"))):
             message = f"Initialisation ran {overrun / 1000:,.1f} s past its limit, on the clock."
             yield warning("init_limit", message, name)
 
@@ -91,15 +169,10 @@ def _about_attempts(attempts: list[Attempt]) -> Iterator[Finding]:
             what = "went wrong after its clock had stopped" if finished else "did not finish"
             reason = attempt.reason.partition(" Last output")[0].splitlines()[0]
             message = f"Attempt {attempt.number} at run {attempt.run} {what}. {reason}"
-            folder = f"attempts/{attempt.run}.{attempt.number}"
-            yield warning("after_run" if finished else "retry", message, folder)
-    hardware = {text for a in attempts if a.system for text in a.system.hardware.values()}
-    if mixed := sorted(text for text in hardware if MIXED in text):
+            yield warning("after_run" if finished else "retry", message, f"attempts/{attempt.name}")
+    facts = {pair for one in attempts if one.system for pair in one.system.facts.items()}
+    if mixed := sorted(f"{key} {text}" for key, text in facts if MIXED in text):
         yield warning("mixed_hardware", f"The nodes are not alike: {'; '.join(mixed)}.")
     if gpu := next((a.details["unused_gpu"] for a in attempts if "unused_gpu" in a.details), None):
         message = f"The runs used CPUs only, on nodes that have GPUs ({gpu})."
         yield warning("gpus_unused", message)
-    systems = systems_of(attempts)
-    if changes := sorted({text for system in systems for text in system.differences(systems[0])}):
-        message = f"The runs were not all made on the same system: {'; '.join(changes)}."
-        yield warning("system_changed", message)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from trainbench.config.identity import Identity, identity_of
 from trainbench.config.schema import Config
 from trainbench.data.cache import cache_root
 from trainbench.errors import BadInput
@@ -22,34 +23,52 @@ class LastSeen(Stored):
 
 def choose_rcp(config: Config, uri: str | None) -> tuple[VersionedTable | None, list[Finding]]:
     """From the store at `uri` or, if that fails, from what is known without it."""
-    benchmark = config.benchmark
-    line = benchmark.rcp_subject, benchmark.name if benchmark.ruleset else None
+    identity = identity_of(config)
+    line, format_1_line = _lines(config)
     if not uri or config.benchmark.division == "open" or _names_a_file(config):
         return choose_rcp_offline(config, uri), []
     try:
         with open_store(uri) as client:
-            tables = RcpStore(client).tables(*line)
+            store = RcpStore(client)
+            is_adopted = store.adopt(identity.format_1_subject, identity.subject)
+            tables = store.tables(store.stored_subject(identity.subject), line[1])
     except StoreUnavailable as error:
-        known = (
-            "the copy last read from it" if _memory(uri, line).exists() else "the bundled tables"
-        )
+        known = "the copy last read from it" if _remembered(config, uri) else "the bundled tables"
         message = f"{error} The RCP was looked up in {known} instead."
         return choose_rcp_offline(config, uri), [warning("rcp_store", message)]
     remember(uri, line, tables)
-    return (pick(tables, config.rcp) if config.rcp else current(tables)), []
+    if format_1_line != line:
+        with suppress(OSError):
+            _memory(uri, format_1_line).unlink()
+    message = (
+        "The RCP table comes from trainbench 0.2.0, which did not record the files behind a "
+        "benchmark. From now on it is tied to them as they are today."
+    )
+    findings = [warning("rcp_adopted", message)] if is_adopted and identity.files else []
+    return (pick(tables, config.rcp) if config.rcp else current(tables)), findings
 
 
 def choose_rcp_offline(config: Config, uri: str | None) -> VersionedTable | None:
-    benchmark = config.benchmark
-    line = benchmark.rcp_subject, benchmark.name if benchmark.ruleset else None
     if config.benchmark.division == "open":
         return None
     if _names_a_file(config):
-        return _from_file(Path(str(config.rcp)), benchmark.rcp_subject)
-    tables = list(shipped_tables(*line))
-    if uri and _memory(uri, line).exists():
-        tables += LastSeen.load(_memory(uri, line)).tables
+        return _from_file(Path(str(config.rcp)), identity_of(config))
+    tables = [*shipped_tables(*_lines(config)[0]), *(_remembered(config, uri) if uri else [])]
     return pick(tables, config.rcp) if config.rcp else current(tables)
+
+
+def _lines(config: Config) -> tuple[Line, Line]:
+    """Today's, and the one under which 0.2.0 stored the benchmark's tables."""
+    identity, name = (
+        identity_of(config),
+        config.benchmark.name if config.benchmark.ruleset else None,
+    )
+    return (identity.subject, name), (identity.format_1_subject, name)
+
+
+def _remembered(config: Config, uri: str) -> list[VersionedTable]:
+    paths = filter(Path.exists, (_memory(uri, line) for line in _lines(config)))
+    return next((LastSeen.load(path).tables for path in paths), [])
 
 
 def _names_a_file(config: Config) -> bool:
@@ -78,10 +97,10 @@ def _memory(uri: str, line: Line) -> Path:
     return cache_root() / "rcp" / f"{digest([uri, line])[:16]}.json"
 
 
-def _from_file(path: Path, subject: str) -> VersionedTable:
+def _from_file(path: Path, identity: Identity) -> VersionedTable:
     if not path.is_file():
         raise BadInput(f"The RCP table {path} does not exist.")
     table = RcpTable.load(path)
-    if table.subject != subject:
+    if not identity.has_subject(table.subject):
         raise BadInput(f"{path} was made for another model, data set or target. Drop rcp=.")
     return VersionedTable(table=table, digest=table.digest, origin="file")

@@ -2,17 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainbench.models import flattened
+from trainbench.models import digest, flattened
 from trainbench.tracking.store import experiment_id, runs_in
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 VALUE_CHARACTERS = 6000
 KEY_CHARACTERS = 250
+PLAN_FILES = ("plan.json", "study.json")
 
 
 class Reading(NamedTuple):
@@ -23,17 +27,40 @@ class Reading(NamedTuple):
 
 
 class Family:
-    def __init__(self, client: "MlflowClient", experiment: str, identity: str) -> None:
-        self.client, self.identity = client, identity
-        self.experiment = experiment_id(client, experiment)
-        found = runs_in(client, self.experiment, f"tags.`trainbench.id` = '{identity}'")
+    def __init__(
+        self,
+        client: "MlflowClient",
+        experiment: str,
+        identity: str,
+        folder: Path | None = None,
+        is_other: Callable[["Run"], bool] = lambda child: False,
+    ) -> None:
+        """A copy of a job's `folder` has the same id, and is given a family of its own.
+
+        `is_other` says of a published child that it is none of this folder's runs.
+        """
+        self.client, self.experiment = client, experiment_id(client, experiment)
+        self._look_up(identity)
+        if folder and (parent := self.known.get(None)):
+            of_copy = digest([identity, folder.resolve()])[:32]
+            children = (run for key, run in self.known.items() if key)
+            is_copy = _is_still_at(parent.data.tags.get("folder"), folder, identity)
+            if is_copy or any(map(is_other, children)) or self._found(of_copy):
+                self._look_up(of_copy)
+
+    def _found(self, identity: str) -> list["Run"]:
+        return list(runs_in(self.client, self.experiment, f"tags.`trainbench.id` = '{identity}'"))
+
+    def _look_up(self, identity: str) -> None:
+        self.identity, found = identity, self._found(identity)
         self.known = {run.data.tags.get("trainbench.log"): run for run in found}
 
-    def holding(self, fingerprint: str) -> str | None:
-        """The parent's id, if all of this content has been published already."""
+    def holding(self, fingerprint: str, children: int = 0) -> str | None:
+        """The parent's id, if all of this content has been published, and none of it deleted."""
         known = self.known.get(None)
         is_current = known and known.data.tags.get("trainbench.done") == fingerprint
-        return str(known.info.run_id) if known and is_current else None
+        is_whole = len(self.known) > children
+        return str(known.info.run_id) if known and is_current and is_whole else None
 
     def seal(self, parent: str, fingerprint: str) -> None:
         self.client.set_tag(parent, "trainbench.done", fingerprint, synchronous=True)
@@ -42,8 +69,12 @@ class Family:
         self, child: str | None, name: str, start: int | None, under: str | None = None
     ) -> str:
         """Of the parent, or of the child with that key."""
-        if child in self.known:
-            return str(self.known[child].info.run_id)
+        if known := self.known.get(child):
+            if under and known.data.tags.get("mlflow.parentRunId") != under:  # that was deleted
+                self.client.set_tag(
+                    known.info.run_id, "mlflow.parentRunId", under, synchronous=True
+                )
+            return str(known.info.run_id)
         tags = {
             "trainbench.id": self.identity,
             "trainbench.log": child,
@@ -74,6 +105,15 @@ class Family:
             [RunTag(key, text) for key, text in _texts(tags)],
             synchronous=True,
         )
+
+
+def _is_still_at(published: str | None, folder: Path, identity: str) -> bool:
+    """Whether the job was published from another folder, which has not been moved to this one."""
+    for name in PLAN_FILES if published else ():
+        with suppress(OSError):
+            plan = Path(str(published), name)
+            return identity in plan.read_text(errors="replace") and not folder.samefile(plan.parent)
+    return False
 
 
 def _texts(tree: Mapping[str, Any]) -> Iterable[tuple[str, str]]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainbench.config.identity import FOUND_FILES, identity_of
 from trainbench.files import REPORT
 from trainbench.models import digest
 from trainbench.rules.mllog import Log, read_log
@@ -20,6 +21,7 @@ from trainbench.tracking.store import DESCRIPTION
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run as MlflowRun
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class Publication:
     name: str
     experiment: str
     result: Result
-    logs: Path  # the folder that the result's log names are relative to
+    logs: dict[str, Path]  # by the names that the result gives them
+    folder: Path | None = None  # of a series
     final: bool = True
     metric: str = "quality"
     parameters: dict[str, Any] = field(default_factory=dict)
@@ -40,7 +43,7 @@ def publication_of(folder: Folder) -> Publication:
     plan, config = folder.plan, folder.frozen_plan.config  # parameters cannot change
     tags: dict[str, Any] = {"kind": "reference" if plan.is_reference else "series"}
     tags |= {"folder": folder.path, "overrides": " ".join(plan.overrides)}
-    tags["system"] = facts_of(folder.attempts())
+    tags |= {"system": facts_of(folder.attempts()), "subject": identity_of(config).subject}
     if plan.rcp:
         tags["rcp"] = {"version": plan.rcp.version, "digest": plan.rcp.digest}
     return Publication(
@@ -48,10 +51,11 @@ def publication_of(folder: Folder) -> Publication:
         name=folder.path.name,
         experiment=config.experiment,
         result=folder.result(),
-        logs=folder.path,
+        logs=folder.log_paths(),
+        folder=folder.path,
         final=not folder.remaining(),
         metric=config.benchmark.target.metric if config.benchmark.target else "quality",
-        parameters=config.model_dump(mode="json") | {"ranks": config.ranks},
+        parameters=config.model_dump(mode="json", exclude=FOUND_FILES) | {"ranks": config.ranks},
         tags=tags,
         files=list(filter(Path.exists, [folder.plan_file, folder.path / REPORT])),
     )
@@ -66,7 +70,10 @@ def audited_publication(result: Result, logs: Path) -> Publication:
     parameters = {
         "benchmark": {"name": result.benchmark, "global_batch_size": next(iter(sizes), None)}
     }
-    return Publication(identity, name, "trainbench", result, logs, parameters=parameters, tags=tags)
+    paths = {run.log: logs / run.log for run in result.runs}
+    return Publication(
+        identity, name, "trainbench", result, paths, parameters=parameters, tags=tags
+    )
 
 
 def notes_of(findings: Iterable[Finding]) -> str:
@@ -75,11 +82,18 @@ def notes_of(findings: Iterable[Finding]) -> str:
 
 def publish(client: "MlflowClient", publication: Publication, under: str | None = None) -> str:
     """Returns the id of the parent run, which goes `under` that run if one is given."""
-    family, result = Family(client, publication.experiment, publication.id), publication.result
+    result = publication.result
+    seconds = {run.log: run.seconds for run in result.runs}
+
+    def is_other(child: "MlflowRun") -> bool:
+        name = child.data.tags["trainbench.log"]
+        return name not in seconds or child.data.metrics.get("seconds") not in (None, seconds[name])
+
+    family = Family(client, publication.experiment, publication.id, publication.folder, is_other)
     fingerprint = digest([result, publication.final])
-    if published := family.holding(fingerprint):
+    if published := family.holding(fingerprint, len(result.runs)):
         return published
-    logs = [read_log(publication.logs / run.log) for run in result.runs]
+    logs = [read_log(publication.logs[run.log]) for run in result.runs]
     times = [int(log.events[at].time_ms) for log in logs if log.events for at in (0, -1)]
     start, end = min(times, default=None), max(times, default=None)
     parent = family.run_id(None, publication.name, start, under)
@@ -137,6 +151,6 @@ def _publish_run(family: Family, publication: Publication, parent: str, run: Run
             elapsed = (point.time_ms - start.time_ms) / 1000
             readings.append(Reading("clock_seconds", elapsed, time_ms, step))
     family.log(child, readings, {"seed": run.seed}, tags)
-    family.client.log_artifact(child, str(publication.logs / run.log))
+    family.client.log_artifact(child, str(publication.logs[run.log]))
     ending = "FINISHED" if run.converged else "FAILED"
     return family.client.set_terminated(child, ending, times[-1] or None)

@@ -29,6 +29,7 @@ PARAMETER_CHARACTERS = 6000
 DESCRIBED_POINTS = 100
 WRITE_ATTEMPTS = 5
 LAST_VERSION = "trainbench.last_version"
+ADOPTED = "trainbench.adopted_by"
 SHIPPED = ("bundled", "official")
 Line = tuple[str, str | None]  # subject and benchmark
 
@@ -81,6 +82,31 @@ class RcpStore:
             for run in self._versions(subject, benchmark)[::-1]
         }
         return [_table_of(run) for run in reversed(unique.values())]
+
+    def adopt(self, format_1_subject: str, subject: str) -> bool:
+        """Tie the tables that 0.2.0 stored to the first identity that asks for them.
+
+        Their subject leaves out the user's files, so without this no edit would ever untie them.
+        """
+        runs = self._versions(format_1_subject, None)
+        is_free = subject != format_1_subject == self.adopter(format_1_subject)
+        if not (runs and is_free) or self._versions(self.stored_subject(subject), None):
+            return False
+        for run in runs:
+            self._client.set_tag(run.info.run_id, ADOPTED, subject, synchronous=True)
+        self._read()
+        return True
+
+    def stored_subject(self, subject: str) -> str:
+        """That of the tables which `subject` has adopted, or else itself."""
+        return next((old for old, new in self._adoptions().items() if new == subject), subject)
+
+    def adopter(self, stored_subject: str) -> str:
+        return self._adoptions().get(stored_subject, stored_subject)
+
+    def _adoptions(self) -> dict[str, str]:
+        every = (run.data.tags for run in self._runs)
+        return {tags["subject"]: tags[ADOPTED] for tags in every if ADOPTED in tags}
 
     def update(
         self, line: Line, change: Callable[[RcpTable | None], RcpTable], origin: str

@@ -31,8 +31,8 @@ def publish_study(
     series: Mapping[int, Publication],
 ) -> str:
     """Returns the id of the parent run. Each point's series goes under that point."""
-    family, fingerprint = Family(client, result.experiment, result.id), digest(result)
-    if published := family.holding(fingerprint):
+    family, fingerprint = Family(client, result.experiment, result.id, path), digest(result)
+    if published := family.holding(fingerprint, len(result.points)):
         return published
     kind, start = Path(result.file_name).stem, int(result.created.timestamp() * 1000)
     end = max(int((path / result.file_name).stat().st_mtime * 1000), start)

@@ -62,6 +62,7 @@ def settings_of(config: Config) -> dict[str, Any]:
 
 def check_settings(config: Config) -> None:
     """Refuse what DeepSpeed would refuse later, and the misspelt keys that it would ignore."""
+    check_precision(config)
     known = {value for value in vars(constants).values() if isinstance(value, str)}
     known |= {"activation_checkpointing", *SECTIONS}
     for key in config.built_in.deepspeed.extra.keys() - known:
@@ -75,7 +76,6 @@ def check_settings(config: Config) -> None:
 
 
 def check_precision(config: Config) -> None:
-    """Only on the nodes that will train: a login node's processor says nothing about theirs."""
     precision, accelerator = config.built_in.deepspeed.precision, get_accelerator()
     is_supported = {"fp16": accelerator.is_fp16_supported, "bf16": accelerator.is_bf16_supported}
     if precision in is_supported and not is_supported[precision]():
@@ -88,7 +88,6 @@ def check_precision(config: Config) -> None:
 
 def building(config: Config) -> AbstractContextManager[object]:
     """The context to create a model in."""
-    check_precision(config)
     if not config.built_in.deepspeed.partitions:
         return nullcontext()
     partitioning: AbstractContextManager[object] = deepspeed.zero.Init(

@@ -1,0 +1,80 @@
+"""Whether two training results measured the same thing, so that their ratio means something."""
+
+from trainbench.comparison.sides import Side
+from trainbench.config.benchmark import Wrapped
+from trainbench.config.identity import Difference, differences, is_under
+from trainbench.errors import BadInput
+from trainbench.inference.comparable import require_comparable
+from trainbench.models import digest
+from trainbench.rules.result import Finding, Result, warning
+
+SHOWN = 5
+COMMAND, REVISION, RULESET = "benchmark.command.run", "benchmark.revision", "benchmark.ruleset"
+
+
+def require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> list[Finding]:
+    """Refuses unlike results. The findings say where it is not known whether they are alike."""
+    names = [{"benchmark": ours.benchmark}, {"benchmark": theirs.benchmark}]
+    if ours.division and theirs.division:
+        names[0]["division"], names[1]["division"] = ours.division, theirs.division
+    require_comparable(names, "")
+    logged = differences(ours.sizes | _data(a), theirs.sizes | _data(b))
+    changes = [one for one in logged if one.ours and one.theirs] + _task_changes(a, b)
+    edited = _edited(a, b)
+    files = f" These differ: {', '.join(edited[:SHOWN])}." if edited else ""
+    if not (changes or edited):
+        return []
+    if _wraps(a) and _wraps(b) and all(one.key == REVISION for one in changes):
+        message = (
+            f"B ran another command or other files than A.{files} So it is not known whether they "
+            f"did the same work. Series that state the same {REVISION} are taken to."
+        )
+        return [warning("other_command", message)]
+    named = "".join(f" {one.key} is {one.ours} and {one.theirs}." for one in changes[:SHOWN])
+    raise BadInput(
+        f"These results cannot be compared. They differ in model, data or target.{named}{files}"
+    )
+
+
+def _task_changes(a: Side, b: Side) -> list[Difference]:
+    ours, theirs = a.identity, b.identity
+    if not (ours and theirs and a.plan and b.plan):
+        return []  # of plain logs, only what they state is known
+    ignored = []
+    if ours.task[RULESET] and theirs.task[RULESET]:
+        if _wraps(a) != _wraps(b):
+            return []
+        # Two rounds may share a benchmark, and a submitter's command finds its own data.
+        ignored = (
+            [RULESET, "benchmark.data"] if _wraps(a) else [RULESET, "benchmark.workload.attention"]
+        )
+    elif a.plan.format != b.plan.format and ours.format_1_subject == theirs.format_1_subject:
+        return []
+    if a.plan.format != b.plan.format and _wraps(a):  # format 1 has no revision of a command
+        ignored.append(REVISION)
+    return [one for one in differences(ours.task, theirs.task) if not is_under(one.key, ignored)]
+
+
+def _edited(a: Side, b: Side) -> list[str]:
+    """The user's files that differed when the runs were made, and the command if it did."""
+    if not (a.identity and b.identity and REVISION in a.identity.task):
+        return []
+    revisions = {side.identity.task.get(REVISION) for side in (a, b) if side.identity}
+    planned = [(one.files, one.recipe.get(COMMAND)) for one in (a.identity, b.identity)]
+    if len(revisions - {None}) == len(revisions) == 1 and planned[0] != planned[1]:
+        return []  # the user has stated one revision for both
+    # Attempts of format 1 recorded a command's scripts among the software.
+    scripts = (name for name in a.facts if name.endswith((".py", ".sh", ".sub")))
+    names = {*a.identity.files, *b.identity.files, *scripts, COMMAND}
+    changed = differences(a.facts, b.facts)
+    return sorted(one.key for one in changed if one.key in names and one.ours and one.theirs)
+
+
+def _wraps(side: Side) -> bool:
+    return bool(side.plan and isinstance(side.plan.config.benchmark, Wrapped))
+
+
+def _data(side: Side) -> dict[str, str]:
+    """Files that are read in place have no hash in the config, so the plan's fingerprint counts."""
+    supplied = side.plan and side.plan.data and side.plan.data.supplied
+    return {"The fingerprint of the data": digest(supplied)[:16]} if supplied else {}

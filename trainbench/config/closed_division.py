@@ -1,0 +1,130 @@
+"""The closed division of a built-in official benchmark: an allow-list over its shipped config.
+
+The official rule files check only values that a log holds. They know nothing of a model's routing,
+its input size or its training files, so everything is compared here, and not just those values.
+"""
+
+from functools import cache
+
+from trainbench.config.compose import compose
+from trainbench.config.identity import Difference, differences, identity_of, is_under
+from trainbench.config.schema import Config
+from trainbench.errors import BadInput
+from trainbench.rules.result import Finding, warning
+
+SHOWN = 5
+# How the same arithmetic is spread and carried out. The rule files check the batch size, the
+# precision's name and, where they limit it, the number of steps.
+ALWAYS_FREE = (
+    *("ruleset", "global_batch_size", "max_steps", "compile", "workload.attention"),
+    *(f"deepspeed.{key}" for key in ("zero", "precision", "accumulation", "max_micro_batch")),
+    *(f"deepspeed.{key}" for key in ("partitioned", "offload", "recompute")),
+    *("deepspeed.tensor_parallel", "deepspeed.expert_parallel"),
+)
+# The sections of DeepSpeed's own settings that decide memory, communication, precision and logs.
+FREE_SETTINGS = (
+    *("zero_optimization", "activation_checkpointing", "aio", "compile", "graph_harvesting"),
+    *("bf16", "fp16", "data_types", "communication_data_type"),
+    *("prescale_gradients", "gradient_predivide_factor", "sparse_gradients", "disable_allgather"),
+    *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "disable_python_gc"),
+    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level"),
+    *("comms_logger", "flops_profiler", "timers", "tensorboard", "csv_monitor", "wandb", "comet"),
+)
+# These lie inside zero_optimization, and change the update itself.
+LOSSY_SETTINGS = (
+    *("zenflow", "zero_quantized_gradients"),
+    *("zero_quantized_weights", "zero_quantized_nontrainable_weights"),
+)
+# The optimiser's keys that a submitter may tune, within what the rule files allow.
+SCHEDULE = ("lr", "end_lr", "warmup_steps", "decay_steps")
+TUNABLE = {
+    "deepseekv3_671b": ("lr",),
+    "dlrm_dcnv2": ("lr",),
+    "flux1": ("lr", "warmup_steps"),
+    "gpt_oss_20b": SCHEDULE,
+    "llama2_70b_lora": ("lr", "decay_steps"),
+    "llama31_405b": ("lr", "warmup_steps", "decay_steps"),
+    "llama31_8b": SCHEDULE,
+    "retinanet": ("lr", "warmup_epochs", "warmup_factor"),
+    "rgat": ("lr",),
+}
+# Where a shipped workload itself does what the closed division forbids.
+DEPARTURES = {
+    "dlrm_dcnv2": "it may train for two epochs where the rules allow one, and its evaluation "
+    "interval is not rounded down as the reference's is",
+    "flux1": "it shuffles the training samples, which the reference reads in their stored order",
+    "gpt_oss_20b": "its network has attention sinks, biases and a clamped activation, and lacks "
+    "the reference's RMSNorm of queries and keys",
+    "rgat": "every node reads all features from disk, where the rules let only one node read each",
+}
+
+
+def check_closed_division(config: Config) -> None:
+    benchmark = config.built_in
+    if benchmark.is_officially_closed and (changes := forbidden_changes(config)):
+        tunable = ", ".join(f"optimizer.{key}" for key in TUNABLE[benchmark.name])
+        raise BadInput(
+            f"The closed division of {benchmark.name} does not allow this: {_listed(changes)}. It "
+            f"leaves free the batch size, {tunable}, the precision and the parallelism. "
+            "For anything else, pass benchmark.division=open."
+        )
+
+
+def departures(config: Config) -> list[Finding]:
+    """Why the runs of a built-in benchmark cannot count as those of the closed division."""
+    benchmark = config.built_in
+    if not benchmark.is_officially_closed:
+        return []
+    reason = DEPARTURES.get(benchmark.name)
+    if not _is_shipped(benchmark.name):
+        reason = "trainbench has no config of it to compare this workload with"
+    elif changes := forbidden_changes(config):
+        reason = _listed(changes)
+    elif benchmark.user_files:
+        reason = "the workload is your own code, which trainbench cannot compare with it"
+    message = (
+        f"This {benchmark.name} is not known to equal MLPerf's reference: {reason}. So the result "
+        "is provisional, and cannot be exported as closed."
+    )
+    return [warning("departure", message)] if reason else []
+
+
+def forbidden_changes(config: Config) -> list[Difference]:
+    benchmark = config.built_in
+    if not _is_shipped(benchmark.name):
+        return []
+    free = [*ALWAYS_FREE, *(f"optimizer.{key}" for key in TUNABLE[benchmark.name])]
+    free += [f"deepspeed.extra.{key}" for key in FREE_SETTINGS]
+    if benchmark.user_files:  # a submitter may bring another implementation of the same model
+        free += ["workload._target_", "revision"]
+    lossy = [f"deepspeed.extra.zero_optimization.{key}" for key in LOSSY_SETTINGS]
+
+    def is_forbidden(change: Difference) -> bool:
+        key = change.key.removeprefix("benchmark.")
+        if is_under(key, lossy):
+            return bool(change.ours)
+        return key != change.key and not is_under(key, free)
+
+    changes = differences(_settings(config), _settings(_shipped(benchmark.name)))
+    return list(filter(is_forbidden, changes))
+
+
+def _is_shipped(name: str) -> bool:
+    return name in TUNABLE
+
+
+@cache
+def _shipped(name: str) -> Config:
+    return compose([f"benchmark={name}"])
+
+
+def _settings(config: Config) -> dict[str, object]:
+    """With the official sizes, since dropping them would switch their checks off."""
+    identity, benchmark = identity_of(config), config.built_in
+    sizes = {"benchmark.parameters": benchmark.parameters, "benchmark.samples": benchmark.samples}
+    return identity.task | identity.recipe | sizes
+
+
+def _listed(changes: list[Difference]) -> str:
+    more = f"; and {len(changes) - SHOWN} more" if len(changes) > SHOWN else ""
+    return "; ".join(f"{change} in the shipped config" for change in changes[:SHOWN]) + more

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from trainbench.config.compose import compose
 from trainbench.rules import rcp
+from trainbench.rules.rcp_false_alarms import false_alarm_rate
 from trainbench.series.folder import Folder
 from trainbench.tracking.choose import choose_rcp_offline
 
@@ -50,6 +51,9 @@ def main() -> None:
     print(f"samples to converge, of {len(pooled)} runs: {sorted(Counter(pooled).items())}")
     print(f"{sum(map(fails, series))} of {len(series)} series failed")
     print(f"{drawn / DRAWS:.2%} of {DRAWS:,} drawn series failed")
+    point = table.point_at(config.benchmark.global_batch_size)
+    limit = rcp.lowest_acceptable_mean(rcp.reference_of(point, rules.drop), rules.runs)
+    print(f"{false_alarm_rate(point, rules, limit):.2%} is the estimate from the table alone")
 
 
 if __name__ == "__main__":

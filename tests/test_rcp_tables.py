@@ -218,6 +218,15 @@ def test_equal_counts_are_no_proof_that_no_series_fails():
     assert few > 0.03 and many < few / 3
 
 
+@pytest.mark.parametrize("found", BUNDLED, ids=lambda found: found.table.benchmark)
+def test_a_bundled_table_is_large_and_rarely_fails_an_honest_series(found):
+    rules = Rules(runs=compose([f"benchmark={found.table.benchmark}"]).benchmark.runs)
+    for point in found.table.points:
+        assert len(set(point.seeds)) == len(point.counts) >= 20
+        limit = rcp.lowest_acceptable_mean(rcp.reference_of(point, rules.drop), rules.runs)
+        assert false_alarm_rate(point, rules, limit) < 0.02
+
+
 @pytest.fixture
 def uri(tmp_path):
     return f"sqlite:///{tmp_path}/mlflow.db"

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from mlperf_logging.compliance_checker import mlp_compliance
 
+from trainbench.config.closed_division import departures
 from trainbench.rules.evaluation_schedule import check_schedule
 from trainbench.rules.mllog import format_line, read_log
 from trainbench.series.plan import make_plan
@@ -19,7 +20,8 @@ def check_official_log(config, eval_samples, folder):
 
     loop.check(config)
     plan = make_plan(config, findings=[], overrides=[], rcp=choose_rcp_offline(config, None))
-    assert not list(plan.warnings())  # an official RCP covers the batch size
+    assert list(plan.warnings()) == [one.message for one in departures(config)]
+    assert plan.reference  # an official RCP covers the batch size
 
     benchmark, target = config.built_in.replace(samples=None), config.built_in.target
     short = target.value * (2 if target.direction == "min" else 0.5)

@@ -20,7 +20,7 @@ log() {
 }
 evaluate() { log eval_accuracy "$1" "\"samples_count\": $2"; }
 start() { log seed "$SEED"; log global_batch_size 8; log run_start; }
-finish() { evaluate 0.5 "${1:-100}"; log run_stop null '"status": "success"'; }
+finish() { sleep 0.002; evaluate 0.5 "${1:-100}"; log run_stop null '"status": "success"'; }
 RUN=$TRAINBENCH_RUN_INDEX
 """
 HONEST = "start; sleep 0.05; finish"

@@ -166,11 +166,12 @@ def test_the_open_division_has_no_rcp_or_seed_check_and_is_warned_of_a_missed_ta
     write_log(tmp_path, 3, "5.1.0", "rgat", submission_division="open", quality=0.5)
     result = audited(tmp_path)
     assert (result.verdict, result.division, result.rcp.status) == (
-        "valid",
+        "provisional",
         "open",
         "not_applicable",
     )
-    assert only(result, "target_missed").file == "result_3.txt"
+    assert only(result, "target_missed").file == only(result, "short_time").file == "result_3.txt"
+    assert not {"seed", "rcp_too_fast"} & {finding.code for finding in result.findings}
 
 
 def test_the_system_description_decides_the_division(tmp_path):
@@ -351,11 +352,12 @@ def test_warnings_beyond_the_official_checker(tmp_path):
         "time_backwards": "result_1.txt",
         "eval_interval": "result_2.txt",
         "target_missed": "result_3.txt",
+        "short_time": "result_3.txt",
         "eval_schedule": "result_4.txt",
         "duplicate_log": "result_6.txt",
         "scaling_factor": "scaling.json",
     }
-    assert result.verdict == "valid"
+    assert result.verdict == "provisional"
     assert official_accepts(tmp_path, "5.1.0")
 
 

@@ -144,6 +144,11 @@ def test_a_variable_that_the_script_reads_from_the_shell_is_disclosed_but_not_st
     assert "twelve" not in (cli.cwd / "out/records/0.1.json").read_text()
 
 
+def test_a_project_that_has_moved_does_not_go_on_without_its_files(cli):
+    stopped(cli).conf.rename(cli.cwd / "elsewhere")
+    assert "train.sh is missing" in cli("resume", "out", code=2).stderr
+
+
 def test_a_script_behind_a_shell_that_is_edited_is_refused_and_never_valid(cli):
     project = stopped(cli, 'benchmark.command.run=bash -c "bash train.sh"')
     project.write(HONEST)
@@ -159,10 +164,13 @@ def test_a_script_behind_a_shell_that_is_edited_is_refused_and_never_valid(cli):
 def test_a_file_that_changes_in_every_run_is_output_and_one_that_changes_once_an_edit(
     tmp_path, when, verdict, code
 ):
-    project = Project(tmp_path, f"F=state.json; {HONEST}; if {when}; then now >> $F; fi")
+    project = Project(tmp_path, f"{HONEST}; if {when}; then now | dd of=state.json; fi")
     (project.conf / "state.json").write_text("0")
     result = project.run()
     assert (result.verdict, codes(result)) == (verdict, {code})
+    if code == "output_files":
+        again = api.compare(result.path, project.run(out="again").path)
+        assert "other_command" not in codes(again.pairs[0])
     assert not codes(project.run("benchmark.command.outputs=[state.*]", out="listed"))
 
 

@@ -57,9 +57,8 @@ def test_a_warning_stands_in_the_header_of_a_series_and_of_its_parent(tmp_path):
     for name in ("one", "two"):
         write_series(tmp_path / name)
     assert header_of(report(tmp_path / "one").read_text())[0] == "valid"
-    folder = Folder(tmp_path / "one")
-    folder.plan.replace(findings=[STRAGGLER]).save(folder.plan_file)
-    for path in (tmp_path / "one", tmp_path):
+    write_series(tmp_path / "three", findings=[STRAGGLER])
+    for path in (tmp_path / "three", tmp_path):
         tone, text = header_of(report(path).read_text())
         assert tone == "warning" and "valid with warnings" in text and STRAGGLER.message in text
 

@@ -153,13 +153,16 @@ SCRIPTS = {
     "go": "#!/bin/sh\nexec ./run.sh",
     "my run.sh": ". ./run.sh",
     "env/config_h100.sh": "export GBS=8",
-    "src/train.py": "import lib.net\nopen('metrics.json', 'w')\nfit(output_dir='out')",
+    "src/train.py": "import lib.net\nopen('metrics.json', 'w')\nfit(output_dir='out')\n"
+    "p.add_argument('--save-path', type=str, default='final.json')\nkeep('eval_history.csv')",
     "lib/net.py": "depth = 2",
     "hydra/model/small.yaml": "hidden: 8",
     "last.txt": "1",
     "metrics.json": "{}",
     "out/metrics.json": "{}",
     "out/state.json": "{}",
+    "final.json": "{}",
+    "eval_history.csv": "1",
 }
 READ = {"run.sh", "env/config_h100.sh", "src/train.py", "lib/net.py", "hydra/model/small.yaml"}
 
@@ -185,6 +188,38 @@ def test_the_files_behind_any_form_of_command_are_found_and_its_outputs_are_not(
     write(conf, SCRIPTS | UNREAD)
     words = ["benchmark=shell", f"benchmark.command.run={command.replace('HERE', str(conf))}"]
     assert set(identity_of(compose(words, [conf])).files) == READ | set(more)
+
+
+def test_scripts_outside_the_config_folder_are_followed(tmp_path):
+    write(tmp_path / "code", {"main.py": "import net", "net.py": "x = 1", "unused.py": "x = 2"})
+    conf = Project(tmp_path, "cd ../code && python main.py").conf
+    assert set(identity_of(compose(["benchmark=shell"], [conf])).files) == {
+        "train.sh",
+        "main.py",
+        "net.py",
+    }
+
+
+@pytest.mark.parametrize(
+    ("code", "files", "inputs"),
+    [
+        ("load('cfg.json')\n(out / 'cfg.json').write_text('')", ["cfg.json"], ["cfg.json"]),
+        ("from linked.net import x", ["../lib/net.py"], ["linked/net.py"]),
+        ("sys.path.insert(0, join(HERE, '..', 'lib'))\nimport net", ["../lib/net.py"], ["net.py"]),
+        ("", ["corpus/val.txt"], ["corpus/val.txt"]),
+        ("torch.save({'net': net.state_dict()}, 'net.dat')", ["net.dat"], []),
+        ("keep(net, 'net.pt')", ["net.pt"], []),
+        ("SCORES = 'm.json'\nopen(SCORES, 'w')", ["m.json"], []),
+    ],
+)
+def test_inputs_are_told_from_outputs(tmp_path, code, files, inputs):
+    write(conf := Project(tmp_path).conf, {"go.py": f"{code}\n"} | dict.fromkeys(files, "1"))
+    (conf / "linked").symlink_to("../lib")
+    (conf / "loop").symlink_to("..")
+    if "sys.path" in code:
+        (conf / "linked").unlink()
+    config = compose(["benchmark=shell", "benchmark.command.run=python go.py -d corpus"], [conf])
+    assert set(identity_of(config).files) == {"go.py", *inputs}
 
 
 def test_a_module_that_is_run_with_m_is_found(tmp_path):

@@ -232,6 +232,7 @@ def test_an_official_series_is_judged_by_its_ruleset(cli):
     words = ["run", "benchmark=llama31_8b", "benchmark.data.folder=.", "tracking=off", "runs=1"]
     words += [*under("workload.", **SMALL | {"sequence": 2}), "out=out", "device=cpu"]
     words += under("", division="open", global_batch_size=1024, save="model")
+    words.append("benchmark.target.value=0.99")  # as the open rule file wants
     words += [
         *under("optimizer.", lr=0.05, warmup_steps=0),
         "benchmark.deepspeed.max_micro_batch=512",

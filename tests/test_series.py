@@ -171,7 +171,7 @@ def test_changed_code_is_refused_on_resume_unless_accepted_and_then_disclosed(cl
         script.write("# faster\n")
     assert "The system has changed" in cli("resume", "out", code=2).stderr
     cli("resume", "out", "--accept-changes")
-    assert "system_changed" in codes_of(cli.result())
+    assert {"system_changed", "files_changed"} <= set(codes_of(cli.result()))
 
 
 def test_hooks_and_a_sites_cache_command_run_in_order(cli):

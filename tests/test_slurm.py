@@ -271,7 +271,7 @@ def test_a_commands_container_needs_no_trainbench(login, apptainer):
     (login.cwd / "log").write_text("".join(line % event for event in events))
     script = f"cat /inside; trainbench; [ $RANK = 1 ] || cat {login.cwd}/log"
     words = f"benchmark.command.run=sh -c {shlex.quote(script)}", "launcher.container.mounts=/usr"
-    login("run", *SCRIPTED, *apptainer, *words, "runs=1")
+    login("run", *SCRIPTED, *apptainer, *words, "benchmark.command.replay=true", "runs=1")
     output = (login.cwd / "out/attempts/0.1/output.log").read_text()
     assert "1: in the image" in output and "trainbench: not found" in output
     assert login.result()["runs"][0]["seconds"] == 0.5

@@ -69,7 +69,7 @@ def test_a_run_that_gives_up_and_tries_again_has_failed(tmp_path):
 
 
 def test_a_clock_that_starts_after_the_training_did_is_not_believed(tmp_path):
-    result = Project(tmp_path, f"evaluate 2 50; sleep 0.4; {HONEST}").run()
+    result = Project(tmp_path, f"evaluate 2 50; {HONEST}").run()
     assert "50 samples before run_start" in message_of(result, "timestamps")
 
 
@@ -144,8 +144,29 @@ def test_runs_that_resume_from_the_first_runs_checkpoint_are_invalid(tmp_path):
     assert Project(tmp_path, script).run().verdict == "invalid"
 
 
+@pytest.mark.parametrize(
+    ("script", "sign"),
+    [
+        ("start; [ -e ckpt ] || sleep 1; touch ckpt; finish", "every later run under half"),
+        ("start; evaluate 2 72; sleep 0.2; finish 80", "at its later pace"),
+    ],
+)
+def test_signs_of_a_checkpoint_make_the_result_provisional(tmp_path, script, sign):
+    result = Project(tmp_path, script).run()
+    assert result.verdict == "provisional" and sign in message_of(result, "maybe_resumed")
+
+
+def test_a_slow_first_run_of_a_script_that_looks_for_no_checkpoint_is_only_an_outlier(tmp_path):
+    assert Project(tmp_path, "start; [ $RUN != 0 ] || sleep 1; finish").run().verdict == "valid"
+
+
+def test_a_log_that_is_printed_after_the_training_has_no_time(tmp_path):
+    script = "sleep 0.2; T=$(now); now() { echo $T; }; start; finish"
+    assert "took no time" in message_of(Project(tmp_path, script).run(), "timestamps")
+
+
 def test_an_open_run_needs_no_sample_count(tmp_path):
-    script = """start; log eval_accuracy 0.5; log run_stop null '"status": "success"'"""
+    script = """start; sleep 0.01; log eval_accuracy 0.5; log run_stop null '"status": "success"'"""
     result = Project(tmp_path, script).run()
     assert (result.verdict, result.runs[0].samples) == ("valid", None)
 
@@ -176,7 +197,8 @@ for key in org platform; do log submission_$key '"x"'; done
 log submission_status '"onprem"'; log submission_benchmark '"rgat"'
 log submission_division '"open"'
 log gradient_accumulation_steps 1; log train_samples 9; log eval_samples 9; log init_start
-log init_stop; start; log epoch_start null '"epoch_num": 0'; log eval_start null '"epoch_num": 1'
+log init_stop; start; sleep 0.01; log epoch_start null '"epoch_num": 0'
+log eval_start null '"epoch_num": 1'
 log eval_accuracy $QUALITY '"epoch_num": 1'; log eval_stop null '"epoch_num": 1'
 log epoch_stop null '"epoch_num": 1'; log run_stop null '"status": "success"'
 """

@@ -8,7 +8,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent
 REPORT = "report.html"
-FULLY_HASHED_BYTES = 2**26
+FULLY_HASHED_BYTES = 2**22
 
 
 def bundled(folder: str) -> Path:

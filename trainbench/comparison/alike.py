@@ -22,8 +22,10 @@ def require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> list[Findin
     changes = [one for one in logged if one.ours and one.theirs] + _task_changes(a, b)
     edited = _edited(a, b)
     files = f" These differ: {', '.join(edited[:SHOWN])}." if edited else ""
+    if (a.outputs or b.outputs) and not edited:  # only those files can have changed the revision
+        changes = [one for one in changes if one.key != REVISION]
     if not (changes or edited):
-        return []
+        return _other_variables(a, b)
     if _wraps(a) and _wraps(b) and all(one.key == REVISION for one in changes):
         message = (
             f"B ran another command or other files than A.{files} So it is not known whether they "
@@ -57,17 +59,25 @@ def _task_changes(a: Side, b: Side) -> list[Difference]:
 
 def _edited(a: Side, b: Side) -> list[str]:
     """The user's files that differed when the runs were made, and the command if it did."""
-    if not (a.identity and b.identity and REVISION in a.identity.task):
+    ours, theirs = a.identity, b.identity
+    if not (ours and theirs and REVISION in ours.task):
         return []
-    revisions = {side.identity.task.get(REVISION) for side in (a, b) if side.identity}
-    planned = [(one.files, one.recipe.get(COMMAND)) for one in (a.identity, b.identity)]
-    if len(revisions - {None}) == len(revisions) == 1 and planned[0] != planned[1]:
+    planned = [(one.files, one.recipe.get(COMMAND)) for one in (ours, theirs)]
+    if ours.task[REVISION] == theirs.task.get(REVISION) is not None and planned[0] != planned[1]:
         return []  # the user has stated one revision for both
-    # Attempts of format 1 recorded a command's scripts among the software.
+    # Attempts of format 1 recorded only a command's scripts, and those among the software.
     scripts = (name for name in a.facts if name.endswith((".py", ".sh", ".sub")))
-    names = {*a.identity.files, *b.identity.files, *scripts, COMMAND}
-    changed = differences(a.facts, b.facts)
-    return sorted(one.key for one in changed if one.key in names and one.ours and one.theirs)
+    names = {*ours.files, *theirs.files, *scripts, COMMAND} - a.outputs - b.outputs
+    is_complete = all(side.plan and side.plan.format > 1 for side in (a, b))
+    changed = (one for one in differences(a.facts, b.facts) if one.key in names)
+    return sorted(one.key for one in changed if is_complete or (one.ours and one.theirs))
+
+
+def _other_variables(a: Side, b: Side) -> list[Finding]:
+    names = [one.key for one in differences(a.facts, b.facts) if one.key.startswith("$")]
+    message = f"Your code reads {', '.join(names)} from the shell, which differs between A and B."
+    is_known = all(side.plan and side.plan.format > 1 for side in (a, b))
+    return [warning("other_variables", message)] if names and is_known else []
 
 
 def _wraps(side: Side) -> bool:

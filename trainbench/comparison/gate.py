@@ -13,7 +13,15 @@ MOST_LUCK, MOST_LUCK_BOUND = 1.25, 1.5
 ROUNDING = 1e-9
 # Warnings that the runs are not independent measurements of one setup.
 UNSOUND = {
-    *("same_runs", "duplicate_log", "time_backwards", "short_time", "late_stop"),
+    *(
+        "same_runs",
+        "duplicate_log",
+        "time_backwards",
+        "short_time",
+        "late_stop",
+        "maybe_resumed",
+        "files_missing",
+    ),
     *(
         "files_changed",
         "variables_changed",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from trainbench.inference.result import InferenceResult, is_inference, load_resu
 from trainbench.models import flattened
 from trainbench.rules.result import Result
 from trainbench.series.attempt import facts_of
+from trainbench.series.changes import written_files
 from trainbench.series.folder import Folder
 from trainbench.series.plan import Plan
 from trainbench.tracking.fetch import fetched
@@ -37,6 +38,7 @@ class Side:
     plan: Plan | None = None  # of a series
     is_unfinished: bool = False
     source: str = "logs"  # facts from unlike sources have few names in common
+    outputs: set[str] = field(default_factory=set)  # files of its identity that its command writes
 
     @cached_property
     def identity(self) -> Identity | None:
@@ -65,7 +67,8 @@ def sides_of(given: str | Path, ruleset: str | None) -> list[Side]:
 
 def _of_place(place: Path, result: Result) -> Side:
     if (folder := Folder(place)).plan_file.exists():
-        return _of_series(str(place), result, folder.plan, facts_of(folder.attempts()))
+        side = _of_series(str(place), result, folder.plan, facts_of(attempts := folder.attempts()))
+        return replace(side, outputs=written_files(folder.plan, attempts))
     facts = {DESCRIBED.get(key, key): text for key, text in described(place).items()}
     return Side(str(place), result, facts)
 

@@ -78,6 +78,16 @@ def identity_of(config: Config) -> Identity:
     return Identity(task, recipe, files, *subjects)
 
 
+def files_hint(identity: Identity) -> str:
+    """A sentence to append where no RCP table fits, since any of the user's files may be why."""
+    names = ", ".join(list(identity.files)[:10]) + (" and more" if len(identity.files) > 10 else "")
+    hint = (
+        f" A table also belongs to the content of {names}. List any that a command writes in "
+        "benchmark.command.outputs, or state benchmark.revision."
+    )
+    return hint if names else ""
+
+
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[Difference]:
     keys = (key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key))
     return [Difference(key, ours.get(key), theirs.get(key)) for key in keys]

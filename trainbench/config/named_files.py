@@ -5,59 +5,53 @@ finds. It errs towards finding too much: an extra file unties an RCP table, whic
 it starts, while a missed one would let two different benchmarks pass for one.
 """
 
+import fnmatch
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from trainbench.config.folders import GROUPS
+from trainbench.config.script_text import (
+    folders_entered,
+    imports_in,
+    looks_for_a_checkpoint,
+    names_in,
+    variables_in,
+)
 from trainbench.files import expanded
 
 SCRIPTS = {".py", ".sh", ".bash", ".sub", ".sbatch", ".slurm", ".mk", ".pl", ".jl", ".lua"}
 SETTINGS = {".json", ".jsonnet", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".env"}
+BY_PEOPLE = SETTINGS - {".json"}
+WEIGHTS = {".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".bin", ".pkl", ".npz"}
 NEVER_READ = {".md", ".rst", ".html", ".log", ".out", ".err", ".pyc", ".lock", ".db"}
-# A folder that holds one of these is a job's, a virtual environment or a cache.
+# What training scripts call the files and folders that they write.
+USUAL_OUTPUT = re.compile(
+    r"(?i)(^|[\W_])(results?|metrics|outputs?|out|logs?|runs|history|summary|wandb|checkpoints?|ckpts?)"
+    r"([\W_\d]|$)"
+)
+# A folder that holds one of these is a job's or a virtual environment.
 FOREIGN_FOLDER = {"plan.json", "study.json", "inference.json", "pyvenv.cfg", "conda-meta"}
 OF_THE_SYSTEM = re.compile(r"^/(etc|usr|var|run|proc|sys|dev)/|/(profile\.d|site-packages)/")
 MAX_FOLDER_ENTRIES = 2000  # a folder with more holds a data set
-MAX_LISTED_FILES = 50_000
+MAX_LISTED = 50_000  # files, and a tenth as many folders
+MAX_DATA_FILES = 200  # in a folder that a command names
 MAX_SEARCHED_BYTES = 2**20
 
-PLACEHOLDER = re.compile(r"\$\{[^{}]{0,99}\}|\$\w+|\{[\w.:]{0,99}\}|%[sd]")
-NAME = re.compile(r"[\w.*/~+@-]+")
-QUOTED = re.compile(r""""([^"\n]{1,300})"|'([^'\n]{1,300})'""")
-COMMENT = re.compile(r"(?m)(^|\s)#\s.*")
-IMPORT = re.compile(r"(?m)(?:\bfrom[ \t]+\.*(\w*)[\w.]*[ \t]+)?\bimport[ \t]+([\w., \t]*)")
-VARIABLE = re.compile(r"""(?:\$\{?|(?:environ|getenv)(?:\.get)?[\[(]["'])([A-Z][A-Z0-9_]*)""")
-# Shells and schedulers set these anew for each login or job.
-OF_THE_SESSION = re.compile(
-    r"(SLURMD?|RAY|TRAINBENCH|SSH|XDG|PMIX?)_\w+|\w*(PATH|PWD|DIR|VISIBLE_DEVICES)"
-    r"|HOME|HOSTNAME|USER|SHLVL|TERM|RANK|LOCAL_RANK|WORLD_SIZE|MASTER_(ADDR|PORT)"
-)
-# The ways in which shell and Python name what they write, just before the name and just after it.
-WRITES_BEFORE = re.compile(
-    r"""(>|\b(tee|touch|mkdir|rm)(\s+-\w+)*\s|(save\w*|to_csv|to_json)\(([^()]*,)?"""
-    r"""|(?<![a-z])(out|output|log|logging|save|result)s?([-_]?(dir|file|path))?["']?[=:\s])"""
-    r"""\s*f?["']?$""",
-    re.IGNORECASE,
-)
-WRITES_AFTER = re.compile(r"""["'](,\s*(mode=)?["'][wax]|\)\.(write_|touch|mkdir|open\(.[wa]))""")
+
+class Found(NamedTuple):
+    files: list[Path]
+    variables: list[str]  # that the code reads from the environment
+    may_resume: bool  # whether the code looks for a checkpoint
 
 
 def is_script(path: Path) -> bool:
     return path.suffix in SCRIPTS or path.name == "Makefile"
-
-
-def named_variables(texts: Iterable[str], paths: Iterable[Path]) -> list[str]:
-    """The variables that some code, and the scripts among `paths`, read from the environment."""
-    scripts = (path for path in paths if _may_name_files(path) and path.suffix not in SETTINGS)
-    every = [*texts, *(path.read_text(errors="replace") for path in scripts)]
-    names = {name for text in every for name in VARIABLE.findall(text)}
-    return sorted(name for name in names if not OF_THE_SESSION.fullmatch(name))
 
 
 def named_files(
@@ -67,36 +61,45 @@ def named_files(
     *,
     frozen_code: Iterable[str] | None = None,
     outputs: Sequence[str] = (),
-) -> list[Path]:
+) -> Found:
     """The files behind a command's words or, given its `frozen_code`, behind a workload's options.
 
     A name is looked up as a path from `workdir`, and as a file's name anywhere in `folders`.
     """
-    search = _Search(folders, workdir, of_workload=frozen_code is not None)
-    for value in values:
-        search.follow(value, workdir, is_stated=True)
+    search = _Search(folders, workdir, outputs, of_workload=frozen_code is not None)
     search.read(" ".join(values), workdir, is_stated=True)
+    for value in values:  # whole, since a path may hold spaces
+        search.follow(value, workdir, is_stated=True)
     for text in frozen_code or ():
         search.read(text, workdir, is_python=True)
     for path in search.found:  # grows on the way
-        if _may_name_files(path) and not search.is_output(path, outputs):
+        is_text = not path.suffix or _is_code_or_settings(path)
+        if is_text and path.stat().st_size <= MAX_SEARCHED_BYTES and not search.is_output(path):
             text = path.read_text(errors="replace")
             search.read(text, path.parent, is_python=path.suffix == ".py")
-    return sorted(path for path in search.found if not search.is_output(path, outputs))
+    files = sorted(path for path in search.found if not search.is_output(path))
+    return Found(files, sorted(search.variables), search.may_resume)
 
 
 class _Search:
-    def __init__(self, folders: Sequence[Path], workdir: Path, *, of_workload: bool) -> None:
+    def __init__(
+        self, folders: Sequence[Path], workdir: Path, outputs: Sequence[str], *, of_workload: bool
+    ) -> None:
         self.found: list[Path] = []
-        self._folders, self._of_workload = list(dict.fromkeys(folders)), of_workload
-        self._places = [workdir]  # where a relative path may start
+        self.variables: set[str] = set()
+        self.may_resume = False
+        self._folders, self._outputs = list(dict.fromkeys(folders)), outputs
+        self._of_workload = of_workload
+        self._starts = [workdir]  # and the folders that a script changes to or imports from
         self._seen: set[object] = set()
+        self._read: set[str] = set()
         self._written: set[str] = set()
+        self._stated: set[Path] = set()
         self._by_name: dict[str, list[Path]] = defaultdict(list)
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
         self._by_folder: dict[str, list[Path]] = defaultdict(list)
         for folder in self._folders:
-            for path in islice(_files_under(folder), MAX_LISTED_FILES):
+            for path in islice(_files_under(folder), MAX_LISTED):
                 self._by_name[path.name].append(path)
                 self._by_stem[path.stem].append(path)
                 for part in path.parts[len(folder.parts) : -1]:
@@ -105,84 +108,105 @@ class _Search:
     def read(
         self, text: str, place: Path, *, is_python: bool = False, is_stated: bool = False
     ) -> None:
-        text = PLACEHOLDER.sub("*", COMMENT.sub("", text))
-        for package, names in IMPORT.findall(text):
-            for module in [package] if package else re.findall(r"(?<![\w.])\w+", names):
-                self._import(module)
-        quoted = [found.span(found.lastindex or 0) for found in QUOTED.finditer(text)]
-        # Outside its strings, Python names variables and not files.
-        spans = quoted if is_python else [(0, len(text))]
-        words = [word.span() for span in spans for word in NAME.finditer(text, *span)]
-        for start, end in dict.fromkeys([*quoted, *words]):
-            name, before = text[start:end], text[max(start - 60, 0) : start]
-            if WRITES_BEFORE.search(before) or WRITES_AFTER.match(text, end):
-                self._written.add(Path(name).name)
-            else:
-                self.follow(name, place, is_stated=is_stated)
+        """`place` is the text's own folder. `is_stated` is true of the config's values."""
+        self.variables |= variables_in(text)
+        self.may_resume |= looks_for_a_checkpoint(text)
+        starts = (place, place.parent) if is_python else self._starts[:1]
+        entered = [start / expanded(name) for name in folders_entered(text) for start in starts]
+        outside = [path.resolve() for path in entered if os.path.isdir(path)]  # noqa: PTH112
+        self._starts = list(dict.fromkeys([*self._starts, *outside]))
+        for module in imports_in(text):
+            self._import(module, place)
+        read, written = names_in(text, is_python=is_python)
+        self._read |= {name.rpartition("/")[2] for name in read}
+        self._written |= {Path(name).name for name in written}
+        for name in read:
+            self.follow(name, place, is_stated=is_stated)
 
     def follow(self, name: str, place: Path, *, is_stated: bool = False) -> None:
-        """`is_stated` is true of a name that stands in the config itself."""
-        if (name, place) in self._seen or "\0" in name:
-            return None
-        self._seen.add((name, place))
-        last = name.rstrip("/").rpartition("/")[2]
-        if "*" in last:
-            return self._match(name, last)
-        paths = (Path(os.path.normpath(base / expanded(name))) for base in (place, *self._places))
-        for path in dict.fromkeys(paths):
-            with suppress(OSError):  # most words are no path at all
-                self._visit(path, is_stated)
+        for start in (place, *self._starts):
+            if self._is_new((start, name)) and "*" not in name and "\0" not in name:
+                path = os.path.join(start, os.path.expanduser(name))  # noqa: PTH111, PTH118
+                if os.access(path, os.R_OK):  # most words are no path, and pathlib is slow
+                    self._visit(Path(os.path.normpath(path)), is_stated)
+        if self._is_new(("name", name)):
+            self._look_up(name)
+            if all(map(str.isidentifier, name.split("."))):  # as in `python -m package.train`
+                self._import(name.partition(".")[0], place)
+
+    def is_output(self, path: Path) -> bool:
+        inner = path.relative_to(self._folder_of(path) or path.parent)
+        if any(one.match(pattern) for one in (inner, *inner.parents) for pattern in self._outputs):
+            return True
+        if is_script(path):  # a script in a folder that is written to is still run
+            return path.name in self._written
+        # People write YAML and TOML, and programs seldom do.
+        is_unclear = not (self._of_workload or path in self._stated or path.suffix in BY_PEOPLE)
+        if is_unclear and (path.suffix in WEIGHTS or any(map(USUAL_OUTPUT.search, inner.parts))):
+            return True
+        # Scripts often save a copy of their settings under the same name, beside their outputs.
+        is_read = path.suffix in SETTINGS and path.name in self._read
+        return not self._written.isdisjoint(inner.parts[:-1] if is_read else inner.parts)
+
+    def _is_new(self, key: object) -> bool:
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
+
+    def _folder_of(self, path: Path) -> Path | None:
+        return next(
+            (one for one in self._folders if path.parts[: len(one.parts)] == one.parts), None
+        )
+
+    def _visit(self, path: Path, is_stated: bool) -> None:
+        is_ours = self._folder_of(path)
+        is_users = is_stated or not OF_THE_SYSTEM.search(f"{path}/")
+        if path.is_file():
+            is_installed = (path.parent.parent / "pyvenv.cfg").exists()
+            if not is_installed and (is_ours or (is_users and _is_code_or_settings(path))):
+                self._add([path])
+                self._stated |= {path} if is_stated else set()
+        elif path.is_dir() and is_stated and self._of_workload:  # such as a Hugging Face model's
+            entries = islice(path.iterdir(), MAX_FOLDER_ENTRIES)
+            self._add(one for one in entries if one.suffix in SETTINGS and one.is_file())
+        elif path.is_dir() and is_stated and is_ours and path not in self._folders:
+            inside = list(islice(_files_under(path), MAX_DATA_FILES + 1))
+            self._add(inside if len(inside) <= MAX_DATA_FILES else ())
+
+    def _look_up(self, name: str) -> None:
+        """Among the files of our folders, wherever they lie."""
+        parent, _, last = name.rstrip("/").rpartition("/")
+        if "*" in last:  # a name with a variable in it stands for all that fit
+            stem, suffix = os.path.splitext(last)  # noqa: PTH122
+            is_telling = re.search(r"[^\W_]", stem) and suffix in SCRIPTS | SETTINGS
+            for fitting in fnmatch.filter(self._by_name, last) if is_telling else ():
+                self._add(self._by_name[fitting])
+            inside = self._by_folder.get(Path(parent).name, ())
+            self._add(
+                p for p in inside if fnmatch.fnmatch(p.name, last) and _is_code_or_settings(p)
+            )
+            return
         self._add(self._by_name.get("Makefile" if last == "make" else last, ()))
         self._add(path for path in self._by_stem.get(last, ()) if path.suffix in SETTINGS)
         inside = self._by_folder.get(last, ())
         self._add(path for path in inside if self._of_workload or _is_code_or_settings(path))
-        if name.replace(".", "_").isidentifier():  # as in `python -m package.train`
-            self._import(name.partition(".")[0])
-        return None
 
-    def is_output(self, path: Path, patterns: Sequence[str]) -> bool:
-        folder = next((one for one in self._folders if path.is_relative_to(one)), path.parent)
-        inner = path.relative_to(folder)
-        is_listed = any(
-            one.match(pattern) for one in (inner, *inner.parents) for pattern in patterns
-        )
-        return is_listed or not self._written.isdisjoint(inner.parts)
-
-    def _visit(self, path: Path, is_stated: bool) -> None:
-        if path.is_file():
-            is_ours = any(path.is_relative_to(folder) for folder in self._folders)
-            is_users = is_stated or not OF_THE_SYSTEM.search(str(path))
-            is_installed = (path.parent.parent / "pyvenv.cfg").exists()
-            if not is_installed and (is_ours or (is_users and _is_code_or_settings(path))):
-                self._add([path])
-        elif path.is_dir() and is_stated and self._of_workload:  # such as a Hugging Face model's
-            entries = islice(path.iterdir(), MAX_FOLDER_ENTRIES)
-            self._add(one for one in entries if one.suffix in SETTINGS and one.is_file())
-        elif path.is_dir() and path not in self._places and not OF_THE_SYSTEM.search(f"{path}/"):
-            self._places.append(path)  # the command may change to it
-
-    def _match(self, name: str, pattern: str) -> None:
-        """A name with a variable in it stands for all that fit, unless that is any file at all."""
-        folder = Path(name).parent.name
-        paths: Iterable[Path] = self._by_folder.get(folder, ())
-        if re.search(r"[^\W_]", pattern.rpartition(".")[0]):
-            paths = (path for alike in self._by_name.values() for path in alike)
-        self._add(p for p in paths if fnmatch(p.name, pattern) and _is_code_or_settings(p))
-
-    def _import(self, module: str) -> None:
-        paths = [*self._by_stem.get(module, ()), *self._by_folder.get(module, ())]
-        paths += filter(os.path.isfile, (place / f"{module}.py" for place in self._places))
+    def _import(self, module: str, place: Path) -> None:
+        """A package counts whole."""
+        paths = []
+        if self._is_new(("module", module)):
+            paths = [*self._by_stem.get(module, ()), *self._by_folder.get(module, ())]
+        for start in (place, *self._starts[1:]):
+            if self._is_new((start, "module", module)) and not self._folder_of(start):
+                paths += [start / f"{module}.py", *islice(_files_under(start / module), MAX_LISTED)]
         self._add(path for path in paths if path.suffix == ".py")
 
     def _add(self, paths: Iterable[Path]) -> None:
         for path in paths:
             # A workload's modules are frozen into the plan, so those on disk are never read.
             is_read = path.suffix not in NEVER_READ and not (self._of_workload and is_script(path))
-            if is_read and path not in self._seen and os.access(path, os.R_OK):
-                self._seen.add(path)
+            if is_read and self._is_new(path) and os.access(path, os.R_OK):
                 self.found.append(path)
-                if is_script(path) and path.parent not in self._places:
-                    self._places.append(path.parent)
 
 
 def _is_code_or_settings(path: Path) -> bool:
@@ -193,15 +217,10 @@ def _is_code_or_settings(path: Path) -> bool:
     return False
 
 
-def _may_name_files(path: Path) -> bool:
-    is_text = not path.suffix or _is_code_or_settings(path)
-    return is_text and path.stat().st_size <= MAX_SEARCHED_BYTES
-
-
 def _files_under(root: Path) -> Iterator[Path]:
     """The nearest first. trainbench's own configs are left out, since they are in the plan."""
-    folders = [root]
-    for folder in folders:
+    folders, linked = [root], {root.resolve()}
+    for folder in islice(folders, MAX_LISTED // 10):
         try:
             with os.scandir(folder) as listing:
                 entries = sorted(islice(listing, MAX_FOLDER_ENTRIES + 1), key=lambda e: e.name)
@@ -214,7 +233,10 @@ def _files_under(root: Path) -> Iterator[Path]:
         for entry in entries:
             if entry.name.startswith((".", "__pycache__")):
                 continue
-            if entry.is_dir(follow_symlinks=False):
-                folders.append(Path(entry.path))
+            if entry.is_dir():
+                target = Path(entry.path).resolve() if entry.is_symlink() else None
+                if not (target and (target in linked or folder.resolve().is_relative_to(target))):
+                    folders.append(Path(entry.path))
+                    linked |= {target} if target else set()
             elif entry.is_file() and not (holds_configs and entry.name.endswith((".yaml", ".yml"))):
                 yield Path(entry.path)

@@ -13,7 +13,7 @@ from typing import Any
 
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.data import UserFiles
-from trainbench.config.named_files import named_files, named_variables
+from trainbench.config.named_files import named_files
 from trainbench.config.schema import Config
 from trainbench.errors import BadInput
 from trainbench.files import fingerprint_of
@@ -26,7 +26,7 @@ FOLDERS_OF_A_PATH = re.compile(r"(?<![\w./:}])~?/(?:[^\s/'\"=]+/)+")
 def with_revisions(config: Config, sources: Mapping[str, str], folders: Sequence[Path]) -> Config:
     """`sources` are the Python files of the config `folders`. A stated revision is kept."""
     benchmark, data = config.benchmark, config.benchmark.data
-    folders = [folder.absolute() for folder in folders]
+    folders = [Path(os.path.normpath(folder.absolute())) for folder in folders]
     if data:
         data = data.replace(**_of_object(data.prepare, data.revision, sources, folders))
     if isinstance(benchmark, Wrapped):
@@ -45,7 +45,8 @@ def _of_object(
     code = {name: ast.unparse(tree) for name, tree in modules.items()}
     options = [value for key, value in leaves(spec) if key != TARGET]
     texts = [text for one in options for text in _as_list(one) if isinstance(text, str)]
-    files = _fingerprints(named_files(texts, folders, Path.cwd(), frozen_code=code.values()))
+    paths, variables, _ = named_files(texts, folders, Path.cwd(), frozen_code=code.values())
+    files = _fingerprints(paths)
     own = {_package_of(name) for name in sources} | {"trainbench"}
     unnamed = sorted(filter(None, (_without_module_paths(tree, own) for tree in modules.values())))
     content = [unnamed, _by_name(files)]
@@ -53,7 +54,7 @@ def _of_object(
         "revision": stated or (digest(content)[:16] if any(content) else None),
         "user_files": UserFiles(
             files=files,
-            variables=named_variables(code.values(), ()),
+            variables=variables,
             has_code=bool(code),
             format_1_revision=stated or (digest(code)[:16] if code else None),
         ),
@@ -69,12 +70,16 @@ def _of_command(
     values = {name: os.environ.get(name, "") if v is None else v for name, v in env.items()}
     importable = filter(None, values.get("PYTHONPATH", "").split(os.pathsep))
     folders = [command.workdir, *folders, *(command.workdir / one for one in importable)]
+    folders = [Path(os.path.normpath(folder)) for folder in folders]
     texts = [*command.run, *(f"{name}={value}" for name, value in values.items())]
-    files = _fingerprints(named_files(texts, folders, command.workdir, outputs=command.outputs))
+    paths, variables, may_resume = named_files(
+        texts, folders, command.workdir, outputs=command.outputs
+    )
+    files = _fingerprints(paths)
     words = [FOLDERS_OF_A_PATH.sub("", word) for word in command.run]
     return {
         "revision": benchmark.revision or digest([words, _by_name(files)])[:16],
-        "user_files": UserFiles(files=files, variables=named_variables(command.run, files)),
+        "user_files": UserFiles(files=files, variables=variables, may_resume=may_resume),
     }
 
 

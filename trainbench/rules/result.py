@@ -9,7 +9,16 @@ from trainbench.models import Frozen, Stored
 
 Verdict = Literal["valid", "invalid", "provisional"]
 # The codes of warnings that leave a score standing, but not vouched for.
-PROVISIONAL = {"departure", "files_changed", "log_lost", "replay", "short_time", "unrecorded"}
+PROVISIONAL = {
+    "departure",
+    "files_changed",
+    "files_missing",
+    "log_lost",
+    "maybe_resumed",
+    "replay",
+    "short_time",
+    "unrecorded",
+}
 
 
 class Finding(Frozen):

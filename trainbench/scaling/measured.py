@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from trainbench.config.identity import FOUND_FILES
 from trainbench.fabric.spec import bus_bandwidth
 from trainbench.models import digest
 from trainbench.rules.mllog import Log
@@ -64,7 +65,8 @@ def _described(plan: StudyPlan, point: Point, outcome: Outcome) -> Measured:
     config, values = point.config, point.values
     has_sizes = any(key in values for key in SIZE_AXES)
     others = {key: value for key, value in values.items() if has_sizes and key not in SIZE_AXES}
-    how = config.benchmark.model_dump(exclude={"global_batch_size", "runs", "optimizer"})
+    ignored = dict.fromkeys(["global_batch_size", "runs", "optimizer"], True)
+    how = config.benchmark.model_dump(exclude=ignored | FOUND_FILES["benchmark"])
     hardware = outcome.system and outcome.system.hardware
     return Measured(
         name=point.name,

@@ -30,6 +30,7 @@ def refuse_changes(plan: Plan, attempts: list[Attempt], new: Attempt, *, resumin
         for name in sorted(names)
         if resuming or not _may_be_output(plan, name)
     ]
+    changes += [f"{name} is missing" for name in sorted(latest.files.keys() - new.files.keys())]
     if changes:
         hint = LIST_OUTPUTS if any(_may_be_output(plan, name) for name in names) else ""
         raise BadInput(
@@ -47,8 +48,10 @@ def edited_since_planning(plan: Plan, attempts: list[Attempt]) -> list[str]:
 
 def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
     runs = finished(attempts)
-    if changes := sorted({str(c) for one in runs for c in one.system_changes(runs[0])}):
-        message = f"The runs were not all made on the same system: {'; '.join(changes)}."
+    changes = {str(change) for one in runs for change in one.system_changes(runs[0])}
+    edited = {name for one in runs for name in _changed(one.files, runs[0].files)}
+    if changes := changes | {f"{name} differs" for name in edited if is_script(Path(name))}:
+        message = f"The runs were not all made on the same system: {'; '.join(sorted(changes))}."
         yield warning("system_changed", message)
     details = (differences(a.details, b.details) for a, b in pairwise(runs) if a.format > 1)
     if read := sorted({one.key for found in details for one in found if one.key.startswith("$")}):
@@ -56,6 +59,13 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
             f"Your code reads {', '.join(read)} from the shell, which changed between the runs."
         )
         yield warning("variables_changed", message)
+    planned = identity_of(plan.config).files.keys()
+    if missing := sorted({name for one in runs for name in planned - one.files.keys()}):
+        message = (
+            f"Some runs were made without {', '.join(missing[:5])}, which no node could find, so "
+            "the result is provisional. Put the config folder where the nodes can read it."
+        )
+        yield warning("files_missing", message)
     outputs = _outputs(plan, runs)
     if names := {n for a, b in pairwise(runs) for n in _changed(a.files, b.files)} - outputs:
         hint = LIST_OUTPUTS if any(_may_be_output(plan, name) for name in names) else ""
@@ -67,6 +77,11 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
     if outputs:
         message = f"{', '.join(sorted(outputs))} changed in every run, and so counts as output."
         yield Finding(level="note", code="output_files", message=message + LIST_OUTPUTS)
+
+
+def written_files(plan: Plan, attempts: list[Attempt]) -> set[str]:
+    """Those of the plan's files that have turned out to be the command's output."""
+    return _outputs(plan, finished(attempts))
 
 
 def _changed(before: dict[str, str], after: dict[str, str]) -> set[str]:

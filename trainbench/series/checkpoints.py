@@ -4,11 +4,12 @@ Its own log looks like any other, so it is held against the other attempts of it
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 from trainbench.rules.mllog import Log
 from trainbench.rules.result import Run
-from trainbench.rules.run import quality_curve, until_stop, value_of
+from trainbench.rules.run import evaluation_seconds, first, quality_curve, until_stop, value_of
 from trainbench.series.receipts import CRASHED
 
 SHORTEST_TELLING_S = 0.5  # a smaller difference between two runs may be the scheduler's
@@ -26,21 +27,50 @@ def resumed_runs(
     evidence = {}
     for run in runs:
         earlier, seconds = abandoned.get(run.log, []), run.seconds or 0
-        first = counts[run.log][0] if counts[run.log] else 0
+        begins = counts[run.log][0] if counts[run.log] else 0
         own = min((_too_late(_evaluated_at(log)) for log in earlier), default=math.inf)
         crashed_after = max((value_of(log, CRASHED) or 0 for log in earlier), default=0)
         expected = min(paces) * (run.samples or 1) if paces else crashed_after
-        if first >= usual or first >= own > latest_usual:
+        if begins >= usual or begins >= own > latest_usual:
             evidence[run.log] = (
-                f"its first evaluation comes at {first:,} samples, where another attempt had "
+                f"its first evaluation comes at {begins:,} samples, where another attempt had "
                 "already evaluated"
             )
-        elif earlier and expected > max(2 * seconds, seconds + SHORTEST_TELLING_S):
+        elif earlier and _is_far_longer(expected, seconds):
             evidence[run.log] = (
                 f"it took {seconds:,.3f} s after a failed attempt, where an attempt from the "
                 f"beginning takes at least {expected:,.3f} s"
             )
     return evidence
+
+
+def suspicions(runs: Sequence[Run], logs: Mapping[str, Log], *, may_resume: bool) -> Iterator[str]:
+    """Signs of a checkpoint that may have another cause, such as a cache or a slow evaluation."""
+    times = [run.seconds or 0 for run in runs]
+    if may_resume and len(runs) > 2 and _is_far_longer(times[0], max(times[1:])):
+        yield (
+            f"{runs[0].log} took {times[0]:,.3f} s, and every later run under half of that, as if "
+            "they began with what it had left behind"
+        )
+    for run in runs:
+        log = Log(until_stop(logs[run.log]))
+        curve, start = [one for one in quality_curve(log) if one.samples], first(log, "run_start")
+        steps = [(a, b) for a, b in pairwise(curve) if b.samples > a.samples]
+        if start and steps:
+            evaluating = 1000 * evaluation_seconds(log) / len(curve)
+            pace = min(
+                (b.time_ms - a.time_ms - evaluating) / (b.samples - a.samples) for a, b in steps
+            )
+            took, needs = (curve[0].time_ms - start.time_ms) / 1000, pace * curve[0].samples / 1000
+            if _is_far_longer(needs, took, factor=3):
+                yield (
+                    f"{run.log} reached {curve[0].samples:,} samples in {took:,.3f} s, which at "
+                    f"its later pace takes {needs:,.3f} s"
+                )
+
+
+def _is_far_longer(seconds: float, other: float, factor: float = 2) -> bool:
+    return seconds > max(factor * other, other + SHORTEST_TELLING_S)
 
 
 def _evaluated_at(log: Log) -> list[int | float]:

@@ -35,7 +35,7 @@ def run_command(
         env=env,
         node_env={"TRAINBENCH_DATA_FOLDER": _compact([node.data_folder or "" for node in readied])},
     )
-    ending, started = "the command exited without logging run_stop", time.monotonic()
+    ending, started = "the command exited before it had logged the end of its run", time.monotonic()
 
     def is_late() -> bool:
         if recorder.is_over:

@@ -104,11 +104,13 @@ class Crew:
 
     def user_files(self) -> dict[str, str]:
         """Their fingerprints. A node that shares no folder with the driver has only some."""
-        files: dict[str, str] = {}
+        files, first = dict[str, str](), self.nodes().hosts()[0]
         for host, survey in zip(self.nodes().hosts(), self.surveys(), strict=True):
             for name, fingerprint in survey.files.items():
                 if files.setdefault(name, fingerprint) != fingerprint:
-                    raise BadInput(f"Node {host} has another {name} than the nodes before it.")
+                    raise BadInput(
+                        f"Nodes {host} and {first} run different software: {name} differs."
+                    )
         return files
 
     def system(self) -> System:

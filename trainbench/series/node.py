@@ -129,9 +129,10 @@ def _user_files(benchmark: BuiltIn | Wrapped) -> dict[str, str]:
     paths = {file_name(path, benchmark): path for path in pinned_files(benchmark)}
     if isinstance(benchmark, Wrapped):
         command = benchmark.command
-        if not benchmark.user_files:  # a plan of format 1 knows only the command's own words
-            words = (word for word in command.run if word.endswith((".py", ".sh", ".sub")))
-            paths = {word: command.workdir / word for word in words}
+        # The scripts that it names outright may lie only on the nodes, where no plan has seen them.
+        words = (word for word in command.run if word.endswith((".py", ".sh", ".sub")))
+        named = {word: command.workdir / word for word in words}
+        paths |= {word: path for word, path in named.items() if path not in paths.values()}
         if not command.workdir.is_dir():  # it starts among the frozen Python files instead
             paths = {name: Path(os.environ[SCRATCH], name) for name in paths}
     return {name: fingerprint_of(path) for name, path in paths.items() if os.path.isfile(path)}  # noqa: PTH113

@@ -14,7 +14,7 @@ from pydantic import Field
 
 from trainbench import __version__
 from trainbench.config.benchmark import INIT_LIMIT_S, BuiltIn, Wrapped
-from trainbench.config.identity import differences, identity_of
+from trainbench.config.identity import differences, files_hint, identity_of
 from trainbench.config.run import RunSpec
 from trainbench.config.schema import Config
 from trainbench.data.cache import Prepared
@@ -109,7 +109,8 @@ class Plan(Origin):
             if self.rules.rcp_applies:
                 yield "Set benchmark.global_batch_size to learn now whether an RCP covers it."
         elif self.rules.rcp_applies and self.reference is None:
-            yield missing_rcp(self.rcp.table if self.rcp else None, batch_size).message
+            hint = "" if self.rcp else files_hint(identity_of(self.config))
+            yield missing_rcp(self.rcp.table if self.rcp else None, batch_size).message + hint
         elif self.reference and batch_size < self.reference.batch_size:
             yield (
                 f"Batch size {batch_size} is below the smallest RCP, {self.reference.batch_size}. "

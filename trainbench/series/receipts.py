@@ -24,6 +24,7 @@ ROUNDING_MS = 1000  # a script may cut its timestamps to whole seconds
 DRIFT = 0.001  # twice the most that NTP slews a clock by
 JITTER_MS = 100  # of a line that comes straight through
 MOST_OFFSET_MS = 26 * 3600_000  # the span of the time zones
+SHORTEST_RUN_S = 0.002
 UNITS = {"seconds": 1e3, "microseconds": 1e-3, "nanoseconds": 1e-6}
 
 
@@ -101,6 +102,8 @@ def _timed(processes: list[list[Line]], dated_back: bool) -> Timing:
     _require_no_earlier_training(processes)
     if seconds < 0:
         raise _Misfit(f"run_stop is {-seconds:,.3f} s before run_start")
+    if seconds < SHORTEST_RUN_S:
+        raise _Misfit("it took no time, as when a script prints its whole log after the training")
     if lag > 10 * seconds + 1:  # no buffer holds a run's last line ten times as long as the run
         raise _Misfit(
             f"its timestamps are {seconds:,.3f} s apart, and run_stop arrived "
@@ -126,10 +129,9 @@ def _require_one_run(lines: list[Line]) -> None:
 
 def _require_no_earlier_training(processes: list[list[Line]]) -> None:
     for lines in processes:
-        starts = [line.logged for line in _of(lines, "run_start")]
-        for line in lines if starts else ():
-            evaluation = evaluation_of(line.event)
-            if evaluation and evaluation.samples and line.logged < min(starts) - SKEW_LIMIT_MS:
+        starts = _of(lines, "run_start")
+        for line in lines[: lines.index(starts[0])] if starts else ():
+            if (evaluation := evaluation_of(line.event)) and evaluation.samples:
                 raise _Misfit(f"it had trained on {evaluation.samples:,} samples before run_start")
 
 

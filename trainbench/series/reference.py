@@ -14,7 +14,16 @@ from trainbench.series.folder import Folder
 
 # These variables choose devices and tune communication, so they do not change what a run learns.
 SYSTEM_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_", "OMP_")
-DOUBTS = ("timestamps", "resumed", "mixed_models", "plan_changed", "unrecorded", "log_lost")
+DOUBTS = (
+    "timestamps",
+    "resumed",
+    "maybe_resumed",
+    "files_missing",
+    "mixed_models",
+    "plan_changed",
+    "unrecorded",
+    "log_lost",
+)
 
 
 def table_from(folders: Sequence[Folder], subject: str) -> RcpTable:

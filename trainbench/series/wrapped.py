@@ -8,7 +8,7 @@ from trainbench.rules.plausibility import check_clock, check_duplicates, misread
 from trainbench.rules.result import Finding, Run, error, warning
 from trainbench.rules.run import first, summarise, value_of
 from trainbench.rules.seeds import check_seeds
-from trainbench.series.checkpoints import resumed_runs
+from trainbench.series.checkpoints import resumed_runs, suspicions
 from trainbench.series.plan import Plan
 from trainbench.series.receipts import (
     ENDED,
@@ -44,6 +44,9 @@ class WrappedLogs:
             if run.converged and name not in self._misfits and not self._is_replay
         ]
         self._resumed = resumed_runs(timed, logs, abandoned)
+        may_resume = bool(self._benchmark.user_files and self._benchmark.user_files.may_resume)
+        whole = [run for run in timed if run.log not in self._resumed]
+        self._suspicion = next(suspicions(whole, logs, may_resume=may_resume), None)
 
     def checked(self, run: Run) -> Run:
         """A run whose time cannot be believed has failed, and so counts as the slowest."""
@@ -61,6 +64,12 @@ class WrappedLogs:
         if self._is_replay:
             message = "The logs were replayed, and not measured here, so the result is provisional."
             yield warning("replay", message)
+        if self._suspicion:
+            message = (
+                f"Runs may have resumed from a checkpoint, so the result is provisional: "
+                f"{self._suspicion}. Give each attempt an empty folder for checkpoints and caches."
+            )
+            yield warning("maybe_resumed", message)
         for index, (name, log) in enumerate(self._logs.items()):
             if problem := self._misfits.get(name):
                 # One odd run may be bad luck. If it is the first, the others would be alike.

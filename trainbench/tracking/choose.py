@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from trainbench.config.identity import Identity, identity_of
+from trainbench.config.identity import Identity, files_hint, identity_of
 from trainbench.config.schema import Config
 from trainbench.data.cache import cache_root
 from trainbench.errors import BadInput
@@ -102,5 +102,7 @@ def _from_file(path: Path, identity: Identity) -> VersionedTable:
         raise BadInput(f"The RCP table {path} does not exist.")
     table = RcpTable.load(path)
     if not identity.has_subject(table.subject):
-        raise BadInput(f"{path} was made for another model, data set or target. Drop rcp=.")
+        raise BadInput(
+            f"{path} was made for another model, data set or target.{files_hint(identity)}"
+        )
     return VersionedTable(table=table, digest=table.digest, origin="file")

@@ -30,7 +30,7 @@ def reading(path: Path) -> Iterator[None]:
     except UNREADABLE as error:
         if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
             raise  # the file system failed, and may recover
-        raise BadInput(f"{path} is missing, incomplete or in another format: {error}.") from None
+        raise BadInput(f"{path} is missing, incomplete or in another format: {error}.") from error
 
 
 def content_of(path: Path) -> Array:

@@ -39,9 +39,9 @@ def needing(extra: str) -> Iterator[None]:
         raise BadInput(
             f"This benchmark needs the package {error.name}. In the checkout, run: "
             f"{install_command(extra)}"
-        ) from None
+        ) from error
     except (ImportError, RuntimeError) as error:
         raise BadInput(
             f"The packages of the extra {extra} are installed, but do not import: {error}. "
             "Install builds of them that match this torch."
-        ) from None
+        ) from error

@@ -42,4 +42,4 @@ def resolve(spec: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise BadInput(
             f"Cannot import {name}: {error}. Put its module in the config folder, or install it."
-        ) from None
+        ) from error

@@ -47,7 +47,7 @@ class Stored(Frozen):
         except ValidationError as error:
             problem = first_problem(error)
             kind = NewerFormat if problem.endswith(UPGRADE) else BadInput
-            raise kind(f"Cannot read {path}: {problem}.") from None
+            raise kind(f"Cannot read {path}: {problem}.") from error
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json(indent=2) + "\n")

@@ -42,10 +42,10 @@ def read_system(path: Path) -> System:
             given = json.loads(content, parse_int=str, parse_float=str, parse_constant=str)
         else:
             given = yaml.load(content, yaml.BaseLoader)
-    except RecursionError:
-        raise BadInput(f"Cannot read {path}: it is nested too deeply.") from None
+    except RecursionError as error:
+        raise BadInput(f"Cannot read {path}: it is nested too deeply.") from error
     except (OSError, ValueError, yaml.YAMLError) as problem:
-        raise BadInput(f"Cannot read {path}: {' '.join(str(problem).split())}.") from None
+        raise BadInput(f"Cannot read {path}: {' '.join(str(problem).split())}.") from problem
     if not isinstance(given, dict):
         raise BadInput(f"{path} must map fields to values, such as `submitter: Example`.")
     for field, value in given.items():

@@ -1,6 +1,9 @@
 """The command line. Commands import what they need when called, so that `--help` is quick."""
 
+import logging
+import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -19,6 +22,7 @@ from trainbench.cli.resume import resume
 from trainbench.cli.run import run
 from trainbench.cli.scale import scale
 from trainbench.cli.status import status
+from trainbench.cli.streams import outlive_the_terminal, show_debug_log
 from trainbench.errors import InfrastructureError, TrainbenchError
 
 app = typer.Typer(
@@ -27,6 +31,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+DEBUG_HELP = "Log what trainbench does, and the traceback behind any error."
+
+
+@app.callback()
+def options(
+    debug: Annotated[
+        bool, typer.Option("--debug", envvar="TRAINBENCH_DEBUG", help=DEBUG_HELP)
+    ] = False,
+) -> None:
+    if debug:
+        os.environ["TRAINBENCH_DEBUG"] = "1"  # for the driver of a batch job or a detached one
+        show_debug_log()
 
 
 for command in (
@@ -52,11 +68,10 @@ app.add_typer(infer.app, name="infer")
 
 
 def main() -> None:
+    outlive_the_terminal()
     try:
         app(prog_name="trainbench")
-    except TrainbenchError as error:
+    except (TrainbenchError, OSError) as error:
+        logging.getLogger(__name__).debug("The command failed.", exc_info=True)
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
-    except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(InfrastructureError.exit_code)
+        sys.exit(getattr(error, "exit_code", InfrastructureError.exit_code))

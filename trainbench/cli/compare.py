@@ -38,6 +38,6 @@ def compare(
 def _fraction(text: str) -> float:
     try:
         amount = float(text.strip().removesuffix("%"))
-    except ValueError:
-        raise BadInput(f"--tolerance {text} is not a percentage, such as 3%.") from None
+    except ValueError as error:
+        raise BadInput(f"--tolerance {text} is not a percentage, such as 3%.") from error
     return amount / 100 if text.strip().endswith("%") else amount

@@ -96,7 +96,7 @@ def generate_table(
         stored = _store(new, "generated", partial(merge, replace=replace))
     except StoreUnavailable as error:
         advice = f"Later, repeat the command with out={file.parent}. It makes no run twice."
-        raise StoreUnavailable(f"{error} {advice}") from None
+        raise StoreUnavailable(f"{error} {advice}") from error
     stored.table.save(file)  # others may have added runs while ours were training
     return stored
 
@@ -194,9 +194,9 @@ def _read_table(file: Path, overrides: Sequence[str], config_dirs: Sequence[Path
             elif not identity.has_subject(table.subject):
                 raise BadInput(f"{file} was made for another model, data set or target.")
     except ValidationError as error:
-        raise BadInput(f"{file} is not a usable RCP table: {first_problem(error)}.") from None
+        raise BadInput(f"{file} is not a usable RCP table: {first_problem(error)}.") from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise BadInput(f"{file} is not an RCP table in JSON: {error!r}.") from None
+        raise BadInput(f"{file} is not an RCP table in JSON: {error!r}.") from error
     for point in table.points:
         if len(point.counts) < 2 * runs:
             raise BadInput(

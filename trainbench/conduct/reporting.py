@@ -41,7 +41,9 @@ def report(path: Path, to: Path | None = None, ruleset: str | None = None) -> Pa
     try:
         write_atomically(to, html)
     except OSError as problem:
-        raise BadInput(f"Cannot write {to}: {problem.strerror}. Choose a file with --to.") from None
+        raise BadInput(
+            f"Cannot write {to}: {problem.strerror}. Choose a file with --to."
+        ) from problem
     if tracked:
         with quietly(path):
             attach(store_uri(tracked.store), tracked.experiment, tracked.id, path, html)

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainbench.config.benchmark import Wrapped
+from trainbench.config.benchmark import BuiltIn, Wrapped
 from trainbench.config.built_in import check_built_in
 from trainbench.config.closed_division import check_closed_division
 from trainbench.config.compose import compose
 from trainbench.config.folders import python_sources
+from trainbench.config.launcher import Local
 from trainbench.config.schema import Config
 from trainbench.config.wrapped import check_wrapped
+from trainbench.errors import BadInput
 from trainbench.files import expanded, out_folder
 from trainbench.launch.launchers import launcher_of
 from trainbench.tracking.store import store_uri
+from trainbench.words import given
 
 
 @dataclass(frozen=True)
@@ -42,3 +45,13 @@ def request_from(
         check_closed_division(config)
     out = out_folder(config.out, config.benchmark.name)
     return Request(config, list(overrides or []), folders, python_sources(folders), out)
+
+
+def refuse_cpus_by_oversight(config: Config, overrides: Sequence[str]) -> None:
+    is_full_size = isinstance(config.benchmark, BuiltIn) and config.benchmark.ruleset
+    is_meant = given(overrides, "device") == "cpu" or isinstance(config.launcher, Local)
+    if is_full_size and config.device == "cpu" and not is_meant:
+        raise BadInput(
+            f"{config.benchmark.name} would run on CPUs. Set launcher.gpus_per_node, or pass "
+            "device=cpu if that is meant."
+        )

@@ -4,8 +4,7 @@ from contextlib import nullcontext
 
 from trainbench.conduct.carry_on import carry_on
 from trainbench.conduct.dry_run import headline, script_for
-from trainbench.conduct.request import Request
-from trainbench.config.benchmark import BuiltIn
+from trainbench.conduct.request import Request, refuse_cpus_by_oversight
 from trainbench.config.launcher import Local
 from trainbench.data.cache import fetch
 from trainbench.errors import BadInput, InfrastructureError
@@ -18,7 +17,6 @@ from trainbench.series.handover import is_handed_over, needs_sbatch
 from trainbench.series.plan import Plan, make_plan
 from trainbench.series.preflight import stand_in
 from trainbench.tracking.choose import choose_rcp
-from trainbench.words import given
 
 
 def start(request: Request, *, detach: bool = False, is_reference: bool = False) -> Folder:
@@ -53,7 +51,7 @@ def start(request: Request, *, detach: bool = False, is_reference: bool = False)
 def _plan(request: Request, is_reference: bool) -> Plan:
     config, store = request.config, request.store
     data = config.benchmark.data and fetch(config.benchmark.data, request.sources)
-    _refuse_cpus_by_oversight(request)
+    refuse_cpus_by_oversight(config, request.overrides)
     rcp, findings = (None, []) if is_reference else choose_rcp(config, store)
     return make_plan(
         config,
@@ -68,19 +66,8 @@ def _plan(request: Request, is_reference: bool) -> Plan:
     )
 
 
-def _refuse_cpus_by_oversight(request: Request) -> None:
-    config = request.config
-    is_full_size = isinstance(config.benchmark, BuiltIn) and config.benchmark.ruleset
-    is_meant = given(request.overrides, "device") == "cpu" or isinstance(config.launcher, Local)
-    if is_full_size and config.device == "cpu" and not is_meant:
-        raise BadInput(
-            f"{config.benchmark.name} would run on CPUs. Set launcher.gpus_per_node, or pass "
-            "device=cpu if that is meant."
-        )
-
-
 def _check(crew: Crew) -> None:
     try:
         crew.surveys()
     except InfrastructureError as error:
-        raise InfrastructureError(f"The nodes could not be started. {error}") from None
+        raise InfrastructureError(f"The nodes could not be started. {error}") from error

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainbench.conduct.carry_on import carry_on
 from trainbench.conduct.dry_run import script_for
-from trainbench.conduct.request import Request
+from trainbench.conduct.request import Request, refuse_cpus_by_oversight
 from trainbench.config.axes import Axes, axes_of
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.built_in import check_built_in
@@ -76,6 +76,7 @@ def start_study(
         notes.print(_headline(options, points))
         print(script, end="")
         return None
+    refuse_cpus_by_oversight(config, overrides)
     if script:
         sbatch.check_output_path(out)
         sbatch.submit(script)
@@ -131,7 +132,7 @@ def _points(axes: Axes, options: Options, folders: list[Path], dry: bool) -> lis
             if options.scale:
                 _check(config, options.scale)
         except BadInput as error:
-            raise BadInput(f"At {name_of(values)}: {error}" if values else str(error)) from None
+            raise BadInput(f"At {name_of(values)}: {error}" if values else str(error)) from error
         points.append(Point(values=values, config=config))
     return points
 

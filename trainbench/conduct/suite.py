@@ -53,7 +53,7 @@ class Suite:
             try:
                 requests[name] = _request(name, others, config_dirs, dry)
             except BadInput as error:
-                raise BadInput(f"{name}: {error}") from None
+                raise BadInput(f"{name}: {error}") from error
         out = out_folder(requests[names[0]].config.out, "suite")
         requests = {name: replace(one, out=out / name) for name, one in requests.items()}
         for name, request in requests.items():
@@ -74,8 +74,8 @@ class Suite:
         self._check(detach)
         try:
             self.out.mkdir(parents=True, exist_ok=True)
-        except PermissionError:
-            raise BadInput(f"You cannot write to {self.out}. Choose another out=.") from None
+        except PermissionError as error:
+            raise BadInput(f"You cannot write to {self.out}. Choose another out=.") from error
         with owning(self.out / ".lock", f"Another process is running the suite in {self.out}."):
             return self._run_each(detach)
 
@@ -137,7 +137,7 @@ def _check_save(name: str, request: Request) -> None:
         try:
             check_built_in(request.config)
         except BadInput as error:
-            raise BadInput(f"{name}: {error}") from None
+            raise BadInput(f"{name}: {error}") from error
 
 
 def _is_plan_of(folder: Folder, request: Request) -> bool:

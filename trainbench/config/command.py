@@ -66,8 +66,8 @@ def _sourced(path: Path, env: dict[str, str], *, strict: bool = True) -> dict[st
             errors="replace",
             timeout=SOURCE_S,
         )
-    except subprocess.TimeoutExpired:
-        raise BadInput(f"Sourcing {path} took over {SOURCE_S} s.") from None
+    except subprocess.TimeoutExpired as error:
+        raise BadInput(f"Sourcing {path} took over {SOURCE_S} s.") from error
     # Bash carries on after a syntax error or a missing file, with half the variables set.
     complaints = [line for line in done.stderr.splitlines() if ": line " in line]
     if strict and (complaints or not done.stdout):

@@ -63,7 +63,7 @@ def _read(path: Path) -> dict[str, Any]:
         # DeepSpeed reads its files with hjson too, so comments and trailing commas are in use.
         content = hjson.loads(text, object_pairs_hook=without_auto)
     except (ValueError, IndexError, RecursionError) as error:
-        raise BadInput(f"{path} is not valid JSON: {error}.") from None
+        raise BadInput(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
         raise BadInput(f"{path} must hold one JSON object of DeepSpeed settings.")
     return content

@@ -38,10 +38,10 @@ def read_text(path: Path) -> str:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise BadInput(f"{path} is larger than the {MAX_CONFIG_BYTES:,} bytes of a config.")
         return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def python_sources(user_folders: Sequence[Path]) -> dict[str, str]:

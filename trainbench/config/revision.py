@@ -109,7 +109,7 @@ def _modules_behind(target: str, sources: Mapping[str, str]) -> dict[str, ast.Mo
                 try:
                     trees[name] = ast.parse(text)
                 except SyntaxError as error:
-                    raise BadInput(f"{name}, line {error.lineno}: {error.msg}.") from None
+                    raise BadInput(f"{name}, line {error.lineno}: {error.msg}.") from error
                 packages += sorted(set(_imports(trees[name])) - set(packages))
     return trees
 

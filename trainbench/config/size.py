@@ -50,8 +50,8 @@ def check_interpolations(tree: Any) -> None:
 
     try:
         size_at(())
-    except RecursionError:
-        raise BadInput("The config has too long a chain of interpolations.") from None
+    except RecursionError as error:
+        raise BadInput("The config has too long a chain of interpolations.") from error
 
 
 def _children(value: dict[Any, Any] | list[Any]) -> dict[str, Any]:

@@ -56,11 +56,11 @@ def _expanded(key: str, value: Any, variables: dict[str, Any]) -> Any:
         return value
     try:
         text = Template(value).substitute(variables)
-    except (KeyError, ValueError):
+    except (KeyError, ValueError) as error:
         raise BadInput(
             f"benchmark.hyperparameters.{key} is {value}, which neither the env_file nor "
             "command.env sets."
-        ) from None
+        ) from error
     for kind in (int, float):
         with suppress(ValueError):
             return kind(text)

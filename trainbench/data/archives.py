@@ -37,9 +37,9 @@ def content_sha256(path: Path, source: Source) -> str:
         if source.gunzipped:
             with gzip.open(path) as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
-    except DAMAGED:
+    except DAMAGED as error:
         kind = "tar archive" if source.members else "gzip file"
-        raise BadInput(f"{path} is not a whole {kind}. Get the file again.") from None
+        raise BadInput(f"{path} is not a whole {kind}. Get the file again.") from error
     return sha256_of(path)
 
 

@@ -105,7 +105,7 @@ def fetch(
         raise BadInput(
             f"Cannot use {folder.parent} as the data cache: {error.strerror}. "
             "Set TRAINBENCH_DATA to a folder that you can write."
-        ) from None
+        ) from error
     with FileLock(f"{folder}.lock"):
         try:
             return verify(data)
@@ -175,7 +175,7 @@ def _prepare(data: Data, paths: list[Path], sources: Mapping[str, str]) -> Prepa
             except (OSError, BadInput):
                 raise
             except Exception as error:  # the user's own code
-                raise BadInput(f"Preparing {data.name} failed: {error!r}.") from None
+                raise BadInput(f"Preparing {data.name} failed: {error!r}.") from error
         else:
             for source, path in zip(data.sources, paths, strict=True):
                 (out / source.file).symlink_to(path)

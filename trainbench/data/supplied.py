@@ -59,7 +59,7 @@ def take_inventory(data: Data, folder: Path) -> Inventory:
     try:
         return Inventory(parts={pattern: _part(folder, found) for pattern, found in names.items()})
     except BadInput as error:
-        raise BadInput(f"The data set {data.name} is damaged: {error}.") from None
+        raise BadInput(f"The data set {data.name} is damaged: {error}.") from error
 
 
 def _part(folder: Path, names: Sequence[str]) -> Part:
@@ -76,7 +76,7 @@ def _part(folder: Path, names: Sequence[str]) -> Part:
                 file.seek(max(file.seek(0, os.SEEK_END) - READ_BYTES, 0))
                 fingerprint.update(file.read())
     except OSError as error:
-        raise BadInput(f"cannot read {error.filename}: {error.strerror}") from None
+        raise BadInput(f"cannot read {error.filename}: {error.strerror}") from error
     return Part(count=len(names), fingerprint=fingerprint.hexdigest())
 
 

@@ -41,10 +41,10 @@ def sweep(job: SweepJob) -> None:
         for size in sizes:
             try:
                 row = _measure(collective, size, settings, config.nodes, device)
-            except torch.OutOfMemoryError:
+            except torch.OutOfMemoryError as error:
                 raise BadInput(
                     f"{size_text(size)} do not fit on the GPU. Sweep smaller sizes."
-                ) from None
+                ) from error
             if dist.get_rank() == 0:
                 print(ROW_MARK + row.model_dump_json(), flush=True)
             is_open_ended = not settings.sizes and not settings.max_size

@@ -107,7 +107,7 @@ def parse(path: Path) -> list[PrintedTest]:
     try:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError as problem:
-        raise BadInput(f"{path} cannot be read: {problem.strerror}.") from None
+        raise BadInput(f"{path} cannot be read: {problem.strerror}.") from problem
     if "\0" in text:
         refusal = BadInput if "Using devices" in text else NoTests
         raise refusal(f"{path} is not UTF-8 text. Unpack it, or save it as UTF-8.")
@@ -214,7 +214,7 @@ def _parse_json(text: str, path: Path) -> list[PrintedTest]:
         return [_test_of(report)] if "args" in report else []
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as problem:
         cause = f"{problem} is missing" if isinstance(problem, KeyError) else problem
-        raise BadInput(f"{path} is not JSON as nccl-tests writes it with -J: {cause}.") from None
+        raise BadInput(f"{path} is not JSON as nccl-tests writes it with -J: {cause}.") from problem
 
 
 def _test_of(report: dict[str, Any]) -> PrintedTest:

@@ -83,10 +83,10 @@ class Bench(Crew):
                 (value,) = self.nodes().run(
                     task, listen, lambda: time.monotonic() > heard + patience
                 )
-            except TimeLimit:
+            except TimeLimit as error:
                 raise InfrastructureError(
                     f"The test's process froze for {patience:g} s (system.timeout_s)."
-                ) from None
+                ) from error
             except InfrastructureError as error:
                 said = (line for line in str(error).split("\n") if PROGRESS not in line)
                 message = "\n".join(said).replace(f"{RUNNER}:run".capitalize(), "The test")

@@ -25,7 +25,7 @@ def system_of(trial: Trial) -> Any:
     except TrainbenchError:
         raise
     except Exception as error:
-        raise BadInput(f"Cannot make {settings.target}: {reason_of(error)}.") from None
+        raise BadInput(f"Cannot make {settings.target}: {reason_of(error)}.") from error
 
 
 def samples_of(trial: Trial, system: Any) -> list[Sample]:

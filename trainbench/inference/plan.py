@@ -49,7 +49,7 @@ class Benchmark:
         try:
             (self.folder / TESTS).mkdir(parents=True)  # fails for the second of two who race
         except (FileExistsError, NotADirectoryError, PermissionError) as error:
-            raise BadInput(f"Cannot use {self.folder}: {error.strerror}. Change out=.") from None
+            raise BadInput(f"Cannot use {self.folder}: {error.strerror}. Change out=.") from error
         self.plan.save(self.folder / PLAN)
 
     def discard(self) -> None:

@@ -53,7 +53,9 @@ def start(order: Start) -> Running | str:
             process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         except OSError as error:
             Path(log.name).unlink()
-            raise BadInput(f"Cannot start {command[0]} (system.serve): {error.strerror}.") from None
+            raise BadInput(
+                f"Cannot start {command[0]} (system.serve): {error.strerror}."
+            ) from error
     running = Running(pid=process.pid, url=url, log=Path(log.name))
     deadline = time.monotonic() + order.limit_s
     while not _answers(url):

@@ -189,10 +189,10 @@ def _text_of(path: Path) -> str:
         data = path.read_bytes()
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise BadInput(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
     except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
 
 
 Records = Iterator[tuple[int, list[tuple[str, Any]]]]
@@ -206,7 +206,7 @@ def _json_records(path: Path, text: str) -> Records:
         try:
             record, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise BadInput(f"{path}, line {line}: this is not JSON ({error}).") from None
+            raise BadInput(f"{path}, line {line}: this is not JSON ({error}).") from error
         if not isinstance(record, dict):
             raise BadInput(f"{path}, line {line}: expected an object with named fields.")
         yield line, list(record.items())
@@ -262,4 +262,4 @@ def _csv_records(
             yield line, list(zip(header, cells, strict=False))
     except csv.Error as error:
         line = header_line + reader.line_num
-        raise BadInput(f"{path}, line {line}: a quotation mark is astray ({error}).") from None
+        raise BadInput(f"{path}, line {line}: a quotation mark is astray ({error}).") from error

@@ -1,7 +1,9 @@
 """The driver's connection to its agents."""
 
+import logging
 import os
 import re
+import shlex
 import signal
 import subprocess
 import threading
@@ -17,6 +19,8 @@ from trainbench.launch.protocol import FRAME_MARK
 AGENT = ("-P", "-u", "-m", "trainbench.launch.agent")  # arguments of python
 DIAGNOSTIC_LINES = 15
 CLOSE_S = 5
+
+logger = logging.getLogger(__name__)
 
 # Called often during every wait. It raises to give the wait up.
 Poll = Callable[[], None]
@@ -38,13 +42,14 @@ class Link:
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._diagnostics: deque[bytes] = deque(maxlen=DIAGNOSTIC_LINES)
         pipe = subprocess.PIPE
+        logger.debug("Starting %s", shlex.join(command))
         try:
             # In a session of its own, so that Ctrl-C reaches only the driver.
             self._process = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
             )
         except OSError as error:
-            raise InfrastructureError(f"Cannot start {command[0]}: {error.strerror}.") from None
+            raise InfrastructureError(f"Cannot start {command[0]}: {error.strerror}.") from error
         self._errors = _thread(self._read_errors, self._process.stderr)
         _thread(self._read, self._process.stdout)
         _thread(self._write, self._process.stdin)

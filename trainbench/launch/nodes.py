@@ -1,5 +1,6 @@
 """The driver's handle on a set of agents, whichever launcher started them."""
 
+import logging
 import threading
 import time
 from collections import defaultdict, deque
@@ -33,6 +34,8 @@ POLL_S = 0.2
 BLAME_S = 0.5  # peers of a dead rank fail within this, and may be heard first
 KILL_S = 3
 TAIL_LINE_CHARACTERS = 500
+
+logger = logging.getLogger(__name__)
 
 Listener = Callable[[int, str], None]  # rank, line
 Deadline = Callable[[], bool]
@@ -108,6 +111,7 @@ class Nodes:
         """What each process returned. If any fails, the others are ended too."""
         self.hosts()
         self._tasks += 1
+        logger.debug("Running %s on %d nodes", task.function or task.command, self.in_use)
         running = _Running(task.replace(id=self._tasks, nodes=self.in_use), self.in_use, listener)
         self._link.send(encode_order(running.task))
         try:

@@ -1,5 +1,6 @@
 """Rendering, submitting and watching the batch job that holds a series."""
 
+import logging
 import os
 import re
 import shlex
@@ -33,6 +34,8 @@ OVERRIDING = {
 }
 UNREACHABLE = re.compile(r"contact slurm controller|timed out|temporarily|Socket|DNS SRV|config")
 UNUSABLE_NODE = re.compile(r"down|drain|fail|inval|\*")
+
+logger = logging.getLogger(__name__)
 
 
 def render(
@@ -174,15 +177,16 @@ def _slurm(
     command: list[str], script: str = "", job: Job | None = None
 ) -> subprocess.CompletedProcess[str]:
     env = _inherited(script) | ({"SLURM_CLUSTERS": job.cluster} if job and job.cluster else {})
+    logger.debug("Running %s", shlex.join(command))
     try:
         return subprocess.run(
             command, input=script, capture_output=True, text=True, timeout=COMMAND_S, env=env
         )
-    except FileNotFoundError:
+    except FileNotFoundError as error:
         raise BadInput(
             f"{command[0]} is not on the PATH. Run this on a Slurm login node."
-        ) from None
-    except subprocess.TimeoutExpired:
+        ) from error
+    except subprocess.TimeoutExpired as error:
         raise InfrastructureError(
             f"Slurm's {command[0]} gave no answer in {COMMAND_S} s."
-        ) from None
+        ) from error

@@ -75,7 +75,7 @@ def _visible_files(folder: Path) -> Iterator[Path]:
     try:
         entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
     except OSError as problem:
-        raise BadInput(f"{folder} cannot be read: {problem.strerror}.") from None
+        raise BadInput(f"{folder} cannot be read: {problem.strerror}.") from problem
     for entry in entries:
         yield from _visible_files(entry) if entry.is_dir() and not entry.is_symlink() else [entry]
 

@@ -49,14 +49,14 @@ def run_command(
         else:
             task = task.replace(prefix=[*slurm.container_prefix(container, config), *task.prefix])
             crew.nodes().run(task, recorder, is_late)
-    except TimeLimit:
+    except TimeLimit as error:
         if not recorder.is_over:
             ending = f"it reached the time limit of {command.time_limit_s:g} s"
         if not (recorder.started_at or recorder.is_over):
-            raise Failure(f"The command had not logged run_start when {ending}.") from None
+            raise Failure(f"The command had not logged run_start when {ending}.") from error
     except Failure as failure:
         if failure.code == COMMAND_NOT_FOUND and not recorder.started_at:
-            raise BadInput(f"{failure} Check benchmark.command.run.") from None
+            raise BadInput(f"{failure} Check benchmark.command.run.") from failure
         if recorder.is_over or not recorder.started_at:
             raise
         if not recorder.has_diverged:

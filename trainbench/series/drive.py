@@ -1,5 +1,7 @@
 """The driver: does whatever runs of a plan are not yet done."""
 
+import errno
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +19,10 @@ from trainbench.series.recorder import Recorder
 from trainbench.series.stopping import SIGNAL_LAG_S, Stopped, stop_requests
 from trainbench.series.timed_run import timed_run
 from trainbench.series.workplace import Stop, Workplace
+
+CANNOT_WRITE = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
+
+logger = logging.getLogger(__name__)
 
 
 def drive(
@@ -37,8 +43,15 @@ def driving(place: Workplace, crew: Crew, *, alone: bool = True) -> Iterator[Non
         crew.poll = stack.enter_context(stop_requests(place.cancel_file))
         try:
             yield
-        except (TrainbenchError, OSError) as error:
-            raise _noted(place, error) from None
+        except TrainbenchError as error:
+            _note_stop(place, error)
+            raise
+        except OSError as error:
+            message = f"The driver failed: {error}. `trainbench --debug` shows where."
+            if error.errno in CANNOT_WRITE:
+                message = f"Cannot write to {place.path}: {error.strerror}."
+            _note_stop(place, failure := InfrastructureError(message))
+            raise failure from error
         finally:
             crew.dismiss()
 
@@ -55,14 +68,11 @@ def do_runs(
     folder.save_result()
 
 
-def _noted(place: Workplace, error: TrainbenchError | OSError) -> TrainbenchError:
-    if isinstance(error, OSError):
-        error = InfrastructureError(f"Cannot write to {place.path}: {error.strerror or error}.")
+def _note_stop(place: Workplace, error: TrainbenchError) -> None:
     with suppress(OSError):
         Stop(message=str(error), exit_code=error.exit_code).save(place.stop_file)
         if place.has_result():
             place.save_result()
-    return error
 
 
 def _finish(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None:
@@ -71,12 +81,13 @@ def _finish(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None:
         try:
             return _attempt(folder, run, crew, accept_changes)
         except InfrastructureError as error:
+            logger.debug("An attempt at run %d failed.", run, exc_info=True)
             crew.dismiss()
             if run in folder.logs():
                 return None  # the log decides: what went wrong came after the clock had stopped
             if not retries_left:
                 times = f"{retries + 1} times" if retries else "once"
-                raise InfrastructureError(f"Run {run} failed {times}. {error}") from None
+                raise InfrastructureError(f"Run {run} failed {times}. {error}") from error
     return None
 
 
@@ -108,7 +119,9 @@ def _attempt(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None
         outcome, reason = "interrupted" if isinstance(cause, Stopped) else "failed", str(cause)
         if recorder is None and not isinstance(error, InfrastructureError):
             reason = None  # nothing was tried
-        raise cause from None
+        if cause is error:
+            raise
+        raise cause from error
     finally:
         if recorder and recorder.is_over:
             records.save(attempt.replace(outcome="finished", reason=reason))

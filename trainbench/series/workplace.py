@@ -103,8 +103,8 @@ class Workplace(ABC):
             with owning(self.lock(), f"{self.path} is already in use. Choose another out=."):
                 self.check_unused()
                 plan.save(self.plan_file)
-        except PermissionError:
-            raise BadInput(f"You cannot write to {self.path}. Choose another out=.") from None
+        except PermissionError as error:
+            raise BadInput(f"You cannot write to {self.path}. Choose another out=.") from error
 
     def discard_if_untried(self) -> None:
         if self.is_begun() or self.is_driven():

@@ -6,6 +6,7 @@ import shutil
 import socket
 import sqlite3
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from urllib.parse import quote, unquote, urlsplit
 from filelock import FileLock
 
 from trainbench.errors import InfrastructureError, TrainbenchError
-from trainbench.files import write_atomically
+from trainbench.files import PACKAGE, write_atomically
 from trainbench.redaction import redact
 
 if TYPE_CHECKING:
@@ -91,8 +92,18 @@ def open_store(uri: str) -> Iterator["MlflowClient"]:
     except TrainbenchError:
         raise
     except Exception as error:  # MLflow passes on the errors of requests, SQLAlchemy and boto alike
+        if _is_our_bug(error):
+            raise
+        logging.getLogger(__name__).debug("The store failed.", exc_info=True)
         reason = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
         raise StoreUnavailable(redact(f"Cannot use the MLflow store {uri}: {reason}.")) from None
+
+
+def _is_our_bug(error: Exception) -> bool:
+    """An error that our own code raised, other than by asking the system or SQLite."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = Path(frame.f_code.co_filename).is_relative_to(PACKAGE)
+    return is_ours and not isinstance(error, OSError | sqlite3.Error | ImportError)
 
 
 def _probe(uri: str) -> None:

@@ -72,7 +72,7 @@ def check_settings(config: Config) -> None:
         DeepSpeedConfig(settings_of(config))
     except (DeepSpeedConfigError, ValueError, TypeError, AttributeError, AssertionError) as error:
         summary = " ".join(str(error).split("For further")[0].split())
-        raise BadInput(f"DeepSpeed refuses its settings: {summary}") from None
+        raise BadInput(f"DeepSpeed refuses its settings: {summary}") from error
 
 
 def check_precision(config: Config) -> None:

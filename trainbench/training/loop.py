@@ -103,9 +103,9 @@ def workload_of(config: Config) -> Workload:
         raise BadInput(
             f"benchmark.workload does not suit {name} ({first_problem(error)}). "
             f"Its options are: {', '.join(kind.model_fields) or 'none'}."
-        ) from None
+        ) from error
     except TypeError as error:
-        raise BadInput(f"Cannot use {name}: {error}.") from None
+        raise BadInput(f"Cannot use {name}: {error}.") from error
 
 
 def _seed(seed: int) -> None:

@@ -31,4 +31,4 @@ def explaining_shortage(config: Config) -> Iterator[None]:
             isinstance(error, MemoryError | torch.OutOfMemoryError) or CPU_REFUSAL in str(error)
         ):
             raise
-        raise BadInput(f"A rank ran out of memory. {config.memory_advice()}") from None
+        raise BadInput(f"A rank ran out of memory. {config.memory_advice()}") from error

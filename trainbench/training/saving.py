@@ -15,7 +15,7 @@ def check_writable(folder: Path) -> None:
     try:
         _new_partial(folder).rmdir()
     except OSError as error:
-        raise BadInput(f"benchmark.save: cannot write {folder}: {error.strerror}.") from None
+        raise BadInput(f"benchmark.save: cannot write {folder}: {error.strerror}.") from error
 
 
 @contextmanager

@@ -108,7 +108,7 @@ class Lora(LanguageModel):
             raise BadInput(
                 f"{folder}/{split}*.parquet must hold input_ids and labels of {self.sequence:,} "
                 f"tokens each: {error}"
-            ) from None
+            ) from error
         if columns[0].max(initial=0) >= self.vocabulary:
             raise BadInput(f"{files[0]} was made with another tokenizer than the model's.")
         return Packed(*columns)

@@ -113,7 +113,7 @@ def _stream_of(prefix: Path) -> NDArray[Any]:
             (last_start,) = struct.unpack("<q", file.read(8))
         found = data.stat().st_size
     except FileNotFoundError as error:
-        raise BadInput(f"{error.filename} does not exist.") from None
+        raise BadInput(f"{error.filename} does not exist.") from error
     except struct.error:
         raise BadInput(f"{index} is cut short. Download it again.") from None
     kind = np.dtype(TOKEN_TYPES[code])

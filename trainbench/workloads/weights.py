@@ -39,7 +39,7 @@ class Checkpoint:
             try:
                 file: Any = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
-                raise BadInput(f"Cannot read {path}: {error}. Download it again.") from None
+                raise BadInput(f"Cannot read {path}: {error}. Download it again.") from error
             self.slices |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
 
     @torch.no_grad()

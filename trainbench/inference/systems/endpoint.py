@@ -107,7 +107,7 @@ class Endpoint:
                         if (usage := event.get("usage")) and usage.get("completion_tokens"):
                             yield _usage_of(usage, shows_reasoning)
         except aiohttp.ClientError as error:
-            raise self._unreachable(error) from None
+            raise self._unreachable(error) from error
         # A proxy may send [DONE] after the server behind it has died.
         if not is_finished and (self._sends_finish_reason or not is_done):
             raise InfrastructureError("The stream broke off before the answer's end")
@@ -168,9 +168,9 @@ class Endpoint:
                 await self._check(response, "application/json")
                 return str((await response.json())["data"][0]["id"])
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise self._unreachable(error) from None
-        except (LookupError, TypeError, ValueError):
-            raise BadInput(f"{self._base}/models lists no model. Set system.model.") from None
+            raise self._unreachable(error) from error
+        except (LookupError, TypeError, ValueError) as error:
+            raise BadInput(f"{self._base}/models lists no model. Set system.model.") from error
 
     async def _check(self, response: aiohttp.ClientResponse, content_type: str) -> None:
         if response.status == 200 and response.content_type == content_type:

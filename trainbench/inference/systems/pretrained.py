@@ -39,7 +39,7 @@ class Pretrained:
             raise BadInput(
                 f"Cannot load {self.name} (system.model) with {loader}. It should be a name on "
                 f"Hugging Face or a Transformers folder. {reason}"
-            ) from None
+            ) from error
 
     def padded(self, rows: list[list[int]], side: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Token ids and their attention mask."""

@@ -57,8 +57,8 @@ def _spoken(sentence: str) -> bytes:
     command = ["espeak-ng", "-v", "en-us", "-s", "140", "--stdout", sentence]
     try:
         return subprocess.run(command, capture_output=True, check=True).stdout
-    except FileNotFoundError:
+    except FileNotFoundError as error:
         raise BadInput(
             "The speech example speaks its sentences with espeak-ng. Install that, or list your "
             "own WAV files in traffic.data."
-        ) from None
+        ) from error

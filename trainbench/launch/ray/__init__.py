@@ -80,11 +80,11 @@ def probe(config: Config) -> Cluster:
             timeout=limit_s,
             env=os.environ | QUIET,
         )
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as error:
         raise InfrastructureError(
             f"Ray did not connect in {limit_s} s. HOST:6379 and auto work only on a node of the "
             "cluster; from elsewhere use launcher.address=http://HOST:8265."
-        ) from None
+        ) from error
     if done.returncode:
         raise InfrastructureError(redact(done.stderr.strip().rpartition("\n")[2]))
     return Cluster(**json.loads(done.stdout.splitlines()[-1]))

@@ -52,7 +52,7 @@ def check_reachable(address: str) -> None:
         if parts.port:
             socket.create_connection((parts.hostname, parts.port), CONNECT_S).close()
     except (OSError, ValueError) as error:
-        raise InfrastructureError(f"No Ray cluster answers at {address}: {error}.") from None
+        raise InfrastructureError(f"No Ray cluster answers at {address}: {error}.") from error
 
 
 def go_private(stack: ExitStack) -> str:

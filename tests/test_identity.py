@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import Phase, given, settings
@@ -17,9 +18,13 @@ from trainbench.conduct.request import request_from
 from trainbench.config.closed_division import TUNABLE, forbidden_changes
 from trainbench.config.compose import compose
 from trainbench.config.identity import identity_of, is_under
+from trainbench.rules.official import table_files
+from trainbench.rules.rcp_table import RcpPoint, RcpTable
+from trainbench.rules.system import ESSENTIAL
 from trainbench.series import plan as planning
-from trainbench.series.plan import make_plan
+from trainbench.series.plan import VersionedTable, make_plan
 from trainbench.series.verdict import Evidence, judge_series
+from trainbench.tracking.choose import choose_rcp_offline, remember
 
 BUNDLED = sorted(path.stem for path in (ROOT / "conf/benchmark").glob("*.yaml"))
 # All that may change without changing the identity, because the work stays the same.
@@ -351,7 +356,6 @@ def test_an_edited_file_unties_the_rcp_table_and_is_named_by_compare(cli):
 
 def test_a_script_that_is_edited_in_the_queue_loses_its_rcp_table(tmp_path):
     from trainbench.conduct.carry_on import carry_on
-    from trainbench.rules.rcp_table import RcpPoint, RcpTable
     from trainbench.series.folder import Folder
 
     project, words = (
@@ -384,3 +388,52 @@ def test_official_series_of_different_models_do_not_compare():
     a, b = (Side("x", judge_series(plan, Evidence({})), plan=plan) for plan in plans)
     with pytest.raises(api.BadInput, match=r"benchmark\.workload\.hidden is 128 and 8"):
         require_alike(a, b, a.result, b.result)
+
+
+def test_an_official_benchmark_takes_the_official_table_wherever_that_reaches(tmp_path):
+    own = RcpTable(
+        benchmark="llama31_8b",
+        subject="mlperf-6.0.0",
+        points=[RcpPoint(batch_size=size, counts=[61_440] * 20) for size in (48, 4096)],
+    )
+    generated = VersionedTable(table=own, digest=own.digest, version=2, origin="generated")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRAINBENCH_DATA", str(tmp_path))
+        remember("store", (own.subject, own.benchmark), [generated])
+        plans = [planned("llama31_8b", f"global_batch_size={size}") for size in (48, 4096)]
+        tables = [choose_rcp_offline(plan.config, "store") for plan in plans]
+    assert [table.origin for table in tables] == ["official", "generated"]
+    results = [
+        judge_series(p.replace(rcp=t), Evidence({})) for p, t in zip(plans, tables, strict=True)
+    ]
+    assert ["rcp_unofficial" in codes(result) for result in results] == [False, True]
+
+
+def test_reference_runs_of_another_benchmark_or_batch_size_make_no_table(cli):
+    project = Project(cli.cwd)
+    words = "--config-dir", project.conf, *project.words()
+    done = cli("rcp", "import", table_files()["5.1.0", "retinanet"], *words, code=2)
+    assert "holds the RCPs of retinanet" in done.stderr
+    done = cli("rcp", "generate", *words, "benchmark.global_batch_size=16,8", code=2)
+    assert "TRAINBENCH_GLOBAL_BATCH_SIZE" in done.stderr
+
+
+def test_a_script_that_is_edited_between_the_points_of_a_study_is_refused(cli):
+    project = Project(cli.cwd)
+    edit = f"launcher.after_run=test -z $TRAINBENCH_RUN_INDEX || echo : >> {project.conf}/train.sh"
+    words = "--config-dir", project.conf, *project.words(edit, "runs=1"), "launcher.env.A=1,2"
+    assert "train.sh changed since the other points" in cli("scale", *words, code=2).stdout
+    assert "ran another train.sh" in cli("resume", "out", "--accept-changes").stdout
+
+
+def test_export_refuses_other_code_than_a_series_ran(tmp_path):
+    project = Project(tmp_path)
+    series = project.run().path
+    answers = dict.fromkeys(ESSENTIAL, "") | {"submitter": "a", "system_name": "b"}
+    answers |= {"status": "Preview", "host_processors_per_node": "1"}
+    (tmp_path / "system.json").write_text(json.dumps(answers))
+    project.write("exit")
+    with pytest.raises(api.BadInput, match=r"is not the train\.sh that"):
+        export(
+            [Path(series)], tmp_path / "p", system_file=tmp_path / "system.json", code=project.conf
+        )

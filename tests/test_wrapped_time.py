@@ -267,3 +267,19 @@ def test_an_honest_run_keeps_its_time_under_any_skew_of_nodes_and_any_buffering(
     timing = timing_of(Log(events))
     assert timing.problem is None
     assert timing.seconds == pytest.approx(seconds + 5 - first_start / 1000, abs=0.5)
+
+
+def test_the_luckiest_rank_does_not_decide(tmp_path):
+    script = "start; [ $RANK = 1 ] || { evaluate 1.6 100; evaluate 1.5 200; exit; }; finish"
+    result = Project(tmp_path, script).run("procs_per_node=2")
+    assert result.verdict == "invalid" and "Rank 0 never" in message_of(result, "target_missed")
+
+
+def test_a_run_that_trains_on_past_its_target_keeps_its_time_per_sample(tmp_path):
+    project = Project(tmp_path, "start; sleep 0.05; evaluate $EARLY 50; sleep 0.05; finish")
+    a, b = (project.run(f"benchmark.command.env.EARLY={early}", out=early) for early in "20")
+    assert [(run.samples, run.trained) for run in (a.runs[0], b.runs[0])] == [
+        (100, None),
+        (50, 100),
+    ]
+    assert api.compare(a.path, b.path).pairs[0].convergence.value == pytest.approx(1)

@@ -13,9 +13,13 @@ from typing import NamedTuple
 from trainbench.audit.auditor import audit
 from trainbench.audit.describe import System, describe, name_of, read_system
 from trainbench.audit.power import power_folder
+from trainbench.config.named_files import is_script
 from trainbench.errors import BadInput, TrainbenchError
+from trainbench.files import fingerprint_of
 from trainbench.rules.mllog import MAX_RECORD_BYTES, open_log, without_colour
+from trainbench.rules.official import ruleset_named
 from trainbench.rules.result import PROVISIONAL, Result
+from trainbench.series.attempt import finished
 from trainbench.series.folder import Folder
 
 
@@ -60,6 +64,8 @@ def export(
         Entry(source, result, describe(source, result, given))
         for source, result in list(_submittable(folders, ruleset))
     ]
+    for entry in entries if code else ():
+        _refuse_other_code(entry.source, Path(str(code)))
     package = package.resolve()
     _refuse_clashes(entries, package)
     # On the package's own file system, so that finished parts move into place by renaming.
@@ -84,6 +90,8 @@ def _submittable(folders: Sequence[Path], ruleset: str | None) -> Iterator[tuple
         for result in audit(folder, ruleset):
             source = Path(os.path.abspath(folder / result.path))  # noqa: PTH100 - as audit does
             _require_valid(source, result)
+            if ruleset and result.ruleset not in (None, ruleset_named(ruleset)):
+                raise BadInput(f"{source} follows the ruleset {result.ruleset}. Drop --ruleset.")
             rulesets |= {result.ruleset} - {None}
             yield source, result
     if len(rulesets) > 1:
@@ -102,6 +110,18 @@ def _require_valid(source: Path, result: Result) -> None:
     why = "".join(f" {f'{f.file}: ' if f.file else ''}{f.message}" for f in reasons[:1])
     state = "not fit to submit" if result.verdict == "valid" else result.verdict
     raise NotSubmittable(f"The result in {source} is {state}, so nothing was exported.{why}")
+
+
+def _refuse_other_code(source: Path, code: Path) -> None:
+    series = Folder(source)
+    ran = finished(series.attempts()) if series.plan_file.is_file() else []
+    for name, fingerprint in ran[-1].files.items() if ran else ():
+        if (
+            is_script(path := code / name)
+            and path.is_file()
+            and fingerprint_of(path) != fingerprint
+        ):
+            raise BadInput(f"{path} is not the {name} that {source} ran. Give --code as it was.")
 
 
 def _refuse_clashes(entries: list[Entry], package: Path) -> None:

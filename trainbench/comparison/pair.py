@@ -108,7 +108,7 @@ def _of_training(a: Side, b: Side, ours: Result, theirs: Result) -> Pair:
     if not all((run.samples or 0) > 0 for run in timed):
         return pair
     system = ratio_of(_scored_pace(theirs) / _scored_pace(ours), *both(_pace))
-    samples = both(lambda run: run.samples or 0)
+    samples = both(lambda run: run.trained or run.samples or 0)
     return pair.replace(
         system=system,
         convergence=ratio_of(ratio.value / system.value, *samples, factor),
@@ -159,7 +159,7 @@ def _values(runs: Sequence[Run], of: Callable[[Run], float]) -> list[float]:
 
 
 def _pace(run: Run) -> float:
-    return (run.seconds or 0) / (run.samples or 1)
+    return (run.seconds or 0) / (run.trained or run.samples or 1)
 
 
 def _scored_pace(result: Result) -> float:

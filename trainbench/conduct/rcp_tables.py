@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from trainbench.conduct.carry_on import carry_on
 from trainbench.conduct.request import Request, request_from
 from trainbench.conduct.start import start
-from trainbench.config.benchmark import MAX_RUNS
+from trainbench.config.benchmark import MAX_BATCH, MAX_RUNS
 from trainbench.config.compose import compose
 from trainbench.config.folders import read_text
 from trainbench.config.identity import identity_of
@@ -128,7 +128,10 @@ def _base_table(request: Request, file: Path) -> RcpTable | None:
             raise BadInput(f"{file.parent} holds other runs. Choose another out=.")
         return table
     # The open division is checked against no table, but its runs join the same one.
-    closed = config.replace(benchmark=benchmark.replace(division="closed"))
+    # No table covers the largest batch size, so this finds the current one, official or not.
+    closed = config.replace(
+        benchmark=benchmark.replace(division="closed", global_batch_size=MAX_BATCH)
+    )
     found, _ = choose_rcp(closed, request.store)
     return found.table if found else None
 
@@ -190,6 +193,9 @@ def _read_table(file: Path, overrides: Sequence[str], config_dirs: Sequence[Path
             runs = benchmark.runs
             if "points" not in content:
                 points = official.points_from(content)
+                for name in {str(point.provenance.get("Benchmark")) for point in points}:
+                    if name != benchmark.name and official.rulesets_with(name):
+                        raise BadInput(f"{file} holds the RCPs of {name}, not of {benchmark.name}.")
                 table = RcpTable(benchmark=benchmark.name, subject=identity.subject, points=points)
             elif not identity.has_subject(table.subject):
                 raise BadInput(f"{file} was made for another model, data set or target.")

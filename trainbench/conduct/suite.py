@@ -146,6 +146,7 @@ def _is_plan_of(folder: Folder, request: Request) -> bool:
     asked = request.config
     is_alike = folder.plan.is_of(asked.benchmark) and asked.launcher.kind == planned.launcher.kind
     same = {"out": planned.out, "launcher": planned.launcher, "benchmark": planned.benchmark}
+    is_alike &= asked.launcher.env == planned.launcher.env  # these may change the work
     return is_alike and asked.replace(**same) == planned
 
 

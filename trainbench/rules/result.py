@@ -15,6 +15,7 @@ PROVISIONAL = {
     "files_missing",
     "log_lost",
     "maybe_resumed",
+    "rcp_unofficial",
     "replay",
     "short_time",
     "unrecorded",
@@ -56,6 +57,7 @@ class Run(Frozen):
     compliant: bool = True
     seconds: float | None = None
     samples: int | float | None = None  # at the last evaluation, in the unit of the RCP table
+    trained: int | float | None = None  # the samples in all, if it went on past its target
     global_batch_size: int | None = None
     in_window: bool = False  # one of the runs behind the score, be it counted or dropped
     counted: bool = False

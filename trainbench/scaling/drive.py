@@ -6,13 +6,14 @@ from functools import partial
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.net import Net
 from trainbench.config.scale import Scale
-from trainbench.errors import InfrastructureError, TrainbenchError
+from trainbench.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.fabric.spec import Row
 from trainbench.launch.nodes import Failure as TaskFailure
 from trainbench.scaling.plan import Failure
 from trainbench.scaling.profile import PROFILE, Profile, ProfileJob
 from trainbench.scaling.study import Study
 from trainbench.series import probe
+from trainbench.series.changes import ACCEPT, changed_files, written_files
 from trainbench.series.crew import Crew
 from trainbench.series.drive import do_runs, driving, stop_behind
 from trainbench.series.gate import check_network
@@ -41,6 +42,8 @@ def drive_study(study: Study, *, accept_changes: bool = False) -> None:
 
 def _measure(study: Study, point: int, crew: Crew, accept_changes: bool) -> None:
     plan, outcome = study.plan, study.outcome(point)
+    if plan.scale:
+        _with_retries(partial(_check_files, study, point, crew, accept_changes), crew)
     if plan.net:
         _with_retries(partial(_sweep, study, point, crew, plan.net), crew)
     elif plan.scale and not (outcome.profile or outcome.remark):
@@ -49,6 +52,22 @@ def _measure(study: Study, point: int, crew: Crew, accept_changes: bool) -> None
         series = study.series(point)
         with owning(series.lock(), series.busy_message):
             do_runs(series, crew, accept_changes=accept_changes)
+
+
+def _check_files(study: Study, point: int, crew: Crew, accept_changes: bool) -> None:
+    """A script that is edited between two points would pass for a speed-up."""
+    outputs = {
+        name for one in study.all_series() for name in written_files(one.plan, one.attempts())
+    }
+    files = {name: found for name, found in crew.user_files().items() if name not in outputs}
+    others = [one.files for index, one in enumerate(study.outcomes()) if index != point]
+    edited = sorted({name for other in others for name in changed_files(other, files)})
+    if edited and not accept_changes:
+        raise BadInput(
+            f"{', '.join(edited)} changed since the other points were measured. Restore it, or "
+            f"{ACCEPT}."
+        )
+    study.note(point, files=files)
 
 
 def _with_retries(work: Callable[[], None], crew: Crew) -> None:

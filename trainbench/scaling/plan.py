@@ -57,6 +57,7 @@ class Outcome(Stored):
     failure: Failure | None = None
     hosts: list[str] = Field(default_factory=list)
     system: System | None = None
+    files: dict[str, str] = Field(default_factory=dict)  # the fingerprints of the user's
     rows: list[Row] = Field(default_factory=list)
     links: list[Link] = Field(default_factory=list)
     profile: Profile | None = None

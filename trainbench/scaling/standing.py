@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from trainbench.rules.result import Finding, error, has_error, warning
 from trainbench.scaling.plan import Heading, Outcome, StudyPlan, name_of
+from trainbench.series.changes import changed_files
 
 
 class StudyResult(Heading):
@@ -27,6 +28,7 @@ def standing_of(outcomes: Sequence[Outcome]) -> dict[str, object]:
 
 def findings_about(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[Finding]:
     first = next((outcome.system for outcome in outcomes if outcome.system), None)
+    files = next((outcome.files for outcome in outcomes if outcome.files), {})
     for point, outcome in zip(plan.points, outcomes, strict=True):
         name = name_of(point.values) or None
         if outcome.failure:
@@ -40,5 +42,8 @@ def findings_about(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[Fin
         if changes := [str(change) for change in found if not change.key.isupper()]:
             message = f"This point ran on another system than the first: {'; '.join(changes)}."
             yield warning("system_changed", message, name)
+        if edited := sorted(changed_files(files, outcome.files)):
+            message = f"This point ran another {', '.join(edited)} than the first."
+            yield warning("files_changed", message, name)
     for remark in dict.fromkeys(outcome.remark for outcome in outcomes if outcome.remark):
         yield Finding(level="note", code="no_profile", message=remark)

@@ -23,7 +23,7 @@ def refuse_changes(plan: Plan, attempts: list[Attempt], new: Attempt, *, resumin
         return
     latest = max(kept, key=lambda attempt: attempt.started)
     changes = [str(change) for change in new.system_changes(latest)]
-    names = _changed(latest.files, new.files) - _outputs(plan, [*finished(attempts), new])
+    names = changed_files(latest.files, new.files) - _outputs(plan, [*finished(attempts), new])
     # Between two runs the command itself may have written a file. The result settles that.
     changes += [
         f"{name} has been edited"
@@ -42,14 +42,14 @@ def refuse_changes(plan: Plan, attempts: list[Attempt], new: Attempt, *, resumin
 def edited_since_planning(plan: Plan, attempts: list[Attempt]) -> list[str]:
     """The files that some run found otherwise than the plan, whose RCP table is for those."""
     planned, runs = identity_of(plan.config).files, finished(attempts)
-    names = {name for one in runs for name in _changed(planned, one.files)}
+    names = {name for one in runs for name in changed_files(planned, one.files)}
     return sorted(names - _outputs(plan, runs))
 
 
 def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
     runs = finished(attempts)
     changes = {str(change) for one in runs for change in one.system_changes(runs[0])}
-    edited = {name for one in runs for name in _changed(one.files, runs[0].files)}
+    edited = {name for one in runs for name in changed_files(one.files, runs[0].files)}
     if changes := changes | {f"{name} differs" for name in edited if is_script(Path(name))}:
         message = f"The runs were not all made on the same system: {'; '.join(sorted(changes))}."
         yield warning("system_changed", message)
@@ -67,7 +67,7 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
         )
         yield warning("files_missing", message)
     outputs = _outputs(plan, runs)
-    if names := {n for a, b in pairwise(runs) for n in _changed(a.files, b.files)} - outputs:
+    if names := {n for a, b in pairwise(runs) for n in changed_files(a.files, b.files)} - outputs:
         hint = LIST_OUTPUTS if any(_may_be_output(plan, name) for name in names) else ""
         yield warning(
             "files_changed",
@@ -84,7 +84,7 @@ def written_files(plan: Plan, attempts: list[Attempt]) -> set[str]:
     return _outputs(plan, finished(attempts))
 
 
-def _changed(before: dict[str, str], after: dict[str, str]) -> set[str]:
+def changed_files(before: dict[str, str], after: dict[str, str]) -> set[str]:
     return {name for name in before.keys() & after.keys() if before[name] != after[name]}
 
 
@@ -95,6 +95,6 @@ def _may_be_output(plan: Plan, name: str) -> bool:
 
 def _outputs(plan: Plan, runs: list[Attempt]) -> set[str]:
     """A person edits a file once. One that is new after every run is written by the command."""
-    steps = [_changed(a.files, b.files) for a, b in pairwise(runs)]
+    steps = [changed_files(a.files, b.files) for a, b in pairwise(runs)]
     always = set.intersection(*steps) if len(steps) > 1 else set()
     return {name for name in always if _may_be_output(plan, name)}

@@ -73,6 +73,11 @@ def _point_from(folder: Folder) -> RcpPoint:
     sizes = {run.global_batch_size for run in runs}
     if len(sizes) > 1 or not (batch_size := sizes.pop()):
         raise BadInput(f"The runs in {folder.path} must all log one global_batch_size.")
+    if benchmark.global_batch_size not in (None, batch_size):
+        raise BadInput(
+            f"The runs in {folder.path} log the global batch size {batch_size}, and were told "
+            f"{benchmark.global_batch_size}. Make the command use $TRAINBENCH_GLOBAL_BATCH_SIZE."
+        )
     system = systems_of(folder.attempts())[0]
     provenance = {
         "date": plan.created.date().isoformat(),

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from trainbench.config.benchmark import BuiltIn, Wrapped
+from trainbench.rules import official
 from trainbench.rules.judge import judge
 from trainbench.rules.mllog import Log
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Finding, Result, Run, error, warning
-from trainbench.rules.run import evaluation_of, first, number, summarise, until_stop
+from trainbench.rules.run import evaluation_of, first, number, quality_curve, summarise, until_stop
 from trainbench.rules.scoring import median_window, olympic_mean
 from trainbench.rules.sizes import mixed_sizes, sizes_of
 from trainbench.rules.submission import judge_official
@@ -104,7 +105,9 @@ def _against_target(plan: Plan, run: Run, log: Log) -> tuple[Run, list[Finding]]
         if quality is not None and target.is_met_by(quality):
             # The first that met it: training on must not make convergence look slower than it was.
             evaluation = evaluation_of(event)
-            return run.replace(samples=evaluation and evaluation.samples), []
+            samples, curve = evaluation and evaluation.samples, quality_curve(Log(until_stop(log)))
+            trained = max((point.samples for point in curve), default=None)
+            return run.replace(samples=samples, trained=None if trained == samples else trained), []
     message = f"The run claims success, but no evaluation reaches {target}."
     return run.replace(converged=False), [warning("target_missed", message, run.log)]
 
@@ -127,6 +130,13 @@ def _table_that_applies(plan: Plan, evidence: Evidence) -> tuple[RcpTable | None
             "apply."
         )
         return None, [warning("rcp_model", message)]
+    if plan.config.benchmark.ruleset and plan.rcp.origin != "official":
+        message = (
+            "The runs were checked against an RCP table of your own. Only MLCommons' review can "
+            "accept new reference runs, so the result is provisional."
+        )
+        is_same = table == official.table_of(plan.config.benchmark.ruleset, table.benchmark)
+        return table, [] if is_same else [warning("rcp_unofficial", message)]
     return table, []
 
 

@@ -1,12 +1,13 @@
 """What must be checked in logs that somebody else's code wrote."""
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
 from trainbench.config.benchmark import INIT_LIMIT_S, Wrapped
 from trainbench.rules.mllog import Log
 from trainbench.rules.plausibility import check_clock, check_duplicates, misread_clock
 from trainbench.rules.result import Finding, Run, error, warning
-from trainbench.rules.run import first, summarise, value_of
+from trainbench.rules.run import first, number, summarise, value_of
 from trainbench.rules.seeds import check_seeds
 from trainbench.series.checkpoints import resumed_runs, suspicions
 from trainbench.series.plan import Plan
@@ -56,7 +57,9 @@ class WrappedLogs:
         stops = [event for event in log.events if event.key == "run_stop"]
         return run.replace(
             seconds=self._seconds(run.log),
-            converged=run.converged and all(e.metadata.get("status") == "success" for e in stops),
+            converged=run.converged
+            and all(stop.metadata.get("status") == "success" for stop in stops)
+            and not self._ranks_short_of_target(log),
             compliant=run.compliant and run.log not in self._resumed and not self._overran(log),
         )
 
@@ -123,6 +126,15 @@ class WrappedLogs:
                 )
         return reasons
 
+    def _ranks_short_of_target(self, log: Log) -> list[int]:
+        """Where each rank logs the quality of its own share, the luckiest must not decide."""
+        target, met = self._benchmark.target, dict[int, bool]()
+        for event, receipt in pairwise(log.events):
+            if target and event.key == "eval_accuracy" and receipt.key == RECEIPT:
+                rank, quality = receipt.metadata["process"], number(event.value)
+                met[rank] = met.get(rank) or (quality is not None and target.is_met_by(quality))
+        return [rank for rank in met if not met[rank]] if any(met.values()) else []
+
     def _overran(self, log: Log) -> bool:
         start, stop = first(log, "init_start"), first(log, "run_start")
         limit_ms = 1000 * INIT_LIMIT_S[self._benchmark.division]
@@ -154,6 +166,12 @@ class WrappedLogs:
         if ending := value_of(log, ENDED):
             message = f"The run ended because {ending}."
             yield Finding(level="note", code="not_converged", message=message, file=name)
+        if ranks := self._ranks_short_of_target(log):
+            message = (
+                f"Rank {ranks[0]} never reaches the target, though another does. Log one quality, "
+                "reduced over all ranks."
+            )
+            yield warning("target_missed", message, name)
         stated, logged = benchmark.global_batch_size, self._runs[name].global_batch_size
         if stated and logged and stated != logged:
             message = (

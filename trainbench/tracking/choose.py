@@ -45,7 +45,7 @@ def choose_rcp(config: Config, uri: str | None) -> tuple[VersionedTable | None, 
         "benchmark. From now on it is tied to them as they are today."
     )
     findings = [warning("rcp_adopted", message)] if is_adopted and identity.files else []
-    return (pick(tables, config.rcp) if config.rcp else current(tables)), findings
+    return _chosen(tables, config), findings
 
 
 def choose_rcp_offline(config: Config, uri: str | None) -> VersionedTable | None:
@@ -54,7 +54,17 @@ def choose_rcp_offline(config: Config, uri: str | None) -> VersionedTable | None
     if _names_a_file(config):
         return _from_file(Path(str(config.rcp)), identity_of(config))
     tables = [*shipped_tables(*_lines(config)[0]), *(_remembered(config, uri) if uri else [])]
-    return pick(tables, config.rcp) if config.rcp else current(tables)
+    return _chosen(tables, config)
+
+
+def _chosen(tables: list[VersionedTable], config: Config) -> VersionedTable | None:
+    """An official benchmark takes the user's own table only above the official batch sizes."""
+    if config.rcp:
+        return pick(tables, config.rcp)
+    official = current(found for found in tables if found.origin == "official")
+    if official and (config.benchmark.global_batch_size or 0) <= max(official.table.batch_sizes):
+        return official
+    return current(tables)
 
 
 def _lines(config: Config) -> tuple[Line, Line]:

@@ -63,7 +63,8 @@ def publication_of(folder: Folder) -> Publication:
 
 def audited_publication(result: Result, logs: Path) -> Publication:
     # The same logs under the same rules are one result, from wherever they were audited.
-    identity = digest([result.benchmark, result.ruleset, result.runs])[:32]
+    runs = [run.model_dump(exclude={"trained"}) for run in result.runs]
+    identity = digest([result.benchmark, result.ruleset, runs])[:32]
     name = "/".join(part for part in logs.parts[-4:] if part not in ("/", "results"))
     tags = {"kind": "audit", "folder": logs, "ruleset": result.ruleset, "division": result.division}
     sizes = [run.global_batch_size for run in result.runs]

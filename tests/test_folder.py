@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 from shell_runs import HONEST, Project, codes, message_of
-from support import codes_of, wait_until
+from support import CONFIGS, codes_of, wait_until
 
 from trainbench import api
 
@@ -215,3 +215,8 @@ def test_cancelling_a_copy_leaves_the_original_running(cli):
     finally:
         gate.unlink()
     wait_until(lambda: cli("status", "out").stdout.startswith("finished"))
+
+
+def test_resume_refuses_another_power_cap(cli):
+    stopped(cli, f"launcher.env.PYTHONPATH={CONFIGS / 'nvml'}")
+    assert "gpu_power_cap is 2 x 500 W" in cli("resume", "out", code=2, CAP=500).stderr

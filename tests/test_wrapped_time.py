@@ -156,8 +156,11 @@ def test_signs_of_a_checkpoint_make_the_result_provisional(tmp_path, script, sig
     assert result.verdict == "provisional" and sign in message_of(result, "maybe_resumed")
 
 
-def test_a_slow_first_run_of_a_script_that_looks_for_no_checkpoint_is_only_an_outlier(tmp_path):
-    assert Project(tmp_path, "start; [ $RUN != 0 ] || sleep 1; finish").run().verdict == "valid"
+def test_a_slow_first_run_of_a_script_without_checkpoints_is_only_an_outlier(tmp_path):
+    assert (
+        Project(tmp_path, "start; [ -e warm ] || sleep 1; touch warm; finish").run().verdict
+        == "valid"
+    )
 
 
 def test_a_log_that_is_printed_after_the_training_has_no_time(tmp_path):

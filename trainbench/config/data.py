@@ -46,7 +46,7 @@ class UserFiles(Frozen):
 
     files: dict[Path, str] = Field(default_factory=dict)  # their fingerprints
     variables: list[str] = Field(default_factory=list)  # that it may read from the environment
-    may_resume: bool = False  # whether a command's code looks for a checkpoint
+    may_resume: bool = False  # whether a command's code mentions checkpoints
     has_code: bool = False  # whether the class or function lies in a config folder
     format_1_revision: str | None = None  # finds the tables and caches that 0.2.0 stored
 

@@ -19,7 +19,7 @@ from trainbench.config.folders import GROUPS
 from trainbench.config.script_text import (
     folders_entered,
     imports_in,
-    looks_for_a_checkpoint,
+    mentions_checkpoints,
     names_in,
     variables_in,
 )
@@ -47,7 +47,7 @@ MAX_SEARCHED_BYTES = 2**20
 class Found(NamedTuple):
     files: list[Path]
     variables: list[str]  # that the code reads from the environment
-    may_resume: bool  # whether the code looks for a checkpoint
+    may_resume: bool  # whether the code mentions checkpoints
 
 
 def is_script(path: Path) -> bool:
@@ -110,7 +110,7 @@ class _Search:
     ) -> None:
         """`place` is the text's own folder. `is_stated` is true of the config's values."""
         self.variables |= variables_in(text)
-        self.may_resume |= looks_for_a_checkpoint(text)
+        self.may_resume |= mentions_checkpoints(text)
         starts = (place, place.parent) if is_python else self._starts[:1]
         entered = [start / expanded(name) for name in folders_entered(text) for start in starts]
         outside = [path.resolve() for path in entered if os.path.isdir(path)]  # noqa: PTH112

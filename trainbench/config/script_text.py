@@ -11,7 +11,7 @@ QUOTED = re.compile(r""""([^"\n]{1,300})"|'([^'\n]{1,300})'""")
 COMMENT = re.compile(r"(?m)(?<!\S)#\s.*")
 IMPORT = re.compile(r"\bfrom[ \t]+\.*(\w*)[\w.]*[ \t]+import([\w, \t]*)|\bimport([\w., \t]+)")
 CHANGE_FOLDER = re.compile(r"""\b(?:cd|pushd)[ ]+["']?([\w./~+@-]{1,255})""")
-RESUMING = re.compile(r"(?i)resum|checkpoint|ckpt|torch\.load\(|exists\(|isfile\(|\s-[efs] \S")
+RESUMING = re.compile(r"(?i)resum|checkpoint|ckpt|torch\.load\(|\.pth?\b")
 ASSIGNMENT = re.compile(r"""(?m)(?:^|;)[ \t]*(\w+)[ ]*=[ ]*(?:Path\()?["']?([\w./-]+\.\w+)""")
 WRITES_VARIABLE = re.compile(
     r"""(?:>|\btee(?: -a)? )[ ]*"?\$\{?(\w+)|\bopen\((\w+),\s*(?:mode=)?["'][wax]|\b(\w+)\.write_"""
@@ -73,7 +73,7 @@ def folders_entered(text: str) -> list[str]:
     return [*CHANGE_FOLDER.findall(text), *added]
 
 
-def looks_for_a_checkpoint(text: str) -> bool:
+def mentions_checkpoints(text: str) -> bool:
     return bool(RESUMING.search(text))
 
 

@@ -62,8 +62,8 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
     planned = identity_of(plan.config).files.keys()
     if missing := sorted({name for one in runs for name in planned - one.files.keys()}):
         message = (
-            f"Some runs were made without {', '.join(missing[:5])}, which no node could find, so "
-            "the result is provisional. Put the config folder where the nodes can read it."
+            f"Some runs were made without {', '.join(missing[:5])}, which a node could not find, "
+            "so the result is provisional. Put the config folder where the nodes can read it."
         )
         yield warning("files_missing", message)
     outputs = _outputs(plan, runs)

@@ -103,15 +103,17 @@ class Crew:
         self._surveys = surveys
 
     def user_files(self) -> dict[str, str]:
-        """Their fingerprints. A node that shares no folder with the driver has only some."""
-        files, first = dict[str, str](), self.nodes().hosts()[0]
-        for host, survey in zip(self.nodes().hosts(), self.surveys(), strict=True):
-            for name, fingerprint in survey.files.items():
-                if files.setdefault(name, fingerprint) != fingerprint:
+        """The fingerprints of those that every node has. One without the folder has only some."""
+        hosts, found = self.nodes().hosts(), [survey.files for survey in self.surveys()]
+        benchmark = self.config.benchmark
+        started = benchmark.command.run if isinstance(benchmark, Wrapped) else []
+        for host, files in zip(hosts, found, strict=True):
+            for name, ours, theirs in differences(files, found[0]):
+                if (ours and theirs) or name in started:
                     raise BadInput(
-                        f"Nodes {host} and {first} run different software: {name} differs."
+                        f"Nodes {host} and {hosts[0]} run different software: {name} differs."
                     )
-        return files
+        return {name: one for name, one in found[0].items() if all(name in node for node in found)}
 
     def system(self) -> System:
         """Of all the nodes together. Where their hardware differs, each kind is counted."""

@@ -96,6 +96,7 @@ def events_of(index=0, ruleset="5.1.0", benchmark="llama31_8b", *, share=1, seco
     """A compliant run as [key, value, metadata, time_ms] lists. It takes 100 + index seconds."""
     defaults, _, quality = recipe(ruleset, benchmark)
     status, quality = values.pop("status", "success"), values.pop("quality", quality)
+    missed = values.pop("missed", 0.0)  # too low for an accuracy, and impossible for a loss
     start = LAUNCH_MS + index * DAY_MS
     stop = start + 1000 * (100 + index if seconds is None else seconds)
     events = [
@@ -114,7 +115,6 @@ def events_of(index=0, ruleset="5.1.0", benchmark="llama31_8b", *, share=1, seco
             events.append(["eval_accuracy", 0.2, at | {"metric": "CLIP"}, stop])
             events.append(["eval_accuracy", fid, at | {"metric": "FID"}, stop])
         else:
-            missed = 0.0  # too low for an accuracy, and impossible for a loss
             events.append(["eval_accuracy", quality if point == points[-1] else missed, at, stop])
     return [*events, ["run_stop", None, {"status": status}, stop]]
 
@@ -159,7 +159,13 @@ def write_series(path, runs=3, findings=()):
         attempt = folder.records.new_attempt(run).replace(
             outcome="finished", system=made_on, details={"os": "CP/M"}
         )
-        log = write_log(folder.records.folder_of(attempt), run, submission_benchmark="llama_tiny")
+        log = write_log(
+            folder.records.folder_of(attempt),
+            run,
+            submission_benchmark="llama_tiny",
+            missed=9.0,
+            quality=2.0,
+        )
         log.rename(log.with_name("mllog.txt"))
         folder.records.save(attempt)
     return folder

@@ -286,3 +286,19 @@ def test_a_run_that_trains_on_past_its_target_keeps_its_time_per_sample(tmp_path
         (50, 100),
     ]
     assert api.compare(a.path, b.path).pairs[0].convergence.value == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "evaluations", ["evaluate 0.5 8; evaluate NaN 16", "evaluate 0 0; evaluate 7 8"]
+)
+def test_a_run_that_ends_as_nan_or_met_the_target_only_untrained_has_failed(tmp_path, evaluations):
+    script = f"""start; sleep 0.01; {evaluations}; log run_stop null '"status": "success"'"""
+    result = Project(tmp_path, script).run()
+    assert result.verdict == "invalid" and "target_missed" in codes(result)
+
+
+def test_a_rank_that_dies_shortly_before_the_stop_is_not_said_to_have_died_after_it(tmp_path):
+    script = "[ $RANK = 0 ] || { sleep 0.2; touch dead; exit 137; }; "
+    script += "start; until [ -e dead ]; do sleep 0.01; done; sleep 0.3; finish"
+    result = Project(tmp_path, script).run("procs_per_node=2", "runs=1", "launcher.retries=9")
+    assert "after_run" not in codes(result) and codes(result) & {"rank_died", "retry"}

@@ -19,6 +19,7 @@ UNSOUND = {
         "time_backwards",
         "short_time",
         "late_stop",
+        "rank_died",
         "maybe_resumed",
         "files_missing",
     ),

@@ -40,7 +40,7 @@ FOREIGN_FOLDER = {"plan.json", "study.json", "inference.json", "pyvenv.cfg", "co
 OF_THE_SYSTEM = re.compile(r"^/(etc|usr|var|run|proc|sys|dev)/|/(profile\.d|site-packages)/")
 MAX_FOLDER_ENTRIES = 2000  # a folder with more holds a data set
 MAX_LISTED = 50_000  # files, and a tenth as many folders
-MAX_DATA_FILES = 200  # in a folder that a command names
+MAX_DATA_FILES = 200  # in a folder that is named
 MAX_SEARCHED_BYTES = 2**20
 
 
@@ -169,9 +169,13 @@ class _Search:
         elif path.is_dir() and is_stated and self._of_workload:  # such as a Hugging Face model's
             entries = islice(path.iterdir(), MAX_FOLDER_ENTRIES)
             self._add(one for one in entries if one.suffix in SETTINGS and one.is_file())
-        elif path.is_dir() and is_stated and is_ours and path not in self._folders:
-            inside = list(islice(_files_under(path), MAX_DATA_FILES + 1))
-            self._add(inside if len(inside) <= MAX_DATA_FILES else ())
+        elif is_ours and path not in self._folders:
+            self._add_few(p for p in self._by_folder.get(path.name, ()) if p.is_relative_to(path))
+
+    def _add_few(self, paths: Iterable[Path]) -> None:
+        """Files of any kind, unless they are too many to hash before every run."""
+        found = list(islice(paths, MAX_DATA_FILES + 1))
+        self._add(found if len(found) <= MAX_DATA_FILES else ())
 
     def _look_up(self, name: str) -> None:
         """Among the files of our folders, wherever they lie."""
@@ -185,7 +189,10 @@ class _Search:
             self._add(
                 p for p in inside if fnmatch.fnmatch(p.name, last) and _is_code_or_settings(p)
             )
+            self._add_few(path for path in inside if fnmatch.fnmatch(path.name, last))
             return
+        alike = self._by_stem.get(last, ())  # as in "data/train" + ".csv"
+        self._add(path for path in alike if parent and path.parent.name == Path(parent).name)
         self._add(self._by_name.get("Makefile" if last == "make" else last, ()))
         self._add(path for path in self._by_stem.get(last, ()) if path.suffix in SETTINGS)
         inside = self._by_folder.get(last, ())

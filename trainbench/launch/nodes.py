@@ -47,6 +47,7 @@ class Failure(InfrastructureError):
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code  # the culprit's, if it exited
+        self.exited_at: float | None = None  # when the first process failed, by the monotonic clock
 
 
 class TimeLimit(Exception):
@@ -192,7 +193,9 @@ class Nodes:
         tail = "".join(f"\n  {line}" for line in running.tails[rank])
         last = f" Last output of rank {rank}:{tail}" if tail else ""
         message = f"{who}{alarm.reason}.{last}"
-        return Failure(message[0].upper() + message[1:], alarm.code)
+        failure = Failure(message[0].upper() + message[1:], alarm.code)
+        failure.exited_at = running.failed_at
+        return failure
 
 
 class _Running:
@@ -202,6 +205,7 @@ class _Running:
         self.task, self.count, self._listener = task, nodes * task.processes, listener
         self.exits: dict[int, Exit] = {}
         self.failed: list[Exit] = []
+        self.failed_at: float | None = None
         self.unfinished: list[int] = []  # the ranks that had to be killed
         self.tails: defaultdict[int, deque[str]] = defaultdict(
             lambda: deque(maxlen=DIAGNOSTIC_LINES)
@@ -221,3 +225,4 @@ class _Running:
             self.exits[report.rank] = report
             if report.code and not self.unfinished:
                 self.failed.append(report)
+                self.failed_at = self.failed_at or time.monotonic()

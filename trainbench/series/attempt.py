@@ -11,6 +11,7 @@ from trainbench.models import Frozen, Stored
 
 Outcome = Literal["running", "finished", "failed", "interrupted"]
 MIXED = " and also "  # between the kinds of hardware, where nodes differ
+BEFORE_THE_STOP = "A rank failed before run_stop arrived, so it may not have done its share."
 # Those of a node's facts that change its speed.
 SETTINGS = {
     *("cores", "niceness", "cpu_governor"),

@@ -12,11 +12,14 @@ from trainbench.launch.child import COMMAND_NOT_FOUND
 from trainbench.launch.nodes import Failure, TimeLimit
 from trainbench.launch.protocol import Task
 from trainbench.launch.slurm_tasks import run_tasks
+from trainbench.series.attempt import BEFORE_THE_STOP
 from trainbench.series.crew import Crew
 from trainbench.series.node import Readied
 from trainbench.series.receipts import CRASHED, ENDED
 from trainbench.series.recorder import Recorder
 from trainbench.series.stopping import SIGNAL_LAG_S
+
+LAST_BARRIER_S = 0.1  # a rank may leave this long before another has logged the stop
 
 
 def run_command(
@@ -57,6 +60,8 @@ def run_command(
     except Failure as failure:
         if failure.code == COMMAND_NOT_FOUND and not recorder.started_at:
             raise BadInput(f"{failure} Check benchmark.command.run.") from failure
+        if (failure.exited_at or math.inf) + LAST_BARRIER_S < (recorder.stopped_at or 0):
+            raise Failure(f"{BEFORE_THE_STOP} {failure}") from failure
         if recorder.is_over or not recorder.started_at:
             raise
         if not recorder.has_diverged:

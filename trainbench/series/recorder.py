@@ -29,6 +29,7 @@ class Recorder:
         self._not_finite: set[bytes] = set()  # the keys whose latest value is not a number
         self.logged_at = time.monotonic()
         self.started_at: float | None = None  # when run_start arrived
+        self.stopped_at: float | None = None  # and when run_stop did
         self.is_over = self.succeeded = False
         self.stopped_ms: int | None = None
         self.on_clock: Callable[[bool], None] = lambda running: None
@@ -66,6 +67,7 @@ class Recorder:
             self.started_at = self.logged_at
             self.on_clock(True)
         elif event and event.key == "run_stop" and not self.is_over:
+            self.stopped_at = self.logged_at
             self.on_clock(False)
             self.is_over, self.stopped_ms = True, int(number(event.time_ms) or 0)
             self.succeeded = event.metadata.get("status") == "success"

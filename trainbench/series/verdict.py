@@ -14,7 +14,7 @@ from trainbench.rules.run import evaluation_of, first, number, quality_curve, su
 from trainbench.rules.scoring import median_window, olympic_mean
 from trainbench.rules.sizes import mixed_sizes, sizes_of
 from trainbench.rules.submission import judge_official
-from trainbench.series.attempt import MIXED, Attempt
+from trainbench.series.attempt import BEFORE_THE_STOP, MIXED, Attempt
 from trainbench.series.changes import change_findings, edited_since_planning
 from trainbench.series.plan import Plan
 from trainbench.series.wrapped import WrappedLogs
@@ -100,16 +100,29 @@ def _against_target(plan: Plan, run: Run, log: Log) -> tuple[Run, list[Finding]]
     target = plan.config.benchmark.target
     if not (run.converged and target):
         return run, []
-    for event in until_stop(log):
-        quality = number(event.value) if event.key == "eval_accuracy" else None
-        if quality is not None and target.is_met_by(quality):
-            # The first that met it: training on must not make convergence look slower than it was.
-            evaluation = evaluation_of(event)
-            samples, curve = evaluation and evaluation.samples, quality_curve(Log(until_stop(log)))
-            trained = max((point.samples for point in curve), default=None)
-            return run.replace(samples=samples, trained=None if trained == samples else trained), []
-    message = f"The run claims success, but no evaluation reaches {target}."
-    return run.replace(converged=False), [warning("target_missed", message, run.log)]
+    events = [event for event in until_stop(log) if event.key == "eval_accuracy"]
+    # Before any training, a value that meets the target is a placeholder.
+    met = [
+        event
+        for event in events
+        if number(event.value) is not None
+        and target.is_met_by(event.value)
+        and event.metadata.get("samples_count") != 0
+    ]
+    if not met or number(events[-1].value) is None:
+        why = "its last evaluation is not a number" if met else f"no evaluation reaches {target}"
+        message = f"The run claims success, but {why}."
+        return run.replace(converged=False), [warning("target_missed", message, run.log)]
+    # The first that met it: training on must not make convergence look slower than it was.
+    samples = evaluation.samples if (evaluation := evaluation_of(met[0])) else None
+    trained = max((point.samples for point in quality_curve(Log(events))), default=None)
+    if not samples or trained == samples:
+        return run.replace(samples=samples), []
+    message = (
+        f"The run met the target at {samples:,} samples and trained on to {trained:,}, so its time "
+        "is too long. Log run_stop at the first evaluation that meets the target."
+    )
+    return run.replace(samples=samples, trained=trained), [warning("trained_on", message, run.log)]
 
 
 def _table_that_applies(plan: Plan, evidence: Evidence) -> tuple[RcpTable | None, list[Finding]]:
@@ -179,7 +192,13 @@ def _about_attempts(attempts: list[Attempt]) -> Iterator[Finding]:
             what = "went wrong after its clock had stopped" if finished else "did not finish"
             reason = attempt.reason.partition(" Last output")[0].splitlines()[0]
             message = f"Attempt {attempt.number} at run {attempt.run} {what}. {reason}"
-            yield warning("after_run" if finished else "retry", message, f"attempts/{attempt.name}")
+            code = "after_run" if finished else "retry"
+            if finished and reason.startswith(BEFORE_THE_STOP):
+                code, message = (
+                    "rank_died",
+                    f"Attempt {attempt.number} at run {attempt.run}: {reason}",
+                )
+            yield warning(code, message, f"attempts/{attempt.name}")
     facts = {pair for one in attempts if one.system for pair in one.system.facts.items()}
     if mixed := sorted(f"{key} {text}" for key, text in facts if MIXED in text):
         yield warning("mixed_hardware", f"The nodes are not alike: {'; '.join(mixed)}.")

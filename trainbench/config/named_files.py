@@ -189,10 +189,15 @@ class _Search:
             self._add(
                 p for p in inside if fnmatch.fnmatch(p.name, last) and _is_code_or_settings(p)
             )
+            if suffix and "*" not in suffix and parent in ("", "."):  # in the working directory
+                alike = (
+                    p for one in fnmatch.filter(self._by_name, last) for p in self._by_name[one]
+                )
+                self._add_few(path for path in alike if path.parent == self._starts[0])
             self._add_few(path for path in inside if fnmatch.fnmatch(path.name, last))
             return
-        alike = self._by_stem.get(last, ())  # as in "data/train" + ".csv"
-        self._add(path for path in alike if parent and path.parent.name == Path(parent).name)
+        namesakes = self._by_stem.get(last, ())  # as in "data/train" + ".csv"
+        self._add(path for path in namesakes if parent and path.parent.name == Path(parent).name)
         self._add(self._by_name.get("Makefile" if last == "make" else last, ()))
         self._add(path for path in self._by_stem.get(last, ()) if path.suffix in SETTINGS)
         inside = self._by_folder.get(last, ())

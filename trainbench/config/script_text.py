@@ -7,6 +7,8 @@ import re
 
 PLACEHOLDER = re.compile(r"\$\{[^{}]{0,99}\}|\$\w+|\{[\w.:]{0,99}\}|%[sd]")
 NAME = re.compile(r"[\w.*/~+@-]+")
+ATTACHED = re.compile(r"^(@|-[A-Za-z](?=.+\.\w))")  # as in @flags.txt and -cconfig.yaml
+BARE_SUFFIX = re.compile(r"^\.\w+$")  # as in split + ".csv"
 QUOTED = re.compile(r""""([^"\n]{1,300})"|'([^'\n]{1,300})'""")
 COMMENT = re.compile(r"(?m)(?<!\S)#\s.*")
 IMPORT = re.compile(r"\bfrom[ \t]+\.*(\w*)[\w.]*[ \t]+import([\w, \t]*)|\bimport([\w., \t]+)")
@@ -56,7 +58,8 @@ def names_in(text: str, *, is_python: bool) -> tuple[list[str], set[str]]:
         if start in targets or text[start:end] in assigned or WRITES_AFTER.match(text, end):
             written.add(text[start:end])
         else:
-            read[text[start:end]] = None
+            name = text[start:end]
+            read |= dict.fromkeys([name, ATTACHED.sub("", name), BARE_SUFFIX.sub(r"*\g<0>", name)])
     return list(read), written
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
@@ -27,6 +28,16 @@ def require(condition, reason):
     """Skip where a tool or file is lacking, except in CI, which must have them all."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def unpacked(name, tmp_path_factory):
+    """A new folder with the content of an archive of published files."""
+    archive = SHARED / "published" / name
+    require(archive.exists(), f"needs {archive}")
+    folder = tmp_path_factory.mktemp("published")
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter="data")
+    return folder
 
 
 def shared_by_workers(tmp_path_factory):

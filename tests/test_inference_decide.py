@@ -5,14 +5,13 @@ import io
 import json
 import math
 import shutil
-import tarfile
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binom, lognorm
-from support import ROOT, SHARED, require
+from support import ROOT, unpacked
 
 from trainbench.config.inference import Limit, Price, Traffic
 from trainbench.errors import BadInput
@@ -215,12 +214,7 @@ def test_stored_benchmarks_open_and_rank(tmp_path, capsys):
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    archive = SHARED / "published/inference_samples.tar.xz"
-    require(archive.exists(), f"needs {archive}")
-    folder = tmp_path_factory.mktemp("published")
-    with tarfile.open(archive) as tar:
-        tar.extractall(folder, filter="data")
-    return folder
+    return unpacked("inference_samples.tar.xz", tmp_path_factory)
 
 
 def test_published_summaries_give_their_metric_and_verdict(published):

@@ -3,14 +3,13 @@
 import csv
 import json
 import re
-import tarfile
 from collections import Counter
 from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SHARED, codes_of, require
+from support import SHARED, codes_of, require, unpacked
 
 from trainbench.errors import BadInput
 from trainbench.fabric import nccl_tests
@@ -342,12 +341,7 @@ def test_sample_files_give_their_known_bandwidths(names, expected):
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    archive = SHARED / "published" / "nccl_tests.tar.xz"
-    require(archive.exists(), f"needs {archive}")
-    folder = tmp_path_factory.mktemp("nccl_tests")
-    with tarfile.open(archive) as tar:
-        tar.extractall(folder, filter="data")
-    return folder
+    return unpacked("nccl_tests.tar.xz", tmp_path_factory)
 
 
 def test_each_published_log_gives_the_rows_and_failures_that_it_prints(published):

@@ -29,7 +29,7 @@ def require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> list[Findin
     if _wraps(a) and _wraps(b) and all(one.key == REVISION for one in changes):
         message = (
             f"B ran another command or other files than A.{files} So it is not known whether they "
-            f"did the same work. Series that state the same {REVISION} are taken to."
+            f"did the same work. Series that state the same {REVISION} count as alike."
         )
         return [warning("other_command", message)]
     named = "".join(f" {one.key} is {one.ours} and {one.theirs}." for one in changes[:SHOWN])
@@ -68,7 +68,7 @@ def _edited(a: Side, b: Side) -> list[str]:
     # Attempts of format 1 recorded only a command's scripts, and those among the software.
     scripts = (name for name in a.facts if name.endswith((".py", ".sh", ".sub")))
     names = {*ours.files, *theirs.files, *scripts, COMMAND} - a.outputs - b.outputs
-    is_complete = all(side.plan and side.plan.format > 1 for side in (a, b))
+    is_complete = _both_record_inputs(a, b)
     changed = (one for one in differences(a.facts, b.facts) if one.key in names)
     return sorted(one.key for one in changed if is_complete or (one.ours and one.theirs))
 
@@ -76,8 +76,12 @@ def _edited(a: Side, b: Side) -> list[str]:
 def _other_variables(a: Side, b: Side) -> list[Finding]:
     names = [one.key for one in differences(a.facts, b.facts) if one.key.startswith("$")]
     message = f"Your code reads {', '.join(names)} from the shell, which differs between A and B."
-    is_known = all(side.plan and side.plan.format > 1 for side in (a, b))
-    return [warning("other_variables", message)] if names and is_known else []
+    return [warning("other_variables", message)] if names and _both_record_inputs(a, b) else []
+
+
+def _both_record_inputs(a: Side, b: Side) -> bool:
+    """Only series of format 2 list all the files and variables that their code reads."""
+    return all(side.plan and side.plan.format > 1 for side in (a, b))
 
 
 def _wraps(side: Side) -> bool:

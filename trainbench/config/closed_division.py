@@ -35,7 +35,7 @@ LOSSY_SETTINGS = (
     *("zenflow", "zero_quantized_gradients"),
     *("zero_quantized_weights", "zero_quantized_nontrainable_weights"),
 )
-# The optimiser's keys that a submitter may tune, within what the rule files allow.
+# The optimiser's keys that a submitter may tune in each shipped official benchmark.
 SCHEDULE = ("lr", "end_lr", "warmup_steps", "decay_steps")
 TUNABLE = {
     "deepseekv3_671b": ("lr",),
@@ -76,7 +76,7 @@ def departures(config: Config) -> list[Finding]:
     if not benchmark.is_officially_closed:
         return []
     reason = DEPARTURES.get(benchmark.name)
-    if not _is_shipped(benchmark.name):
+    if benchmark.name not in TUNABLE:
         reason = "trainbench has no config of it to compare this workload with"
     elif changes := forbidden_changes(config):
         reason = _listed(changes)
@@ -91,7 +91,7 @@ def departures(config: Config) -> list[Finding]:
 
 def forbidden_changes(config: Config) -> list[Difference]:
     benchmark = config.built_in
-    if not _is_shipped(benchmark.name):
+    if benchmark.name not in TUNABLE:
         return []
     free = [*ALWAYS_FREE, *(f"optimizer.{key}" for key in TUNABLE[benchmark.name])]
     free += [f"deepspeed.extra.{key}" for key in FREE_SETTINGS]
@@ -107,10 +107,6 @@ def forbidden_changes(config: Config) -> list[Difference]:
 
     changes = differences(_settings(config), _settings(_shipped(benchmark.name)))
     return list(filter(is_forbidden, changes))
-
-
-def _is_shipped(name: str) -> bool:
-    return name in TUNABLE
 
 
 @cache

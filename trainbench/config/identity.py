@@ -73,9 +73,8 @@ def identity_of(config: Config) -> Identity:
     elif isinstance(benchmark, Wrapped) and benchmark.division == "closed":
         # The rules pin the model, and leave its implementation to the submitter.
         recipe["benchmark.revision"] = task.pop("benchmark.revision")
-    files = {file_name(path, benchmark): found for path, found in pinned_files(benchmark).items()}
     subjects = _subject(benchmark), _format_1_subject(benchmark)
-    return Identity(task, recipe, files, *subjects)
+    return Identity(task, recipe, fingerprints_by_name(benchmark), *subjects)
 
 
 def files_hint(identity: Identity) -> str:
@@ -101,6 +100,10 @@ def is_under(key: str, sections: Iterable[str]) -> bool:
 def pinned_files(benchmark: BuiltIn | Wrapped) -> dict[Path, str]:
     """The user's files that each run reads from disk, as they were when the series was planned."""
     return benchmark.user_files.files if benchmark.user_files else {}
+
+
+def fingerprints_by_name(benchmark: BuiltIn | Wrapped) -> dict[str, str]:
+    return {file_name(path, benchmark): found for path, found in pinned_files(benchmark).items()}
 
 
 def file_name(path: Path, benchmark: BuiltIn | Wrapped) -> str:

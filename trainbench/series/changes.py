@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from trainbench.config.benchmark import Wrapped
-from trainbench.config.identity import differences, identity_of
+from trainbench.config.identity import differences, fingerprints_by_name
 from trainbench.config.named_files import is_script
 from trainbench.errors import BadInput
 from trainbench.rules.result import Finding, warning
@@ -40,8 +40,8 @@ def refuse_changes(plan: Plan, attempts: list[Attempt], new: Attempt, *, resumin
 
 
 def edited_since_planning(plan: Plan, attempts: list[Attempt]) -> list[str]:
-    """The files that some run found otherwise than the plan, whose RCP table is for those."""
-    planned, runs = identity_of(plan.config).files, finished(attempts)
+    """The files that were edited after planning. The plan's RCP table is for the old ones."""
+    planned, runs = fingerprints_by_name(plan.config.benchmark), finished(attempts)
     names = {name for one in runs for name in changed_files(planned, one.files)}
     return sorted(names - _outputs(plan, runs))
 
@@ -59,7 +59,7 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
             f"Your code reads {', '.join(read)} from the shell, which changed between the runs."
         )
         yield warning("variables_changed", message)
-    planned = identity_of(plan.config).files.keys()
+    planned = fingerprints_by_name(plan.config.benchmark).keys()
     if missing := sorted({name for one in runs for name in planned - one.files.keys()}):
         message = (
             f"Some runs were made without {', '.join(missing[:5])}, which a node could not find, "

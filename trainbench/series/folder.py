@@ -117,8 +117,7 @@ class Folder(Workplace):
         return {run: found.log for run, found in self.records.logs().items()}
 
     def log_paths(self) -> dict[str, Path]:
-        """Where the sound copy of each log lies, by the name that the result gives it."""
-        return {self._name(run): self.records.sound_path(run) for run in self.logs()}
+        return self.records.sound_paths()
 
     def remaining(self) -> list[int]:
         """The runs still to do: none once no outcome of theirs could save the series."""

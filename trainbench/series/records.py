@@ -75,9 +75,13 @@ class Records:
                 self._logs[run] = found
         return dict(sorted(self._logs.items()))
 
-    def sound_path(self, run: int) -> Path:
-        path, found = self.result_file(run), self.logs()[run].path
-        return path if path.is_file() and not _differ(path, found) else found
+    def sound_paths(self) -> dict[str, Path]:
+        """Where the sound copy of each log lies, by the name that the result gives it."""
+        paths = {self.result_file(run): found.path for run, found in self.logs().items()}
+        return {
+            path.name: path if path.is_file() and not _differ(path, found) else found
+            for path, found in paths.items()
+        }
 
     def repair(self, run: int) -> None:
         """Make result_K.txt the log that is scored."""

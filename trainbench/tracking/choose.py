@@ -23,10 +23,10 @@ class LastSeen(Stored):
 
 def choose_rcp(config: Config, uri: str | None) -> tuple[VersionedTable | None, list[Finding]]:
     """From the store at `uri` or, if that fails, from what is known without it."""
-    identity = identity_of(config)
-    line, format_1_line = _lines(config)
     if not uri or config.benchmark.division == "open" or _names_a_file(config):
         return choose_rcp_offline(config, uri), []
+    identity = identity_of(config)
+    line, format_1_line = _lines(config)
     try:
         with open_store(uri) as client:
             store = RcpStore(client)

@@ -15,7 +15,7 @@ test: .venv/.installed-dev
 
 # torchvision does not import beside the pinned CPU torch. All else comes from .venv.
 test-vision: $(VISION)/.installed .venv/.installed-dev
-	$(VISION)/bin/python -m pytest tests/test_retinanet.py $(ARGS)
+	$(VISION)/bin/python -m pytest tests/e2e/test_retinanet.py $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from trainbench.files import sha256_of
+from trainbench.core.files import sha256_of
 from trainbench.rules.mllog import TOKEN, format_line
 
 REPEATS = 3

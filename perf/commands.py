@@ -19,12 +19,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(TESTS := Path(__file__).absolute().parents[1] / "tests"))
 
-from submissions import SYSTEM, write_set
-from test_net import output
+from e2e.test_net import output
+from support.submissions import SYSTEM, write_set
 
 from trainbench.scaling.study import Study
 
-SCRIPTED = f"--config-dir {TESTS / 'configs'} benchmark=scripted benchmark.division=closed"
+SCRIPTED = f"--config-dir {TESTS / 'support/configs'} benchmark=scripted benchmark.division=closed"
 SCRIPTED += " procs_per_node=1"
 POINTS = 100
 # The small case and the large. STORE stands for one of 1,000 series.

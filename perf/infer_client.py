@@ -19,7 +19,7 @@ from trainbench.inference.result import load_result
 from trainbench.inference.samples import Sample, completed
 from trainbench.launch.network import free_port
 
-SERVER = Path(__file__).absolute().parents[1] / "tests" / "inference" / "scripted_server.py"
+SERVER = Path(__file__).absolute().parents[1] / "tests/support/inference_configs/scripted_server.py"
 QPS, SHORT_S, LONG_S, OUTPUT_TOKENS = 30, 3, 23, 32
 DELAYS = ["--ttft", "0.02", "--tpot", "0.01"]  # so that each token comes by itself
 QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}

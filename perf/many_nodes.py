@@ -19,10 +19,10 @@ from trainbench.data.cache import Prepared
 from trainbench.launch import local, protocol
 from trainbench.launch.link import Link
 from trainbench.rules.mllog import format_line
-from trainbench.series.crew import Crew
 from trainbench.series.drive import drive
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 from trainbench.series.plan import make_plan
+from trainbench.series.pool import NodePool
 
 SIZES = (16, 64, 256, 1024)
 RANKS_PER_NODE, LINES, BEATS = 8, 20, 10
@@ -69,10 +69,10 @@ def measure(nodes: int) -> None:
     words = [f"nodes={nodes}", f"procs_per_node={RANKS_PER_NODE}", "benchmark.division=open"]
     config = compose(words).placed(gpus=0)
     with tempfile.TemporaryDirectory() as scratch:
-        folder, data = Folder(Path(scratch)), Prepared(folder=Path(scratch), files={})
+        folder, data = Series(Path(scratch)), Prepared(folder=Path(scratch), files={})
         folder.create(make_plan(config, overrides=words, data=data, findings=[]))
         started = time.process_time()
-        drive(folder, Crew(config, {}))
+        drive(folder, NodePool(config, {}))
         seconds = time.process_time() - started
         assert len(folder.logs()) == 10
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

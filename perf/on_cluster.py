@@ -12,9 +12,9 @@ from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from cluster import cluster_of
-from faults import LAUNCHERS, series_held_in_run_1
 from support import Cli
+from support.cluster import cluster_of
+from support.faults import LAUNCHERS, series_held_in_run_1
 
 from trainbench.data.cache import cache_root
 

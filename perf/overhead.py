@@ -17,14 +17,14 @@ from trainbench.config.run import RunSpec
 from trainbench.data.cache import fetch
 from trainbench.data.node import locate
 from trainbench.launch.local import count_gpus
-from trainbench.series.crew import Crew
+from trainbench.series.pool import NodePool
 from trainbench.series.recorder import Recorder
-from trainbench.training.job import Job
+from trainbench.training.spec import TrainSpec
 
 TURNS, EVALUATIONS = 50, 7
 
 
-def prepared(job: Job):
+def prepared(job: TrainSpec):
     from trainbench.training.group import join
     from trainbench.training.loop import workload_of
     from trainbench.training.trainer import Trainer
@@ -43,7 +43,7 @@ def ours(trainer, data, benchmark, seed: int) -> None:
     _train_to_target(trainer, data, benchmark, Clock(RunSpec(target=never, seed=seed, **fields)))
 
 
-def in_turns(job: Job) -> list[list[float]]:
+def in_turns(job: TrainSpec) -> list[list[float]]:
     import numpy as np
     import torch
     import torch.distributed as dist
@@ -78,7 +78,7 @@ def in_turns(job: Job) -> list[list[float]]:
     return seconds
 
 
-def resident(job: Job) -> float:
+def resident(job: TrainSpec) -> float:
     """MiB that are not mapped from files, after 200 steps."""
     trainer, data = prepared(job)
     ours(trainer, data, job.config.built_in.replace(max_steps=200), 0)
@@ -90,17 +90,19 @@ def main() -> None:
     config = config.placed(count_gpus(config, ask=False))
     data = fetch(config.built_in.data, {})
     sources = {"overhead.py": Path(__file__).read_text()}
-    with tempfile.TemporaryDirectory() as scratch, Crew(config, sources) as crew:
+    with tempfile.TemporaryDirectory() as scratch, NodePool(config, sources) as pool:
         with Recorder(Path(scratch)) as recorder:
-            turns = crew.on_ranks("overhead:in_turns", Job(config=config, data=data), recorder)[0]
+            turns = pool.on_ranks(
+                "overhead:in_turns", TrainSpec(config=config, data=data), recorder
+            )[0]
         added = [100 * (harness / bare - 1) for bare, harness in turns]
         print(f"the harness adds {fmean(added):.2f}% +- {2 * stdev(added) / TURNS**0.5:.2f}")
         for times in (1, 10):
             (folder := Path(scratch, f"times_{times}")).mkdir()
             (folder / "tokens.bin").write_bytes((data.folder / "tokens.bin").read_bytes() * times)
-            job = Job(config=config, data=data.replace(folder=folder))
+            job = TrainSpec(config=config, data=data.replace(folder=folder))
             print(
-                f"corpus x {times}: {max(crew.on_ranks('overhead:resident', job)):.1f} MiB a rank"
+                f"corpus x {times}: {max(pool.on_ranks('overhead:resident', job)):.1f} MiB a rank"
             )
 
 

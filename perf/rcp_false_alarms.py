@@ -17,7 +17,7 @@ from pathlib import Path
 from trainbench.config.compose import compose
 from trainbench.rules import rcp
 from trainbench.rules.rcp_false_alarms import false_alarm_rate
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 from trainbench.tracking.choose import choose_rcp_offline
 
 DRAWS = 20_000
@@ -32,7 +32,7 @@ def main() -> None:
     options = parser.parse_intermixed_args()
 
     def counts_of(index: int) -> list[float]:
-        folder = Folder(options.out / str(index))
+        folder = Series(options.out / str(index))
         if not folder.plan_file.exists():
             words = ["run", "tracking=off", f"out={folder.path}", *options.overrides]
             subprocess.run([sys.executable, "-m", "trainbench", *words], capture_output=True)

@@ -15,9 +15,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from cluster import cluster_of
-from faults import LAUNCHERS
 from support import Cli
+from support.cluster import cluster_of
+from support.faults import LAUNCHERS
 
 from trainbench.data.cache import cache_root
 

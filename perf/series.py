@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from trainbench.launch.network import free_port
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 
 BASELINE = Path(__file__).with_name("trainer_baseline.py").absolute()
 
@@ -32,7 +32,7 @@ def timed(*words: object, cwd: str) -> tuple[float, str]:
     return time.perf_counter() - started, done.stdout
 
 
-def baseline_words(folder: Folder, steps: int, micro_batch: int) -> list[object]:
+def baseline_words(folder: Series, steps: int, micro_batch: int) -> list[object]:
     config, benchmark = folder.plan.config, folder.plan.config.built_in
     options = {name: value for name, value in benchmark.workload.items() if name != "_target_"}
     flags = {name.replace("vocabulary", "vocab"): int(value) for name, value in options.items()}
@@ -48,7 +48,7 @@ def baseline_words(folder: Folder, steps: int, micro_batch: int) -> list[object]
     ]
 
 
-def baseline(folder: Folder, micro_batch: int, cwd: str) -> tuple[float, float]:
+def baseline(folder: Series, micro_batch: int, cwd: str) -> tuple[float, float]:
     """Wall and clock seconds, for as many steps as each of our runs took."""
     wall = clock = 0.0
     for run in folder.result().runs:
@@ -67,7 +67,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         timed("-m", "trainbench", "data", "fetch", *options.overrides, cwd=scratch)
         wall, _ = timed("-m", "trainbench", "run", "out=out", *options.overrides, cwd=scratch)
-        folder = Folder(Path(scratch, "out"))
+        folder = Series(Path(scratch, "out"))
         config, runs = folder.plan.config, folder.result().runs
         clock = sum(run.seconds for run in runs)
         tokens = sum(run.samples for run in runs) * config.built_in.workload["sequence"]

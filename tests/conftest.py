@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from cluster import why_unavailable
 from filelock import FileLock
 from hypothesis import settings
 from support import BRIEF, Cli, curve_of, require, shared_by_workers
-from warm_agent import agent  # noqa: F401
+from support.cluster import why_unavailable
+from support.warm_agent import agent  # noqa: F401
 
 from trainbench.config.compose import compose
 from trainbench.data.cache import folder_of

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainbench.audit.auditor import audit
-from trainbench.comparison.compare import Comparison, compare
-from trainbench.conduct.request import request_from
-from trainbench.conduct.start import start
-from trainbench.errors import BadInput, InfrastructureError, TrainbenchError
+from trainbench.compare.comparison import Comparison, compare
+from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
+from trainbench.jobs.request import request_from
+from trainbench.jobs.start import start
 from trainbench.rules.result import Result
 
 __all__ = [

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainbench.audit import tree
-from trainbench.audit.discovery import UNKNOWN, LogSet, Series, as_text, discover, left_out
+from trainbench.audit.discovery import UNKNOWN, LogSet, SeriesFolder, as_text, discover, left_out
 from trainbench.audit.power import with_energy
-from trainbench.errors import BadInput, NewerFormat
+from trainbench.core.errors import BadInput, NewerFormat
+from trainbench.core.findings import error, warning
 from trainbench.rules import official
 from trainbench.rules.performance import with_performance
 from trainbench.rules.plausibility import Fingerprint, check_duplicates, fingerprint
-from trainbench.rules.result import Result, error, unscored, warning
+from trainbench.rules.result import Result, unscored
 from trainbench.rules.submission import BERT_TRAIN_SAMPLES, judge_official, judge_unofficial
 
 
@@ -24,7 +25,7 @@ def audit(
         raise BadInput(f"{path} does not exist. Give a log, or a folder with logs under it.")
     ruleset = None if ruleset is None else official.ruleset_named(ruleset)
     options = {BERT_TRAIN_SAMPLES} if bert_train_samples else set()
-    found: Iterable[Series | LogSet] = discover(path)
+    found: Iterable[SeriesFolder | LogSet] = discover(path)
     submitted: set[str] = set()
     if ruleset is None:  # only then are all sets in memory at once
         found = list(found)
@@ -32,7 +33,7 @@ def audit(
         submitted = {each.benchmark for each in sets if _is_submitted(each)}
     results = []
     for each in found:
-        if isinstance(each, Series):
+        if isinstance(each, SeriesFolder):
             result = _audit_series(each.folder, ruleset)
         elif official.rulesets_with(each.benchmark):
             benchmarks = submitted if _is_submitted(each) else {each.benchmark}
@@ -99,10 +100,10 @@ def _audit_official(found: LogSet, ruleset: str, options: set[str], *, whole: bo
 
 
 def _audit_series(folder: Path, ruleset: str | None) -> Result:
-    from trainbench.series.folder import Folder  # slow to import, and most audits need none
+    from trainbench.series.job import Series  # slow to import, and most audits need none
 
     try:
-        result = Folder(folder).result()
+        result = Series(folder).result()
     except NewerFormat:
         raise
     except (BadInput, OSError) as problem:

@@ -10,14 +10,14 @@ import yaml
 
 from trainbench.audit import tree
 from trainbench.config.benchmark import BuiltIn
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.rules import official
 from trainbench.rules.mllog import read_log
 from trainbench.rules.result import Result
 from trainbench.rules.run import value_of
 from trainbench.rules.system import ESSENTIAL, FIELDS, check_system, gpu_model
 from trainbench.series.attempt import facts_of
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 
 System = dict[str, Any]
 
@@ -80,7 +80,7 @@ def describe(folder: Path, result: Result, given: System) -> System:
 def _measured(folder: Path, result: Result) -> System:
     """What the runs themselves recorded of their machine."""
     if (folder / "plan.json").is_file():
-        return _recorded_by_series(Folder(folder))
+        return _recorded_by_series(Series(folder))
     log = read_log(folder / result.runs[0].log, {"submission_org", "submission_platform"})
     ours = OUR_PLATFORM.fullmatch(str(value_of(log, "submission_platform")))
     if not ours or value_of(log, "submission_org") != "trainbench":
@@ -113,12 +113,12 @@ def name_of(system: System) -> str:
 def _detected(folder: Path) -> System:
     """From the record of the runs, never from the machine that happens to export them."""
     if (folder / "plan.json").is_file():
-        return _recorded_by_series(Folder(folder))
+        return _recorded_by_series(Series(folder))
     described = tree.system_file_of(folder)
     return read_system(described) if described else {}
 
 
-def _recorded_by_series(folder: Folder) -> System:
+def _recorded_by_series(folder: Series) -> System:
     config = folder.plan.config
     recorded = facts_of(folder.attempts())
     system: System = {field: recorded[key] for field, key in RECORDED.items() if key in recorded}

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainbench.audit.tree import submitter_of
-from trainbench.errors import BadInput
-from trainbench.files import REPORT
+from trainbench.core.errors import BadInput
+from trainbench.core.files import REPORT
+from trainbench.core.findings import Finding, error, warning
 from trainbench.rules.mllog import Log, read_log
 from trainbench.rules.official import rulesets_with
-from trainbench.rules.result import Finding, error, warning
 from trainbench.rules.run import first, number, value_of
 from trainbench.rules.submission import judged_keys
 
@@ -30,7 +30,7 @@ MAX_NAMED = 20
 
 
 @dataclass
-class Series:
+class SeriesFolder:
     folder: Path
 
 
@@ -42,7 +42,7 @@ class LogSet:
     findings: list[Finding] = field(default_factory=list)
 
 
-def discover(path: Path) -> Iterator[Series | LogSet]:
+def discover(path: Path) -> Iterator[SeriesFolder | LogSet]:
     if path.is_dir():
         yield from _walk(path, set(), MAX_DEPTH)
         return
@@ -68,7 +68,7 @@ def as_text(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
-def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[Series | LogSet]:
+def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[SeriesFolder | LogSet]:
     if folder.resolve() in visited or depth < 0:
         return
     visited.add(folder.resolve())
@@ -82,7 +82,7 @@ def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[Series | Log
         yield LogSet(folder, UNKNOWN, [], [unread])
         return
     if folder / "plan.json" in entries:
-        yield Series(folder)
+        yield SeriesFolder(folder)
         return
     files = [entry for entry in entries if not entry.is_dir() and entry.name not in COMPANIONS]
     sets: list[LogSet] = []

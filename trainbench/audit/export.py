@@ -14,13 +14,13 @@ from trainbench.audit.auditor import audit
 from trainbench.audit.describe import System, describe, name_of, read_system
 from trainbench.audit.power import power_folder
 from trainbench.config.named_files import is_script
-from trainbench.errors import BadInput, TrainbenchError
-from trainbench.files import fingerprint_of
+from trainbench.core.errors import BadInput, TrainbenchError
+from trainbench.core.files import fingerprint_of
 from trainbench.rules.mllog import MAX_RECORD_BYTES, open_log, without_colour
 from trainbench.rules.official import ruleset_named
 from trainbench.rules.result import PROVISIONAL, Result
 from trainbench.series.attempt import finished
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 
 
 class NotSubmittable(TrainbenchError):
@@ -113,7 +113,7 @@ def _require_valid(source: Path, result: Result) -> None:
 
 
 def _refuse_other_code(source: Path, code: Path) -> None:
-    series = Folder(source)
+    series = Series(source)
     ran = finished(series.attempts()) if series.plan_file.is_file() else []
     for name, fingerprint in ran[-1].files.items() if ran else ():
         if (
@@ -145,7 +145,7 @@ def _refuse_clashes(entries: list[Entry], package: Path) -> None:
 
 def _write_results(entry: Entry, staged: Path) -> None:
     folder = staged / entry.results
-    series = Folder(entry.source)
+    series = Series(entry.source)
     sound = series.log_paths() if series.plan_file.is_file() else {}
     for index, run in enumerate(run for run in entry.result.runs if run.in_window):
         name = f"result_{index}.txt"

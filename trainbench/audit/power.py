@@ -6,8 +6,9 @@ from pathlib import Path
 from statistics import fmean
 
 from trainbench.audit.discovery import read
+from trainbench.core.findings import Finding, error, warning
 from trainbench.rules.energy import POWER_KEYS, BadPowerLog, node_watts, switch_watts
-from trainbench.rules.result import Finding, Result, error, warning
+from trainbench.rules.result import Result
 
 METERS = {"node": node_watts, "sw": switch_watts}
 

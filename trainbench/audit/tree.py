@@ -9,9 +9,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from trainbench.models import flattened
+from trainbench.core.findings import Finding, error, warning
+from trainbench.core.models import flattened
 from trainbench.rules.explain import shown
-from trainbench.rules.result import Finding, Result, error, warning
+from trainbench.rules.result import Result
 from trainbench.rules.run import number
 from trainbench.rules.system import DIVISIONS, check_system
 

@@ -23,7 +23,7 @@ from trainbench.cli.run import run
 from trainbench.cli.scale import scale
 from trainbench.cli.status import status
 from trainbench.cli.streams import outlive_the_terminal, show_debug_log
-from trainbench.errors import InfrastructureError, TrainbenchError
+from trainbench.core.errors import InfrastructureError, TrainbenchError
 
 app = typer.Typer(
     help="Time-to-train benchmarks, scored and checked by the MLPerf Training rules.",

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 Ruleset = Annotated[
     str | None, typer.Option(help="Such as 5.1.0. Needed unless the benchmarks fit only one.")

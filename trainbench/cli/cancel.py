@@ -1,5 +1,5 @@
 from trainbench.cli.options import SeriesDir
-from trainbench.errors import InfrastructureError
+from trainbench.core.errors import InfrastructureError
 
 
 def cancel(path: SeriesDir) -> None:
@@ -7,7 +7,7 @@ def cancel(path: SeriesDir) -> None:
 
     Example: trainbench cancel results/my-series
     """
-    from trainbench.conduct.kinds import open_folder
+    from trainbench.jobs.kinds import open_folder
     from trainbench.series import handover
 
     folder = open_folder(path)

@@ -6,6 +6,6 @@ def list_benchmarks(config_dir: ConfigDirs = None) -> None:
 
     Example: trainbench list
     """
-    from trainbench.conduct.catalogue import show_benchmarks
+    from trainbench.jobs.catalogue import show_benchmarks
 
     show_benchmarks(config_dir or [])

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from trainbench.cli.audit import Ruleset
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 WHAT = "a series, a suite, an inference result, published logs, or an MLflow run's id"
 
@@ -22,8 +22,8 @@ def compare(
 
     Example: trainbench compare results/before results/after --tolerance 3%
     """
-    from trainbench.comparison import compare as comparing
-    from trainbench.comparison.show import parts
+    from trainbench.compare import comparison as comparing
+    from trainbench.compare.show import parts
     from trainbench.report.terminal import print_all
 
     fraction = None if tolerance is None else _fraction(tolerance)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trainbench.cli.options import ConfigDirs, Overrides
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 if TYPE_CHECKING:
     from trainbench.config.data import Data

@@ -14,7 +14,7 @@ def doctor(
 
     Example: trainbench doctor launcher=slurm nodes=2
     """
-    from trainbench.conduct import doctor as checks
-    from trainbench.conduct.request import request_from
+    from trainbench.jobs import doctor as checks
+    from trainbench.jobs.request import request_from
 
     raise typer.Exit(checks.doctor(request_from(overrides, config_dir), nodes_only=nodes_only))

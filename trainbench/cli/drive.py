@@ -12,8 +12,8 @@ def drive(
     mirrored: Annotated[bool, typer.Option(help="As a Ray job, print the files.")] = False,
 ) -> None:
     """What a batch script or a background process calls: do the runs here and now."""
-    from trainbench.conduct.carry_on import conclude, drive_here
-    from trainbench.conduct.kinds import kind_of, open_folder
+    from trainbench.jobs.carry_on import conclude, drive_here
+    from trainbench.jobs.kinds import kind_of, open_folder
     from trainbench.series import ray_job
 
     folder = open_folder(path)

@@ -29,15 +29,15 @@ def run(overrides: Overrides = None, config_dir: ConfigDirs = None) -> None:
 
     Example: trainbench infer scenario=offline duration_s=10
     """
-    from trainbench.conduct.infer import run_all
     from trainbench.inference.plan import planned
+    from trainbench.jobs.infer import run_all
 
     raise typer.Exit(run_all(planned(overrides or [], config_dir or [])))
 
 
 @app.command(hidden=True)
 def drive(folder: Path) -> None:
-    from trainbench.conduct import infer
+    from trainbench.jobs import infer
 
     raise typer.Exit(infer.drive(folder))
 

@@ -26,6 +26,6 @@ def net(
 
     Example: trainbench net launcher=slurm nodes=2,4,8
     """
-    from trainbench.conduct.derive import run_or_derive
+    from trainbench.jobs.derive import run_or_derive
 
     raise typer.Exit(run_or_derive("net", overrides, config_dir, outputs, None, dry_run, detach))

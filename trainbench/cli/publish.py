@@ -16,11 +16,11 @@ def publish(
 
     Example: trainbench publish results/my-series
     """
-    from trainbench.conduct import infer
-    from trainbench.conduct.derive import publish_derived
-    from trainbench.conduct.kinds import is_folder, kind_of, open_folder
-    from trainbench.conduct.publishing import publish_audited
     from trainbench.inference.result import is_inference
+    from trainbench.jobs import infer
+    from trainbench.jobs.derive import publish_derived
+    from trainbench.jobs.kinds import is_folder, kind_of, open_folder
+    from trainbench.jobs.publishing import publish_audited
     from trainbench.series.handover import job_state
 
     if is_inference(path):

@@ -15,7 +15,7 @@ def list_() -> None:
 
     Example: trainbench rcp list
     """
-    from trainbench.conduct.rcp_tables import stored_tables
+    from trainbench.jobs.rcp_tables import stored_tables
     from trainbench.report.rcp import show_list
 
     show_list(stored_tables())
@@ -32,7 +32,7 @@ def show(
 
     Example: trainbench rcp show llama31_8b --ruleset 5.1.0
     """
-    from trainbench.conduct.rcp_tables import find_table
+    from trainbench.jobs.rcp_tables import find_table
     from trainbench.report.rcp import show_table
 
     found = find_table(name.removeprefix("benchmark="), version, ruleset)
@@ -56,7 +56,7 @@ def generate(
 
     Example: trainbench rcp generate benchmark.global_batch_size=16,32,64
     """
-    from trainbench.conduct.rcp_tables import generate_table
+    from trainbench.jobs.rcp_tables import generate_table
     from trainbench.report.rcp import show_table
 
     show_table(generate_table(overrides or [], config_dir or [], replace=replace))
@@ -75,7 +75,7 @@ def import_(
 
     Example: trainbench rcp import results/reference/rcp.json
     """
-    from trainbench.conduct.rcp_tables import import_table
+    from trainbench.jobs.rcp_tables import import_table
     from trainbench.report.rcp import show_table
 
     show_table(import_table(file, overrides or [], config_dir or [], replace=replace))

@@ -18,6 +18,6 @@ def report(
 
     Example: trainbench report results/my-series
     """
-    from trainbench.conduct import reporting
+    from trainbench.jobs import reporting
 
     print(reporting.report(path, to, ruleset))

@@ -1,7 +1,7 @@
 import typer
 
 from trainbench.cli.options import AcceptChanges, Detach, Overrides, SeriesDir
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 
 def resume(
@@ -16,8 +16,8 @@ def resume(
 
     Example: trainbench resume results/my-series launcher.time=8:00:00
     """
-    from trainbench.conduct.carry_on import carry_on, conclude
-    from trainbench.conduct.kinds import open_folder
+    from trainbench.jobs.carry_on import carry_on, conclude
+    from trainbench.jobs.kinds import open_folder
     from trainbench.series.handover import is_active
 
     folder = open_folder(path)

@@ -19,11 +19,11 @@ def run(
 
     Example: trainbench run benchmark=llama_tiny launcher=slurm nodes=2
     """
-    from trainbench.conduct import dry_run as preview
-    from trainbench.conduct.carry_on import conclude
-    from trainbench.conduct.request import request_from
-    from trainbench.conduct.start import start
-    from trainbench.conduct.suite import Suite, names_in
+    from trainbench.jobs import dry_run as preview
+    from trainbench.jobs.carry_on import conclude
+    from trainbench.jobs.request import request_from
+    from trainbench.jobs.start import start
+    from trainbench.jobs.suite import Suite, names_in
 
     if (names := names_in(overrides or [])) is not None:
         suite = Suite.of(names, overrides or [], config_dir or [], dry=dry_run)

@@ -28,7 +28,7 @@ def scale(
 
     Example: trainbench scale launcher=slurm nodes=1,2,4
     """
-    from trainbench.conduct.derive import run_or_derive
+    from trainbench.jobs.derive import run_or_derive
 
     raise typer.Exit(
         run_or_derive("scale", overrides, config_dir, results, ruleset, dry_run, detach)

@@ -6,10 +6,10 @@ def status(path: SeriesDir) -> None:
 
     Example: trainbench status results/my-series
     """
-    from trainbench.conduct.kinds import kind_of, open_folder
+    from trainbench.jobs.job import Stop
+    from trainbench.jobs.kinds import kind_of, open_folder
     from trainbench.report.terminal import console
     from trainbench.series.handover import job_state
-    from trainbench.series.workplace import Stop
 
     folder, out = open_folder(path), console()
     job, kind = job_state(folder), kind_of(folder)

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from trainbench.redaction import redact
+from trainbench.core.redaction import redact
 
 
 class _Terminal(io.FileIO):

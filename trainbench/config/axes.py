@@ -12,8 +12,8 @@ from hydra.errors import HydraException
 from trainbench.config.overrides import VERBATIM_KEYS, items_of
 from trainbench.config.secrets import refuse_secrets_in_overrides
 from trainbench.config.text import holds_text
-from trainbench.errors import BadInput
-from trainbench.words import split
+from trainbench.core.command_line import split
+from trainbench.core.errors import BadInput
 
 MAX_POINTS = 1000
 # A comma in the launcher's other keys is text, as in a list of hosts.

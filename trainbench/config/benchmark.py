@@ -22,9 +22,9 @@ from trainbench.config.data import Data, Name, ObjectSpec, UserFiles
 from trainbench.config.launcher import Text
 from trainbench.config.optimizer import Optimizer, Positive
 from trainbench.config.ruleset import follow_ruleset
-from trainbench.files import expanded
-from trainbench.models import Frozen
-from trainbench.redaction import is_secret_name
+from trainbench.core.files import expanded
+from trainbench.core.models import Frozen
+from trainbench.core.redaction import is_secret_name
 from trainbench.rules.evaluation_schedule import first_step
 
 MAX_RUNS = 1000

@@ -5,8 +5,8 @@ from typing import Any
 
 from trainbench.config.ruleset import WITHOUT_RULESET, check_open_target, check_values, meets_target
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput
-from trainbench.files import expanded
+from trainbench.core.errors import BadInput
+from trainbench.core.files import expanded
 from trainbench.rules.official import version_of
 from trainbench.rules.rule_files import quality_keys, target_of
 

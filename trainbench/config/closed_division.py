@@ -9,8 +9,8 @@ from functools import cache
 from trainbench.config.compose import compose
 from trainbench.config.identity import Difference, differences, identity_of, is_under
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput
-from trainbench.rules.result import Finding, warning
+from trainbench.core.errors import BadInput
+from trainbench.core.findings import Finding, warning
 
 SHOWN = 5
 # How the same arithmetic is spread and carried out. The rule files check the batch size, the

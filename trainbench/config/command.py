@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat
 
 from trainbench.config.launcher import Environment, Variable, Words
-from trainbench.errors import BadInput
-from trainbench.models import Frozen
-from trainbench.redaction import redact
+from trainbench.core.errors import BadInput
+from trainbench.core.models import Frozen
+from trainbench.core.redaction import redact
 
 SOURCE_S = 30
 SHELL_NOISE = {"_", "PWD", "OLDPWD", "SHLVL"}

@@ -26,9 +26,9 @@ from trainbench.config.secrets import refuse_secrets
 from trainbench.config.size import check_interpolations
 from trainbench.config.wrapped import complete_wrapped
 from trainbench.config.yaml_file import read_yaml
-from trainbench.errors import BadInput, did_you_mean
-from trainbench.files import bundled, expanded
-from trainbench.redaction import redact
+from trainbench.core.errors import BadInput, did_you_mean
+from trainbench.core.files import bundled, expanded
+from trainbench.core.redaction import redact
 
 DEFAULT_BENCHMARK = "llama_tiny"
 

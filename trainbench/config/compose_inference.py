@@ -8,8 +8,8 @@ from trainbench.config.compose import Model, composed, mapping_at, validated
 from trainbench.config.folders import INFERENCE_CHOICES, config_files
 from trainbench.config.inference import Inference
 from trainbench.config.overrides import sort_overrides
-from trainbench.errors import BadInput
-from trainbench.files import expanded
+from trainbench.core.errors import BadInput
+from trainbench.core.files import expanded
 
 DEFAULT_SYSTEM = "embedding"
 PAGE = "inference"

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from trainbench.config.launcher import Text
-from trainbench.importing import TARGET
-from trainbench.models import Frozen, digest
+from trainbench.core.importing import TARGET
+from trainbench.core.models import Frozen, digest
 
 # Our classes and functions stand in hashes under these names, wherever their modules now lie.
 HASHED_NAMES = {

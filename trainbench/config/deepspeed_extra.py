@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from trainbench.config.benchmark import DeepSpeed
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 WHERE = "benchmark.deepspeed.extra (or file)"
 # DeepSpeed's sections that each value of `offload` stands for.

@@ -10,7 +10,7 @@ import hjson
 from trainbench.config.deepspeed_extra import assign, merged, section_of
 from trainbench.config.folders import read_text
 from trainbench.config.optimizer import Optimizer
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 PARAMETERS = ("lr", "betas", "eps", "weight_decay")
 # These choose among implementations of one optimiser.

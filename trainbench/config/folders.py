@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainbench.config.secrets import refuse_secrets_in_source
-from trainbench.errors import BadInput
-from trainbench.files import bundled
+from trainbench.core.errors import BadInput
+from trainbench.core.files import bundled
 
 CHOICES = ("benchmark", "deepspeed", "launcher")  # on the command line
 INFERENCE_CHOICES = ("system", "preset", "launcher")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from trainbench.config.benchmark import BuiltIn, Wrapped
 from trainbench.config.data import portable
 from trainbench.config.schema import Config
-from trainbench.models import digest, leaves
+from trainbench.core.models import digest, leaves
 from trainbench.rules.official import subject_of
 
 Facts = dict[str, Any]  # by dotted key

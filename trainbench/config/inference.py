@@ -16,9 +16,9 @@ from pydantic import (
 )
 
 from trainbench.config.launcher import Launcher, Text, Words
-from trainbench.importing import TARGET
-from trainbench.models import Frozen, flattened
-from trainbench.redaction import SHORTEST_SECRET, is_secret_name
+from trainbench.core.importing import TARGET
+from trainbench.core.models import Frozen, flattened
+from trainbench.core.redaction import SHORTEST_SECRET, is_secret_name
 
 OFFICIAL_DURATION_S = 600
 MAX_SAMPLES = 1_000_000

@@ -14,8 +14,8 @@ from pydantic import (
 )
 
 from trainbench.config.units import Rate
-from trainbench.models import Frozen
-from trainbench.redaction import is_secret_name
+from trainbench.core.models import Frozen
+from trainbench.core.redaction import is_secret_name
 
 
 def _as_text(value: Any) -> Any:

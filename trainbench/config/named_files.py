@@ -23,7 +23,7 @@ from trainbench.config.script_text import (
     names_in,
     variables_in,
 )
-from trainbench.files import expanded
+from trainbench.core.files import expanded
 
 SCRIPTS = {".py", ".sh", ".bash", ".sub", ".sbatch", ".slurm", ".mk", ".pl", ".jl", ".lua"}
 SETTINGS = {".json", ".jsonnet", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".env"}

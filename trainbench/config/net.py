@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from trainbench.config.units import Size
-from trainbench.models import Frozen
+from trainbench.core.models import Frozen
 
 MAX_LISTED = 1000
 MAX_ITERATIONS = 100_000

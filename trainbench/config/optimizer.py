@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, FiniteFloat, model_validator
 
-from trainbench.models import Frozen
+from trainbench.core.models import Frozen
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 NonNegative = Annotated[FiniteFloat, Field(ge=0)]

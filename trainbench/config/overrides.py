@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from trainbench.config.folders import CHOICES
 from trainbench.config.secrets import refuse_secrets_in_overrides
 from trainbench.config.text import SHELL_KEYS, holds_text, without_interpolation
-from trainbench.errors import BadInput, did_you_mean
+from trainbench.core.errors import BadInput, did_you_mean
 
 # Their values are taken as they stand: n1,n2 is not a sweep, and any punctuation is allowed.
 VERBATIM_KEYS = re.compile(

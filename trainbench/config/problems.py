@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from trainbench.errors import did_you_mean
+from trainbench.core.errors import did_you_mean
 
 SHOWN = 5
 

@@ -15,10 +15,10 @@ from trainbench.config.benchmark import Wrapped
 from trainbench.config.data import UserFiles
 from trainbench.config.named_files import named_files
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput
-from trainbench.files import fingerprint_of
-from trainbench.importing import TARGET
-from trainbench.models import digest, leaves
+from trainbench.core.errors import BadInput
+from trainbench.core.files import fingerprint_of
+from trainbench.core.importing import TARGET
+from trainbench.core.models import digest, leaves
 
 FOLDERS_OF_A_PATH = re.compile(r"(?<![\w./:}])~?/(?:[^\s/'\"=]+/)+")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.rules import official
 from trainbench.rules.compliance import check_hyperparameters, not_in_ruleset, reaches_target
 from trainbench.rules.mllog import Event

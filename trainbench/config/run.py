@@ -1,7 +1,7 @@
 """What a rank is told about its run."""
 
 from trainbench.config.benchmark import Target
-from trainbench.models import Frozen
+from trainbench.core.models import Frozen
 
 VARIABLE = "TRAINBENCH_RUN"
 

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat
 
 from trainbench.config.net import Listed
 from trainbench.config.units import Rate
-from trainbench.models import Frozen
+from trainbench.core.models import Frozen
 
 MAX_PREDICTED_NODES = 2**20
 

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from trainbench.config.benchmark import MAX_RUNS, Benchmark, BuiltIn
 from trainbench.config.launcher import Launcher, Text
-from trainbench.errors import BadInput
-from trainbench.models import Frozen
+from trainbench.core.errors import BadInput
+from trainbench.core.models import Frozen
 
 MAX_NODES = 65_536
 MAX_PROCS_PER_NODE = 256

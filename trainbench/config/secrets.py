@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trainbench.errors import BadInput
-from trainbench.redaction import (
+from trainbench.core.command_line import split
+from trainbench.core.errors import BadInput
+from trainbench.core.redaction import (
     TOKEN,
     assigned_secret,
     is_generated,
@@ -18,7 +19,6 @@ from trainbench.redaction import (
     redact,
     variable_behind,
 )
-from trainbench.words import split
 
 # Commands that take a password without a flag that says so.
 LOGIN = re.compile(

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 MAX_VALUES = 20_000
 CHARACTERS_PER_VALUE = 100

@@ -12,8 +12,8 @@ from trainbench.config.command import variables_of
 from trainbench.config.launcher import Slurm
 from trainbench.config.ruleset import check_open_target, check_values, follow_ruleset
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput, did_you_mean
-from trainbench.files import expanded
+from trainbench.core.errors import BadInput, did_you_mean
+from trainbench.core.files import expanded
 from trainbench.rules.rule_files import ruled_keys, target_of
 
 SIZE_VARIABLES = {"DGXNNODES": "nodes", "DGXNGPU": "procs_per_node"}  # of submitters' config files

@@ -9,7 +9,7 @@ import yaml
 from trainbench.config.folders import read_text
 from trainbench.config.size import LIMIT, MAX_VALUES, size_of_text
 from trainbench.config.text import SHELL_KEYS, holds_text, without_interpolation
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 MAX_DEPTH = 32
 # Where a group's files are placed in the config, if not under the group's name.

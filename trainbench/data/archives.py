@@ -10,8 +10,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from trainbench.config.data import Source
-from trainbench.errors import BadInput
-from trainbench.files import sha256_of
+from trainbench.core.errors import BadInput
+from trainbench.core.files import sha256_of
 
 DAMAGED = (tarfile.TarError, gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError)
 AR_MAGIC, AR_HEADER_BYTES, AR_SIZE = b"!<arch>\n", 60, slice(48, 58)

@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from xml.etree import ElementTree
 
+from trainbench.core.extras import needing
 from trainbench.data.archives import members
-from trainbench.extras import needing
 
 with needing("retinanet"):
     from PIL import Image

@@ -10,12 +10,12 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from trainbench.config.data import Data, Source
+from trainbench.core.errors import BadInput
+from trainbench.core.files import expanded, sha256_of
+from trainbench.core.importing import make_importable, resolve
+from trainbench.core.models import Frozen, Stored
 from trainbench.data import archives
 from trainbench.data.supplied import Inventory, take_inventory
-from trainbench.errors import BadInput
-from trainbench.files import expanded, sha256_of
-from trainbench.importing import make_importable, resolve
-from trainbench.models import Frozen, Stored
 
 MANIFEST = ".manifest.json"
 

@@ -15,8 +15,8 @@ from unearth.auth import MultiDomainBasicAuth
 from unearth.fetchers import Fetcher, PyPIClient
 
 from trainbench.config.data import Source
-from trainbench.errors import InfrastructureError
-from trainbench.redaction import redact
+from trainbench.core.errors import InfrastructureError
+from trainbench.core.redaction import redact
 
 TIMEOUT_S = 30
 CHUNK_BYTES = 2**16

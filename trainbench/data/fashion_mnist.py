@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trainbench.arrays import Array
-from trainbench.extras import needing
+from trainbench.core.extras import needing
+from trainbench.data.arrays import Array
 
 with needing("flux"):
     import pyarrow as pa

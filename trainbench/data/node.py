@@ -4,10 +4,10 @@ import base64
 import os
 from pathlib import Path
 
+from trainbench.core.models import Frozen
 from trainbench.data.cache import MANIFEST, Manifest, Prepared, cache_root, damage
 from trainbench.data.page_cache import evict
 from trainbench.data.supplied import matching
-from trainbench.models import Frozen
 
 # The driver has hashed everything. Nodes hash again only what costs them seconds.
 HASH_BELOW_BYTES = 2**30

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainbench.config.data import Data
-from trainbench.errors import BadInput
-from trainbench.models import Frozen
+from trainbench.core.errors import BadInput
+from trainbench.core.models import Frozen
 
 SIZED_FILES = 8192
 READ_FILES = 64

@@ -9,16 +9,16 @@ from typing import Any
 from trainbench.config.compose import compose
 from trainbench.config.inference import Inference, System
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput, InfrastructureError, TrainbenchError
-from trainbench.files import write_atomically
+from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
+from trainbench.core.files import write_atomically
+from trainbench.core.redaction import redact, secrets_in
 from trainbench.inference import server
 from trainbench.inference.plan import SERVER_LOG, SYSTEM_LOG, Benchmark
 from trainbench.inference.trial import PROGRESS, Outcome, Trial
 from trainbench.launch.launchers import launcher_of
 from trainbench.launch.nodes import TimeLimit
 from trainbench.launch.protocol import Setup, Task
-from trainbench.redaction import redact, secrets_in
-from trainbench.series.crew import Crew
+from trainbench.series.pool import NodePool
 
 RUNNER = "trainbench.inference.runner"
 OWN_URL = f"http://127.0.0.1:{server.PORT}/v1"
@@ -43,7 +43,7 @@ def allocation_of(config: Inference) -> Config:
     return allocation.replace(device="cuda", procs_per_node=max(gpus, 1))
 
 
-class Bench(Crew):
+class Bench(NodePool):
     def __init__(self, benchmark: Benchmark, allocation: Config) -> None:
         super().__init__(allocation, benchmark.plan.sources)
         self._folder, self._system = benchmark.folder, benchmark.plan.config.system

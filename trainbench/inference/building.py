@@ -3,8 +3,8 @@
 import inspect
 from typing import Any
 
-from trainbench.errors import BadInput, TrainbenchError, did_you_mean
-from trainbench.importing import TARGET, resolve
+from trainbench.core.errors import BadInput, TrainbenchError, did_you_mean
+from trainbench.core.importing import TARGET, resolve
 from trainbench.inference.samples import Sample, completed
 from trainbench.inference.serving import reason_of
 from trainbench.inference.trial import Trial

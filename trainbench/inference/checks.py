@@ -7,12 +7,12 @@ from typing import Any
 from scipy.special import bdtr
 
 from trainbench.config.inference import Accuracy
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
+from trainbench.core.findings import Finding, error, warning
+from trainbench.core.models import Frozen, Stored
 from trainbench.inference.reasoning import count_unanswered
 from trainbench.inference.scoring import against_labels, agreement
 from trainbench.inference.trial import Answer, Outcome
-from trainbench.models import Frozen, Stored
-from trainbench.rules.result import Finding, error, warning
 
 SHORTEST_ANSWERS = 0.9  # of the reference's length, as in MLPerf's rules for language models
 CACHED_RATIO = 0.8

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 Basis = Mapping[str, str]  # the conditions under which a figure was taken
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from trainbench.config.inference import Price
+from trainbench.core.models import Frozen
 from trainbench.inference.tables import read_table
-from trainbench.models import Frozen
 
 HOUR_S = 3600
 PRICE_COLUMNS = {

@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 from trainbench.config.compose_inference import overridden
 from trainbench.config.inference import Bound, Pricing, WhatIf
-from trainbench.errors import BadInput, did_you_mean
+from trainbench.core.errors import BadInput, did_you_mean
+from trainbench.core.findings import warning
+from trainbench.core.models import Frozen
 from trainbench.inference.checks import SHORTEST_ANSWERS
 from trainbench.inference.comparable import require_comparable
 from trainbench.inference.cost import Cost, cost_of, read_prices
@@ -21,8 +23,6 @@ from trainbench.inference.result import (
 )
 from trainbench.inference.simulation import Queue, as_slots, read_services
 from trainbench.inference.tables import print_finding
-from trainbench.models import Frozen
-from trainbench.rules.result import warning
 
 
 class Prediction(Frozen):

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainbench.config.inference import Inference, Price
+from trainbench.core.findings import Finding, warning
 from trainbench.inference.checks import SHORTEST_ANSWERS
 from trainbench.inference.cost import cost_of
 from trainbench.inference.judging import client_strain, failures_in
 from trainbench.inference.logs import Metric
 from trainbench.inference.result import Step
 from trainbench.inference.trial import Measurement
-from trainbench.rules.result import Finding, warning
 
 STEADY = 0.75
 MOSTLY_STREAMED = 0.9

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from trainbench.errors import BadInput
-from trainbench.models import Frozen
+from trainbench.core.errors import BadInput
+from trainbench.core.models import Frozen
 from trainbench.rules.mllog import read_log
 
 SUMMARY, DETAIL = "mlperf_log_summary.txt", "mlperf_log_detail.txt"

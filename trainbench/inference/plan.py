@@ -15,11 +15,11 @@ from trainbench.config.axes import axes_of
 from trainbench.config.compose_inference import compose_inference
 from trainbench.config.folders import python_sources
 from trainbench.config.inference import Inference
-from trainbench.errors import BadInput
-from trainbench.files import expanded, out_folder
+from trainbench.core.errors import BadInput
+from trainbench.core.files import expanded, out_folder
+from trainbench.core.models import Stored
 from trainbench.inference.logs import DETAIL, SUMMARY
 from trainbench.inference.result import ANSWERS, RESULT, SERVICES
-from trainbench.models import Stored
 
 PLAN, TESTS, PLOT = "inference.json", "tests", "latency.svg"
 SCRIPT, DRIVER_LOG, SERVER_LOG, SYSTEM_LOG = "job.sbatch", "driver.log", "server.log", "system.log"

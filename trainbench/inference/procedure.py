@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from trainbench.config.inference import OFFICIAL_DURATION_S, Limit
-from trainbench.errors import BadInput
-from trainbench.files import expanded, sha256_of, write_atomically
+from trainbench.core.errors import BadInput
+from trainbench.core.files import expanded, sha256_of, write_atomically
+from trainbench.core.findings import Finding, error, has_error, warning
 from trainbench.inference import checks
 from trainbench.inference.bench import Bench
 from trainbench.inference.checks import Answers
@@ -27,7 +28,6 @@ from trainbench.inference.traffic import read_samples, read_trace
 from trainbench.inference.trial import Outcome, Trial
 from trainbench.report.sheet import sheet_of
 from trainbench.report.terminal import finding_line
-from trainbench.rules.result import Finding, error, has_error, warning
 
 PROBE_SHARE, SHORTEST_PROBE_S = 0.1, 2.0
 ROUNDS = 10  # of requests in the throughput test, so that the last one does not weigh much

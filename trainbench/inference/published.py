@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trainbench.errors import BadInput, did_you_mean
+from trainbench.core.errors import BadInput, did_you_mean
+from trainbench.core.models import Frozen
 from trainbench.inference.comparable import require_comparable
 from trainbench.inference.tables import read_table
-from trainbench.models import Frozen
 
 CONDITIONS = {
     "version": (),

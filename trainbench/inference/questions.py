@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.inference import decide
 from trainbench.inference.logs import SUMMARY, read_summary
 from trainbench.inference.published import Row, comparable_rows, read_rows

@@ -6,13 +6,13 @@ from typing import Literal
 from pydantic import Field
 
 from trainbench.config.inference import Inference, Scenario
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
+from trainbench.core.findings import Finding, Verdict
+from trainbench.core.models import Frozen, Stored
 from trainbench.inference.checks import Gate
 from trainbench.inference.cost import Cost
 from trainbench.inference.logs import Metric, Summary
 from trainbench.inference.trial import Measurement, Style
-from trainbench.models import Frozen, Stored
-from trainbench.rules.result import Finding, Verdict
 
 RESULT, ANSWERS, SERVICES = "result.json", "answers.json", "service_times.csv"
 

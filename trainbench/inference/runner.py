@@ -22,7 +22,8 @@ from time import perf_counter
 import numpy as np
 
 from trainbench import __version__
-from trainbench.errors import BadInput, InfrastructureError
+from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.core.models import digest
 from trainbench.inference.building import samples_of, system_of
 from trainbench.inference.energy import Meter
 from trainbench.inference.ledger import Ledger, Sink
@@ -40,7 +41,6 @@ from trainbench.inference.timings import Timings
 from trainbench.inference.trial import PROGRESS, Answer, Outcome, Trial
 from trainbench.launch import devices
 from trainbench.launch.inventory import inventory
-from trainbench.models import digest
 
 TICK_S = 0.05
 REPORT_S = 1

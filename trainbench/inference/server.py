@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
+from trainbench.core.models import Frozen
 from trainbench.launch.link import ending_of
 from trainbench.launch.network import free_port
 from trainbench.launch.protocol import SCRATCH
-from trainbench.models import Frozen
 
 PORT = "{port}"
 ASK_S = 0.2

@@ -14,12 +14,12 @@ from time import perf_counter
 from typing import Any, get_args
 
 from trainbench.config.inference import System
-from trainbench.errors import BadInput, TrainbenchError
+from trainbench.core.errors import BadInput, TrainbenchError
+from trainbench.core.redaction import redact
 from trainbench.inference.ledger import Ledger, Tokens
 from trainbench.inference.reply import Reply
 from trainbench.inference.samples import Sample
 from trainbench.inference.trial import Style
-from trainbench.redaction import redact
 
 STYLES: tuple[Style, ...] = get_args(Style)
 REASON_CHARACTERS = 300

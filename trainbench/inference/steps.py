@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainbench.config.inference import OFFICIAL_DURATION_S
-from trainbench.errors import BadInput, InfrastructureError
-from trainbench.files import write_atomically
+from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.core.files import write_atomically
 from trainbench.inference.bench import Bench
 from trainbench.inference.early_stopping import queries_needed, queries_to_decide
 from trainbench.inference.judging import breach, failures_in, is_decided, is_no_better, objection

@@ -12,9 +12,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
+from trainbench.core.findings import Finding, warning
 from trainbench.report.terminal import console, finding_line
-from trainbench.rules.result import Finding, warning
 
 MAX_BYTES = 2**30
 MAX_ROWS = 2_000_000

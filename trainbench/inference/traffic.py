@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainbench.config.inference import MAX_TOKENS, Traffic
-from trainbench.errors import BadInput
-from trainbench.files import expanded
+from trainbench.core.errors import BadInput
+from trainbench.core.files import expanded
 from trainbench.inference import prompts
 from trainbench.inference.samples import Sample
 from trainbench.inference.tables import Table, Tell, print_finding, read_table

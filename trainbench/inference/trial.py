@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field
 
 from trainbench.config.inference import Bound, Limit, System, Traffic
+from trainbench.core.models import Frozen
 from trainbench.inference.samples import Sample
-from trainbench.models import Frozen
 
 MAX_REQUESTS = 50_000_000
 PROGRESS = "@progress "  # starts the lines by which a test shows that it is alive

@@ -20,7 +20,8 @@ from pathlib import Path
 
 import psutil
 
-from trainbench.importing import make_importable
+from trainbench.core.importing import make_importable
+from trainbench.core.redaction import redact, secrets_in
 from trainbench.launch.child import Child, spawn
 from trainbench.launch.devices import usable_cores
 from trainbench.launch.meter import Meter, meter_of
@@ -40,7 +41,6 @@ from trainbench.launch.protocol import (
     encode_report,
 )
 from trainbench.launch.supervisor import fork_under_supervisor
-from trainbench.redaction import redact, secrets_in
 
 READ_BYTES = 2**20
 MAX_LINE_BYTES = 2**20

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, get_type_hints
 
 from pydantic_core import to_json
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.launch.protocol import Task
 from trainbench.launch.pulse import Pulse
 

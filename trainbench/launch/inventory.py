@@ -10,8 +10,8 @@ from typing import Any
 
 import pynvml
 
+from trainbench.core.redaction import is_secret_name
 from trainbench.launch.devices import gpu_handles
-from trainbench.redaction import is_secret_name
 
 FILES = {
     "bios": "class/dmi/id/bios_version",

@@ -13,7 +13,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import IO, NamedTuple
 
-from trainbench.errors import InfrastructureError
+from trainbench.core.errors import InfrastructureError
 from trainbench.launch.protocol import FRAME_MARK
 
 AGENT = ("-P", "-u", "-m", "trainbench.launch.agent")  # arguments of python

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
 
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.launch import devices
 from trainbench.launch.link import AGENT, Link
 

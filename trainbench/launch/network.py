@@ -8,7 +8,7 @@ from ipaddress import IPv4Interface
 
 import psutil
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 LOOPBACK = "127.0.0.1"
 

@@ -10,7 +10,8 @@ from queue import Empty
 from typing import Any
 
 from trainbench.config.launcher import BaseLauncher
-from trainbench.errors import BadInput, InfrastructureError
+from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.core.redaction import redact
 from trainbench.launch.link import DIAGNOSTIC_LINES, Link, Lost, Poll, ending_of
 from trainbench.launch.protocol import (
     FRAME_MARK,
@@ -28,7 +29,6 @@ from trainbench.launch.protocol import (
     encode_order,
 )
 from trainbench.launch.watchdog import Alarm, Watchdog
-from trainbench.redaction import redact
 
 POLL_S = 0.2
 BLAME_S = 0.5  # peers of a dead rank fail within this, and may be heard first

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
-from trainbench.models import Frozen
+from trainbench.core.models import Frozen
 
 FRAME_BYTES = 900
 SCRATCH = "TRAINBENCH_SCRATCH"  # names a folder on the node that goes when its agent does

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput, InfrastructureError
-from trainbench.files import bundled
-from trainbench.launch.jobs import Job, JobState
+from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.core.files import bundled
 from trainbench.launch.slurm import SETUP_DONE, settings_of
+from trainbench.launch.submission import JobState, Submission
 
 COMMAND_S = 60
 ENDED = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
@@ -91,7 +91,7 @@ def check_output_path(path: Path) -> None:
         raise BadInput("Slurm cannot write to a path with a backslash or line break. Change out=.")
 
 
-def submit(script: str, path: Path | None = None) -> Job:
+def submit(script: str, path: Path | None = None) -> Submission:
     """Without a path to the saved script, only asks Slurm whether it would take the job."""
     done = _slurm(["sbatch", *(["--parsable", str(path)] if path else ["--test-only"])], script)
     if done.returncode:
@@ -102,10 +102,10 @@ def submit(script: str, path: Path | None = None) -> Job:
             f"Slurm refuses the job: {reason}. Check nodes= and the launcher's settings."
         )
     number, _, cluster = done.stdout.strip().partition(";")
-    return Job(kind="slurm", id=number, where=str(path), cluster=cluster or None)
+    return Submission(kind="slurm", id=number, where=str(path), cluster=cluster or None)
 
 
-def state_of(job: Job, config: Config) -> JobState:
+def state_of(job: Submission, config: Config) -> JobState:
     """From squeue alone, since accounting may be off. A job that it has forgotten has ended."""
     try:
         done = _slurm(
@@ -132,7 +132,7 @@ def state_of(job: Job, config: Config) -> JobState:
     return JobState(True, text, waiting=True, hopeless=bool(HOPELESS.match(reason)))
 
 
-def _usable_nodes(job: Job, partition: str, reason: str) -> int | None:
+def _usable_nodes(job: Submission, partition: str, reason: str) -> int | None:
     """None unless some are out of order."""
     if reason in ("None", "Priority"):
         return None
@@ -144,7 +144,7 @@ def _usable_nodes(job: Job, partition: str, reason: str) -> int | None:
     return usable if usable < len(states) else None
 
 
-def cancel(job: Job) -> None:
+def cancel(job: Submission) -> None:
     _slurm(["scancel", job.id], job=job)
 
 
@@ -174,7 +174,7 @@ def _option_of(variable: str) -> str:
 
 
 def _slurm(
-    command: list[str], script: str = "", job: Job | None = None
+    command: list[str], script: str = "", job: Submission | None = None
 ) -> subprocess.CompletedProcess[str]:
     env = _inherited(script) | ({"SLURM_CLUSTERS": job.cluster} if job and job.cluster else {})
     logger.debug("Running %s", shlex.join(command))

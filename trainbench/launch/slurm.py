@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.launcher import Container, Slurm
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.launch import ray
 from trainbench.launch.link import AGENT, Link
 

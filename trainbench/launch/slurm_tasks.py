@@ -5,11 +5,11 @@ import re
 from queue import Empty
 
 from trainbench.config.schema import Config
+from trainbench.core.redaction import redact, secrets_in
 from trainbench.launch import slurm
 from trainbench.launch.link import Lost, Poll
 from trainbench.launch.nodes import POLL_S, Deadline, Failure, Listener, TimeLimit
 from trainbench.launch.protocol import Task
-from trainbench.redaction import redact, secrets_in
 
 # Runs inside the container, so it uses nothing but the shell. The first argument is the workdir.
 WITH_TORCH_VARIABLES = """

@@ -3,12 +3,12 @@
 from functools import partial
 
 from trainbench.config.inference import label
+from trainbench.core.findings import gravest
 from trainbench.inference.plan import Plan
 from trainbench.inference.result import InferenceResult
 from trainbench.inference.show import has_curve, lines_of, plot_latency
 from trainbench.pages.page import Facts, Findings, Page, Plots, repeating
 from trainbench.report.terminal import figure, table_of
-from trainbench.rules.result import gravest
 
 
 def inference_page(result: InferenceResult, plan: Plan) -> Page:

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from trainbench.core.findings import error
 from trainbench.pages.page import Findings, Page
 from trainbench.pages.training import audit_command
 from trainbench.report.audit import as_table
 from trainbench.report.suite import Summary
 from trainbench.report.terminal import table_of
-from trainbench.rules.result import Result, error, unscored
+from trainbench.rules.result import Result, unscored
 
 
 def overview_page(path: Path, results: Sequence[Result], others: Mapping[str, Page]) -> Page:

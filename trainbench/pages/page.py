@@ -14,11 +14,11 @@ from rich.table import Table
 from rich.text import Text
 
 from trainbench import __version__
+from trainbench.core.command_line import without
+from trainbench.core.findings import Finding
 from trainbench.report.headline import qualified, undercutting
 from trainbench.report.plots import Drawing
 from trainbench.report.terminal import printable
-from trainbench.rules.result import Finding
-from trainbench.words import without
 
 PHONE_CHARACTERS = 28  # a wider row becomes a card on a narrow screen
 

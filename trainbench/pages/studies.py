@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from trainbench.config.units import both_units
-from trainbench.models import flattened
+from trainbench.core.models import flattened
 from trainbench.pages.page import Block, Facts, Findings, Page, Plots, repeating
 from trainbench.report import net, scale, scale_plots
 from trainbench.report.terminal import figure, seconds_text

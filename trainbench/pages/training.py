@@ -8,6 +8,7 @@ from statistics import fmean
 
 from trainbench.audit.tree import described
 from trainbench.config.benchmark import Target
+from trainbench.core.findings import gravest
 from trainbench.pages import result_plots
 from trainbench.pages.page import Block, Command, Facts, Findings, Page, Plots, repeating
 from trainbench.report.plots import Drawing
@@ -17,14 +18,14 @@ from trainbench.rules import official
 from trainbench.rules.mllog import Log, read_log
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
-from trainbench.rules.result import Result, gravest
+from trainbench.rules.result import Result
 from trainbench.rules.rule_files import target_of
 from trainbench.rules.run import evaluation_seconds, first, last, quality_curve
 from trainbench.series.attempt import facts_of
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 
 
-def series_page(folder: Folder) -> Page:
+def series_page(folder: Series) -> Page:
     plan, config, result = folder.plan, folder.config, folder.result()
     logs = {folder.log_file(run).name: log for run, log in folder.logs().items()}
     table = plan.rcp.table if plan.rcp else None

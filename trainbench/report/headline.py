@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
+from trainbench.core.findings import Finding
 from trainbench.report.terminal import STYLES
-from trainbench.rules.result import Finding
 
 # Every other warning undercuts a headline, including any that is added later.
 HARMLESS = {

@@ -16,7 +16,7 @@ from rich.text import Text
 from trainbench.config.benchmark import Target
 from trainbench.report.terminal import console, duration, printable
 from trainbench.rules.rcp import lowest_acceptable_mean
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 from trainbench.series.progress import Observer, Progress
 
 REFRESH_S = 0.5
@@ -49,7 +49,7 @@ class Display(ABC):
 
 
 class SeriesDisplay(Display):
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Series) -> None:
         super().__init__()
         self._plan, self._observer = folder.plan, Observer(folder)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)

@@ -10,9 +10,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from trainbench.config.units import both_units, rate_text, size_text
-from trainbench.fabric.links import typical
-from trainbench.fabric.spec import Row
-from trainbench.files import write_atomically
+from trainbench.core.files import write_atomically
+from trainbench.network.links import typical
+from trainbench.network.spec import Row
 from trainbench.report.plots import Drawing, logarithmic, plot, save_all
 from trainbench.report.sheet import sheet_of
 from trainbench.report.terminal import finding_line, print_all, printable, seconds_text, table_of

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainbench.files import write_atomically
+from trainbench.core.files import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

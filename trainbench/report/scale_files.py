@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from trainbench.files import write_atomically
-from trainbench.models import Frozen
+from trainbench.core.files import write_atomically
+from trainbench.core.models import Frozen
+from trainbench.core.statistics import Estimate
 from trainbench.report.plots import save_all
 from trainbench.report.scale_plots import drawings
 from trainbench.report.sheet import sheet_of
-from trainbench.rules.intervals import Estimate
 from trainbench.scaling.forecast import Forecast, Prediction
 from trainbench.scaling.point import Measured
 from trainbench.scaling.scale_result import ScaleResult

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainbench.config.units import rate_text
+from trainbench.core.statistics import Estimate, around
 from trainbench.report.plots import Drawing, logarithmic, plot
 from trainbench.report.terminal import printable
-from trainbench.rules.intervals import Estimate, around
 from trainbench.scaling.forecast import Forecast
 from trainbench.scaling.point import PARTS, Measured
 from trainbench.scaling.scale_result import ScaleResult

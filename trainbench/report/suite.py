@@ -3,7 +3,7 @@
 from rich.table import Column, Table
 from rich.text import Text
 
-from trainbench.models import Frozen, Stored
+from trainbench.core.models import Frozen, Stored
 from trainbench.report.headline import verdict_text
 from trainbench.report.terminal import console
 from trainbench.rules.result import Result

@@ -8,8 +8,8 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from trainbench.rules.intervals import Estimate
-from trainbench.rules.result import Finding
+from trainbench.core.findings import Finding
+from trainbench.core.statistics import Estimate
 
 PIPED_WIDTH = 240
 STYLES = {

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
+from trainbench.core.findings import Finding, error, warning
 from trainbench.rules import official, rule_files
 from trainbench.rules.explain import condition, explain, shown
 from trainbench.rules.mllog import MAX_RECORD_BYTES, Event, Log
-from trainbench.rules.result import Finding, error, warning
 from trainbench.rules.rule_files import Line, Rule, RuleFile, Snippet
 
 # Its common.yaml asks only for what every later round asks as well.

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median_low
 
+from trainbench.core.findings import Finding, warning
 from trainbench.rules.convergence import progress_of
 from trainbench.rules.mllog import Log
 from trainbench.rules.official import version_of
-from trainbench.rules.result import Finding, warning
 
 # Rounded up to whole steps.
 SAMPLES = {

@@ -3,19 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from trainbench.core.findings import Finding, Verdict, has_error, warning
 from trainbench.rules import rcp
 from trainbench.rules.official import subject_of
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
-from trainbench.rules.result import (
-    Finding,
-    RcpCheck,
-    Result,
-    Run,
-    Verdict,
-    has_error,
-    warning,
-)
+from trainbench.rules.result import RcpCheck, Result, Run
 from trainbench.rules.scoring import kept, median_window, olympic_mean
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlperf_logging.benchmark_meta import get_allowed_benchmarks, get_result_file_counts
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpPoint, RcpTable
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from statistics import fmean
 
+from trainbench.core.findings import Finding, warning
 from trainbench.rules.mllog import Log
-from trainbench.rules.result import Finding, Performance, Result, warning
+from trainbench.rules.result import Performance, Result
 from trainbench.rules.run import first, last, number, until_stop, value_of
 
 GPU_METER = "gpu_energy_joules"

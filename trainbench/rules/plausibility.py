@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
+from trainbench.core.findings import Finding, warning
 from trainbench.rules.mllog import Log
-from trainbench.rules.result import Finding, Run, warning
+from trainbench.rules.result import Run
 
 # Logged by one rank in order. Earlier keys come from many hosts, whose lines and clocks mix.
 SEQUENTIAL_KEYS = frozenset(

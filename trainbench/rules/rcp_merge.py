@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean, variance
 from typing import Any
 
-from trainbench.errors import BadInput
-from trainbench.models import flattened
+from trainbench.core.errors import BadInput
+from trainbench.core.models import flattened
 from trainbench.rules.rcp_table import INTERVAL_KEY, RcpPoint, RcpTable
 
 # What must be equal for runs to be pooled. Files in the official format have "Hyperparams".

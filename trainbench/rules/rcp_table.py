@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt, field_validator
 
-from trainbench.models import Frozen, Stored, digest
+from trainbench.core.models import Frozen, Stored, digest
 
 Count = Annotated[int | float, Field(gt=0, allow_inf_nan=False)]
 FEWEST_RUNS = 3  # the fastest and the slowest are dropped

@@ -5,9 +5,9 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from trainbench.models import Frozen, Stored
+from trainbench.core.findings import Finding, Verdict, has_error
+from trainbench.core.models import Frozen, Stored
 
-Verdict = Literal["valid", "invalid", "provisional"]
 # The codes of warnings that leave a score standing, but not vouched for.
 PROVISIONAL = {
     "departure",
@@ -20,34 +20,6 @@ PROVISIONAL = {
     "short_time",
     "unrecorded",
 }
-
-
-class Finding(Frozen):
-    """An error makes the result invalid. A warning in PROVISIONAL makes it provisional."""
-
-    level: Literal["error", "warning", "note"]
-    code: str
-    message: str
-    file: str | None = None
-    line: int | None = None
-
-
-def warning(code: str, message: str, file: str | None = None, line: int | None = None) -> Finding:
-    return Finding(level="warning", code=code, message=message, file=file, line=line)
-
-
-def error(code: str, message: str, file: str | None = None, line: int | None = None) -> Finding:
-    return Finding(level="error", code=code, message=message, file=file, line=line)
-
-
-def has_error(findings: Iterable[Finding]) -> bool:
-    return any(finding.level == "error" for finding in findings)
-
-
-def gravest(findings: Iterable[Finding]) -> str:
-    """The message of the first error, or else of the first finding."""
-    ordered = sorted(findings, key=lambda finding: finding.level != "error")
-    return ordered[0].message if ordered else ""
 
 
 class Run(Frozen):

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from trainbench.core.findings import Finding, error, warning
 from trainbench.rules.explain import shown
 from trainbench.rules.mllog import Log
-from trainbench.rules.result import Finding, error, warning
 
 
 def check_seeds(logs: Sequence[tuple[str, Log]]) -> Iterator[Finding]:

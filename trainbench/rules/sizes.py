@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from trainbench.core.findings import Finding, error
 from trainbench.rules.mllog import Log
-from trainbench.rules.result import Finding, error
 from trainbench.rules.run import number, value_of
 
 # Not train_samples, in which some implementations count the samples that they have seen.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
 
+from trainbench.core.findings import Finding, error, warning
 from trainbench.rules import official
 from trainbench.rules.compliance import not_in_ruleset, reaches_target, violations
 from trainbench.rules.convergence import EVALUATION_KEYS, count_of
@@ -13,7 +14,7 @@ from trainbench.rules.mllog import Log
 from trainbench.rules.plausibility import check_clock, check_duplicates, misread_clock
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
-from trainbench.rules.result import Finding, RcpCheck, Result, Run, error, warning
+from trainbench.rules.result import RcpCheck, Result, Run
 from trainbench.rules.rule_files import ruled_keys
 from trainbench.rules.run import first, last, summarise, until_stop, value_of
 from trainbench.rules.seeds import check_seeds

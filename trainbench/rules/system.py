@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from trainbench.core.findings import Finding, error, warning
 from trainbench.rules.explain import shown
 from trainbench.rules.official import version_of
-from trainbench.rules.result import Finding, error, warning
 
 # Every field must be there. These say what was measured; the others may be left empty.
 ESSENTIAL = (

@@ -5,9 +5,9 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 from trainbench.config.scale import Scale
-from trainbench.models import Frozen
-from trainbench.rules.intervals import Estimate, around
-from trainbench.rules.result import Finding
+from trainbench.core.findings import Finding
+from trainbench.core.models import Frozen
+from trainbench.core.statistics import Estimate, around
 from trainbench.scaling.point import SIZE_AXES, Measured
 from trainbench.scaling.step_model import Size, StepModel, fit
 

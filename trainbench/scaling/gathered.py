@@ -9,14 +9,15 @@ from trainbench.audit import tree
 from trainbench.audit.auditor import audit
 from trainbench.config.identity import identity_of
 from trainbench.config.scale import Scale
-from trainbench.errors import BadInput
-from trainbench.rules.result import Finding, Result, warning
+from trainbench.core.errors import BadInput
+from trainbench.core.findings import Finding, warning
+from trainbench.rules.result import Result
 from trainbench.scaling.measured import findings_of_series, with_series
 from trainbench.scaling.plan import Heading
 from trainbench.scaling.point import Measured
 from trainbench.scaling.scale_result import ScaleResult, scale_result
 from trainbench.scaling.study import Study
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 
 
 def gathered(
@@ -82,7 +83,7 @@ def _audited(
         try:
             point = (
                 _of_series(place, common)
-                if Folder(place).plan_file.exists()
+                if Series(place).plan_file.exists()
                 else _of_set(place, result)
             )
         except (OSError, ValueError, KeyError, BadInput) as problem:
@@ -92,7 +93,7 @@ def _audited(
 
 
 def _of_series(place: Path, common: Path) -> Measured:
-    series = Folder(place)
+    series = Series(place)
     config, system = series.config, next((a.system for a in series.attempts() if a.system), None)
     hardware = system.hardware if system else {}
     subject = identity_of(config).subject[:8]

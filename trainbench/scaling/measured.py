@@ -5,23 +5,24 @@ from statistics import fmean
 from typing import Any
 
 from trainbench.config.identity import FOUND_FILES
-from trainbench.fabric.spec import bus_bandwidth
-from trainbench.models import digest
+from trainbench.core.findings import Finding, warning
+from trainbench.core.models import digest
+from trainbench.network.spec import bus_bandwidth
 from trainbench.rules.mllog import Log
 from trainbench.rules.official import MOST_EPOCHS
-from trainbench.rules.result import Finding, Result, warning
+from trainbench.rules.result import Result
 from trainbench.rules.run import evaluation_seconds
 from trainbench.scaling.plan import Outcome, Point, StudyPlan, name_of
 from trainbench.scaling.point import SIZE_AXES, Measured
 from trainbench.scaling.profile import Profile
 from trainbench.scaling.standing import findings_about, standing_of
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 
 STRAGGLING = 0.1  # of a step: less is not worth a name
 
 
 def from_study(
-    plan: StudyPlan, outcomes: Sequence[Outcome], all_series: Sequence[Folder]
+    plan: StudyPlan, outcomes: Sequence[Outcome], all_series: Sequence[Series]
 ) -> tuple[list[Measured], dict[str, Any]]:
     """The points, and the fields of the result that say how they fared."""
     points, findings = [], list(findings_about(plan, outcomes))

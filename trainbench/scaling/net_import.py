@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 
 from trainbench.audit.discovery import as_text
-from trainbench.errors import BadInput
-from trainbench.fabric import nccl_tests
-from trainbench.fabric.nccl_output import NoTests
-from trainbench.fabric.nccl_tests import ImportedTest
-from trainbench.fabric.spec import Row, bus_bandwidth
-from trainbench.rules.result import Finding, error, gravest, warning
+from trainbench.core.errors import BadInput
+from trainbench.core.findings import Finding, error, gravest, warning
+from trainbench.network import nccl_tests
+from trainbench.network.nccl_output import NoTests
+from trainbench.network.nccl_tests import ImportedTest
+from trainbench.network.spec import Row, bus_bandwidth
 from trainbench.scaling.net_result import NetPoint, NetResult
 from trainbench.scaling.plan import Heading
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from trainbench.config.units import both_units
-from trainbench.fabric.links import diagnose
-from trainbench.fabric.spec import FailedTest, Link, Row, bus_bandwidth
-from trainbench.models import Frozen
-from trainbench.rules.result import error
+from trainbench.core.findings import error
+from trainbench.core.models import Frozen
+from trainbench.network.links import diagnose
+from trainbench.network.spec import FailedTest, Link, Row, bus_bandwidth
 from trainbench.scaling.plan import Outcome, StudyPlan, name_of
 from trainbench.scaling.standing import StudyResult, findings_about, standing_of
 from trainbench.series.attempt import System

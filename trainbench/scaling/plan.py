@@ -5,9 +5,9 @@ from pydantic import Field
 from trainbench.config.net import Net
 from trainbench.config.scale import Scale
 from trainbench.config.schema import Config
+from trainbench.core.models import Frozen, Stored
 from trainbench.data.cache import Prepared
-from trainbench.fabric.spec import Link, Row
-from trainbench.models import Frozen, Stored
+from trainbench.network.spec import Link, Row
 from trainbench.scaling.profile import Profile
 from trainbench.series.attempt import System
 from trainbench.series.plan import Origin

@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from trainbench.models import Frozen
-from trainbench.rules.intervals import Estimate
+from trainbench.core.models import Frozen
+from trainbench.core.statistics import Estimate
 from trainbench.scaling.profile import Profile
 from trainbench.series.attempt import System
 

@@ -1,9 +1,9 @@
 """Where a step's time goes. This is what the ranks are asked for, and it imports no torch."""
 
 from trainbench.config.schema import Config
+from trainbench.core.models import Frozen
 from trainbench.data.cache import Prepared
-from trainbench.fabric.spec import bus_factor
-from trainbench.models import Frozen
+from trainbench.network.spec import bus_factor
 
 PROFILE = "trainbench.scaling.profiler:profile"
 

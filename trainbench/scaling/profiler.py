@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from trainbench.data.node import locate
-from trainbench.fabric.timing import Stopwatch
+from trainbench.network.timing import Stopwatch
 from trainbench.scaling.profile import Profile, ProfileJob, Traffic
 from trainbench.scaling.tracer import Call, Tracer
 from trainbench.training.feed import feed

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from trainbench.config.scale import Scale
-from trainbench.rules.result import Finding
+from trainbench.core.findings import Finding
 from trainbench.scaling.forecast import Forecast, forecasts
 from trainbench.scaling.plan import Heading
 from trainbench.scaling.point import Measured

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from trainbench.rules.intervals import Estimate, around
+from trainbench.core.statistics import Estimate, around
 from trainbench.scaling.point import PARTS, Measured
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from trainbench.rules.result import Finding, error, has_error, warning
+from trainbench.core.findings import Finding, error, has_error, warning
 from trainbench.scaling.plan import Heading, Outcome, StudyPlan, name_of
 from trainbench.series.changes import changed_files
 

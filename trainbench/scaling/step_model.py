@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from trainbench.fabric.spec import bus_factor
-from trainbench.models import Frozen
+from trainbench.core.models import Frozen
+from trainbench.network.spec import bus_factor
 from trainbench.scaling.point import Measured
 from trainbench.scaling.profile import Profile, Traffic
 

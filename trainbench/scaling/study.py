@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import ClassVar
 
 from trainbench.config.schema import Config
+from trainbench.core.models import Stored
 from trainbench.data.cache import Prepared
-from trainbench.models import Stored
+from trainbench.jobs.job import Job
 from trainbench.scaling.measured import from_study
 from trainbench.scaling.net_result import NetResult, net_result
 from trainbench.scaling.plan import Outcome, StudyPlan
 from trainbench.scaling.scale_result import ScaleResult, scale_result
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 from trainbench.series.plan import Plan
-from trainbench.series.workplace import Workplace
 
 RESULTS = ["net.json", "net.csv", "scale.json", "scale.csv", "predictions.csv", "plots"]
 
 
-class Study(Workplace):
+class Study(Job):
     plan_name = "study.json"
     own_files: ClassVar = ["points", *RESULTS]
 
@@ -48,10 +48,10 @@ class Study(Workplace):
         for point, planned in enumerate(series):
             self.series(point).create(planned)
 
-    def series(self, point: int) -> Folder:
-        return Folder(self.path / "points" / str(point) / "series")
+    def series(self, point: int) -> Series:
+        return Series(self.path / "points" / str(point) / "series")
 
-    def all_series(self) -> list[Folder]:
+    def all_series(self) -> list[Series]:
         return [self.series(point) for point in range(len(self.plan.points) * self.plan.has_series)]
 
     def outcome(self, point: int) -> Outcome:

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from trainbench.config.identity import Difference, differences
-from trainbench.models import Frozen, Stored
+from trainbench.core.models import Frozen, Stored
 
 Outcome = Literal["running", "finished", "failed", "interrupted"]
 MIXED = " and also "  # between the kinds of hardware, where nodes differ

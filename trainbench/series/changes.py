@@ -7,8 +7,8 @@ from pathlib import Path
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.identity import differences, fingerprints_by_name
 from trainbench.config.named_files import is_script
-from trainbench.errors import BadInput
-from trainbench.rules.result import Finding, warning
+from trainbench.core.errors import BadInput
+from trainbench.core.findings import Finding, warning
 from trainbench.series.attempt import Attempt, finished
 from trainbench.series.plan import Plan
 

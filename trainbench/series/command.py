@@ -6,26 +6,26 @@ import time
 
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.launcher import Slurm
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
+from trainbench.jobs.stopping import SIGNAL_LAG_S
 from trainbench.launch import slurm
 from trainbench.launch.child import COMMAND_NOT_FOUND
 from trainbench.launch.nodes import Failure, TimeLimit
 from trainbench.launch.protocol import Task
 from trainbench.launch.slurm_tasks import run_tasks
 from trainbench.series.attempt import BEFORE_THE_STOP
-from trainbench.series.crew import Crew
 from trainbench.series.node import Readied
+from trainbench.series.pool import NodePool
 from trainbench.series.receipts import CRASHED, ENDED
 from trainbench.series.recorder import Recorder
-from trainbench.series.stopping import SIGNAL_LAG_S
 
 LAST_BARRIER_S = 0.1  # a rank may leave this long before another has logged the stop
 
 
 def run_command(
-    benchmark: Wrapped, task: Task, readied: list[Readied], crew: Crew, recorder: Recorder
+    benchmark: Wrapped, task: Task, readied: list[Readied], pool: NodePool, recorder: Recorder
 ) -> None:
-    config, command = crew.config, benchmark.command
+    config, command = pool.config, benchmark.command
     container = config.launcher.container if isinstance(config.launcher, Slurm) else None
     env = task.env | {command.seed_variable: task.env["TRAINBENCH_SEED"]}
     env["NPROC_PER_NODE"] = str(config.local_ranks)
@@ -47,11 +47,11 @@ def run_command(
 
     try:
         if command.per == "task" or (container and container.runtime == "pyxis"):
-            task = task.replace(env=crew.environment() | task.env)
-            run_tasks(config, task, recorder, crew.poll, is_late)
+            task = task.replace(env=pool.environment() | task.env)
+            run_tasks(config, task, recorder, pool.poll, is_late)
         else:
             task = task.replace(prefix=[*slurm.container_prefix(container, config), *task.prefix])
-            crew.nodes().run(task, recorder, is_late)
+            pool.nodes().run(task, recorder, is_late)
     except TimeLimit as error:
         if not recorder.is_over:
             ending = f"it reached the time limit of {command.time_limit_s:g} s"
@@ -72,7 +72,7 @@ def run_command(
         ending = "it diverged: its last loss or evaluation is not a finite number"
     finally:
         if not (recorder.succeeded or recorder.has_diverged):
-            _refuse_if_preempted(crew, recorder)
+            _refuse_if_preempted(pool, recorder)
     if not (recorder.started_at or recorder.is_over):
         raise BadInput(
             "The command exited with 0 and logged no run_start. It must print MLLOG lines, "
@@ -83,12 +83,12 @@ def run_command(
         recorder.is_over = True
 
 
-def _refuse_if_preempted(crew: Crew, recorder: Recorder) -> None:
+def _refuse_if_preempted(pool: NodePool, recorder: Recorder) -> None:
     """A script may answer a scheduler's signal by giving up politely. The agents die of it."""
     was_over, recorder.is_over = recorder.is_over, False
     if was_over or sys.exception() is None:
         time.sleep(SIGNAL_LAG_S)
-        crew.nodes().call("trainbench.launch.network:free_port")
+        pool.nodes().call("trainbench.launch.network:free_port")
     recorder.is_over = was_over
 
 

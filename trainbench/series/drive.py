@@ -8,17 +8,17 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from filelock import FileLock
 
-from trainbench.errors import BadInput, InfrastructureError, TrainbenchError
+from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
+from trainbench.core.locks import owning
+from trainbench.jobs.job import Job, Stop
+from trainbench.jobs.stopping import SIGNAL_LAG_S, Stopped, stop_requests
 from trainbench.series.attempt import Attempt, Outcome
 from trainbench.series.changes import ACCEPT, refuse_changes
-from trainbench.series.crew import Crew
-from trainbench.series.folder import Folder
 from trainbench.series.gate import check_network
-from trainbench.series.locks import owning
+from trainbench.series.job import Series
+from trainbench.series.pool import NodePool
 from trainbench.series.recorder import Recorder
-from trainbench.series.stopping import SIGNAL_LAG_S, Stopped, stop_requests
 from trainbench.series.timed_run import timed_run
-from trainbench.series.workplace import Stop, Workplace
 
 CANNOT_WRITE = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
 
@@ -26,21 +26,21 @@ logger = logging.getLogger(__name__)
 
 
 def drive(
-    folder: Folder, crew: Crew, *, only: int | None = None, accept_changes: bool = False
+    folder: Series, pool: NodePool, *, only: int | None = None, accept_changes: bool = False
 ) -> None:
     """Finish the series, or `only` one run of it, and leave the result so far in the folder."""
-    with driving(folder, crew, alone=only is None):
-        do_runs(folder, crew, only=only, accept_changes=accept_changes)
+    with driving(folder, pool, alone=only is None):
+        do_runs(folder, pool, only=only, accept_changes=accept_changes)
 
 
 @contextmanager
-def driving(place: Workplace, crew: Crew, *, alone: bool = True) -> Iterator[None]:
+def driving(place: Job, pool: NodePool, *, alone: bool = True) -> Iterator[None]:
     """Own the folder, heed requests to stop, and write down why if the work ends early."""
     with ExitStack() as stack:
         if alone:
             stack.enter_context(owning(place.lock(), place.busy_message))
             place.stop_file.unlink(missing_ok=True)
-        crew.poll = stack.enter_context(stop_requests(place.cancel_file))
+        pool.poll = stack.enter_context(stop_requests(place.cancel_file))
         try:
             yield
         except TrainbenchError as error:
@@ -53,36 +53,36 @@ def driving(place: Workplace, crew: Crew, *, alone: bool = True) -> Iterator[Non
             _note_stop(place, failure := InfrastructureError(message))
             raise failure from error
         finally:
-            crew.dismiss()
+            pool.close()
 
 
 def do_runs(
-    folder: Folder, crew: Crew, *, only: int | None = None, accept_changes: bool = False
+    folder: Series, pool: NodePool, *, only: int | None = None, accept_changes: bool = False
 ) -> None:
     (folder.path / "attempts").mkdir(exist_ok=True)
     for run in range(len(folder.plan.seeds)) if only is None else [only]:
         with owning(folder.lock(run), folder.busy_message):
             folder.settle(run)
             if run in folder.remaining():
-                _finish(folder, run, crew, accept_changes)
+                _finish(folder, run, pool, accept_changes)
     folder.save_result()
 
 
-def _note_stop(place: Workplace, error: TrainbenchError) -> None:
+def _note_stop(place: Job, error: TrainbenchError) -> None:
     with suppress(OSError):
         Stop(message=str(error), exit_code=error.exit_code).save(place.stop_file)
         if place.has_result():
             place.save_result()
 
 
-def _finish(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None:
+def _finish(folder: Series, run: int, pool: NodePool, accept_changes: bool) -> None:
     retries = folder.plan.config.launcher.retries
     for retries_left in range(retries, -1, -1):
         try:
-            return _attempt(folder, run, crew, accept_changes)
+            return _attempt(folder, run, pool, accept_changes)
         except InfrastructureError as error:
             logger.debug("An attempt at run %d failed.", run, exc_info=True)
-            crew.dismiss()
+            pool.close()
             if run in folder.logs():
                 return None  # the log decides: what went wrong came after the clock had stopped
             if not retries_left:
@@ -91,31 +91,31 @@ def _finish(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None:
     return None
 
 
-def _attempt(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None:
+def _attempt(folder: Series, run: int, pool: NodePool, accept_changes: bool) -> None:
     attempt, records = folder.records.new_attempt(run), folder.records
     outcome: Outcome = "failed"
     reason = recorder = None
     try:
-        resuming = not crew.has_run
-        crew.survey_again()
-        system, files, details = crew.system(), crew.user_files(), crew.surveys()[0].details
+        resuming = not pool.has_run
+        pool.survey_again()
+        system, files, details = pool.system(), pool.user_files(), pool.surveys()[0].details
         if folder.plan.data:
-            crew.provide(folder.plan.data)
-        check_network(crew)
+            pool.provide(folder.plan.data)
+        check_network(pool)
         attempt = attempt.replace(
-            hosts=crew.nodes().hosts(), system=system, files=files, details=details
+            hosts=pool.nodes().hosts(), system=system, files=files, details=details
         )
         with FileLock(folder.path / ".lock.system"):  # the tasks of an array may start together
             if not accept_changes:
                 _refuse_changes(folder, attempt, resuming=resuming)
             records.save(attempt)
-        crew.has_run = True
+        pool.has_run = True
         with Recorder(records.folder_of(attempt)) as recorder:
-            timed_run(folder.plan, run, crew, recorder)
+            timed_run(folder.plan, run, pool, recorder)
         if not recorder.is_over:
             raise InfrastructureError("The ranks exited without logging run_stop.")
     except (TrainbenchError, OSError) as error:
-        cause = stop_behind(error, crew)
+        cause = stop_behind(error, pool)
         outcome, reason = "interrupted" if isinstance(cause, Stopped) else "failed", str(cause)
         if recorder is None and not isinstance(error, InfrastructureError):
             reason = None  # nothing was tried
@@ -129,18 +129,18 @@ def _attempt(folder: Folder, run: int, crew: Crew, accept_changes: bool) -> None
             records.save(attempt.replace(outcome=outcome, reason=reason))
 
 
-def stop_behind(error: Exception, crew: Crew) -> Exception:
+def stop_behind(error: Exception, pool: NodePool) -> Exception:
     """A scheduler that ends a job may reach the ranks a moment before the driver."""
     if isinstance(error, InfrastructureError):
         time.sleep(SIGNAL_LAG_S)
         try:
-            crew.poll()
+            pool.poll()
         except Stopped as stopped:
             return stopped
     return error
 
 
-def _refuse_changes(folder: Folder, attempt: Attempt, *, resuming: bool) -> None:
+def _refuse_changes(folder: Series, attempt: Attempt, *, resuming: bool) -> None:
     if resuming and folder.records.is_unrecorded():
         raise BadInput(
             f"The records of the finished runs are missing from {folder.path / 'attempts'}, so it "

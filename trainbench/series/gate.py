@@ -2,10 +2,10 @@
 
 from trainbench.config.net import Net
 from trainbench.config.units import both_units
-from trainbench.errors import InfrastructureError, TrainbenchError
-from trainbench.fabric.links import diagnose
-from trainbench.fabric.spec import bus_bandwidth
-from trainbench.series.crew import Crew
+from trainbench.core.errors import InfrastructureError, TrainbenchError
+from trainbench.network.links import diagnose
+from trainbench.network.spec import bus_bandwidth
+from trainbench.series.pool import NodePool
 from trainbench.series.probe import BRIEF, ends_of, pairwise, sweep
 
 TRIES = 2  # one busy moment must not cost a place in the queue
@@ -17,21 +17,21 @@ class UnfitNetwork(TrainbenchError):
     exit_code = InfrastructureError.exit_code
 
 
-def check_network(crew: Crew) -> None:
+def check_network(pool: NodePool) -> None:
     """Once for each set of agents, so also when a series carries on on other nodes."""
-    config, required = crew.config, crew.config.launcher.min_busbw
-    if not required or crew.passed_gate or config.ranks == 1:
+    config, required = pool.config, pool.config.launcher.min_busbw
+    if not required or pool.passed_gate or config.ranks == 1:
         return
     best = 0.0
     for _ in range(TRIES):
-        rows = sweep(crew, BRIEF)
+        rows = sweep(pool, BRIEF)
         if wrong := sum(row.wrong or 0 for row in rows):
             raise UnfitNetwork(f"All-reduce gave {wrong:,} wrong values, so no run was started.")
         if (best := max(best, bus_bandwidth(rows) or 0)) >= required:
-            crew.passed_gate = True
+            pool.passed_gate = True
             return
-    net, names = Net(), ends_of(crew.nodes().hosts(), config.ranks)
-    blame = " ".join(found.message for found in diagnose(pairwise(crew, net), names, net.slow)[:5])
+    net, names = Net(), ends_of(pool.nodes().hosts(), config.ranks)
+    blame = " ".join(found.message for found in diagnose(pairwise(pool, net), names, net.slow)[:5])
     raise UnfitNetwork(
         f"The all-reduce bus bandwidth is {both_units(best)}, and launcher.min_busbw asks for "
         f"{both_units(required)}, so no run was started. "

@@ -12,13 +12,13 @@ import psutil
 
 from trainbench.config.launcher import Ray, Slurm, is_dashboard
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput
-from trainbench.files import write_atomically
+from trainbench.core.errors import BadInput
+from trainbench.core.files import write_atomically
+from trainbench.core.locks import owning
+from trainbench.jobs.job import Job
 from trainbench.launch import sbatch, slurm
-from trainbench.launch.jobs import Job, JobState
+from trainbench.launch.submission import JobState, Submission
 from trainbench.series import ray_job
-from trainbench.series.locks import owning
-from trainbench.series.workplace import Workplace
 
 TRAINBENCH = [sys.executable, "-P", "-m", "trainbench"]
 CANCEL_S = 60
@@ -40,7 +40,7 @@ def is_handed_over(config: Config, detach: bool) -> bool:
     return detach or needs_sbatch(config) or needs_ray_job(config, detach)
 
 
-def hand_over(folder: Workplace, *, accept_changes: bool = False) -> Job:
+def hand_over(folder: Job, *, accept_changes: bool = False) -> Submission:
     config, flags = folder.config, ["--accept-changes"] if accept_changes else []
     with owning(folder.path / ".lock.handover", folder.busy_message):
         if is_active(folder):
@@ -57,7 +57,7 @@ def hand_over(folder: Workplace, *, accept_changes: bool = False) -> Job:
     return job
 
 
-def _submit(folder: Workplace, command: str) -> Job:
+def _submit(folder: Job, command: str) -> Submission:
     config = folder.config
     runs = folder.remaining() if slurm.settings_of(config).array else []
     command += ' --run "$SLURM_ARRAY_TASK_ID"' if runs else ""
@@ -69,17 +69,19 @@ def _submit(folder: Workplace, command: str) -> Job:
     return sbatch.submit(script, path)
 
 
-def _start_in_background(folder: Workplace, command: list[str]) -> Job:
+def _start_in_background(folder: Job, command: list[str]) -> Submission:
     with folder.driver_log.open("ab") as log:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
-    return Job(kind="process", id=str(process.pid), where=socket.gethostname())
+    return Submission(kind="process", id=str(process.pid), where=socket.gethostname())
 
 
-def job_state(folder: Workplace) -> JobState | None:
+def job_state(folder: Job) -> JobState | None:
     """Of the last job that was given the series. For a Ray job, this also fetches its files."""
-    if not folder.job_file.exists() or _is_the_originals(job := Job.load(folder.job_file), folder):
+    if not folder.job_file.exists() or _is_the_originals(
+        job := Submission.load(folder.job_file), folder
+    ):
         return None
     if job.kind == "slurm":
         return sbatch.state_of(job, folder.config)
@@ -95,22 +97,22 @@ def job_state(folder: Workplace) -> JobState | None:
     )
 
 
-def _is_the_originals(job: Job, folder: Workplace) -> bool:
+def _is_the_originals(job: Submission, folder: Job) -> bool:
     """A copy of a folder brings job.json along. A folder that was moved leaves nothing behind."""
     home = job.folder or (Path(job.where).parent if job.kind == "slurm" else folder.path)
     return os.path.exists(home / folder.plan_name) and not home.samefile(folder.path)  # noqa: PTH110
 
 
-def is_active(folder: Workplace) -> bool:
+def is_active(folder: Job) -> bool:
     state = job_state(folder)
     return bool(state and state.active) or folder.is_driven()
 
 
-def cancel(folder: Workplace) -> bool:
+def cancel(folder: Job) -> bool:
     """Whether the series has stopped. The file reaches any driver that shares the folder."""
     folder.cancel_file.touch()
     if (state := job_state(folder)) and state.active:
-        job = Job.load(folder.job_file)
+        job = Submission.load(folder.job_file)
         if job.kind == "slurm":
             sbatch.cancel(job)
         elif job.kind == "ray":

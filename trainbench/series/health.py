@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.net import Sweep
+from trainbench.core.errors import InfrastructureError, TrainbenchError
 from trainbench.data.cache import Prepared
-from trainbench.errors import InfrastructureError, TrainbenchError
-from trainbench.series.crew import Crew
+from trainbench.series.pool import NodePool
 from trainbench.series.probe import sweep
 
 SHOWN_HOSTS = 8
@@ -26,57 +26,57 @@ def checked(name: str, check: Callable[[], str]) -> Check:
         return Check(name, str(error), error.exit_code)
 
 
-def check_nodes(crew: Crew, data: Prepared | None) -> Iterator[Check]:
+def check_nodes(pool: NodePool, data: Prepared | None) -> Iterator[Check]:
     """Stops at the first check without which the rest make no sense."""
     checks: dict[str, Callable[[], str]] = {
-        "nodes": lambda: _hosts(crew),
-        "software": lambda: _listed(crew.surveys()[0].system.software) + ", alike on all nodes",
-        "devices": lambda: _devices(crew),
-        "network": lambda: _network(crew),
+        "nodes": lambda: _hosts(pool),
+        "software": lambda: _listed(pool.surveys()[0].system.software) + ", alike on all nodes",
+        "devices": lambda: _devices(pool),
+        "network": lambda: _network(pool),
     }
     for name, check in checks.items():
         yield (outcome := checked(name, check))
         if outcome.exit_code:
             return
     if data:
-        yield checked("data on nodes", lambda: _data(crew, data))
-    if not isinstance(crew.config.benchmark, Wrapped):  # a command's nodes need not have torch
-        yield checked("all-reduce", lambda: _all_reduce(crew))
+        yield checked("data on nodes", lambda: _data(pool, data))
+    if not isinstance(pool.config.benchmark, Wrapped):  # a command's nodes need not have torch
+        yield checked("all-reduce", lambda: _all_reduce(pool))
 
 
 def _listed(facts: dict[str, str]) -> str:
     return ", ".join(f"{name} {value}" for name, value in facts.items())
 
 
-def _hosts(crew: Crew) -> str:
-    hosts = crew.nodes().hosts()
+def _hosts(pool: NodePool) -> str:
+    hosts = pool.nodes().hosts()
     more = f" and {len(hosts) - SHOWN_HOSTS} more" if len(hosts) > SHOWN_HOSTS else ""
     return ", ".join(hosts[:SHOWN_HOSTS]) + more
 
 
-def _devices(crew: Crew) -> str:
-    config = crew.config
+def _devices(pool: NodePool) -> str:
+    config = pool.config
     kinds = {
         f"{_listed(s.system.hardware)}, {s.gpus} GPUs in use"
         if s.gpus
         else _listed(s.system.hardware)
-        for s in crew.surveys()
+        for s in pool.surveys()
     }
     return f"{config.local_ranks} ranks per node on {config.device}: {'; '.join(sorted(kinds))}"
 
 
-def _network(crew: Crew) -> str:
-    interfaces = ", ".join(" ".join(pair) for pair in crew.surveys()[0].interfaces) or "loopback"
-    return f"ranks meet at {crew.address()}; the first node has {interfaces}"
+def _network(pool: NodePool) -> str:
+    interfaces = ", ".join(" ".join(pair) for pair in pool.surveys()[0].interfaces) or "loopback"
+    return f"ranks meet at {pool.address()}; the first node has {interfaces}"
 
 
-def _data(crew: Crew, data: Prepared) -> str:
-    crew.provide(data)
+def _data(pool: NodePool, data: Prepared) -> str:
+    pool.provide(data)
     return "intact on every node"
 
 
-def _all_reduce(crew: Crew) -> str:
-    (row,) = sweep(crew, Sweep(collectives=["all_reduce"], sizes=[2**20], budget_s=0.05))
+def _all_reduce(pool: NodePool) -> str:
+    (row,) = sweep(pool, Sweep(collectives=["all_reduce"], sizes=[2**20], budget_s=0.05))
     if row.wrong:
         raise InfrastructureError(f"{row.wrong} values were wrong.")
     return f"right on {row.ranks} ranks; 1 MiB took {1000 * row.seconds:.1f} ms"

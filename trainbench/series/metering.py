@@ -5,16 +5,16 @@ from contextlib import contextmanager
 
 from trainbench.config.schema import MAX_PROCS_PER_NODE
 from trainbench.rules.performance import GPU_METER
-from trainbench.series.crew import Crew
+from trainbench.series.pool import NodePool
 from trainbench.series.recorder import Recorder
 
 
 @contextmanager
-def metering(crew: Crew, recorder: Recorder) -> Iterator[None]:
-    if "gpu" not in crew.known_hardware():
+def metering(pool: NodePool, recorder: Recorder) -> Iterator[None]:
+    if "gpu" not in pool.known_hardware():
         yield
         return
-    config, nodes = crew.config, crew.nodes()
+    config, nodes = pool.config, pool.nodes()
     gpus = config.local_ranks if config.device == "cuda" else MAX_PROCS_PER_NODE
     recorder.on_clock = lambda running: nodes.meter(gpus if running else 0)
     yield

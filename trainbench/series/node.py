@@ -17,15 +17,15 @@ from trainbench import __version__
 from trainbench.config.benchmark import BuiltIn, Wrapped
 from trainbench.config.identity import file_name, pinned_files
 from trainbench.config.schema import Config
+from trainbench.core.files import fingerprint_of, sha256_of
+from trainbench.core.importing import TARGET
+from trainbench.core.models import Frozen, digest
+from trainbench.core.redaction import is_secret
 from trainbench.data.cache import Prepared
 from trainbench.data.node import clear_cache, locate
-from trainbench.files import fingerprint_of, sha256_of
-from trainbench.importing import TARGET
 from trainbench.launch import devices, network
 from trainbench.launch.inventory import inventory
 from trainbench.launch.protocol import SCRATCH
-from trainbench.models import Frozen, digest
-from trainbench.redaction import is_secret
 from trainbench.series.attempt import SETTINGS, System
 from trainbench.series.plan import code_digest
 

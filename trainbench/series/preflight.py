@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.launcher import Local, Slurm
 from trainbench.config.schema import Config
-from trainbench.series.crew import Crew
+from trainbench.series.pool import NodePool
 
 
-def stand_in(config: Config, sources: Mapping[str, str]) -> Crew | None:
+def stand_in(config: Config, sources: Mapping[str, str]) -> NodePool | None:
     """One local process that can check the workload, if this machine has the nodes' software."""
     launcher = config.launcher
     elsewhere = isinstance(launcher, Slurm) and (
@@ -26,4 +26,4 @@ def stand_in(config: Config, sources: Mapping[str, str]) -> Crew | None:
         settings = config.built_in.deepspeed.replace(precision="fp32")
         config = config.replace(benchmark=config.built_in.replace(deepspeed=settings))
     alone = config.replace(launcher=Local(kind="local"), nodes=1, procs_per_node=config.ranks)
-    return Crew(alone.replace(device="cpu"), sources)
+    return NodePool(alone.replace(device="cpu"), sources)

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from trainbench.config.net import Net, Sweep
-from trainbench.fabric.spec import PAIRS, ROW_MARK, SWEEP, Link, PairsJob, Row, SweepJob
-from trainbench.series.crew import Crew
+from trainbench.network.spec import PAIRS, ROW_MARK, SWEEP, Link, PairsJob, Row, SweepJob
+from trainbench.series.pool import NodePool
 
 # Just enough for a latency and a bandwidth. Its sizes pass through 4 MiB.
 BRIEF = Sweep(collectives=["all_reduce"], min_size=4, factor=32)
 
 
-def sweep(crew: Crew, settings: Sweep, keep: Callable[[Row], None] | None = None) -> list[Row]:
+def sweep(pool: NodePool, settings: Sweep, keep: Callable[[Row], None] | None = None) -> list[Row]:
     rows = []
 
     def listen(rank: int, line: str) -> None:
@@ -19,14 +19,14 @@ def sweep(crew: Crew, settings: Sweep, keep: Callable[[Row], None] | None = None
             if keep:
                 keep(rows[-1])
 
-    crew.on_ranks(SWEEP, SweepJob(config=crew.config, sweep=settings), listen)
+    pool.on_ranks(SWEEP, SweepJob(config=pool.config, sweep=settings), listen)
     return rows
 
 
-def pairwise(crew: Crew, net: Net) -> list[Link]:
-    if crew.config.ranks < 2:
+def pairwise(pool: NodePool, net: Net) -> list[Link]:
+    if pool.config.ranks < 2:
         return []
-    links = crew.on_ranks(PAIRS, PairsJob(config=crew.config, net=net))[0]
+    links = pool.on_ranks(PAIRS, PairsJob(config=pool.config, net=net))[0]
     return [Link.model_validate(link) for link in links]
 
 

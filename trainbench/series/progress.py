@@ -8,7 +8,7 @@ from trainbench.rules.rcp import lowest_acceptable_mean
 from trainbench.rules.result import Result
 from trainbench.rules.run import Evaluation, first, quality_curve
 from trainbench.series.attempt import Attempt
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Progress:
 class Observer:
     """Scores again only when a run or an attempt has ended, as it may share cores with ranks."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Series) -> None:
         self._folder = folder
         self._result: Result | None = None
         self._state: object = None

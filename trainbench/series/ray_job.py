@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from trainbench.config.launcher import Ray, is_dashboard
+from trainbench.core.errors import InfrastructureError
+from trainbench.core.files import write_atomically
+from trainbench.core.redaction import redact
 from trainbench.data.node import locate
-from trainbench.errors import InfrastructureError
-from trainbench.files import write_atomically
+from trainbench.jobs.job import Job
 from trainbench.launch import ray
-from trainbench.launch.jobs import Job, JobState
 from trainbench.launch.ray.cluster import IN_JOB, check_reachable
-from trainbench.redaction import redact
-from trainbench.series.workplace import Workplace
+from trainbench.launch.submission import JobState, Submission
 
 MARK = "@trainbench-file "
 MIRRORED = (
@@ -39,7 +39,7 @@ MIRROR_S = 1
 MAX_UPLOAD_BYTES = 90 * 2**20  # within the smallest limit that Ray has had on a working directory
 
 
-def dashboard_of(folder: Workplace) -> str | None:
+def dashboard_of(folder: Job) -> str | None:
     config = folder.config
     assert isinstance(config.launcher, Ray)
     address = str(config.launcher.address)
@@ -52,7 +52,7 @@ def dashboard_of(folder: Workplace) -> str | None:
     return None
 
 
-def submit(folder: Workplace, dashboard: str, flags: list[str]) -> Job:
+def submit(folder: Job, dashboard: str, flags: list[str]) -> Submission:
     with tempfile.TemporaryDirectory() as staging:
         # Earlier output stays behind: the job needs only to know what is done.
         skipped = shutil.ignore_patterns(".*", "*.log", "job.*", "cancel")
@@ -70,10 +70,10 @@ def submit(folder: Workplace, dashboard: str, flags: list[str]) -> Job:
             submission_id=f"trainbench-{folder.noun}-{uuid.uuid4().hex[:12]}",
             runtime_env={"working_dir": staging},
         )
-    return Job(kind="ray", id=identity, where=dashboard)
+    return Submission(kind="ray", id=identity, where=dashboard)
 
 
-def fetch(folder: Workplace, job: Job) -> JobState:
+def fetch(folder: Job, job: Submission) -> JobState:
     """Bring the folder up to date, and say how the job is doing."""
     ended = folder.path / f".ended.{job.id}"
     if ended.exists():  # the cluster may be long gone
@@ -92,7 +92,7 @@ def fetch(folder: Workplace, job: Job) -> JobState:
     return JobState(False, text)
 
 
-def cancel(job: Job) -> None:
+def cancel(job: Submission) -> None:
     _ask(job.where, "stop_job", job.id)
 
 
@@ -112,7 +112,7 @@ def _ask(dashboard: str, method: str, *arguments: Any, **options: Any) -> Any:
         raise InfrastructureError(f"Ray Jobs at {dashboard} failed: {reason}") from None
 
 
-def _unpack(log: str, folder: Workplace) -> None:
+def _unpack(log: str, folder: Job) -> None:
     files: dict[Path, bytearray] = {}
     others = []
     for line in log.splitlines(keepends=True):
@@ -159,7 +159,7 @@ def _stamp(path: Path) -> tuple[int, int, int]:
 
 
 @contextmanager
-def mirrored(folder: Workplace) -> Iterator[None]:
+def mirrored(folder: Job) -> Iterator[None]:
     """Around the job's work, in the working directory that `submit` uploaded."""
     os.environ[IN_JOB] = "1"
     mirror = _Mirror(folder.path)

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainbench.config.benchmark import BuiltIn
-from trainbench.errors import BadInput, NewerFormat
-from trainbench.files import write_atomically
+from trainbench.core.errors import BadInput, NewerFormat
+from trainbench.core.files import write_atomically
+from trainbench.core.findings import Finding, error, warning
 from trainbench.rules.mllog import Log, read_log
-from trainbench.rules.result import Finding, error, warning
 from trainbench.rules.run import first, value_of
 from trainbench.series.attempt import Attempt, finished
 from trainbench.series.plan import Plan

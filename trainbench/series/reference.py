@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trainbench.config.benchmark import BuiltIn, Wrapped
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.rules.mllog import Log
 from trainbench.rules.rcp_table import INTERVAL_KEY, RcpPoint, RcpTable
 from trainbench.rules.run import quality_curve, value_of
 from trainbench.series.attempt import systems_of
 from trainbench.series.changes import edited_since_planning
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 
 # These variables choose devices and tune communication, so they do not change what a run learns.
 SYSTEM_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_", "OMP_")
@@ -26,7 +26,7 @@ DOUBTS = (
 )
 
 
-def table_from(folders: Sequence[Folder], subject: str) -> RcpTable:
+def table_from(folders: Sequence[Series], subject: str) -> RcpTable:
     """One point per series."""
     benchmark = folders[0].plan.config.benchmark
     return RcpTable(
@@ -48,7 +48,7 @@ def recipe_of(benchmark: BuiltIn | Wrapped) -> dict[str, Any]:
     return recipe | {"precision": benchmark.deepspeed.precision}
 
 
-def _point_from(folder: Folder) -> RcpPoint:
+def _point_from(folder: Series) -> RcpPoint:
     plan, result = folder.plan, folder.result()
     runs, edited = result.runs, edited_since_planning(plan, folder.attempts())
     doubts = [f"{name} was edited after they were planned." for name in edited]

@@ -10,30 +10,30 @@ from trainbench.config.benchmark import Wrapped
 from trainbench.launch.nodes import Failure, Listener, Nodes
 from trainbench.launch.protocol import Rendezvous, Task
 from trainbench.series.command import run_command
-from trainbench.series.crew import Crew
 from trainbench.series.metering import metering
 from trainbench.series.node import Readied, Readying
 from trainbench.series.plan import Plan
+from trainbench.series.pool import NodePool
 from trainbench.series.recorder import Recorder
-from trainbench.training import job
+from trainbench.training import spec as training
 
 
-def timed_run(plan: Plan, run: int, crew: Crew, recorder: Recorder) -> None:
+def timed_run(plan: Plan, run: int, pool: NodePool, recorder: Recorder) -> None:
     spec = plan.spec_of(run)
     env = {
         run_spec.VARIABLE: spec.model_dump_json(),
         "TRAINBENCH_RUN_INDEX": str(run),
         "TRAINBENCH_SEED": str(spec.seed),
     }
-    with between_hooks(crew, env, recorder), metering(crew, recorder):
-        _run(plan, run, crew, env, recorder)
+    with between_hooks(pool, env, recorder), metering(pool, recorder):
+        _run(plan, run, pool, env, recorder)
 
 
 @contextmanager
 def between_hooks(
-    crew: Crew, env: dict[str, str] | None = None, listener: Listener | None = None
+    pool: NodePool, env: dict[str, str] | None = None, listener: Listener | None = None
 ) -> Iterator[None]:
-    nodes, launcher = crew.nodes(), crew.config.launcher
+    nodes, launcher = pool.nodes(), pool.config.launcher
     _shell(nodes, launcher.before_run, env or {}, listener)
     try:
         yield
@@ -45,8 +45,8 @@ def between_hooks(
     _shell(nodes, launcher.after_run, env or {}, listener)
 
 
-def _run(plan: Plan, run: int, crew: Crew, env: dict[str, str], recorder: Recorder) -> None:
-    config, launcher, nodes = plan.config, plan.config.launcher, crew.nodes()
+def _run(plan: Plan, run: int, pool: NodePool, env: dict[str, str], recorder: Recorder) -> None:
+    config, launcher, nodes = plan.config, plan.config.launcher, pool.nodes()
     _shell(nodes, [launcher.clear_cache] if launcher.clear_cache else [], env, recorder)
     request = Readying(data=plan.data, evict=not launcher.clear_cache)
     asked = time.monotonic()
@@ -58,7 +58,7 @@ def _run(plan: Plan, run: int, crew: Crew, env: dict[str, str], recorder: Record
         processes=config.local_ranks,
         prefix=launcher.bind,
         env=env,
-        rendezvous=Rendezvous(address=crew.address(), port=readied[0].port),
+        rendezvous=Rendezvous(address=pool.address(), port=readied[0].port),
     )
     if isinstance(config.benchmark, Wrapped):
 
@@ -67,11 +67,11 @@ def _run(plan: Plan, run: int, crew: Crew, env: dict[str, str], recorder: Record
             return then, then + math.ceil(1000 * (time.monotonic() - asked))
 
         per_node, recorder.node_clock = config.benchmark.command.per == "node", node_clock
-        run_command(config.benchmark, task, readied, crew, recorder)
+        run_command(config.benchmark, task, readied, pool, recorder)
     else:
         assert plan.data
-        argument = job.Job(config=config, data=plan.data)
-        nodes.run(task.replace(function=job.TRAIN, argument=argument), recorder)
+        argument = training.TrainSpec(config=config, data=plan.data)
+        nodes.run(task.replace(function=training.TRAIN, argument=argument), recorder)
 
 
 def _shell(nodes: Nodes, lines: list[str], env: dict[str, str], listener: Listener | None) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from trainbench.config.benchmark import BuiltIn, Wrapped
+from trainbench.core.findings import Finding, error, warning
 from trainbench.rules import official
 from trainbench.rules.judge import judge
 from trainbench.rules.mllog import Log
 from trainbench.rules.rcp_table import RcpTable
-from trainbench.rules.result import Finding, Result, Run, error, warning
+from trainbench.rules.result import Result, Run
 from trainbench.rules.run import evaluation_of, first, number, quality_curve, summarise, until_stop
 from trainbench.rules.scoring import median_window, olympic_mean
 from trainbench.rules.sizes import mixed_sizes, sizes_of

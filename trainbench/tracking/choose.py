@@ -5,11 +5,11 @@ from pathlib import Path
 
 from trainbench.config.identity import Identity, files_hint, identity_of
 from trainbench.config.schema import Config
+from trainbench.core.errors import BadInput
+from trainbench.core.findings import Finding, warning
+from trainbench.core.models import Stored, digest
 from trainbench.data.cache import cache_root
-from trainbench.errors import BadInput
-from trainbench.models import Stored, digest
 from trainbench.rules.rcp_table import RcpTable
-from trainbench.rules.result import Finding, warning
 from trainbench.series.plan import VersionedTable
 from trainbench.tracking.rcps import Line, RcpStore, current, shipped_tables
 from trainbench.tracking.store import StoreUnavailable, open_store

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainbench.models import digest, flattened
+from trainbench.core.models import digest, flattened
 from trainbench.tracking.store import experiment_id, runs_in
 
 if TYPE_CHECKING:

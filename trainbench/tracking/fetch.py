@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainbench.errors import BadInput
-from trainbench.redaction import redact
+from trainbench.core.errors import BadInput
+from trainbench.core.redaction import redact
 from trainbench.tracking.store import open_store
 
 FILES = ("result.json", "plan.json")

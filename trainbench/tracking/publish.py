@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainbench.config.identity import FOUND_FILES, identity_of
-from trainbench.files import REPORT
-from trainbench.models import digest
+from trainbench.core.files import REPORT
+from trainbench.core.findings import Finding
+from trainbench.core.models import digest
 from trainbench.rules.mllog import Log, read_log
-from trainbench.rules.result import Finding, Result, Run
+from trainbench.rules.result import Result, Run
 from trainbench.rules.run import first, quality_curve
 from trainbench.series.attempt import facts_of
-from trainbench.series.folder import Folder
+from trainbench.series.job import Series
 from trainbench.tracking.family import Family, Reading
 from trainbench.tracking.store import DESCRIPTION
 
@@ -39,7 +40,7 @@ class Publication:
     files: list[Path] = field(default_factory=list)
 
 
-def publication_of(folder: Folder) -> Publication:
+def publication_of(folder: Series) -> Publication:
     plan, config = folder.plan, folder.frozen_plan.config  # parameters cannot change
     tags: dict[str, Any] = {"kind": "reference" if plan.is_reference else "series"}
     tags |= {"folder": folder.path, "overrides": " ".join(plan.overrides)}

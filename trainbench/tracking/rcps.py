@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from trainbench.errors import BadInput
-from trainbench.files import bundled
-from trainbench.models import digest
+from trainbench.core.errors import BadInput
+from trainbench.core.files import bundled
+from trainbench.core.models import digest
 from trainbench.rules import official
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.scoring import olympic_mean

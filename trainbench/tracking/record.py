@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainbench.models import digest
+from trainbench.core.models import digest
 from trainbench.tracking.family import Family, Reading
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ from urllib.parse import quote, unquote, urlsplit
 
 from filelock import FileLock
 
-from trainbench.errors import InfrastructureError, TrainbenchError
-from trainbench.files import PACKAGE, write_atomically
-from trainbench.redaction import redact
+from trainbench.core.errors import InfrastructureError, TrainbenchError
+from trainbench.core.files import PACKAGE, write_atomically
+from trainbench.core.redaction import redact
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainbench.files import REPORT
-from trainbench.models import digest
+from trainbench.core.files import REPORT
+from trainbench.core.models import digest
 from trainbench.scaling.net_result import NetPoint, NetResult
 from trainbench.scaling.point import Measured
 from trainbench.scaling.scale_result import ScaleResult

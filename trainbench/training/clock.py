@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from trainbench.config.run import VARIABLE, RunSpec
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.rules.mllog import format_line
 
 

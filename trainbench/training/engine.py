@@ -13,8 +13,8 @@ from trainbench.config.benchmark import SECTIONS
 from trainbench.config.deepspeed_extra import OFFLOADED, merged
 from trainbench.config.optimizer import Optimizer
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput
-from trainbench.importing import hiding
+from trainbench.core.errors import BadInput
+from trainbench.core.importing import hiding
 from trainbench.workloads.partitions import shape_of
 
 with hiding("mlflow"):  # DeepSpeed's autotuner would load it into every rank

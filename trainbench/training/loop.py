@@ -13,22 +13,22 @@ from pydantic import ValidationError
 from trainbench.config.benchmark import BuiltIn
 from trainbench.config.built_in import check_rules, logged_settings
 from trainbench.config.schema import Config
+from trainbench.core.errors import BadInput
+from trainbench.core.importing import TARGET, resolve
+from trainbench.core.models import first_problem
 from trainbench.data.node import locate
-from trainbench.errors import BadInput
-from trainbench.importing import TARGET, resolve
-from trainbench.models import first_problem
 from trainbench.training.clock import Clock
 from trainbench.training.engine import check_settings, weights_of
 from trainbench.training.feed import feed
 from trainbench.training.group import join
-from trainbench.training.job import Job
 from trainbench.training.memory import explaining_shortage, peak_bytes
 from trainbench.training.saving import appearing_whole, check_writable
+from trainbench.training.spec import TrainSpec
 from trainbench.training.trainer import Trainer
 from trainbench.workloads import Splits, Workload
 
 
-def train(job: Job) -> None:
+def train(job: TrainSpec) -> None:
     config, benchmark, folder = job.config, job.config.built_in, locate(job.data)
     save = benchmark.save if os.environ["TRAINBENCH_RUN_INDEX"] == "0" else None
     if save and os.environ["RANK"] == "0":

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 CPU_REFUSAL = "can't allocate memory"  # a plain RuntimeError
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 
 
 def check_writable(folder: Path) -> None:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.launch.pulse import Pulse
 from trainbench.training.cpu import use_fastest_products
 from trainbench.training.engine import build_engine, building, optimizer_for

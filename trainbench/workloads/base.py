@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainbench.errors import BadInput
-from trainbench.models import Frozen
+from trainbench.core.errors import BadInput
+from trainbench.core.models import Frozen
 
 Batch = dict[str, torch.Tensor]
 Indices = NDArray[np.int64]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trainbench.arrays import (
+from trainbench.data.arrays import (
     Array,
     check_shape,
     content_of,

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from trainbench.extras import needing
+from trainbench.core.extras import needing
 from trainbench.workloads.base import Batch, Splits, Workload
 from trainbench.workloads.criteo import open_clicks
 from trainbench.workloads.tables import ShardedTables

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from trainbench.arrays import check_shape, mapped, parsed, reading
+from trainbench.data.arrays import check_shape, mapped, parsed, reading
 from trainbench.workloads.base import Batch, Indices
 
 Shapes = dict[str, tuple[int, ...]]  # of one sample, by column

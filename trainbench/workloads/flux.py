@@ -10,7 +10,7 @@ from pydantic import Field, FiniteFloat, PositiveInt, model_validator
 from torch import nn
 from torch.nn.functional import pixel_unshuffle
 
-from trainbench.extras import needing
+from trainbench.core.extras import needing
 from trainbench.workloads.base import Batch, Splits, Workload
 from trainbench.workloads.partitions import whole
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trainbench.arrays import (
+from trainbench.core.errors import BadInput
+from trainbench.data.arrays import (
     Array,
     check_shape,
     content_of,
@@ -16,7 +17,6 @@ from trainbench.arrays import (
     viewed,
     zip_offsets,
 )
-from trainbench.errors import BadInput
 from trainbench.workloads.base import Batch, Indices, Splits
 
 LABELS = "node_label_2K.npy"

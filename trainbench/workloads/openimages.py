@@ -16,8 +16,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch.nn.functional import interpolate
 
-from trainbench.arrays import Array, reading
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
+from trainbench.data.arrays import Array, reading
 from trainbench.workloads.base import Batch, Indices
 
 LABELS = "labels/openimages-mlperf.json"

@@ -8,9 +8,9 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import nn
 from torch.nn.functional import batch_norm, pad
 
-from trainbench.arrays import reading
-from trainbench.errors import BadInput
-from trainbench.extras import needing
+from trainbench.core.errors import BadInput
+from trainbench.core.extras import needing
+from trainbench.data.arrays import reading
 from trainbench.workloads.base import Batch, Splits, Workload
 
 with needing("retinanet"):

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 from torch.nn.functional import cross_entropy, leaky_relu
 
-from trainbench.extras import needing
+from trainbench.core.extras import needing
 from trainbench.workloads.base import Batch, Splits, Workload
 from trainbench.workloads.igbh import Graph, Neighbourhoods, ends_of, open_graph
 

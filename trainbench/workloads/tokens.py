@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.workloads.base import Batch, Indices, Splits
 
 IGNORED = -100  # a label that the loss leaves out

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from transformers.initialization import no_init_weights
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.workloads.partitions import gathered, partition_of, shape_of, whole
 
 FLOAT_TYPES = ("F32", "F16", "BF16")

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 import aiohttp
 from pydantic_core import from_json, to_json
 
-from trainbench.errors import BadInput, InfrastructureError
+from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.core.redaction import MASK
 from trainbench.inference.reasoning import CLOSE, OPEN
 from trainbench.inference.samples import Sample, Usage, as_text
-from trainbench.redaction import MASK
 
 PATHS = {"chat": "chat/completions", "completions": "completions"}
 # With any other finish_reason, such as abort, error or content_filter, the server gave up.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import Cache
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.inference.samples import Sample, as_text
 from trainbench.inference.systems.pretrained import Pretrained
 

@@ -6,8 +6,8 @@ import torch
 import transformers.modeling_utils  # slow to import, so it is done once and before the fork
 from transformers.utils import logging
 
-from trainbench.errors import BadInput
-from trainbench.files import expanded
+from trainbench.core.errors import BadInput
+from trainbench.core.files import expanded
 
 DTYPES = ("float32", "bfloat16", "float16")
 

@@ -12,7 +12,7 @@ import torch
 from scipy.io import wavfile
 from scipy.signal import resample_poly
 
-from trainbench.errors import BadInput
+from trainbench.core.errors import BadInput
 from trainbench.inference.samples import Sample
 from trainbench.inference.systems.pretrained import Pretrained
 

@@ -13,11 +13,11 @@ from collections.abc import Mapping
 
 from trainbench.config.launcher import Ray
 from trainbench.config.schema import Config
-from trainbench.errors import BadInput, InfrastructureError
+from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.core.models import Frozen
+from trainbench.core.redaction import redact
 from trainbench.launch import local
 from trainbench.launch.link import Link
-from trainbench.models import Frozen
-from trainbench.redaction import redact
 
 BRIDGE = [sys.executable, "-P", "-u", "-m", "trainbench.launch.ray.bridge"]
 PROBE_S, CLIENT_PROBE_S = 60, 150

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from trainbench.config.launcher import Ray, is_dashboard
-from trainbench.errors import InfrastructureError, TrainbenchError
+from trainbench.core.errors import InfrastructureError, TrainbenchError
 from trainbench.launch.link import Lost
 from trainbench.launch.protocol import Gone, encode_report
 from trainbench.launch.ray import Brief, Cluster, cluster

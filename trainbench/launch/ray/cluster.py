@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from trainbench.config.launcher import Ray
 from trainbench.config.schema import Config
-from trainbench.errors import InfrastructureError
+from trainbench.core.errors import InfrastructureError
 from trainbench.launch import network, slurm
 from trainbench.launch.link import Lost
 from trainbench.launch.ray import QUIET

@@ -8,7 +8,7 @@ from ray.util.placement_group import PlacementGroup, placement_group
 
 from trainbench.config.launcher import Ray
 from trainbench.config.schema import Config
-from trainbench.errors import InfrastructureError
+from trainbench.core.errors import InfrastructureError
 from trainbench.launch.ray.cluster import cpus_of
 
 LOOK_S = 1

@@ -1,0 +1,389 @@
+"""DLRM, R-GAT and FLUX: at full size without weights, shrunk on files of the real formats, and
+as twins. RetinaNet needs another environment, so it has a file of its own."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.official_log import check_official_log
+from support.sample_data import fetch_from_shared
+from support.tiny_variants import (
+    agent_with,
+    check_parameter_count,
+    check_rcp_table,
+    words,
+    workload_for,
+)
+
+from trainbench.config.compose import compose
+from trainbench.core.errors import BadInput
+from trainbench.rules.official import rulesets_with
+from trainbench.rules.run import quality_curve, value_of
+from trainbench.series.plan import draw_seeds
+
+FULL_SIZES = ["dlrm_dcnv2", "rgat", "flux1"]
+# With so large an epsilon, neither Adam nor Adagrad hides a gradient of the wrong scale.
+SENSITIVE = {"optimizer__eps": 1, "optimizer__lr": 0.5, "optimizer__warmup_steps": 0}
+NODES = {"paper": 40, "author": 30, "institute": 4, "fos": 5, "journal": 3, "conference": 2}
+
+
+@pytest.fixture(scope="module")
+def agent(data_cache):
+    with agent_with("three_fields", data_cache) as agent:
+        yield agent
+
+
+def shrunk(name, folder, **values):
+    """The full-size config, on small files."""
+    schedule = {"eval_epochs": "null", "eval_every": 12, "global_batch_size": 6, "max_steps": 4}
+    own = {"ruleset": "null", "runs": 3, "data__folder": folder, "target__value": 2}
+    return words(name, **schedule | own | SENSITIVE | values)
+
+
+def everything(samples):
+    return samples[np.arange(len(samples))]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        # The tables' rows, the bottom, three crosses of 27 x 128 features, and the top.
+        ("dlrm_dcnv2", 204_184_588 * 128 + 171_392 + 3 * (2 * 512 + 1) * 3456 + 5_245_953),
+        # For each of 11 relations and 3 layers: a projection, two attention vectors and a bias.
+        ("rgat", 11 * 512 * (1024 + 512 + 512 + 3 * 3) + 513 * 2983),
+        ("flux1", 11_891_178_560),  # as FLUX.1-schnell's published weights
+    ],
+)
+def test_full_sizes_have_the_references_parameter_counts(name, expected):
+    check_parameter_count(name, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "ruleset"),
+    [(name, r) for name in FULL_SIZES for r in rulesets_with(name) if r > "5.1"],
+)
+def test_full_sizes_log_what_the_official_checker_wants(name, ruleset, tmp_path):
+    config = compose([*words(name, ruleset=ruleset), "procs_per_node=8", "device=cpu"])
+    check_official_log(config, config.built_in.samples[1], tmp_path)
+
+
+@pytest.mark.parametrize("name", ["dlrm_tiny", "rgat_tiny", "flux_tiny", "retinanet_tiny"])
+def test_each_twin_has_an_rcp_table_of_its_own_recipe(name):
+    check_rcp_table(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "odd_one_out"),
+    [
+        ("dlrm_tiny", {"global_batch_size": 510, "max_steps": 18}, 3),  # 5,000 held out
+        ("rgat_tiny", {"eval_every": 1536, "max_steps": 6}, 2),  # 1,727
+        ("flux_tiny", {"global_batch_size": 36, "max_steps": 16}, 3),  # 256
+    ],
+)
+def test_a_twin_learns_alike_on_any_ranks(agent, data_cache, name, steps, odd_one_out):
+    fetch_from_shared(name, data_cache)
+    alone = agent.curve(*words(name, **steps), "procs_per_node=1")
+    assert len(alone) == 2
+    assert (alone[1] < alone[0]) == (name == "flux_tiny")
+    for ranks in {2, odd_one_out}:
+        shared = agent.curve(*words(name, **steps), f"procs_per_node={ranks}")
+        assert shared == pytest.approx(alone, abs=1e-3 if name == "rgat_tiny" else 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dlrm_tiny", "rgat_tiny", "flux_tiny"])
+def test_a_twin_gives_a_valid_series(cli, data_cache, name):
+    fetch_from_shared(name, data_cache)
+    cli("run", f"benchmark={name}", "device=cpu", "seed=1", "tracking=off", "out=out")
+    assert (cli.result()["verdict"], cli.result()["rcp"]["status"]) == ("valid", "pass")
+
+
+@pytest.mark.parametrize("name", ["dlrm_tiny", "flux_tiny"])
+def test_flops_are_those_that_torch_counts(name):
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    workload = workload_for(name)
+    batch = {k: v.float() if v.is_floating_point() else v for k, v in workload.synthetic(2).items()}
+    plain_attention = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
+    with plain_attention, FlopCounterMode(display=False) as counter:
+        workload.loss(workload.model(), batch).backward()
+    assert 2 * workload.flops_per_sample() == pytest.approx(counter.get_total_flops(), rel=1e-3)
+
+
+@pytest.fixture
+def criteo(tmp_path):
+    """24 days of unequal length, as the reference's script saves them."""
+    random, days = np.random.default_rng(0), []
+    sizes = workload_for("dlrm_dcnv2").ids_per_table
+    for day in range(24):
+        rows = 45 if day == 23 else 1 + day % 5
+        dense = random.random((rows, 13), np.float32)
+        labels = random.integers(2, size=(rows, 1), dtype=np.int32)
+        ids = [random.integers(1000, size=(rows, size), dtype=np.int32) for size in sizes]
+        np.save(tmp_path / f"day_{day}_dense.npy", dense)
+        np.save(tmp_path / f"day_{day}_labels.npy", labels)
+        np.savez(
+            tmp_path / f"day_{day}_sparse_multi_hot.npz", **{str(n): x for n, x in enumerate(ids)}
+        )
+        days.append({"dense": dense, "labels": labels[:, 0], "ids": np.hstack(ids)})
+    return tmp_path, days
+
+
+def test_criteo_is_read_across_days_and_half_the_last_is_held_out(criteo):
+    folder, days = criteo
+    train, held_out = workload_for("dlrm_dcnv2").open(folder)
+    indices = np.r_[50 : len(train), :20, 7, 7, 3]
+    assert (len(train), len(held_out)) == (66, 23)
+    for name, found in train[indices].items():
+        assert np.array_equal(found, np.concatenate([day[name] for day in days[:23]])[indices])
+        assert np.array_equal(everything(held_out)[name], days[23][name][:23])
+
+
+def test_criteo_files_that_are_cut_or_foreign_are_named(criteo):
+    folder, workload = criteo[0], workload_for("dlrm_dcnv2")
+    archive, labels = folder / "day_9_sparse_multi_hot.npz", folder / "day_4_labels.npy"
+    for spoil, message in [
+        (
+            lambda: np.savez(archive, **dict.fromkeys(map(str, range(26)), np.ones((5, 3)))),
+            r"1\.npy in .*day_9.* \(5, 2\)",
+        ),
+        (lambda: np.savez_compressed(archive, **{"0": np.ones(1)}), "day_9.*is compressed"),
+        (lambda: archive.write_bytes(archive.read_bytes()[:50]), "day_9.*incomplete"),
+        (lambda: labels.write_bytes(labels.read_bytes()[:-1]), "day_4_labels.*incomplete"),
+        (lambda: labels.write_bytes(b""), "day_4_labels.*incomplete"),
+        (labels.unlink, "day_4_labels.*missing"),
+    ]:
+        spoil()
+        with pytest.raises(BadInput, match=message):
+            workload.open(folder)
+
+
+@pytest.mark.parametrize(("ranks", "width", "accumulation"), [(2, 5, 3), (3, 2, 1)])
+def test_sharded_tables_train_like_whole_ones(agent, criteo, ranks, width, accumulation):
+    """Against a dense EmbeddingBag for each table, in one plain process."""
+    import torch
+    from sklearn.metrics import roc_auc_score
+
+    shape = {"table_rows": list(range(5, 31)), "bottom": [8, width], "cross_rank": 4, "top": [16]}
+    workload = workload_for("dlrm_dcnv2", **shape)
+    torch.manual_seed(draw_seeds(1, fixed=1)[0])
+    model, (train, held_out) = workload.model(), workload.open(criteo[0])
+    tables = model.tables.weight.detach().split(shape["table_rows"])
+    model.bags = torch.nn.ModuleList(
+        torch.nn.EmbeddingBag.from_pretrained(t.clone(), freeze=False, mode="sum") for t in tables
+    )
+    model.tables = lambda ids: torch.stack(
+        [
+            bag(own % bag.num_embeddings)
+            for bag, own in zip(model.bags, ids.split(workload.ids_per_table, 1), strict=True)
+        ],
+        dim=1,
+    )
+    optimizer, losses, areas = torch.optim.Adagrad(model.parameters(), 0.5, eps=1), [], []
+    for indices in np.arange(36).reshape(6, 6):
+        (loss := workload.loss(model, train[indices])).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        logits, labels = workload.evaluate(model, everything(held_out)).detach().T
+        losses.append(loss.item())
+        areas.append(roc_auc_score(labels, logits))
+
+    options = {f"workload__{key}": value for key, value in shape.items()}
+    split = {"eval_every": 6, "max_steps": 6, "deepspeed__accumulation": accumulation}
+    log = agent.log(*shrunk("dlrm_dcnv2", criteo[0], **options, **split), f"procs_per_node={ranks}")
+    logged = [event.metadata["train_loss"] for event in log.events if event.key == "eval_start"]
+    assert logged == pytest.approx(losses, rel=1e-5)
+    assert [point.quality for point in quality_curve(log)] == pytest.approx(areas, rel=1e-5)
+    assert value_of(log, "model_parameters") == sum(map(torch.numel, model.parameters()))
+
+
+@pytest.fixture(scope="module")
+def igbh(tmp_path_factory):
+    """As split_seeds.py and compress_graph.py leave it. A node's first feature is its id."""
+    import torch
+    from scipy.sparse import csc_array
+
+    folder, random, edges = tmp_path_factory.mktemp("igbh"), np.random.default_rng(0), {}
+
+    def save(name, tensor):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        torch.save(tensor, folder / name)
+
+    features = {
+        kind: torch.from_numpy(random.normal(size=(n, 1024))).half() for kind, n in NODES.items()
+    }
+    for kind, rows in features.items():
+        rows[:, 0] = torch.arange(len(rows))
+        save(f"{kind}/node_feat_fp16.pt", rows)
+    for relation in workload_for("rgat").relations:
+        sender, _, receiver = relation.split("__")
+        linked = random.random((NODES[sender], NODES[receiver] - 1)) < 0.2  # the last has no edge
+        matrix, edges[relation] = csc_array(linked), torch.from_numpy(np.argwhere(linked).T)
+        save(f"CSC/{relation}/indptr.pt", torch.tensor(matrix.indptr).long())
+        save(f"CSC/{relation}/indices.pt", torch.tensor(matrix.indices).long())
+    (np.arange(40, dtype=np.float32) % 3).tofile(folder / "paper/node_label_2K.npy")
+    order = torch.from_numpy(random.permutation(40))
+    save("train_idx.pt", order[:24])
+    save("val_idx.pt", order[24:39])  # a view, so the file holds all 40
+    return folder, features, edges, order
+
+
+def test_with_every_neighbour_rgat_is_the_model_on_the_whole_graph(igbh):
+    import torch
+    from torch_geometric.nn import HeteroConv
+
+    folder, features, edges, order = igbh
+    workload = workload_for("rgat", hidden=8, fanouts=[99] * 3)
+    model, states = workload.model().eval(), {kind: x.float() for kind, x in features.items()}
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)  # the biases too
+    edges = {tuple(name.split("__")): pairs for name, pairs in edges.items()}
+    for number, layer in enumerate(model.layers):
+        states = {k: torch.nn.functional.leaky_relu(x) if number else x for k, x in states.items()}
+        states = HeteroConv({tuple(name.split("__")): layer[name] for name in layer})(states, edges)
+    indices = np.r_[:15, 3, 3]
+    batch, papers = workload.open(folder).eval[indices], order[24:39][indices]
+    found = model({k: v.float() if v.is_floating_point() else v for k, v in batch.items()})
+    torch.testing.assert_close(found, model.classifier(states["paper"])[papers])
+    assert batch["labels"].tolist() == (papers % 3).tolist()
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 6), st.integers(0, 2**62))
+def test_neighbours_are_real_distinct_and_the_same_in_any_batch(igbh, fanout, seed):
+    from trainbench.workloads.igbh import open_graph
+
+    folder, _, edges, order = igbh
+    train = open_graph(folder, list(edges), "paper", 1024, [fanout]).train
+
+    def cited_by(indices):
+        batch = train.drawn(indices, seed)
+        ids = batch["features/paper"][:, 0].long()
+        return sorted(map(tuple, ids[batch["0/paper__cites__paper"]].T.tolist()))
+
+    drawn, real = cited_by(np.arange(24)), edges["paper__cites__paper"]
+    assert drawn == sorted(cited_by(np.arange(9)) + cited_by(np.arange(9, 24)))
+    assert len(set(drawn)) == len(drawn) and set(drawn) <= set(map(tuple, real.T.tolist()))
+    for paper in order[:24].tolist():
+        assert sum(to == paper for _, to in drawn) == min(fanout, (real[1] == paper).sum())
+
+
+def test_each_neighbour_is_equally_likely():
+    from scipy.stats import chisquare
+
+    from trainbench.workloads.igbh import _sampled
+
+    nodes = np.arange(7000)
+    senders = _sampled(np.arange(7001) * 7, np.tile(np.arange(7), 7000), nodes, 3, key=1)[0]
+    assert chisquare(np.bincount(senders)).pvalue > 0.01
+
+
+def test_the_full_rgat_config_trains_alike_on_one_rank_and_two(agent, igbh):
+    small = shrunk("rgat", igbh[0], workload__hidden=8, workload__classes=3, workload__dropout=0)
+    losses = []
+    for ranks in (1, 2):
+        log = agent.log(*small, "benchmark.optimizer.lr=0.05", f"procs_per_node={ranks}")
+        losses.append([e.metadata["train_loss"] for e in log.events if e.key == "eval_start"])
+        assert (value_of(log, "train_samples"), value_of(log, "eval_samples")) == (24, 15)
+    assert len(losses[0]) == 2 and losses[1] == pytest.approx(losses[0], rel=1e-5)
+    with pytest.raises(BadInput, match=r"node_feat_fp16.pt has the shape \(40, 1024\)"):
+        workload_for("rgat", features=8).open(igbh[0])
+
+
+SMALL_FLUX = {"double_layers": 1, "single_layers": 1, "heads": 2, "rope": [2, 2, 2]}
+SMALL_FLUX |= {"latent_side": 4, "text_tokens": 3, "text_width": 5, "pooled_width": 7}
+
+
+@pytest.fixture(scope="module")
+def cc12m(tmp_path_factory):
+    """As the `datasets` library saves it: shards of several record batches each."""
+    import pyarrow as pa
+    import torch
+
+    def stored(tensor):
+        np.save(file := io.BytesIO(), tensor.view(torch.uint16).numpy())
+        return file.getvalue()
+
+    folder, splits = tmp_path_factory.mktemp("cc12m"), {}
+    shapes = workload_for("flux1", **SMALL_FLUX).shapes
+    for split, count in ("cc12m_preprocessed", 400), ("coco_preprocessed", 11):
+        tensors = splits[split] = {k: torch.randn(count, *s).bfloat16() for k, s in shapes.items()}
+        columns = {name: list(map(stored, values)) for name, values in tensors.items()}
+        columns |= {"timestep": np.arange(count) % 8} if split.startswith("coco") else {}
+        table = pa.table({"__key__": list(map(str, range(count))), **columns})
+        (folder / split).mkdir()
+        shards = {"data-00000-of-00002.arrow": table[:7], "data-00001-of-00002.arrow": table[7:]}
+        for name, shard in shards.items():
+            with pa.ipc.new_stream(str(folder / split / name), table.schema) as stream:
+                stream.write_table(shard, max_chunksize=3)
+        listing = {"_data_files": [{"filename": name} for name in shards], "_split": None}
+        (folder / split / "state.json").write_text(json.dumps(listing))
+    (folder / "empty_encodings").mkdir()
+    np.save(folder / "empty_encodings/t5_empty.npy", np.full((1, 3, 5), 9, np.float16))
+    np.save(folder / "empty_encodings/clip_empty.npy", np.full((1, 7), 9, np.float16))
+    return folder, splits
+
+
+def test_encodings_are_read_and_a_tenth_lose_their_caption(cc12m):
+    import torch
+
+    folder, splits = cc12m
+    train, held_out = workload_for("flux1", **SMALL_FLUX).open(folder)
+    indices = np.random.default_rng(0).permutation(400)
+    batch = train.drawn(indices, seed=5)
+    dropped = (batch["t5_encodings"] == 9).all(dim=(1, 2))
+    assert 20 < dropped.sum() < 60 and (batch["clip_encodings"][dropped] == 9).all()
+    for name, stored in splits["cc12m_preprocessed"].items():
+        assert torch.equal(batch[name][~dropped], stored[indices][~dropped])
+        assert torch.equal(everything(held_out)[name], splits["coco_preprocessed"][name])
+    assert everything(held_out)["time"].tolist() == [n % 8 / 8 for n in range(11)]
+    assert batch["noise"].std() == pytest.approx(1, abs=0.02)
+    assert batch["time"].mean() == pytest.approx(0.5, abs=0.05)
+    assert torch.equal(train.drawn(indices[5:7], seed=5)["noise"], batch["noise"][5:7])
+    assert not torch.equal(train.drawn(indices[5:7], seed=6)["noise"], batch["noise"][5:7])
+    with pytest.raises(BadInput, match=r"mean in .*arrow has the shape \(16, 4, 4\)"):
+        workload_for("flux1", **SMALL_FLUX | {"latent_side": 2}).open(folder)
+
+
+def test_flux_starts_as_the_reference_does_and_is_scored_per_time():
+    import torch
+    from diffusers import FluxPipeline
+
+    from trainbench.workloads.flux import _patches
+
+    workload = workload_for("flux_tiny", latent_shift=0.5, latent_scale=2)
+    weights = dict((model := workload.model()).named_parameters())
+    for name, outputs in {
+        "transformer_blocks.0.attn.add_k_proj": 3 * 64,
+        "transformer_blocks.0.attn.to_out.0": 64,
+        "single_transformer_blocks.0.proj_mlp": 7 * 64,
+        "single_transformer_blocks.0.attn.to_q": 7 * 64,
+    }.items():
+        bound = (6 / (64 + outputs)) ** 0.5
+        assert weights[f"{name}.weight"].max().item() == pytest.approx(bound, rel=0.01)
+    zero = [name for name, w in weights.items() if w.dim() == 2 and not w.any()]
+    assert len(zero) == 2 * 2 + 2 + 2  # the blocks' modulations, and the last layer's two parts
+
+    batch = {name: values.float() for name, values in workload.synthetic(3).items()}
+    batch["time"] = torch.tensor([0, 0, 0.5])
+    latent = (batch["mean"] + batch["logvar"].exp().sqrt() * batch["noise"][:, 0] - 0.5) * 2
+    a, b, c = (batch["noise"][:, 1] - latent).square().mean(dim=(1, 2, 3)).tolist()
+    assert workload.quality(workload.evaluate(model, batch)) == pytest.approx((a + b) / 4 + c / 2)
+    assert torch.equal(_patches(latent), FluxPipeline._pack_latents(latent, 3, 4, 8, 8))
+
+
+def test_flux_under_zero3_trains_like_the_whole_model(agent, cc12m):
+    options = {f"workload__{key}": value for key, value in SMALL_FLUX.items()}
+    small = shrunk("flux1", cc12m[0], **options, target__value=0, deepspeed__precision="fp32")
+    whole = agent.curve(*small, "deepspeed=zero0", "procs_per_node=1")
+    assert whole[1] < whole[0] - 0.001
+    for recompute in ("false", "true"):
+        sharded = agent.curve(*small, f"benchmark.deepspeed.recompute={recompute}")
+        assert sharded == pytest.approx(whole, rel=1e-5)
+    assert agent.curve(*small, "benchmark.deepspeed.precision=bf16") == pytest.approx(
+        whole, rel=0.01
+    )

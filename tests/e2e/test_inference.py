@@ -1,0 +1,261 @@
+"""Whole inference benchmarks on the real LoadGen, with systems whose behaviour is known."""
+
+import json
+import signal
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+from support import finish, wait_until
+from support.cluster import RAY_HEAD, cluster_of
+from support.inference import SYSTEMS, errors_of, infer, message_of, served
+
+from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.inference.logs import read_summary
+from trainbench.inference.result import load_result
+from trainbench.inference.server import Start, start
+from trainbench.jobs.infer import publish
+from trainbench.launch.network import free_port
+from trainbench.rules.mllog import read_log
+from trainbench.tracking.store import open_store
+
+
+@pytest.fixture
+def out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "out"
+
+
+def logged(out):
+    return {event.key: event.value for event in read_log(out / "mlperf_log_detail.txt").events}
+
+
+def test_the_command_runs_every_scenario(cli):
+    # LoadGen would apply this silently, and issue one sample over and over.
+    (cli.cwd / "audit.config").write_text("*.*.performance_issue_same = 1\n")
+    common = ("infer", "--config-dir", SYSTEMS, "system=doubler", "system.delay_s=0.0005")
+    cli(*common, "scenario=offline,single_stream,multi_stream", "out=closed", "tracking=off")
+    cli(*common, "scenario=server,interactive", "qps=1500", "out=open", "tracking=off")
+    names = ["Offline", "SingleStream", "MultiStream", "Server", "Server"]
+    folders = [*sorted(cli.cwd.glob("closed/[0-9]*")), *sorted(cli.cwd.glob("open/[0-9]*"))]
+    for folder, name, least in zip(folders, names, [1, 64, 662, 459, 459], strict=True):
+        result = json.loads((folder / "result.json").read_text())
+        assert (result["verdict"], result["shortened"]) == ("valid", True)
+        assert result["accuracy"]["score"] == 1
+        assert "Result is : VALID" in (folder / "mlperf_log_summary.txt").read_text()
+        settings = logged(folder)
+        assert settings["effective_scenario"] == name
+        assert settings["result_query_count"] >= least
+        assert not settings["effective_performance_issue_same"]
+    assert logged(folders[4])["effective_target_latency_ns"] == 1.5e9
+    accuracy = json.loads(next(folders[0].glob("tests/*accuracy/*accuracy.json")).read_text())
+    assert {e["qsl_idx"]: int(bytes.fromhex(e["data"])) for e in accuracy} == {
+        number: 2 * number for number in range(200)
+    }
+    assert "valid" in cli("infer", "published", folders[1]).stdout
+    assert "scenario (interactive / server)" in cli("infer", "rank", "open", code=2).stderr
+
+
+def test_a_result_is_published_once(out):
+    result = infer(
+        out, "system=doubler", "system.delay_s=0.001", "scenario=offline", "price.hourly=3"
+    )
+    publish(out)
+    publish(out)
+    with open_store(f"sqlite:///{out.parent}/results/mlflow.db") as client:
+        (run,) = client.search_runs([client.get_experiment_by_name("trainbench").experiment_id])
+    assert run.data.tags["verdict"] == "valid"
+    assert run.data.metrics["cost.per_request"] == pytest.approx(3 / 3600 / result.qps)
+
+
+def test_token_times_are_those_of_the_server(out, monkeypatch):
+    monkeypatch.setenv("SCRIPTED_PASS", "k3y-0f-the-test")
+    monkeypatch.setenv("OUR_WORD", "k3y-0f-the-test")
+    result = infer(
+        out,
+        *served("--ttft 0.5 --tpot 0.12 --tokens-per-chunk 2"),
+        *("system.api_key_env=OUR_WORD", "traffic.output_tokens=4", "traffic.samples=30"),
+        *("limit.percentile=90", "limit.tpot_ms=500", "qps=30", "duration_s=1", "compliance=off"),
+    )
+    assert (result.verdict, errors_of(result)) == ("provisional", [])
+    times, loadgen = result.final.measurement.times, logged(out)
+    assert times["ttft"].median == pytest.approx(0.5, rel=0.05)
+    assert times["tpot"].median == pytest.approx(0.12, rel=0.05)
+    assert loadgen["result_first_token_50.00_percentile_latency_ns"] == pytest.approx(5e8, rel=0.05)
+    assert loadgen["result_time_per_output_token_50.00_percentile_ns"] == pytest.approx(
+        1.2e8, rel=0.05
+    )
+    # This holds only if we know LoadGen's schedule.
+    assert result.qps == pytest.approx(result.final.loadgen.scheduled_qps, rel=0.001)
+    assert result.tokens_per_s == pytest.approx(4 * 30)
+    assert not any(b"k3y" in path.read_bytes() for path in out.rglob("*") if path.is_file())
+    assert not [
+        p
+        for p in psutil.Process().children(recursive=True)
+        if "scripted_server" in str(p.cmdline())
+    ]
+
+
+def test_the_search_finds_the_peak_of_a_known_queue(out):
+    # 40 slots of 0.4 s serve 100 a second. With 0.2 s to wait, M/D/40 holds p90 up to about 95.
+    result = infer(
+        out,
+        *served("--ttft 0.3 --tpot 0.1 --slots 40"),
+        *("traffic.output_tokens=2", "traffic.samples=40", "duration_s=6", "compliance=off"),
+        *("limit.percentile=90", "limit.ttft_ms=500", "limit.tpot_ms=null", "price.hourly=3.6"),
+    )
+    assert result.qps == pytest.approx(95, rel=0.1)
+    assert result.offline_qps == pytest.approx(100, rel=0.15)
+    assert result.final.name.endswith("server")
+    assert read_summary(out / "mlperf_log_summary.txt").valid
+    assert result.cost.per_million_tokens == pytest.approx(1e3 / result.qps / 2)
+    ElementTree.parse(out / "latency.svg")
+
+
+def test_a_degraded_system_gets_no_figure(out):
+    overrides = (
+        "system=doubler",
+        "scenario=offline",
+        "system.wrong_every=200",
+        "system.delay_s=0.001",
+    )
+    assert infer(out, *overrides).accuracy.percent == 99.5
+    strict = infer(
+        out / "strict",
+        *overrides,
+        "accuracy.target=99.9",
+        f"accuracy.reference_run={out}",
+        "system.wrong_every=50",
+    )
+    assert errors_of(strict) == ["accuracy"]
+    assert strict.accuracy.reference == 0.995
+    assert (strict.metric, [step.name for step in strict.steps]) == (None, ["01-accuracy"])
+
+
+def test_answers_that_are_cut_short_fail_the_gate(out):
+    result = infer(out, "system=talker", "system.most=8", "accuracy.target=80")
+    assert "8.0 tokens on average, against the 10.0" in message_of(result, "accuracy")
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        ["system=doubler", "system.cache=true", "system.delay_s=0.05", "traffic.samples=12"],
+        # Its cache is full from the accuracy run.
+        [*served("--ttft 0.06 --cache"), "traffic.samples=12", "traffic.output_tokens=2"],
+    ],
+)
+def test_a_cache_is_caught(out, system):
+    assert errors_of(infer(out, *system)) == ["caching"]
+
+
+def test_other_answers_when_timed_are_caught(out):
+    careless = ("system.fault=careless", "system.after=40", "system.delay_s=0.001")
+    result = infer(out, "system=doubler", "scenario=single_stream", *careless)
+    assert result.final.loadgen.valid
+    assert (errors_of(result), result.metric) == (["timed_answers"], None)
+
+
+def test_a_trace_is_replayed_with_its_lengths(out):
+    rows = [f"{i // 10 * 100};{5 + i};{3 + i % 3}" for i in range(60)]
+    (out.parent / "trace.csv").write_text(
+        "Arrival (ms);Input length;Output length\n" + "\n".join(rows)
+    )
+    overrides = ("system=talker", "system.step_s=0.001", "traffic.trace=trace.csv")
+    result = infer(out, *overrides, "traffic.trace_speed=2")
+    assert (result.source, result.verdict) == ("trace", "provisional")
+    assert "it takes 459" in message_of(result, "too_few_requests")
+    assert result.qps == pytest.approx(59 / 0.25)
+    assert result.output_tokens == 4
+    assert not (out / "mlperf_log_summary.txt").exists()
+
+
+def test_no_rate_is_sought_where_one_request_is_too_slow(out):
+    result = infer(out, "system=doubler", "system.delay_s=0.01", "limit.latency_ms=5")
+    assert errors_of(result) == ["no_rate", "scenario"]
+    assert not any("probe" in step.name for step in result.steps)
+
+
+def test_a_wrong_key_is_named_and_never_shown(out, monkeypatch):
+    monkeypatch.setenv("SCRIPTED_PASS", "the-right-0ne")
+    monkeypatch.setenv("OUR_WORD", "Wr0ng-k3y")
+    with pytest.raises(BadInput, match=r"HTTP 401.*Bearer \*\*\*"):
+        infer(out, *served(), "system.api_key_env=OUR_WORD")
+    assert not out.exists()
+
+
+def test_a_server_that_dies_at_its_start_is_quoted(out):
+    with pytest.raises(InfrastructureError, match=r"(?s)exited with code 2.*--gpus"):
+        infer(out, *served("--gpus 9"))
+    assert errors_of(load_result(out)) == ["unfinished"]
+
+
+def test_a_server_that_is_already_there_is_not_mistaken_for_ours(out):
+    port = free_port()
+    with subprocess.Popen([sys.executable, SYSTEMS / "scripted_server.py", str(port)]) as other:
+        try:
+            wait_until(lambda: psutil.Process(other.pid).net_connections())
+            with pytest.raises(BadInput, match="already"):
+                start(Start(command=["true"], url=f"http://127.0.0.1:{port}/v1", limit_s=5))
+        finally:
+            other.kill()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["limit.percentile=0.95"], "Write 95 for"),
+        (["limit.percentile=100"], "between 50 and 99.99"),
+        (["limit.latency=5"], "Did you mean limit.latency_ms"),
+        (["scenario=offline", "qps=5"], "takes no rate"),
+        (["scenario=interactive", "preset=mixtral-8x7b"], "needs a bound"),
+        (["scenario=Online"], "'offline', 'server'"),
+        (["traffic.output_tokens=1"], "2 or more"),
+        (["duration_s=0"], "duration_s"),
+        (["server_num_issue_query_threads=2"], "Unknown key"),
+        (["system=endpoint", "system.api_key=abcdef123"], "looks like a secret"),
+        (["system=endpoint", "system.serve=vllm serve --api-key abc123"], "looks like a secret"),
+        (["system=endpoint", "system.url=http://me:passw0rd@127.0.0.1/v1"], "password"),
+        (["traffic.trace=absent.csv"], "Cannot read"),
+        (["system=doubler", "system.max_bach=2"], "Did you mean max_batch"),
+        (["system=doubler", "limit.ttft_ms=100"], "no TTFT"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(out, overrides, message):
+    with pytest.raises(BadInput, match=message):
+        infer(out, *overrides)
+    assert not out.exists()
+
+
+def test_an_interrupted_benchmark_keeps_its_tests_and_stops_its_server(cli):
+    process = cli.start("infer", *served("--ttft 0.01"), "traffic.output_tokens=2", "out=out")
+    wait_until(lambda: (cli.cwd / "out/tests/02-repeats").exists())
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    assert "Interrupted" in finish(process, code=3).stderr
+    assert not psutil.wait_procs(family, 10)[1]
+    result = load_result(cli.cwd / "out")
+    assert (errors_of(result), len(result.steps)) == (["unfinished"], 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["slurm", "ray"])
+def test_a_launcher_starts_the_server_and_the_tests_on_its_node(cli, test_hosts, launcher):
+    where = [f"launcher.address={RAY_HEAD}:6379"] * (launcher == "ray")
+    words = (*served("--ttft 0.01"), "scenario=offline", "duration_s=1", "traffic.output_tokens=2")
+    with cluster_of(1, launcher) as cluster:
+        login = cli.on(cluster, "ctl" if launcher == "slurm" else "n1")
+        login("infer", *words, f"launcher={launcher}", *where, "out=out", "tracking=off")
+        assert not cluster.processes("n1", "scripted_server")
+    assert (cli.result()["verdict"], cli.result()["node"]["host"]) == ("provisional", "n1")
+    assert read_summary(cli.cwd / "out/mlperf_log_summary.txt").valid
+
+
+def test_a_used_folder_is_refused(out):
+    out.mkdir()
+    (out / "result.json").write_text("mine")
+    with pytest.raises(BadInput, match="would be overwritten"):
+        infer(out, "system=doubler")
+    assert (out / "result.json").read_text() == "mine"

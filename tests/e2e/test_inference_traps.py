@@ -1,0 +1,168 @@
+"""Single tests on one agent: what makes LoadGen hang, abort or say VALID when it should not."""
+
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+import yaml
+from support.inference import SYSTEMS, served
+
+from trainbench.config.compose_inference import compose_inference
+from trainbench.config.folders import config_files
+from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.inference import bench as bench_module
+from trainbench.inference.bench import Bench, allocation_of
+from trainbench.inference.judging import client_strain
+from trainbench.inference.plan import planned
+from trainbench.inference.show import Narrator
+from trainbench.inference.steps import Steps
+from trainbench.inference.trial import Trial
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    out = tmp_path_factory.mktemp("bench")
+    (benchmark,) = planned(["system=endpoint", f"out={out}"], [SYSTEMS])
+    with Bench(benchmark, allocation_of(benchmark.plan.config)) as bench:
+        yield bench
+
+
+@pytest.fixture
+def steps_for(bench, tmp_path):
+    with ExitStack() as stack:
+
+        def make(*overrides):
+            config = compose_inference(overrides, [SYSTEMS])
+            system = stack.enter_context(bench.serving(config.system))
+            trial = Trial(kind="server", system=system, traffic=config.traffic, limit=config.limit)
+            return Steps(bench, trial, tmp_path, Narrator())
+
+        yield make
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (["system=doubler", "system.fault=raise"], "RuntimeError in scripted_systems.py"),
+        (["system=doubler", "system.fault=twice"], "gave 2 answers to 1 inputs"),
+        (["system=doubler", "system.fault=hang", "system.timeout_s=1"], "no answer within 1 s"),
+        (["system=talker", "system.most=0"], "no tokens"),
+        (["system=talker", "system.most=1"], "one token"),
+    ],
+)
+def test_a_faulty_system_is_invalid(steps_for, fault, reason):
+    steps = steps_for(*fault, "system.after=10", "system.max_batch=1", "scenario=offline")
+    done = steps.closed("offline", 1, 0.1)
+    assert reason in done.step.problem
+
+
+def test_a_hang_in_the_server_scenario_is_given_up(steps_for):
+    steps = steps_for(
+        "system=doubler", "system.fault=hang", "system.after=9", "system.timeout_s=0.5"
+    )
+    done = steps.server(100, 600, 1)
+    assert done.step.measurement.given_up
+    assert "no answer within" in done.step.problem
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "message"),
+    [
+        ("crash", InfrastructureError, "The test on node .* killed by signal 6"),
+        ("freeze", InfrastructureError, "froze"),
+        ("unready", InfrastructureError, "Cannot prepare a sample: no answer within 1 s"),
+        ("unreadable", BadInput, "Cannot prepare a sample.*a damaged file"),
+    ],
+)
+def test_a_process_that_cannot_go_on_is_explained(steps_for, monkeypatch, fault, kind, message):
+    if fault == "freeze":
+        monkeypatch.setattr(bench_module, "SILENCE_S", 1)
+    steps = steps_for(
+        "system=doubler", f"system.fault={fault}", "system.after=9", "system.timeout_s=1"
+    )
+    with pytest.raises(kind, match=message):
+        steps.server(1000, 0.1, 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("refuse", "HTTP 429"),
+        ("hang", "no answer within"),
+        ("cut", "broke off"),
+        ("error", "Out of memory"),
+        ("abort", "finish_reason abort"),
+        ("one_token", "one token"),
+    ],
+)
+def test_failed_requests_count_against_the_limit(steps_for, fault, reason):
+    limit = ("limit.percentile=90", "limit.ttft_ms=300", "limit.tpot_ms=200")
+    server = served(f"--fault {fault} --every 5")
+    steps = steps_for(*server, *limit, "traffic.output_tokens=3", "system.timeout_s=1")
+    step = steps.server(300, 0.2, 1e9).step
+    assert step.measurement.failed >= step.measurement.requests // 5
+    assert reason in step.problem
+    assert "performance constraints" in step.loadgen.unmet  # its own logs agree
+    assert not step.loadgen.errors
+
+
+def test_a_connection_that_the_server_has_closed_is_no_failure(steps_for):
+    steps = steps_for(*served("--one-use"), "traffic.output_tokens=2")
+    assert steps.run("repeats", "repeats").holds
+
+
+def test_a_run_too_short_to_decide_is_extended(steps_for):
+    limit = ("limit.percentile=90", "limit.ttft_ms=700", "limit.tpot_ms=null")
+    steps = steps_for(*served("--fault refuse --every 30"), *limit, "traffic.output_tokens=2")
+    assert steps.server(300, 0.1, 1e9).holds
+    first, *_, last = steps.steps
+    assert "early stopping needs" in first.problem
+    assert first.measurement.requests == 44 < last.measurement.requests
+    assert last.loadgen.valid
+
+
+def test_a_run_that_ends_too_soon_is_extended(steps_for):
+    steps = steps_for("system=doubler", "system.delay_s=0.002", "scenario=offline")
+    assert steps.closed("offline", 1, 1).step.measurement.seconds >= 1
+    assert steps.steps[0].loadgen.unmet == ["min duration"]
+
+
+def test_an_overload_is_seen_before_it_reaches_the_bound(steps_for):
+    steps = steps_for("system=doubler", "system.delay_s=0.02", "limit.latency_ms=60000")
+    step = steps.server(600, 0.5, safe_qps=360).step
+    assert step.loadgen.valid
+    assert "backlog" in step.problem
+
+
+def test_a_client_that_cannot_keep_up_says_so(steps_for):
+    limit = ("limit.ttft_ms=100", "limit.tpot_ms=null", "traffic.output_tokens=2")
+    steps = steps_for(*served(), *limit)
+    measured = steps.run("flood", "server", qps=10**5, min_queries=600).step.measurement
+    assert client_strain(measured, steps.base.limit)
+    assert measured.times["ttft"].tail >= measured.client_lag_s > 0.01
+
+
+def test_the_presets_are_those_of_loadgen():
+    presets = [name.split("/")[1] for name in config_files([]) if name.startswith("preset/")]
+    script = (
+        "import mlperf_loadgen as lg, os, sys\n"
+        "for model in sys.argv[1:]:\n"
+        "    if not os.fork():\n"
+        "        s = lg.TestSettings(); s.FromConfig(os.devnull, model, 'Server')\n"
+        "        tokens = s.ttft_latency, s.tpot_latency\n"
+        "        print(*(tokens if s.use_token_latencies else [s.server_target_latency_ns]))\n"
+        "        break\n"
+        "    os.wait()\n"
+    )
+    models, ours = [], []
+    for preset in presets:
+        limits = yaml.safe_load(config_files([])[f"preset/{preset}"].read_text())
+        for scenario, bounds in limits.items():
+            models.append(preset.replace(".", "_") + "-interactive" * (scenario == "interactive"))
+            ours.append(" ".join(str(ms * 10**6) for ms in bounds.values()))
+    assert len(models) == 16
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, *models], text=True).splitlines()
+        == ours
+    )

@@ -1,0 +1,84 @@
+"""What a result says of speed, memory and energy, and what tuning must leave alone."""
+
+import threading
+
+import pytest
+from support import CONFIGS, SCRIPTED, codes_of, finish
+
+from trainbench.config.compose import compose
+from trainbench.config.memory import estimate
+from trainbench.core.errors import BadInput
+from trainbench.launch.network import free_port
+from trainbench.launch.protocol import Rendezvous, Task
+from trainbench.rules.judge import judge
+from trainbench.rules.performance import peak_of, with_performance
+from trainbench.rules.rcp import Rules
+from trainbench.rules.run import summarise
+
+
+def inside(agent, function, *overrides):
+    config = agent.plan(*overrides).config
+    meeting = Rendezvous(address="127.0.0.1", port=free_port())
+    task = Task(function=f"inside:{function}", argument=config, processes=2, rendezvous=meeting)
+    return agent.nodes.run(task)[0]
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_the_warm_up_leaves_weights_and_optimiser_as_initialised(agent, zero):
+    settings = f"benchmark.deepspeed.zero={zero}", "benchmark.deepspeed.precision=bf16"
+    warmed, stepped = inside(agent, "changed_by_warm_up", *settings)
+    assert warmed == [0, 0] and min(stepped) > 10_000
+
+
+def test_a_result_gives_speed_memory_and_utilisation(agent):
+    log = agent.log("benchmark.max_steps=10")
+    result = judge([summarise("a", log)], Rules(runs=3), None, benchmark="llama_tiny")
+    found = with_performance(result, {"a": log}, peak=1e12).performance
+    assert found.samples_per_s == pytest.approx(320 / result.runs[0].seconds)
+    assert found.tokens_per_s == pytest.approx(64 * found.samples_per_s)
+    # Six a weight that multiplies (114,688 of them), and causal attention in two layers.
+    assert found.utilisation == pytest.approx(found.tokens_per_s * 6 * (114_688 + 8192) / 1e12)
+    assert 2**26 < found.peak_memory_bytes < 2**31
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756, "NVIDIA A100-SXM4-40GB": 312}.items(),
+)
+def test_the_peak_follows_the_kind_of_gpu(name, tflops):
+    assert peak_of(name) == tflops * 1e12
+    assert peak_of(f"{name} MIG 1g.10gb") is None and peak_of("NVIDIA RTX A1000") is None
+
+
+def test_the_gpus_are_read_for_as_long_as_the_clock_runs(cli):
+    (gate := cli.cwd / "gate").touch()
+    fake = f"launcher.env.PYTHONPATH={CONFIGS / 'nvml'}", "launcher.before_run=sleep 1"
+    hold = "launcher.env.HOLD=0", f"launcher.env.HOLD_FILE={gate}"
+    process = cli.start("run", *SCRIPTED, *fake, *hold, "runs=1")
+    cli.await_line("0.1", "under way")
+    threading.Timer(3, gate.unlink).start()
+    assert "(not an official power measurement)" in finish(process).stdout
+    result = cli.result()
+    found = result["performance"]
+    assert found["gpu_joules_per_run"] == pytest.approx(
+        600 * result["runs"][0]["seconds"], rel=0.15
+    )
+    assert (found["gpu_peak_watts"], found["gpu_lowest_mhz"]) == (300, 900)
+    assert found["gpu_throttled_by"] == ["heat", "power_cap"] and "throttled" in codes_of(result)
+
+
+def test_the_memory_estimate_is_near_what_torch_keeps(agent):
+    shape = [f"benchmark.workload.{size}" for size in ("hidden=128", "ffn=512", "layers=4")]
+    kept, parameters = inside(agent, "kept_for_backward", *shape)
+    found = estimate(compose(shape).placed(0), None)
+    assert found.weights == 4 * parameters
+    assert found.activations == pytest.approx(kept, rel=0.15)
+
+
+def test_a_dry_run_estimates_memory_and_running_out_names_the_setting(cli, agent):
+    assert (
+        "Memory: about 49"
+        in cli("run", "benchmark=llama_1b", "procs_per_node=1", "--dry-run").stderr
+    )
+    with pytest.raises(BadInput, match=r"out of memory.*deepspeed\.max_micro_batch below 16"):
+        agent.log("benchmark.workload._target_=inside.Greedy")

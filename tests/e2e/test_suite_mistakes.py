@@ -1,0 +1,65 @@
+"""Mistakes that would cost a full-size run, its model or its meaning."""
+
+import json
+from importlib.resources import files
+
+import numpy as np
+import pytest
+from support.language_files import write_indexed
+
+from trainbench.config.compose import compose
+from trainbench.core.errors import BadInput
+from trainbench.jobs.suite import Suite
+from trainbench.training.saving import appearing_whole, check_writable
+from trainbench.workloads.tokens import Indexed
+
+
+@pytest.mark.parametrize("name", ["rgat", "retinanet", "dlrm_dcnv2", "flux1"])
+def test_every_official_batch_size_converges_within_max_steps(name):
+    benchmark = compose([f"benchmark={name}"], []).built_in
+    table = files("mlperf_logging") / f"rcp_checker/training_{benchmark.ruleset}/rcps_{name}.json"
+    unit = benchmark.samples[0] if benchmark.eval_epochs else 1
+    for point in json.loads(table.read_text()).values():
+        (counts,) = (value for key, value in point.items() if key.endswith("to converge"))
+        assert 1.25 * max(counts) * unit / point["BS"] < benchmark.max_steps
+
+
+@pytest.mark.parametrize("kind", [np.int32, np.uint16])
+def test_c4_from_the_smaller_tokenizer_is_refused(tmp_path, kind):
+    write_indexed(tmp_path / "mixtral", [np.arange(0, 32_000, 100)], kind)
+    write_indexed(tmp_path / "llama", [np.arange(0, 128_000, 400)])
+    assert len(Indexed([tmp_path / "mixtral"], 8, 32_000)) == 39
+    assert len(Indexed([tmp_path / "llama"], 8, 128_256)) == 39
+    with pytest.raises(BadInput, match="another tokenizer"):
+        Indexed([tmp_path / "mixtral"], 8, 128_256)
+
+
+def test_each_series_of_a_suite_saves_apart_and_can_be_carried_on(tmp_path):
+    names, models, out = ["llama_tiny", "gpt_oss_tiny"], tmp_path / "models", tmp_path / "out"
+
+    def suite(save=models):
+        return Suite.of(names, [f"benchmark.save={save}", f"out={out}"], [], dry=True)
+
+    for name, request in suite().requests.items():
+        assert request.config.built_in.save == models / name
+        assert compose(request.overrides, []).built_in.save == models / name
+    with pytest.raises(BadInput, match="same folder"):
+        suite(save=out)
+    (models / "llama_tiny" / "model").mkdir(parents=True)
+    with pytest.raises(BadInput, match=r"llama_tiny: .* in use"):
+        suite()
+    (out / "llama_tiny").mkdir(parents=True)
+    (out / "llama_tiny" / "plan.json").touch()
+    assert list(suite().requests) == names
+
+
+def test_a_model_is_saved_through_a_link_and_a_bad_place_is_refused(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    (link := tmp_path / "link").symlink_to(scratch)
+    check_writable(link)
+    with appearing_whole(link) as partial:
+        (partial / "model.pt").touch()
+    assert sorted(tmp_path.iterdir()) == [link, scratch]
+    assert (scratch / "model.pt").exists()
+    with pytest.raises(BadInput, match="Not a directory"):
+        check_writable(scratch / "model.pt" / "inside")

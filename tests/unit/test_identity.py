@@ -1,0 +1,445 @@
+"""One identity says what was measured, for RCP tables, the closed division and comparisons."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel
+from support import EXAMPLES, ROOT
+from support.shell_runs import HONEST, Project, codes, message_of
+
+from trainbench import api
+from trainbench.audit.export import NotSubmittable, export
+from trainbench.config.closed_division import TUNABLE, forbidden_changes
+from trainbench.config.compose import compose
+from trainbench.config.identity import identity_of, is_under
+from trainbench.jobs.request import request_from
+from trainbench.rules.official import table_files
+from trainbench.rules.rcp_table import RcpPoint, RcpTable
+from trainbench.rules.system import ESSENTIAL
+from trainbench.series import plan as planning
+from trainbench.series.plan import VersionedTable, make_plan
+from trainbench.series.verdict import Evidence, judge_series
+from trainbench.tracking.choose import choose_rcp_offline, remember
+
+BUNDLED = sorted(path.stem for path in (ROOT / "conf/benchmark").glob("*.yaml"))
+# All that may change without changing the identity, because the work stays the same.
+CANNOT_CHANGE_THE_WORK = (
+    *("out", "seed", "runs", "rcp", "tracking", "experiment"),
+    *(f"benchmark.{key}" for key in ("name", "runs", "save", "target.metric", "user_files")),
+    # Checks of what the other keys make.
+    *("benchmark.parameters", "benchmark.samples", "benchmark.data.prepared"),
+    # Read into other keys when composing.
+    "benchmark.deepspeed.file",
+    # Where the data comes from. Its content is pinned by hash, or by the plan's fingerprint.
+    *(f"benchmark.data.{key}" for key in ("name", "folder", "user_files")),
+    *(f"benchmark.data.sources.{key}" for key in ("url", "package", "path", "in_deb")),
+    *(f"benchmark.data.sources.{key}" for key in ("members", "gunzipped")),
+    *("benchmark.data.supplied.what", "benchmark.data.supplied.how"),
+    # How the job is scheduled and watched. The system that it gets is recorded by each attempt.
+    *(f"launcher.{key}" for key in ("kind", "retries", "start_s", "silence_s", "stall_s")),
+    *(f"launcher.{key}" for key in ("min_busbw", "peak_tflops")),
+)
+
+
+@cache
+def shipped(name):
+    return compose([f"benchmark={name}"])
+
+
+def variants(value, step, key=""):
+    """Each key in a config, with the config in which only that key is changed."""
+    if isinstance(value, BaseModel | dict) and dict(value):
+        for name, inner in dict(value).items():
+            for path, new in variants(inner, step, f"{key}.{name}".lstrip(".")):
+                yield (
+                    path,
+                    value | {name: new} if type(value) is dict else value.replace(**{name: new}),
+                )
+    elif isinstance(value, list | tuple) and value:
+        at = step % len(value)
+        for path, new in variants(value[at], step, key):
+            yield path, type(value)([*value[:at], new, *value[at + 1 :]])
+    elif isinstance(value, bool):
+        yield key, not value
+    elif isinstance(value, int | float):
+        yield key, value + step
+    elif isinstance(value, dict):
+        yield key, {"X": str(step)}
+    elif not key.endswith(("sources", "supplied", "prepare", "user_files")) or value:
+        yield key, [str(step)] if value == [] else f"{value}{step}"
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
+@pytest.mark.parametrize("name", BUNDLED)
+@settings(max_examples=3, phases=[Phase.generate])
+@given(step=st.integers(1, 1000))
+def test_every_setting_is_in_the_identity_or_cannot_change_the_work(name, step):
+    config, seen = shipped(name), set()
+    before = identity_of(config)
+    for key, changed in variants(config, step):
+        if changed.benchmark.eval_every and changed.benchmark.eval_epochs:
+            continue  # no config has both
+        after = identity_of(changed)
+        assert after != before or is_under(key, CANNOT_CHANGE_THE_WORK), key
+        if not config.benchmark.ruleset:  # RCP tables follow the task, and not the recipe
+            assert (after.subject != before.subject) == (after.task != before.task), key
+        elif after.task != before.task and not key.endswith(("ruleset", "attention")):
+            assert forbidden_changes(changed), key
+        seen.add(key)
+    assert {"benchmark.optimizer.lr", "benchmark.target.value", "nodes"} <= seen
+
+
+OWN = {
+    "mine.py": "import json\nfrom parts.layers import Block\nclass W: shape = 'shapes/wide.yaml'",
+    "parts/__init__.py": "",
+    "parts/layers.py": "class Block: act = 'gelu'",
+    "config.json": '{"hidden": 128}',
+    "shapes/wide.yaml": "include: base.toml",
+    "shapes/base.toml": "depth = 2",
+    "tokenizer/vocab.txt": "a b",
+}
+UNREAD = {"notes.md": "config.json is wide", "other.py": "x = 1", "unused.json": "{}"}
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def own_workload(folder, base="llama_tiny", target="mine.W"):
+    options = {"_target_": target, "file": f"{folder}/config.json", "words": f"{folder}/tokenizer"}
+    text = f"defaults: [{base}, _self_]\nworkload: {json.dumps(options)}"
+    write(folder, OWN | UNREAD | {"benchmark/mine.yaml": text})
+    return lambda *words: identity_of(compose(["benchmark=mine", *words], [folder]))
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+@settings(max_examples=3, phases=[Phase.generate])
+@given(file=st.sampled_from(sorted(OWN | UNREAD)), number=st.integers(0, 99))
+def test_every_file_behind_a_workload_is_in_the_identity(tmp_path_factory, name, file, number):
+    identity = own_workload(folder := tmp_path_factory.mktemp("own"), name)
+    before = identity()
+    write(folder, {file: (OWN | UNREAD)[file] + f"\nextra = {number}"})
+    assert (identity().task != before.task) == (file in OWN)
+
+
+def test_the_identity_survives_moving_the_folder_and_renaming_modules(tmp_path):
+    before = own_workload(tmp_path / "a")()
+    moved = own_workload(tmp_path / "b", target="models.net.W")
+    (tmp_path / "b/mine.py").unlink()
+    shutil.move(tmp_path / "b/parts", tmp_path / "b/models")
+    write(tmp_path / "b", {"models/net.py": OWN["mine.py"].replace("parts.", "models.")})
+    assert moved().subject == before.subject
+    ours = "benchmark.workload._target_=trainbench.moved.Llama"
+    prepare = "benchmark.data.prepare._target_=trainbench.elsewhere.join_members"
+    assert identity_of(compose([ours, prepare])).subject == identity_of(compose([])).subject
+
+
+def test_a_stated_revision_stands_for_the_files(tmp_path):
+    identity = own_workload(tmp_path)
+    before = identity()
+    write(tmp_path, {"config.json": "{}"})
+    assert identity().subject != before.subject
+    assert (
+        identity(f"benchmark.revision={before.task['benchmark.revision']}").subject
+        == before.subject
+    )
+
+
+SCRIPTS = {
+    "run.sh": "source env/config_${SYSTEM}.sh\ncd src && python train.py model=small > last.txt",
+    "Makefile": "train:\n\tbash run.sh",
+    "go": "#!/bin/sh\nexec ./run.sh",
+    "my run.sh": ". ./run.sh",
+    "env/config_h100.sh": "export GBS=8",
+    "src/train.py": "import lib.net\nopen('metrics.json', 'w')\nfit(output_dir='out')\n"
+    "p.add_argument('--save-path', type=str, default='final.json')\nkeep('eval_history.csv')",
+    "lib/net.py": "depth = 2",
+    "hydra/model/small.yaml": "hidden: 8",
+    "last.txt": "1",
+    "metrics.json": "{}",
+    "out/metrics.json": "{}",
+    "out/state.json": "{}",
+    "final.json": "{}",
+    "eval_history.csv": "1",
+}
+READ = {"run.sh", "env/config_h100.sh", "src/train.py", "lib/net.py", "hydra/model/small.yaml"}
+
+
+@pytest.mark.parametrize(
+    ("command", "more"),
+    [
+        ("bash run.sh", ()),
+        ("bash -c 'ulimit -n 99; bash ./run.sh | tee last.txt'", ()),
+        ("""sh -c "sh -c 'cd . && numactl -l bash run.sh'" """, ()),
+        ("bash -c 'bash $SCRIPT'", ()),
+        ("bash HERE/run.sh", ()),
+        ("bash 'my run.sh'", ["my run.sh"]),
+        ("./go", ["go"]),
+        ("make train", ["Makefile"]),
+    ],
+)
+def test_the_files_behind_any_form_of_command_are_found_and_its_outputs_are_not(
+    tmp_path, monkeypatch, command, more
+):
+    monkeypatch.setenv("SCRIPT", "run.sh")
+    conf = Project(tmp_path).conf
+    write(conf, SCRIPTS | UNREAD)
+    words = ["benchmark=shell", f"benchmark.command.run={command.replace('HERE', str(conf))}"]
+    assert set(identity_of(compose(words, [conf])).files) == READ | set(more)
+
+
+def test_scripts_outside_the_config_folder_are_followed(tmp_path):
+    write(tmp_path / "code", {"main.py": "import net", "net.py": "x = 1", "unused.py": "x = 2"})
+    conf = Project(tmp_path, "cd ../code && python main.py").conf
+    assert set(identity_of(compose(["benchmark=shell"], [conf])).files) == {
+        "train.sh",
+        "main.py",
+        "net.py",
+    }
+
+
+@pytest.mark.parametrize(
+    ("code", "files", "inputs"),
+    [
+        ("load('cfg.json')\n(out / 'cfg.json').write_text('')", ["cfg.json"], ["cfg.json"]),
+        ("from linked.net import x", ["../lib/net.py"], ["linked/net.py"]),
+        ("sys.path.insert(0, join(HERE, '..', 'lib'))\nimport net", ["../lib/net.py"], ["net.py"]),
+        ("", ["corpus/val.txt"], ["corpus/val.txt"]),
+        ("glob('shards/*.csv')", ["shards/a.csv", "shards/b.txt"], ["shards/a.csv"]),
+        ("parse(['@flags.args', '-ce.yaml'])", ["flags.args", "e.yaml"], ["flags.args", "e.yaml"]),
+        ("glob('*.csv')", ["a.csv", "old/b.csv"], ["a.csv"]),
+        ("open(split + '.csv')", ["val.csv"], ["val.csv"]),
+        ("os.listdir('shards')", ["shards/a.jsonl"], ["shards/a.jsonl"]),
+        ("read('shards/a' + suffix)", ["shards/a.csv", "shards/b.csv"], ["shards/a.csv"]),
+        ("torch.save({'net': net.state_dict()}, 'net.dat')", ["net.dat"], []),
+        ("keep(net, 'net.pt')", ["net.pt"], []),
+        ("SCORES = 'm.json'\nopen(SCORES, 'w')", ["m.json"], []),
+    ],
+)
+def test_inputs_are_told_from_outputs(tmp_path, code, files, inputs):
+    write(conf := Project(tmp_path).conf, {"go.py": f"{code}\n"} | dict.fromkeys(files, "1"))
+    (conf / "linked").symlink_to("../lib")
+    (conf / "loop").symlink_to("..")
+    if "sys.path" in code:
+        (conf / "linked").unlink()
+    config = compose(["benchmark=shell", "benchmark.command.run=python go.py -d corpus"], [conf])
+    assert set(identity_of(config).files) == {"go.py", *inputs}
+
+
+def test_a_module_that_is_run_with_m_is_found(tmp_path):
+    write(conf := Project(tmp_path).conf, SCRIPTS)
+    config = compose(["benchmark=shell", "benchmark.command.run=python -m lib.net"], [conf])
+    assert set(identity_of(config).files) == {"lib/net.py"}
+
+
+# As release 0.2.0 worked them out.
+@pytest.mark.parametrize(
+    ("folder", "name", "subject"),
+    [("own_workload", "next_byte", "c1c22899c7f798ba"), ("ddp", "ddp", "271a0ea204174d73")],
+)
+def test_the_subjects_of_stored_tables_are_still_known(folder, name, subject):
+    config = compose([f"benchmark={name}"], [EXAMPLES / folder])
+    assert identity_of(config).format_1_subject == subject
+
+
+def test_the_code_digest_covers_the_learning_rate_schedule(tmp_path, monkeypatch):
+    package = shutil.copytree(ROOT / "trainbench", tmp_path / "trainbench")
+    monkeypatch.setattr(planning, "PACKAGE", package)
+    before = planning.code_digest()
+    (package / "workloads/llama.py").rename(package / "workloads/zebra.py")
+    assert planning.code_digest() == before
+    (schedule,) = (path for path in package.rglob("*.py") if "def lr_at" in path.read_text())
+    schedule.write_text(schedule.read_text().replace("math.pi", "3"))
+    assert planning.code_digest() != before
+
+
+def planned(name, *overrides):
+    nodes = {"llama31_405b": 72, "deepseekv3_671b": 64}.get(name, 1)
+    words = [f"benchmark={name}", "launcher=slurm", "launcher.gpus_per_node=8", f"nodes={nodes}"]
+    words += [f"benchmark.{override}" for override in overrides]
+    return make_plan(request_from(words, [], dry=True).config, findings=[], overrides=[])
+
+
+@pytest.mark.parametrize(
+    ("name", "override"),
+    [
+        ("deepseekv3_671b", "workload.top_k=1"),
+        ("rgat", "workload.fanouts=[1,1,1]"),
+        ("retinanet", "workload.side=256"),
+        ("llama31_405b", "workload.checkpoint=null"),
+        ("llama2_70b_lora", "workload.dropout=0"),
+        ("llama2_70b_lora", "optimizer.clip=0"),
+        ("llama31_8b", "eval_every=1024"),
+        ("llama31_8b", "workload.train_files=[c4-validation-91205-samples.en_text_document]"),
+        ("llama31_8b", "parameters=null"),
+        ("llama31_8b", "optimizer.decay_vectors=true"),
+        ("llama31_8b", "deepspeed.extra.progressive_layer_drop.enabled=true"),
+        ("llama31_8b", "deepspeed.extra.zero_optimization.zero_quantized_gradients=true"),
+    ],
+)
+def test_the_closed_division_refuses_what_changes_the_benchmark(name, override):
+    with pytest.raises(
+        api.BadInput, match=rf"does not allow this: benchmark.{override.split('=')[0]}"
+    ):
+        planned(name, override)
+
+
+def test_the_closed_division_allows_what_submitters_tune():
+    recipe = "optimizer.lr=2e-3", "optimizer.end_lr=2e-4", "global_batch_size=128"
+    schedule = "optimizer.warmup_steps=256", "optimizer.decay_steps=1199744"
+    system = (
+        "deepspeed.zero=1",
+        "deepspeed.extra.zero_optimization.overlap_comm=true",
+        "compile=true",
+    )
+    assert not planned("llama31_8b", *recipe, *schedule, *system, "ruleset=5.1").findings
+    assert not planned("rgat", "division=open", "workload.hidden=8").findings
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        ("rgat", ["target.value=0.3"], "fall short of the official target"),
+        ("rgat", ["target.direction=min"], "fall short of the official target"),
+        ("llama31_8b", [], "wants eval_accuracy < 1"),
+        ("flux1", [], "wants averaged_validation_loss"),
+        ("llama31_405b", ["workload.sequence=4096"], "max_sequence_length"),
+    ],
+)
+def test_an_open_series_that_cannot_be_valid_is_refused_before_the_queue(name, overrides, message):
+    from trainbench.training.loop import check
+
+    with pytest.raises(api.BadInput, match=message):
+        check(planned(name, "division=open", *overrides).config)
+
+
+@pytest.mark.parametrize("name", TUNABLE)
+def test_a_benchmark_that_departs_from_its_reference_is_provisional_and_says_why(name):
+    plan = planned(name)
+    departs = name in ("gpt_oss_20b", "flux1", "rgat", "dlrm_dcnv2")
+    assert any("cannot be exported as closed" in text for text in plan.warnings()) == departs
+    stored_by_0_2_0 = plan.replace(format=1, findings=[])
+    assert ("departure" in codes(judge_series(stored_by_0_2_0, Evidence({})))) == departs
+
+
+def test_every_official_benchmark_has_an_allow_list():
+    assert set(TUNABLE) == {name for name in BUNDLED if shipped(name).benchmark.ruleset}
+
+
+def test_a_result_that_departs_from_its_reference_cannot_be_exported(tmp_path):
+    from support.submissions import write_series
+
+    from trainbench.config.closed_division import departures
+
+    folder = write_series(tmp_path / "series", findings=departures(shipped("flux1")))
+    with pytest.raises(NotSubmittable, match=r"provisional.*shuffles the training samples"):
+        export([folder.path], tmp_path / "package")
+
+
+def test_an_edited_file_unties_the_rcp_table_and_is_named_by_compare(cli):
+    project = Project(cli.cwd, f"cat model.json; {HONEST}")
+    write(project.conf, {"model.json": '{"hidden": 128}'})
+    words = "tracking=on", "benchmark.division=closed"
+
+    def run(*command, out):
+        cli(*command, "--config-dir", project.conf, *project.words(*words, out=out))
+
+    run("rcp", "generate", out="reference")
+    run("run", out="a")
+    write(project.conf, {"model.json": '{"hidden": 8}'})
+    run("run", out="b")
+    assert [cli.result(out)["rcp"]["status"] for out in "ab"] == ["pass", "missing"]
+    assert "These differ: model.json" in cli("compare", "a", "b").stdout
+    assert "model.json" in cli("compare", "a", "b", "--tolerance=40%", code=1).stdout
+
+
+def test_a_script_that_is_edited_in_the_queue_loses_its_rcp_table(tmp_path):
+    from trainbench.jobs.carry_on import carry_on
+    from trainbench.series.job import Series
+
+    project, words = (
+        Project(tmp_path, "exit 1"),
+        ["benchmark.division=closed", "launcher.retries=0"],
+    )
+    subject = identity_of(compose(project.words(*words), [project.conf])).subject
+    point = RcpPoint(batch_size=8, counts=[100] * 6)
+    RcpTable(benchmark="shell", subject=subject, points=[point]).save(tmp_path / "rcp.json")
+    with pytest.raises(api.InfrastructureError):
+        project.run(*words, f"rcp={tmp_path / 'rcp.json'}")
+    project.write(HONEST)
+    carry_on(folder := Series(tmp_path / "out"))
+    assert folder.result().verdict == "provisional"
+    assert "train.sh changed after" in message_of(folder.result(), "rcp_model")
+
+
+def test_wrapped_series_of_models_of_different_sizes_do_not_compare(tmp_path):
+    project = Project(tmp_path, f"log model_parameters $SIZE; {HONEST}")
+    a, b = (project.run(f"benchmark.command.env.SIZE={size}", out=size) for size in ("8e9", "1e9"))
+    with pytest.raises(api.BadInput, match="model_parameters is 8"):
+        api.compare(a.path, b.path)
+
+
+def test_official_series_of_different_models_do_not_compare():
+    from trainbench.compare.alike import require_alike
+    from trainbench.compare.sides import Side
+
+    plans = [planned("rgat", "division=open", f"workload.hidden={size}") for size in (128, 8)]
+    a, b = (Side("x", judge_series(plan, Evidence({})), plan=plan) for plan in plans)
+    with pytest.raises(api.BadInput, match=r"benchmark\.workload\.hidden is 128 and 8"):
+        require_alike(a, b, a.result, b.result)
+
+
+def test_an_official_benchmark_takes_the_official_table_wherever_that_reaches(tmp_path):
+    own = RcpTable(
+        benchmark="llama31_8b",
+        subject="mlperf-6.0.0",
+        points=[RcpPoint(batch_size=size, counts=[61_440] * 20) for size in (48, 4096)],
+    )
+    generated = VersionedTable(table=own, digest=own.digest, version=2, origin="generated")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRAINBENCH_DATA", str(tmp_path))
+        remember("store", (own.subject, own.benchmark), [generated])
+        plans = [planned("llama31_8b", f"global_batch_size={size}") for size in (48, 4096)]
+        tables = [choose_rcp_offline(plan.config, "store") for plan in plans]
+    assert [table.origin for table in tables] == ["official", "generated"]
+    results = [
+        judge_series(p.replace(rcp=t), Evidence({})) for p, t in zip(plans, tables, strict=True)
+    ]
+    assert ["rcp_unofficial" in codes(result) for result in results] == [False, True]
+
+
+def test_reference_runs_of_another_benchmark_or_batch_size_make_no_table(cli):
+    project = Project(cli.cwd)
+    words = "--config-dir", project.conf, *project.words()
+    done = cli("rcp", "import", table_files()["5.1.0", "retinanet"], *words, code=2)
+    assert "holds the RCPs of retinanet" in done.stderr
+    done = cli("rcp", "generate", *words, "benchmark.global_batch_size=16,8", code=2)
+    assert "TRAINBENCH_GLOBAL_BATCH_SIZE" in done.stderr
+
+
+def test_a_script_that_is_edited_between_the_points_of_a_study_is_refused(cli):
+    project = Project(cli.cwd)
+    edit = f"launcher.after_run=test -z $TRAINBENCH_RUN_INDEX || echo : >> {project.conf}/train.sh"
+    words = "--config-dir", project.conf, *project.words(edit, "runs=1"), "launcher.env.A=1,2"
+    assert "train.sh changed since the other points" in cli("scale", *words, code=2).stdout
+    assert "ran another train.sh" in cli("resume", "out", "--accept-changes").stdout
+
+
+def test_export_refuses_other_code_than_a_series_ran(tmp_path):
+    project = Project(tmp_path)
+    series = project.run().path
+    answers = dict.fromkeys(ESSENTIAL, "") | {"submitter": "a", "system_name": "b"}
+    answers |= {"status": "Preview", "host_processors_per_node": "1"}
+    (tmp_path / "system.json").write_text(json.dumps(answers))
+    project.write("exit")
+    with pytest.raises(api.BadInput, match=r"is not the train\.sh that"):
+        export(
+            [Path(series)], tmp_path / "p", system_file=tmp_path / "system.json", code=project.conf
+        )

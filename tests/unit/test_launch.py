@@ -1,0 +1,37 @@
+"""The parts of the launch layer that are pure."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainbench.core.errors import BadInput
+from trainbench.launch.network import meeting_address
+from trainbench.launch.protocol import Frames, Output, encode_report
+
+
+@given(
+    st.lists(st.tuples(st.text(max_size=40), st.integers(1, 300)), min_size=1, max_size=4),
+    st.integers(),
+)
+def test_reports_survive_being_cut_into_frames_and_interleaved(pieces, seed):
+    reports = [Output(task=1, rank=0, text=text * times) for text, times in pieces]
+    streams = [encode_report(n, report).split(b"\n")[:-1] for n, report in enumerate(reports)]
+    assert all(len(line) < 1000 for stream in streams for line in stream)
+    frames, received, chance = Frames(), {}, random.Random(seed)
+    while any(streams):
+        if whole := frames.add(chance.choice([stream for stream in streams if stream]).pop(0)):
+            received[whole[0]] = whole[1]
+    assert received == dict(enumerate(reports))
+
+
+def test_ranks_meet_on_a_network_that_all_nodes_share():
+    bridge = ("docker0", "172.17.0.1/16")
+    first = [bridge, ("wan", "192.0.2.9/24"), ("eth0", "10.0.0.1/24"), ("ib0", "10.1.0.1/24")]
+    second = [bridge, ("eth0", "10.0.0.2/24"), ("ib0", "10.1.0.2/24")]
+    assert meeting_address([first, second], None) == "10.0.0.1"
+    assert meeting_address([first, second], "ib0") == "10.1.0.1"
+    assert meeting_address([first], None) == "127.0.0.1"
+    with pytest.raises(BadInput, match="no IPv4 address on ib9"):
+        meeting_address([first, second], "ib9")

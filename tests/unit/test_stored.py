@@ -1,0 +1,134 @@
+"""What earlier releases stored must open whole. Never change the samples: add new ones."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from support.shell_runs import Project, codes, message_of
+
+from trainbench.config.compose import compose
+from trainbench.core.errors import BadInput
+from trainbench.data.cache import folder_of
+from trainbench.inference.checks import Answers
+from trainbench.inference.plan import Plan as InferencePlan
+from trainbench.inference.result import InferenceResult
+from trainbench.jobs.amendment import Amendment
+from trainbench.jobs.job import Stop
+from trainbench.launch.submission import Submission
+from trainbench.report.suite import Summary
+from trainbench.rules.rcp_table import RcpTable
+from trainbench.rules.result import Result
+from trainbench.scaling.net_result import NetResult
+from trainbench.scaling.plan import Outcome, StudyPlan
+from trainbench.scaling.scale_result import ScaleResult
+from trainbench.scaling.study import Study, stored_result
+from trainbench.series.attempt import Attempt
+from trainbench.series.job import Series
+from trainbench.series.plan import Plan
+from trainbench.tracking.rcps import EXPERIMENT, RcpStore
+from trainbench.tracking.store import experiment_id, open_store
+
+STORED = Path(__file__).parents[1] / "stored"
+FORMATS = sorted(STORED.glob("format_*"))
+
+
+@pytest.mark.parametrize("samples", FORMATS, ids=lambda path: path.name)
+def test_a_series_and_its_rcp_record_open(cli, samples):
+    folder = Series(shutil.copytree(samples / "series", cli.cwd / "series"))
+    stored = Result.load(folder.result_file)  # later releases may derive more from the same logs
+    assert folder.result().model_dump(include=stored.model_fields_set) == stored.model_dump(
+        include=stored.model_fields_set
+    )
+    assert cli("status", "series").stdout.startswith("finished")
+
+    record = json.loads((samples / "rcp_run.json").read_text())
+    record["tags"]["origin"] = "imported"  # so that it cannot be taken for the bundled one
+    with open_store(f"sqlite:///{cli.cwd}/mlflow.db") as client:
+        run = client.create_run(experiment_id(client, EXPERIMENT), tags=record["tags"]).info.run_id
+        for key, value in record["params"].items():
+            client.log_param(run, key, value)
+        client.set_terminated(run)
+        stored = RcpStore(client).tables(folder.plan.rcp.table.subject)[0]
+    assert (stored.origin, stored.table) == ("imported", folder.plan.rcp.table)
+
+
+@pytest.mark.parametrize("name", ["net", "scale"])
+def test_a_study_opens_and_gives_its_measured_figures_again(name):
+    study = Study(STORED / "study_1" / name)
+    stored, again = stored_result(study.path), study.result()
+    assert not study.remaining() and again.points == stored.points
+
+
+SAMPLES = {
+    "format_1/series/plan.json": Plan,
+    "format_1/series/result.json": Result,
+    "format_1/series/attempts/0.1/attempt.json": Attempt,
+    "format_1/suite.json": Summary,
+    "study_1/net/study.json": StudyPlan,
+    "study_1/net/points/0/point.json": Outcome,
+    "study_1/net/net.json": NetResult,
+    "study_1/scale/scale.json": ScaleResult,
+    "inference_1/inference.json": InferencePlan,
+    "inference_1/answers.json": Answers,
+    "inference_1/result.json": InferenceResult,
+    "jobs_1/job.json": Submission,
+    "jobs_1/stop.json": Stop,
+    "jobs_1/amendment.json": Amendment,
+    "jobs_1/rcp.json": RcpTable,
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_every_stored_file_opens_and_a_newer_one_is_refused(name, tmp_path):
+    newer = SAMPLES[name].load(STORED / name).replace(format=99)
+    newer.save(tmp_path / "newer.json")
+    with pytest.raises(BadInput, match=r"has format 99.*upgrade trainbench"):
+        SAMPLES[name].load(tmp_path / "newer.json")
+
+
+@pytest.fixture
+def wrapped(tmp_path):
+    """A wrapped series of format 1 that stopped after two runs, under its own RCP table."""
+    return shutil.copytree(STORED / "wrapped_1/series", tmp_path / "series")
+
+
+def test_a_wrapped_series_of_format_1_keeps_its_result_and_is_repaired(wrapped):
+    stored = Result.load(wrapped / "result.json")
+    assert Series(wrapped).result() == stored
+    (wrapped / "result_0.txt").write_text((wrapped / "result_0.txt").read_text()[:300])
+    shutil.copy(STORED / "format_1/series/result_2.txt", wrapped)
+    result = Series(wrapped).result()
+    assert result.runs == stored.runs and {"repaired", "foreign_log"} <= codes(result)
+    shutil.rmtree(wrapped / "attempts")
+    assert "unrecorded" in codes(Series(wrapped).result())
+
+
+def test_a_log_of_format_1_in_seconds_is_no_longer_valid(wrapped):
+    for path in (wrapped / "result_0.txt", wrapped / "attempts/0.1/mllog.txt"):
+        path.write_text(re.sub(r'("time_ms": \d{10})', r"\1.", path.read_text()))
+    assert "holds seconds" in message_of(Series(wrapped).result(), "timestamps")
+
+
+def test_a_table_of_format_1_applies_until_a_file_is_edited(cli):
+    project = Project(cli.cwd, "cat model.json; start; sleep 0.05; finish 101")
+    (project.conf / "model.json").write_text("{}")
+    cli("rcp", "import", STORED / "wrapped_1/rcp.json")
+    words = "tracking=on", "benchmark.division=closed"
+    for out in "abc":
+        cli("run", "--config-dir", project.conf, *project.words(*words, out=out))
+        if out == "b":
+            (project.conf / "model.json").write_text('{"hidden": 8}')
+    table = RcpTable.load(STORED / "wrapped_1/rcp.json").digest
+    assert [cli.result(out)["rcp"]["table"] for out in "abc"] == [table, table, None]
+
+
+def test_data_that_own_code_prepared_in_format_1_is_found_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINBENCH_DATA", str(tmp_path))
+    (tmp_path / "benchmark").mkdir()
+    (tmp_path / "prep.py").write_text("def f(sources, out, pattern): pass")
+    text = "defaults: [llama_tiny, _self_]\ndata: {prepare: {_target_: prep.f}}"
+    (tmp_path / "benchmark/mine.yaml").write_text(text)
+    (stored := tmp_path / "shakespeare-63e260c50772").mkdir()  # as 0.2.0 named it
+    assert folder_of(compose(["benchmark=mine"], [tmp_path]).benchmark.data) == stored

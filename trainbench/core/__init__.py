@@ -1,0 +1,1 @@
+"""What every package uses: errors, files, stored models, findings, statistics and redaction."""

@@ -1,0 +1,36 @@
+"""Findings: what a check has to say about a result."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from trainbench.core.models import Frozen
+
+Verdict = Literal["valid", "invalid", "provisional"]
+
+
+class Finding(Frozen):
+    """An error makes its result invalid. A warning qualifies it, and a note only informs."""
+
+    level: Literal["error", "warning", "note"]
+    code: str
+    message: str
+    file: str | None = None
+    line: int | None = None
+
+
+def warning(code: str, message: str, file: str | None = None, line: int | None = None) -> Finding:
+    return Finding(level="warning", code=code, message=message, file=file, line=line)
+
+
+def error(code: str, message: str, file: str | None = None, line: int | None = None) -> Finding:
+    return Finding(level="error", code=code, message=message, file=file, line=line)
+
+
+def has_error(findings: Iterable[Finding]) -> bool:
+    return any(finding.level == "error" for finding in findings)
+
+
+def gravest(findings: Iterable[Finding]) -> str:
+    """The message of the first error, or else of the first finding."""
+    ordered = sorted(findings, key=lambda finding: finding.level != "error")
+    return ordered[0].message if ordered else ""

@@ -1,0 +1,96 @@
+"""Confidence intervals for ratios of times."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, variance
+
+from pydantic import Field
+
+from trainbench.core.models import Frozen
+
+CONFIDENCE = 0.95
+FEWEST_TO_TRIM = 5  # fewer runs leave too little spread to judge by
+
+
+class Estimate(Frozen):
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def times(self, factor: float) -> "Estimate":
+        low, high = (None if end is None else end * factor for end in (self.low, self.high))
+        return Estimate(value=self.value * factor, low=low, high=high)
+
+
+class Ratio(Estimate):
+    """A ratio of two scores, whose interval can be had at any confidence.
+
+    The interval lies around `centre`, the ratio of the runs' geometric means. That varies less
+    than `value`, since the score of three runs is only their median.
+    """
+
+    confidence: float = CONFIDENCE
+    centre: float = Field(default=1, exclude=True)
+    log_error: float | None = Field(default=None, exclude=True)  # the standard error
+    freedom: float = Field(default=1, exclude=True)
+
+    def at(self, confidence: float) -> "Ratio":
+        if self.log_error is None:
+            return self
+        width = _width(self.log_error, self.freedom, confidence)
+        low, high = min(self.centre / width, self.value), max(self.centre * width, self.value)
+        return self.replace(low=low, high=high, confidence=confidence)
+
+
+def ratio_of(value: float, a: Sequence[float], b: Sequence[float], factor: float = 1) -> Ratio:
+    """`value`, with Welch's interval for the ratio of b to a, which is multiplied by `factor`."""
+    if min(len(a), len(b)) < 2:
+        return Ratio(value=value, centre=value)
+    logs = [sorted(map(math.log, sample)) for sample in (a, b)]
+    means = [fmean(one if len(one) < FEWEST_TO_TRIM else one[1:-1]) for one in logs]
+    errors = list(map(_squared_error, logs))
+    total, most = (sum(column) for column in zip(*errors, strict=True))
+    # Welch's own degrees of freedom (1947). Satterthwaite's are too few at three runs a side.
+    freedom = total**2 / sum(square**2 / (own + 2) for square, own in errors) - 2 if total else most
+    centre = factor * math.exp(means[1] - means[0])
+    found = Ratio(value=value, centre=centre, log_error=math.sqrt(total), freedom=freedom)
+    return found.at(CONFIDENCE)
+
+
+def around(value: float, *samples: Sequence[float]) -> Estimate:
+    """A product or ratio of the samples' centres, with Welch's interval of their logarithms."""
+    if any(len(sample) < 2 for sample in samples):
+        return Estimate(value=value)
+    errors = [_squared_error(sorted(map(math.log, sample))) for sample in samples]
+    if not (total := sum(square for square, _ in errors)):
+        return Estimate(value=value, low=value, high=value)
+    freedom = total**2 / sum(square**2 / own for square, own in errors)
+    width = _width(math.sqrt(total), freedom, CONFIDENCE)
+    return Estimate(value=value, low=value / width, high=value * width)
+
+
+def geometric_mean(ratios: Sequence[Estimate]) -> Estimate:
+    """Of independent ratios, whose widths add as squares."""
+    value = math.exp(fmean(math.log(ratio.value) for ratio in ratios))
+    ends = [(ratio.low, ratio.high) for ratio in ratios if ratio.low and ratio.high]
+    if len(ends) < len(ratios):
+        return Estimate(value=value)
+    centre = math.exp(fmean(math.log(low * high) / 2 for low, high in ends))
+    width = math.exp(math.hypot(*(math.log(high / low) / 2 for low, high in ends)) / len(ends))
+    return Estimate(value=value, low=min(centre / width, value), high=max(centre * width, value))
+
+
+def _width(log_error: float, freedom: float, confidence: float) -> float:
+    """The factor from an interval's centre to either end."""
+    from scipy.special import stdtrit
+
+    return math.exp(stdtrit(freedom, (1 + confidence) / 2) * log_error)
+
+
+def _squared_error(ordered: list[float]) -> tuple[float, int]:
+    """And its degrees of freedom. Yuen's, so that a dropped outlier widens nothing."""
+    count = len(ordered)
+    if count < FEWEST_TO_TRIM:
+        return variance(ordered) / count, count - 1
+    drawn_in, kept = [ordered[1], *ordered[1:-1], ordered[-2]], count - 2
+    return variance(drawn_in) * (count - 1) / (kept * (kept - 1)), kept - 1

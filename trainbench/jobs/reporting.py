@@ -1,0 +1,96 @@
+"""Writing the HTML report of whatever a folder holds."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from trainbench.audit.auditor import audit
+from trainbench.contents import contents_of, holds_training_runs
+from trainbench.core.errors import BadInput
+from trainbench.core.files import REPORT, write_atomically
+from trainbench.core.findings import error
+from trainbench.inference.plan import PLAN
+from trainbench.inference.plan import Plan as InferencePlan
+from trainbench.inference.result import load_result
+from trainbench.jobs.publishing import attach, quietly
+from trainbench.pages.inference import inference_page
+from trainbench.pages.overview import overview_page, with_suite
+from trainbench.pages.page import Page, render
+from trainbench.pages.studies import net_page, scale_page
+from trainbench.pages.training import series_page, set_page
+from trainbench.report.suite import SUMMARY, Summary
+from trainbench.scaling.net_result import NetResult
+from trainbench.scaling.study import Study, stored_result
+from trainbench.series.job import Series
+from trainbench.tracking.store import store_uri
+
+
+class Tracked(NamedTuple):
+    store: str
+    experiment: str
+    id: str
+
+
+def report(path: Path, to: Path | None = None, ruleset: str | None = None) -> Path:
+    """Where the result is in MLflow, the report is attached to it."""
+    page, tracked = _page_of(path, ruleset)
+    to = to or (path if path.is_dir() else path.parent) / REPORT
+    to = to / REPORT if to.is_dir() else to
+    if to.exists() and to.name != REPORT and to.suffix not in (".html", ".htm"):
+        raise BadInput(f"{to} would be overwritten. Give --to a name that ends in .html.")
+    html = render(page)
+    try:
+        write_atomically(to, html)
+    except OSError as problem:
+        raise BadInput(
+            f"Cannot write {to}: {problem.strerror}. Choose a file with --to."
+        ) from problem
+    if tracked:
+        with quietly(path):
+            attach(store_uri(tracked.store), tracked.experiment, tracked.id, path, html)
+    return to
+
+
+def _page_of(path: Path, ruleset: str | None) -> tuple[Page, Tracked | None]:
+    if own := _own_page(path):
+        return own
+    contents = contents_of(path)
+    others = [*contents.studies, *contents.inference]
+    results = []
+    if not (others or contents.suites) or holds_training_runs(path):
+        # A study's page speaks for the series of its points.
+        points = {study / "points" for study in contents.studies}
+        results = [r for r in audit(path, ruleset) if not points & {*(path / r.path).parents}]
+    if len(results) + len(others) == 1 and not contents.suites:
+        place = others[0] if others else path / results[0].path
+        return _own_page(place) or (set_page(place, results[0]), None)
+    for suite in contents.suites:
+        results = with_suite(results, suite.relative_to(path), Summary.load(suite / SUMMARY))
+    pages = {place.relative_to(path).as_posix(): _page_or_problem(place) for place in others}
+    return overview_page(path, results, pages), None
+
+
+def _own_page(path: Path) -> tuple[Page, Tracked | None] | None:
+    """If the folder itself is an inference result, a series or a study."""
+    if (path / PLAN).is_file():
+        plan, found = InferencePlan.load(path / PLAN), load_result(path)
+        store = store_uri() if found.config.tracking else None
+        return inference_page(found, plan), _tracked(store, found.config.experiment, plan.id)
+    if (series := Series(path)).plan_file.is_file():
+        tracked = _tracked(series.plan.store, series.config.experiment, series.plan.id)
+        return series_page(series), tracked
+    if study := Study(path).result() if Study(path).plan_file.is_file() else stored_result(path):
+        page = net_page(study) if isinstance(study, NetResult) else scale_page(study)
+        return page, _tracked(study.store, study.experiment, study.id)
+    return None
+
+
+def _page_or_problem(path: Path) -> Page:
+    """A result that is unfinished or damaged is listed as such, and hides no other."""
+    try:
+        return _page_of(path, None)[0]
+    except (BadInput, OSError) as problem:
+        return Page("", "unreadable", "invalid", "", "", [error("unreadable", str(problem))])
+
+
+def _tracked(store: str | None, experiment: str, identity: str) -> Tracked | None:
+    return Tracked(store, experiment, identity) if store else None

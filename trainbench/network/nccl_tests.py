@@ -1,0 +1,233 @@
+"""Turns the tests in a file of nccl-tests into rows, and refuses figures that cannot be trusted."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+
+from trainbench.config.units import size_text
+from trainbench.core.errors import BadInput
+from trainbench.core.findings import Finding, error, warning
+from trainbench.network.nccl_output import PrintedRow, PrintedTest, Timing, parse
+from trainbench.network.spec import FailedTest, Row, bus_factor, row_of
+
+# Longer names come first, so that reduce_scatter is not taken for reduce.
+SPELLINGS = {
+    "all_reduce": "all_?reduce",
+    "all_gather": "all_?gather",
+    "reduce_scatter": "reduce_?scatter",
+    "all_to_all": "all_?(?:to|2)_?all",
+    "send_receive": "send_?(?:recv|receive)",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+    "gather": "gather",
+    "scatter": "scatter",
+}
+ANY_SPELLING = "|".join(f"(?P<{name}>{spelling})" for name, spelling in SPELLINGS.items())
+COLLECTIVE = re.compile(rf"(?<![a-z])(?:[nr]ccl)?(?:{ANY_SPELLING})(?:perf)?(?![a-z])")
+MAX_HOSTS_NAMED = 4
+MAX_QUOTED = 200
+NOT_ONE_JOB = (
+    "Each process ran by itself, so the figures say nothing of the network between them. Build "
+    "nccl-tests with MPI=1, and start it with the MPI it was built for, such as srun --mpi=pmix."
+)
+
+
+@dataclass
+class ImportedTest:
+    """It has rows if it finished, and a failure if not. One of an unknown program has neither."""
+
+    collective: str | None
+    hosts: list[str]
+    ranks: int
+    rows: list[Row] = field(default_factory=list)
+    failure: FailedTest | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+
+def read(path: Path, collective: str | None = None) -> list[ImportedTest]:
+    """Every test in a file. `collective` is that of tests which do not name their program."""
+    tests = parse(path)
+    _check_one_job_at_a_time(tests, path)
+    in_name = collective_in(path.name)
+    # A file of several tests may be named after one of them, so there the figures come first.
+    alone = len(tests) == 1
+    return [_import(test, path, collective or (in_name if alone else None)) for test in tests]
+
+
+def collective_in(name: str) -> str | None:
+    """The collective in the name of a file or a program, if there is exactly one."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[- .]", "_", name).lower()
+    found = {match.lastgroup for match in COLLECTIVE.finditer(words)}
+    return found.pop() if len(found) == 1 else None
+
+
+def _import(test: PrintedTest, path: Path, default: str | None) -> ImportedTest:
+    program = Path(test.program or test.command or "").name
+    name = collective_in(program)
+    is_unknown = not name and "_perf" in (test.program or "")
+    name = program if is_unknown else name or default
+    hosts = list(dict.fromkeys(rank.host for rank in sorted(test.ranks)))
+    ranks = len(test.ranks)
+    if not test.footers or (test.failure and not test.missed_check):
+        failure = _failure(test, name, hosts)
+        finding = error(f"{failure.status}_test", failure.message, line=test.line)
+        return ImportedTest(name, hosts, ranks, failure=failure, findings=[finding])
+    if is_unknown:
+        message = (
+            f"The test of {program} is left out, since trainbench does not know its bandwidth."
+        )
+        finding = warning("unknown_collective", message, line=test.line)
+        return ImportedTest(name, hosts, ranks, findings=[finding])
+    _check_ranks(test, path)
+    _check_rows(test, path)
+    name = _checked_collective(test, path, name)
+    rows = [_row(name, len(hosts), ranks, row) for row in test.rows if _is_timed(row)]
+    if test.out_of_bounds and not any(row.wrong for row in rows):
+        rows[-1] = rows[-1].replace(wrong=test.out_of_bounds)
+    findings = []
+    if any(row.wrong for row in rows):
+        findings.append(error("wrong_values", "nccl-tests found wrong values.", line=test.line))
+    if empty := len(test.rows) - len(rows):
+        message = f"Left out {empty} of the rows of {name}, whose size or time is 0."
+        findings.append(Finding(level="note", code="empty_rows", message=message, line=test.line))
+    return ImportedTest(name, hosts, ranks, rows, findings=findings)
+
+
+def _failure(test: PrintedTest, name: str | None, hosts: list[str]) -> FailedTest:
+    subject = f"The {name} test" if name else "A test"
+    if hosts:
+        others = len(hosts) - MAX_HOSTS_NAMED
+        named = ", ".join(hosts[:MAX_HOSTS_NAMED]) + (f" and {others} more" if others > 0 else "")
+        subject += f" on {named}"
+    if test.failure:
+        message = f'{subject} crashed with "{test.failure[:MAX_QUOTED]}".'
+    else:
+        message = f"{subject} did not finish. It hung or was killed, or the file is cut short."
+    if done := [row for row in test.rows if len(row.timings) == 2]:
+        largest = size_text(max(row.size for row in done))
+        message += f" It got as far as {largest}, and its rows ({len(done)}) are left out."
+    status = "crashed" if test.failure else "unfinished"
+    return FailedTest(collective=name, status=status, message=message)
+
+
+def _check_one_job_at_a_time(tests: list[PrintedTest], path: Path) -> None:
+    """Processes that never met each print a test of their own, into one another or in turn."""
+    if any(test.footers > 1 for test in tests):
+        raise BadInput(f"{path} shows several jobs at once. {NOT_ONE_JOB}")
+    on_one_host = {
+        (test.program or test.command, test.ranks[0].host)
+        for test in tests
+        if len({rank.host for rank in test.ranks}) == 1
+    }
+    if max(Counter(program for program, _ in on_one_host).values(), default=0) > 1:
+        raise BadInput(f"{path} shows one job for each host. {NOT_ONE_JOB}")
+
+
+def _check_ranks(test: PrintedTest, path: Path) -> None:
+    numbers = [rank.number for rank in test.ranks]
+    if not numbers:
+        raise BadInput(f"{path} lacks the lines under `Using devices`. Give the whole output.")
+    if len(set(numbers)) < len(numbers):
+        raise BadInput(f"{path} gives several processes the same rank. {NOT_ONE_JOB}")
+    if max(numbers) >= len(numbers):
+        listed = f"{len(numbers)} of {max(numbers) + 1}"
+        raise BadInput(f"{path} lists {listed} ranks. Give the whole output.")
+    if len(numbers) == 1:
+        raise BadInput(f"{path} shows a job of one rank. {NOT_ONE_JOB}")
+    if len({rank.group for rank in test.ranks}) > 1:
+        raise BadInput(f"{path} splits its ranks into groups. Run it without NCCL_TESTS_SPLIT.")
+
+
+def _check_rows(test: PrintedTest, path: Path) -> None:
+    if test.has_cpu_times:
+        raise BadInput(f"{path} gives CPU times in place of the collective's. Run it without -C 1.")
+    cut = [row.line for row in test.rows if len(row.timings) < 2]
+    if cut or test.headless_row:
+        line = cut[0] if cut else test.headless_row
+        raise BadInput(
+            f"{path}{f':{line}' if line else ''} has a row that is cut or mixed with other output. "
+            "A row needs its size, its out-of-place figures and its in-place figures."
+        )
+    if not test.rows:
+        raise BadInput(f"{path} has a test with no rows. Give the whole output.")
+    if len({(row.type, row.operation) for row in test.rows}) > 1:
+        raise BadInput(f"{path} mixes data types or operations. Run it with one -d and one -o.")
+    if not any(map(_is_timed, test.rows)):
+        raise BadInput(f"{path} has only messages too small to divide. Raise -e.")
+
+
+def _checked_collective(test: PrintedTest, path: Path, name: str | None) -> str:
+    name = name or _only_fit(test) or collective_in(path.name)
+    if not name:
+        raise BadInput(
+            f"{path} does not say which collective it timed. Add net.collectives=NAME, or name "
+            "the file after the program, as in all_gather_perf.log."
+        )
+    if not _fits(name, test):
+        raise BadInput(
+            f"The bus bandwidths in {path} are not those of {name} on {len(test.ranks)} ranks. "
+            "Either it timed another collective, or its ranks were not one job."
+        )
+    return name
+
+
+def _only_fit(test: PrintedTest) -> str | None:
+    """Older releases do not print the program's name, but the columns and figures may tell it."""
+    reduces = test.rows[0].operation not in (None, "", "none")
+    if test.rows[0].has_root:
+        candidates = ["reduce"] if reduces else ["broadcast", "gather", "scatter"]
+    elif reduces:
+        candidates = ["all_reduce", "reduce_scatter", "send_receive"]
+    else:
+        candidates = ["all_gather", "all_to_all"]
+    fitting = [name for name in candidates if _fits(name, test)]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _fits(name: str, test: PrintedTest) -> bool:
+    """Whether the printed bus bandwidths follow from the printed sizes and times."""
+    for row in filter(_is_timed, test.rows):
+        timing = row.timings[0]
+        shortest, longest = _before_rounding(timing.microseconds)
+        gigabytes_per_s = row.size * bus_factor(name, len(test.ranks)) / 1e3
+        low, high = 0.98 * gigabytes_per_s / longest, 1.02 * gigabytes_per_s / shortest
+        if not low - 0.011 <= timing.busbw <= high + 0.011:
+            return False
+    return True
+
+
+def _is_timed(row: PrintedRow) -> bool:
+    return row.size > 0 and row.timings[0].microseconds > 0
+
+
+def _row(name: str, nodes: int, ranks: int, row: PrintedRow) -> Row:
+    factor = bus_factor(name, ranks)
+    seconds, in_place = (_seconds(row.size, timing, factor) for timing in row.timings)
+    counts = [timing.wrong for timing in row.timings if timing.wrong is not None]
+    return row_of(name, nodes, ranks, row.size, seconds).replace(
+        in_place_seconds=in_place, wrong=sum(counts) if counts else None
+    )
+
+
+def _seconds(size: int, timing: Timing, factor: float) -> float:
+    """From 10 s on, a time is printed with two digits, and the bandwidths narrow it down."""
+    shortest, longest = _before_rounding(timing.microseconds)
+    if longest - shortest <= 1 or not timing.microseconds:
+        return float(timing.microseconds) / 1e6
+    lows, highs = zip(
+        (size / longest / 1e3, size / shortest / 1e3),
+        _before_rounding(timing.algbw),
+        [busbw / factor for busbw in _before_rounding(timing.busbw)],
+        strict=True,
+    )
+    if max(lows) > min(highs):
+        return float(timing.microseconds) / 1e6
+    return size / ((max(lows) + min(highs)) / 2 * 1e9)
+
+
+def _before_rounding(printed: Decimal) -> tuple[float, float]:
+    """The lowest and the highest value that would be printed like this."""
+    half_digit = Decimal("0.5").scaleb(int(printed.as_tuple().exponent))
+    return float(printed - half_digit), float(printed + half_digit)

@@ -1,0 +1,82 @@
+"""What the driver hands to the ranks, and the measurements that come back."""
+
+from typing import Literal
+
+from trainbench.config.net import Collective, Net, Sweep
+from trainbench.config.schema import Config
+from trainbench.core.models import Frozen
+
+SWEEP = "trainbench.network.collectives:sweep"
+PAIRS = "trainbench.network.pairs:measure"
+ROW_MARK = "@row "  # rows are printed as they come, so an interrupted sweep keeps them
+
+
+class SweepJob(Frozen):
+    config: Config
+    sweep: Sweep
+
+
+class PairsJob(Frozen):
+    config: Config
+    net: Net
+
+
+class Row(Frozen):
+    """One collective at one size. Every time is the slowest rank's."""
+
+    collective: str
+    nodes: int
+    ranks: int
+    bytes: int
+    seconds: float  # the mean
+    algbw_bytes_per_s: float
+    busbw_bytes_per_s: float
+    iterations: int | None = None
+    p50_seconds: float | None = None
+    p90_seconds: float | None = None
+    p99_seconds: float | None = None
+    wrong: int | None = None  # values, on all ranks together; None if they were not checked
+    point: int = 0
+    in_place_seconds: float | None = None  # only from nccl-tests, whose `seconds` are out of place
+
+
+class FailedTest(Frozen):
+    """A test of nccl-tests that did not reach its end, and so has no rows."""
+
+    collective: str | None  # None if the output does not say
+    status: Literal["crashed", "unfinished"]
+    message: str
+
+
+class Link(Frozen):
+    """From one node to another or, where there is only one node, between two of its ranks."""
+
+    sender: int
+    receiver: int
+    bytes_per_s: float  # the median of the looks at it
+    best_bytes_per_s: float
+
+
+def bus_factor(collective: Collective | str, ranks: int) -> float:
+    """How many times the message passes through each rank's link, as nccl-tests counts it."""
+    if collective in ("broadcast", "reduce", "send_receive"):
+        return 1.0
+    return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
+
+
+def row_of(collective: str, nodes: int, ranks: int, size: int, seconds: float) -> Row:
+    return Row(
+        collective=collective,
+        nodes=nodes,
+        ranks=ranks,
+        bytes=size,
+        seconds=seconds,
+        algbw_bytes_per_s=size / seconds,
+        busbw_bytes_per_s=size / seconds * bus_factor(collective, ranks),
+    )
+
+
+def bus_bandwidth(rows: list[Row]) -> float | None:
+    """The fabric's one figure: that of the largest all-reduce. Small ones can beat a rate cap."""
+    reduced = [row for row in rows if row.collective == "all_reduce" and row.ranks > 1]
+    return max(reduced, key=lambda row: row.bytes).busbw_bytes_per_s if reduced else None

@@ -14,7 +14,17 @@ from trainbench.config.compose import compose
 from trainbench.data.cache import folder_of
 
 # Longest first, so that no worker is left with one of these when the others are done.
-LONG = ["faults", "slurm", "series", "tracking", "ray", "language", "fields", "shaped", "training"]
+LONG = [
+    "faults",
+    "slurm",
+    "series",
+    "tracking",
+    "ray",
+    "language_models",
+    "dlrm_rgat_flux",
+    "slow_links",
+    "training",
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from trainbench.config.compose import compose
 from trainbench.rules import rcp
-from trainbench.rules.rcp_false_alarms import false_alarm_rate
+from trainbench.rules.rcp import false_alarm_rate
 from trainbench.series.job import Series
 from trainbench.tracking.choose import choose_rcp_offline
 

@@ -8,7 +8,7 @@ from support import CONFIGS, SCRIPTED
 from support.submissions import published
 
 from trainbench import api
-from trainbench.compare.closest import nearest_first
+from trainbench.compare.comparison import nearest_first
 from trainbench.compare.sides import Side
 from trainbench.launch.inventory import inventory
 

@@ -11,7 +11,7 @@ from trainbench.core.errors import BadInput
 from trainbench.launch.network import free_port
 from trainbench.launch.protocol import Rendezvous, Task
 from trainbench.rules.judge import judge
-from trainbench.rules.performance import peak_of, with_performance
+from trainbench.rules.performance import peak_flops_of, with_performance
 from trainbench.rules.rcp import Rules
 from trainbench.rules.run import summarise
 
@@ -46,8 +46,10 @@ def test_a_result_gives_speed_memory_and_utilisation(agent):
     {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756, "NVIDIA A100-SXM4-40GB": 312}.items(),
 )
 def test_the_peak_follows_the_kind_of_gpu(name, tflops):
-    assert peak_of(name) == tflops * 1e12
-    assert peak_of(f"{name} MIG 1g.10gb") is None and peak_of("NVIDIA RTX A1000") is None
+    assert peak_flops_of(name) == tflops * 1e12
+    assert (
+        peak_flops_of(f"{name} MIG 1g.10gb") is None and peak_flops_of("NVIDIA RTX A1000") is None
+    )
 
 
 def test_the_gpus_are_read_for_as_long_as_the_clock_runs(cli):

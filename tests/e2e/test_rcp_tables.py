@@ -16,10 +16,15 @@ from support import SCRIPTED
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
 from trainbench.rules import rcp
-from trainbench.rules.rcp import Rules
-from trainbench.rules.rcp_false_alarms import false_alarm_rate
-from trainbench.rules.rcp_merge import changes, merge, require_same_recipe
-from trainbench.rules.rcp_table import INTERVAL_KEY, RcpPoint, RcpTable
+from trainbench.rules.rcp import Rules, false_alarm_rate
+from trainbench.rules.rcp_table import (
+    INTERVAL_KEY,
+    RcpPoint,
+    RcpTable,
+    describe_merge,
+    merge,
+    require_same_recipe,
+)
 from trainbench.series.plan import VersionedTable
 from trainbench.series.reference import recipe_of
 from trainbench.tracking import rcps
@@ -139,7 +144,9 @@ def test_runs_of_another_model_do_not_displace_a_table():
 @pytest.mark.parametrize(("seeds", "is_warned"), [(range(1, 20, 2), False), (range(60, 66), True)])
 def test_new_runs_that_disagree_with_the_table_are_pointed_out(seeds, is_warned):
     old, new = seeded(range(0, 20, 2)), seeded(seeds)
-    assert ("luck does not explain" in " ".join(changes(old, new, merge(old, new)))) == is_warned
+    assert (
+        "luck does not explain" in " ".join(describe_merge(old, new, merge(old, new)))
+    ) == is_warned
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,11 @@ from filelock import FileLock
 
 from support import SHARED, require, shared_by_workers
 from trainbench.config.compose import compose
-from trainbench.rules import official, rule_files, system
-from trainbench.rules.convergence import COUNTED_IN_EPOCH_NUM
+from trainbench.rules import official, system
 from trainbench.rules.evaluation_schedule import interval_of, skipped
 from trainbench.rules.mllog import format_line
 from trainbench.rules.rcp import reference_for
+from trainbench.rules.run import COUNTED_IN_EPOCH_NUM
 from trainbench.series.attempt import System
 from trainbench.series.job import Series
 from trainbench.series.plan import make_plan
@@ -62,7 +62,7 @@ def recipe(ruleset, benchmark):
         "num_prompts_per_step": batch_size // 16,
     }
     for name in ("common", "closed_common", f"closed_{benchmark}"):
-        file = rule_files.load(f"training_{ruleset}/{name}.yaml")
+        file = official.rule_file(f"training_{ruleset}/{name}.yaml")
         scope = {"s": {}, "math": math, "enqueue_config": id, "is_integer": lambda x: x % 1 == 0}
         for snippet in file.begin:
             exec(snippet.code, scope, {"loglines": []})

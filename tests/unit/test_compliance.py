@@ -12,7 +12,7 @@ from mlperf_logging.compliance_checker import mlp_compliance
 from support.submissions import ROUNDS, events_of, official_complies, published, recipe, text_of
 
 from trainbench.core.errors import BadInput
-from trainbench.rules import official, rule_files
+from trainbench.rules import official
 from trainbench.rules.compliance import check_hyperparameters, violations
 from trainbench.rules.mllog import TOKEN, parse_line, read_log
 from trainbench.rules.submission import judged_keys
@@ -102,8 +102,8 @@ def test_random_changes_to_published_logs(tmp_path, tmp_path_factory):
 
 
 def test_every_installed_rule_file_compiles():
-    names = [n for n in rule_files.installed() if n.split("/")[0][9:] in official.rulesets()]
-    assert all(set(rule_files.load(name).rules) <= judged_keys() for name in names)
+    names = [n for n in official.rule_file_paths() if n.split("/")[0][9:] in official.rulesets()]
+    assert all(set(official.rule_file(name).rules) <= judged_keys() for name in names)
     assert len(names) > 200
 
 

@@ -10,8 +10,8 @@ from trainbench.audit.power import with_energy
 from trainbench.core.errors import BadInput, NewerFormat
 from trainbench.core.findings import error, warning
 from trainbench.rules import official
+from trainbench.rules.log_checks import Fingerprint, check_duplicates, fingerprint
 from trainbench.rules.performance import with_performance
-from trainbench.rules.plausibility import Fingerprint, check_duplicates, fingerprint
 from trainbench.rules.result import Result, unscored
 from trainbench.rules.submission import BERT_TRAIN_SAMPLES, judge_official, judge_unofficial
 

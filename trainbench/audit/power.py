@@ -1,16 +1,15 @@
 """Adds energy to a result whose folder has `power/RUN/node_K.txt` and `sw_K.txt` logs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
 
 from trainbench.audit.discovery import read
 from trainbench.core.findings import Finding, error, warning
-from trainbench.rules.energy import POWER_KEYS, BadPowerLog, node_watts, switch_watts
+from trainbench.rules.mllog import Event, Log, short_repr
 from trainbench.rules.result import Result
-
-METERS = {"node": node_watts, "sw": switch_watts}
+from trainbench.rules.run import number
 
 
 def power_folder(folder: Path, log: str) -> Path:
@@ -100,3 +99,57 @@ def _watts(
                 name = str(path.relative_to(folder))
                 return warning("power", f"No energy can be had: {problem}.", name, problem.line)
     return total
+
+
+POWER_KEYS = frozenset(
+    {"power_measurement_start", "power_measurement_stop", "power_reading"}
+    | {"interconnect_power_est", "conversion_eff"}
+)
+
+
+class BadPowerLog(ValueError):
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def node_watts(log: Log) -> float:
+    """Mean power over the measurement. A reading stands for the time since the one before."""
+    start = stop = None
+    previous = watt_ms = 0.0
+    events = sorted(log.events, key=lambda event: event.time_ms)
+    for event in events:
+        if event.key == "power_measurement_start":
+            start = previous = event.time_ms
+        elif event.key == "power_measurement_stop":
+            stop = event.time_ms
+        elif event.key == "power_reading" and start is not None and stop is None:
+            watt_ms += _amount(event) * (event.time_ms - previous)
+            previous = event.time_ms
+    if start is None:
+        raise BadPowerLog("power_measurement_start is not logged")
+    duration = (previous if stop is None else stop) - start
+    if not (duration > 0 and watt_ms > 0):
+        raise BadPowerLog("no power_reading lies between the measurement's start and stop")
+    return _efficiency(events) * watt_ms / duration
+
+
+def switch_watts(log: Log) -> float:
+    for index, event in enumerate(log.events):
+        if event.key == "interconnect_power_est":
+            return _efficiency(log.events[:index]) * _amount(event)
+    return 0.0
+
+
+def _efficiency(events: Iterable[Event]) -> float:
+    logged = [event for event in events if event.key == "conversion_eff"]
+    return _amount(logged[-1]) if logged else 1.0
+
+
+def _amount(event: Event) -> float:
+    if (amount := number(event.value)) is None:
+        raise BadPowerLog(f"{event.key} is {short_repr(event.value)} and not a number", event.line)
+    return amount
+
+
+METERS = {"node": node_watts, "sw": switch_watts}

@@ -11,12 +11,20 @@ from pydantic_core import from_json
 
 from trainbench.core.findings import Finding, error, warning
 from trainbench.core.models import flattened
-from trainbench.rules.explain import shown
+from trainbench.rules.mllog import short_repr
 from trainbench.rules.result import Result
 from trainbench.rules.run import number
 from trainbench.rules.system import DIVISIONS, check_system
 
 MAX_SIDE_FILE_BYTES = 2**18
+# The official fields that a series' attempts record, and under which names.
+RECORDED = {
+    "host_processor_model_name": "cpu",
+    "host_memory_capacity": "memory",
+    "accelerator_model_name": "gpu",
+    "accelerator_memory_capacity": "gpu_memory",
+    "operating_system": "os",
+}
 
 
 def submitter_of(folder: Path) -> Path | None:
@@ -106,7 +114,7 @@ def check_scaling(folder: Path, result: Result) -> Iterator[Finding]:
         return
     if not math.isclose(number(declared) or 0, factor, rel_tol=1e-6):
         message = (
-            f"scaling_factor is {shown(declared)}, and the logs give {factor:.6f}, which the score "
+            f"scaling_factor is {short_repr(declared)}, and the logs give {factor:.6f}, which the score "
             "here uses."
         )
         yield warning("scaling_factor", message, path.name)

@@ -1,12 +1,13 @@
 """Two results, two suites, or a result and a published round."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 from pathlib import Path
 
 from pydantic import Field
 
-from trainbench.compare.closest import count_of, nearest_first
 from trainbench.compare.gate import gated
 from trainbench.compare.inference import pair_of_inference
 from trainbench.compare.pair import Outcome, Pair, pair_of
@@ -17,6 +18,7 @@ from trainbench.core.findings import Finding, error, has_error, warning
 from trainbench.core.models import Frozen, Stored
 from trainbench.core.statistics import Estimate, geometric_mean
 from trainbench.rules.result import Result
+from trainbench.rules.system import gpu_model
 
 NEAREST = 5
 MOST_TOLERANCE = 0.5  # from here on, per cent were probably meant
@@ -184,3 +186,27 @@ def _neighbour(side: Side) -> Neighbour:
         accelerators=count_of(side),
         score_seconds=_score(side) or 0,
     )
+
+
+def nearest_first(ours: Side, others: Sequence[Side]) -> list[Side]:
+    """By the accelerator's model, then by how many there are, then by the rest of its name."""
+    model = _model_of(ours)
+
+    def distance(other: Side) -> tuple[float, ...]:
+        own, its = (side.facts.get("gpu", "").lower() for side in (ours, other))
+        return (
+            round(1 - SequenceMatcher(None, model, _model_of(other)).ratio(), 2),
+            abs(math.log(count_of(other) / count_of(ours))),
+            1 - SequenceMatcher(None, own, its).ratio(),
+        )
+
+    return sorted(others, key=distance)
+
+
+def count_of(side: Side) -> int:
+    counts = (side.facts.get(name, "").strip() for name in ("nodes", "procs_per_node"))
+    return math.prod(max(int(count), 1) if count.isdecimal() else 1 for count in counts)
+
+
+def _model_of(side: Side) -> str:
+    return gpu_model(side.facts.get("gpu", ""))

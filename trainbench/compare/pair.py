@@ -9,7 +9,7 @@ from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, warning
 from trainbench.core.models import Frozen
 from trainbench.core.statistics import Ratio, ratio_of
-from trainbench.rules.plausibility import fingerprint
+from trainbench.rules.log_checks import fingerprint
 from trainbench.rules.result import Result, Run
 from trainbench.rules.scoring import olympic_mean
 

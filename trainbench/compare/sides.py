@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainbench.audit.auditor import audit
-from trainbench.audit.describe import RECORDED
-from trainbench.audit.tree import described
+from trainbench.audit.tree import RECORDED, described
 from trainbench.config.identity import FOUND_FILES, Identity, identity_of
 from trainbench.core.errors import BadInput
 from trainbench.core.models import flattened

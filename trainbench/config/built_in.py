@@ -7,8 +7,7 @@ from trainbench.config.ruleset import WITHOUT_RULESET, check_open_target, check_
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded
-from trainbench.rules.official import version_of
-from trainbench.rules.rule_files import quality_keys, target_of
+from trainbench.rules.official import quality_keys, target_of, version_of
 
 
 def logged_settings(config: Config) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from trainbench.core.errors import BadInput
 from trainbench.rules import official
 from trainbench.rules.compliance import check_hyperparameters, not_in_ruleset, reaches_target
 from trainbench.rules.mllog import Event
-from trainbench.rules.rule_files import target_of
+from trainbench.rules.official import target_of
 
 WITHOUT_RULESET = "To run it to a target of your own, pass benchmark.ruleset=null."
 

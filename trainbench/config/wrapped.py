@@ -14,7 +14,7 @@ from trainbench.config.ruleset import check_open_target, check_values, follow_ru
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.files import expanded
-from trainbench.rules.rule_files import ruled_keys, target_of
+from trainbench.rules.official import ruled_keys, target_of
 
 SIZE_VARIABLES = {"DGXNNODES": "nodes", "DGXNGPU": "procs_per_node"}  # of submitters' config files
 

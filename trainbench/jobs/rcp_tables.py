@@ -22,8 +22,13 @@ from trainbench.jobs.carry_on import carry_on
 from trainbench.jobs.request import Request, request_from
 from trainbench.jobs.start import start
 from trainbench.rules import official
-from trainbench.rules.rcp_merge import changes, merge, require_same_recipe
-from trainbench.rules.rcp_table import FEWEST_RUNS, RcpTable
+from trainbench.rules.rcp_table import (
+    MIN_RUNS,
+    RcpTable,
+    describe_merge,
+    merge,
+    require_same_recipe,
+)
 from trainbench.series.job import Series
 from trainbench.series.plan import VersionedTable, draw_seeds
 from trainbench.series.reference import recipe_of, table_from
@@ -155,11 +160,11 @@ def _checked(request: Request, base: RcpTable | None) -> Request:
             f"An RCP needs {needed} runs per batch size, twice a series, and one command makes at "
             f"most {MAX_RUNS}. Lower benchmark.runs."
         )
-    fewest = max(needed - (len(point.counts) if point else 0), FEWEST_RUNS)
+    fewest = max(needed - (len(point.counts) if point else 0), MIN_RUNS)
     if runs < fewest:
         raise BadInput(
             f"An RCP needs {needed} runs per batch size, twice a series, and they are added "
-            f"{FEWEST_RUNS} or more at a time. Raise runs= to {fewest}."
+            f"{MIN_RUNS} or more at a time. Raise runs= to {fewest}."
         )
     known = set(draw_seeds(runs, config.seed)) & set(point.seeds if point else [])
     if known and config.seed is not None and not folder.plan_file.exists():
@@ -237,5 +242,5 @@ def _store(
 
 
 def _print_changes(before: RcpTable | None, new: RcpTable, after: RcpTable) -> None:
-    for sentence in changes(before, new, after):
+    for sentence in describe_merge(before, new, after):
         print(sentence)

@@ -9,7 +9,7 @@ from trainbench.report.plots import plot
 from trainbench.report.terminal import figure
 from trainbench.rules import rcp
 from trainbench.rules.mllog import Log
-from trainbench.rules.official import MOST_EPOCHS
+from trainbench.rules.official import MAX_EPOCHS
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Result
 from trainbench.rules.run import evaluation_seconds, first, quality_curve, until_stop
@@ -51,7 +51,7 @@ def convergence(result: Result, table: RcpTable, rules: rcp.Rules, path: Path) -
     limits = [rcp.lowest_acceptable_mean(p, rules.runs) - rules.rcp_allowance for p in points]
     runs = [run for run in result.runs if run.converged and run.samples and run.global_batch_size]
     title = "Convergence against the RCP"
-    unit = "Epochs" if result.ruleset and points[-1].mean < MOST_EPOCHS else "Samples"
+    unit = "Epochs" if result.ruleset and points[-1].mean < MAX_EPOCHS else "Samples"
     with plot(path, title, "Global batch size", f"{unit} to the target") as axes:
         axes.plot(sizes, [point.mean for point in points], "o-", color="#595959", label="reference")
         axes.plot(sizes, limits, "--", marker="_", color=LIMIT, label="lowest acceptable mean")

@@ -16,10 +16,10 @@ from trainbench.report.result import performance_lines, rcp_line, runs_table
 from trainbench.report.terminal import seconds_text
 from trainbench.rules import official
 from trainbench.rules.mllog import Log, read_log
+from trainbench.rules.official import target_of
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Result
-from trainbench.rules.rule_files import target_of
 from trainbench.rules.run import evaluation_seconds, first, last, quality_curve
 from trainbench.series.attempt import facts_of
 from trainbench.series.job import Series

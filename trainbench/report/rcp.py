@@ -4,7 +4,7 @@ from rich.table import Column, Table
 
 from trainbench.report.terminal import console, figure, printable
 from trainbench.rules import official, rcp
-from trainbench.rules.rcp_false_alarms import false_alarm_rate
+from trainbench.rules.rcp import false_alarm_rate
 from trainbench.rules.rcp_table import RcpPoint
 from trainbench.series.plan import VersionedTable
 

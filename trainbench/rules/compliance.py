@@ -1,6 +1,8 @@
 """Runs the installed rule files over a log, or over the values known before a run."""
 
+import ast
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -8,10 +10,9 @@ from typing import Any
 
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, warning
-from trainbench.rules import official, rule_files
-from trainbench.rules.explain import condition, explain, shown
-from trainbench.rules.mllog import MAX_RECORD_BYTES, Event, Log
-from trainbench.rules.rule_files import Line, Rule, RuleFile, Snippet
+from trainbench.rules import official
+from trainbench.rules.mllog import MAX_RECORD_BYTES, Event, Log, short_repr
+from trainbench.rules.official import Line, Rule, RuleFile, Snippet
 
 # Its common.yaml asks only for what every later round asks as well.
 COMMON_RULESET = "5.0.0"
@@ -47,7 +48,7 @@ def reaches_target(
 
     The open division's file may hold another condition, or none.
     """
-    file = rule_files.load(f"training_{ruleset}/{division}_{benchmark}.yaml")
+    file = official.rule_file(f"training_{ruleset}/{division}_{benchmark}.yaml")
     checker = _Checker(_lines(event for event in events if event.key == "eval_accuracy"))
     checker.begin(file)
     for line in reversed(checker.lines):
@@ -82,7 +83,7 @@ def _damage(log: Log) -> Iterator[Finding]:
             f"This MLLOG line is cut short, garbled or over {MAX_RECORD_BYTES // 2**20} MiB; the "
             "rules want one JSON object with time_ms, key, value and metadata."
         )
-        more = f" So are the lines {shown(others)}." if others else ""
+        more = f" So are the lines {short_repr(others)}." if others else ""
         yield warning("unreadable", message + more, line=line)
 
 
@@ -104,10 +105,12 @@ class _Checker:
     def run(self, ruleset: str, *, follow: bool = True) -> None:
         self.enqueue(f"training_{ruleset}/common.yaml")
         for name in self.queue:  # grows on the way
-            if name in rule_files.installed():
-                self.apply(rule_files.load(name))
+            if name in official.rule_file_paths():
+                self.apply(official.rule_file(name))
             else:
-                self.fail(f"The log calls for the rule file {shown(name)}, which does not exist.")
+                self.fail(
+                    f"The log calls for the rule file {short_repr(name)}, which does not exist."
+                )
             if not follow:
                 break
 
@@ -132,7 +135,7 @@ class _Checker:
             try:
                 exec(snippet.code, self.scope, {"loglines": self.lines})
             except Exception as problem:
-                self.fail(f"The rules cannot gather the log's evaluations: {shown(problem)}.")
+                self.fail(f"The rules cannot gather the log's evaluations: {short_repr(problem)}.")
 
     def apply(self, file: RuleFile) -> None:
         self.begin(file)
@@ -161,7 +164,7 @@ class _Checker:
             if rule.targets and seen[key] and key not in reached:
                 last = seen[key][-1]
                 message = (
-                    f"No evaluation reaches the target: the last is {shown(last.value['value'])}; "
+                    f"No evaluation reaches the target: the last is {short_repr(last.value['value'])}; "
                     f"the rule wants {condition(rule.targets[0].source, key, self.scope)}."
                 )
                 self.fail(message, max(last.lineno, 0) or None, code="target_missed")
@@ -196,7 +199,7 @@ class _Checker:
         message = (
             explain(snippet.source, line, self.scope)
             if is_check
-            else f"{line.key} is {shown(line.value['value'])}, which the rules cannot calculate "
+            else f"{line.key} is {short_repr(line.value['value'])}, which the rules cannot calculate "
             "with: it is of the wrong type, or comes before a key that it depends on."
         )
         return warning("compliance", message, line=max(line.lineno, 0) or None)
@@ -220,7 +223,7 @@ class _Checker:
             value = lines[0].value["value"]
             if other := next((x for x in lines[1:] if not _same(x.value["value"], value)), None):
                 message = (
-                    f"{key} is {shown(other.value['value'])} here and {shown(value)} on line "
+                    f"{key} is {short_repr(other.value['value'])} here and {short_repr(value)} on line "
                     f"{lines[0].lineno}; the rules want one value."
                 )
                 self.by_key[key][kind] = warning("compliance", message, line=other.lineno)
@@ -244,3 +247,82 @@ class _Forecast(_Checker):
 
 def _same(one: Any, other: Any) -> bool:
     return bool(one == other or (one != one and other != other))  # NaN counts as one value
+
+
+VALUE = "v['value']"
+RELATIONS: dict[type[ast.cmpop], str] = {
+    ast.Eq: "",
+    ast.NotEq: "anything but ",
+    ast.Lt: "less than ",
+    ast.LtE: "at most ",
+    ast.Gt: "more than ",
+    ast.GtE: "at least ",
+    ast.In: "one of ",
+}
+
+
+def explain(source: str, line: Line, scope: dict[str, Any]) -> str:
+    names = scope | {"ll": line, "v": line.value}
+    check = ast.parse(source, mode="eval").body
+    with suppress(Exception):  # the value may be of a type that the rule cannot calculate with
+        if comparison := _comparison(check, names):
+            subject, wanted = comparison
+            found = short_repr(_evaluate(subject, names))
+            return f"{_in_words(subject, line.key)} is {found}; the rule wants {wanted}."
+    if VALUE in source:
+        found = f"is {short_repr(line.value['value'])}"
+    elif _reads_line(check):
+        metadata = {k: v for k, v in line.value["metadata"].items() if k not in ("file", "lineno")}
+        found = f"has the metadata {short_repr(metadata)}"
+    else:
+        return f"{line.key} does not fit what came before; the rule wants {_in_words(check, '')}."
+    return f"{line.key} {found}; the rule wants {condition(source, line.key, scope)}."
+
+
+def condition(source: str, key: str, scope: dict[str, Any]) -> str:
+    """A check with everything worked out that does not depend on the line."""
+
+    class Fold(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> Any:
+            if isinstance(node, ast.Subscript | ast.BinOp) and not _reads_line(node):
+                with suppress(Exception):
+                    if isinstance(value := _evaluate(node, scope), int | float):
+                        return ast.Constant(value)
+            return self.generic_visit(node)
+
+    return _in_words(Fold().visit(ast.parse(source, mode="eval").body), key)
+
+
+def _comparison(check: ast.expr, names: dict[str, Any]) -> tuple[ast.expr, str] | None:
+    """For a check that compares the line with something known: the subject and what it must be."""
+    if not isinstance(check, ast.Compare) or len(check.ops) > 1:
+        return None
+    left, relation, right = check.left, type(check.ops[0]), check.comparators[0]
+    if not _reads_line(left) or _reads_line(right):
+        return None
+    bound = _evaluate(right, names)
+    match left:
+        case ast.Call(func=ast.Name("abs"), args=[ast.BinOp(subject, ast.Sub(), centre)]):
+            return subject, f"{short_repr(_evaluate(centre, names))}, to within {short_repr(bound)}"
+        case ast.BinOp(subject, ast.Mult(), ast.Constant(int(factor))) if relation is ast.Eq:
+            # The product must be equal to the last bit, which the plain quotient may miss.
+            near = bound / factor
+            around = (float(f"{near:.12g}"), near, *(math.nextafter(near, end) for end in (0, 1)))
+            if exact := [value for value in around if value * factor == bound]:
+                return subject, short_repr(exact[0])
+    return left, RELATIONS[relation] + short_repr(bound)
+
+
+def _reads_line(node: ast.AST) -> bool:
+    return any(isinstance(part, ast.Name) and part.id in ("v", "ll") for part in ast.walk(node))
+
+
+def _evaluate(node: ast.expr, names: dict[str, Any]) -> Any:
+    return eval(compile(ast.Expression(node), "<rule>", "eval"), dict(names))
+
+
+def _in_words(node: ast.AST, key: str) -> str:
+    text = ast.unparse(node).replace("ll.timestamp", f"the time of {key} in ms")
+    text = re.sub(r"v\['metadata'\]\['(\w+)'\]", rf"{key}'s \1", text)
+    text = re.sub(r"(?:\bs|v\['value'\])\['(\w+)'\]", r"\1", text)
+    return text.replace(VALUE, key).replace("v['metadata']", "metadata").replace(" | ", " or ")

@@ -6,9 +6,9 @@ from itertools import pairwise
 from statistics import median_low
 
 from trainbench.core.findings import Finding, warning
-from trainbench.rules.convergence import progress_of
 from trainbench.rules.mllog import Log
 from trainbench.rules.official import version_of
+from trainbench.rules.run import progress_of
 
 # Rounded up to whole steps.
 SAMPLES = {

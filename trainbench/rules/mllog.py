@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import reprlib
 import zlib
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,10 @@ MAX_RECORD_BYTES = 2**20
 MAX_EVENTS = 500_000
 MAX_UNREADABLE_LINES = 1000
 EventType = Literal["INTERVAL_START", "INTERVAL_END", "POINT_IN_TIME"]
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
+_brief.maxlist = _brief.maxdict = 20
+_brief.maxlevel = 2
 
 
 @dataclass(slots=True)
@@ -95,6 +100,11 @@ def open_log(path: Path) -> IO[bytes] | gzip.GzipFile:
 
 def without_colour(text: bytes) -> bytes:
     return COLOUR.sub(b"", text) if b"\x1b" in text else text
+
+
+def short_repr(value: object) -> str:
+    """A logged value, short enough for a message."""
+    return _brief.repr(value)
 
 
 def _event(record: bytes, line: int, keys: Container[str] | None) -> Event | None:

@@ -2,11 +2,15 @@
 
 import json
 import math
+import re
+from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
+import yaml
 from mlperf_logging.benchmark_meta import get_allowed_benchmarks, get_result_file_counts
 
 from trainbench.core.errors import BadInput
@@ -15,7 +19,7 @@ from trainbench.rules.rcp_table import RcpPoint, RcpTable
 
 CHECKERS = Path(str(files("mlperf_logging")))
 LLAMA31_405B_ALLOWANCE = 46_080  # sequences: one evaluation interval of round 5.0
-MOST_EPOCHS = 100  # the official tables do not name their unit, and any count of samples is more
+MAX_EPOCHS = 100  # the official tables do not name their unit, and any count of samples is more
 COUNT_FIELDS = ("Epochs to converge", "samples to converge")
 
 
@@ -87,3 +91,102 @@ def points_from(records: dict[str, dict[str, Any]]) -> list[RcpPoint]:
         )
         for record in records.values()
     ]
+
+
+class Snippet(NamedTuple):
+    source: str
+    code: CodeType
+
+
+@dataclass(slots=True)
+class Line:
+    """An event in the shape that the snippets expect."""
+
+    key: str
+    value: dict[str, Any]
+    timestamp: float = 0
+    lineno: int = 0
+    full_string: str = ""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a file asks of one key."""
+
+    occurrence: str
+    before: list[Snippet]
+    checks: list[Snippet]
+    after: list[Snippet]
+    first_checks: list[Snippet]
+    targets: list[Snippet]  # some line must pass
+
+
+@dataclass(frozen=True)
+class RuleFile:
+    begin: list[Snippet]
+    rules: dict[str, Rule]
+    end: Rule
+
+
+@cache
+def rule_file_paths() -> dict[str, Path]:
+    """By the names under which the files call for each other. Nothing else can be loaded."""
+    paths = CHECKERS.glob("compliance_checker/training_*/*.yaml")
+    return {f"{path.parent.name}/{path.name}": path for path in paths}
+
+
+@cache
+def ruled_keys() -> frozenset[str]:
+    """Every key that some round has a rule for."""
+    texts = (path.read_text(encoding="utf-8") for path in rule_file_paths().values())
+    return frozenset(key for text in texts for key in re.findall(r"NAME:\W*(\w+)", text))
+
+
+@cache
+def rule_file(name: str) -> RuleFile:
+    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+    blocks = yaml.load(rule_file_paths()[name].read_bytes(), loader) or []
+
+    def of_kind(kind: str) -> list[dict[str, Any]]:
+        return [block[kind] for block in blocks if kind in block]
+
+    return RuleFile(
+        begin=_compiled([block["CODE"] for block in of_kind("BEGIN")], "exec"),
+        rules={block["NAME"]: _rule(block) for block in of_kind("KEY")},
+        end=_rule(next(iter(of_kind("END")), {})),
+    )
+
+
+def _rule(block: dict[str, Any]) -> Rule:
+    return Rule(
+        occurrence=block.get("REQ", ""),
+        before=_compiled(block.get("PRE", []), "exec"),
+        checks=_compiled(block.get("CHECK", []), "eval"),
+        after=_compiled(block.get("POST", []), "exec"),
+        first_checks=_compiled(block.get("FIRST_CHECK", []), "eval"),
+        targets=_compiled(block.get("ATLEAST_ONE_CHECK", []), "eval"),
+    )
+
+
+def _compiled(sources: str | list[str], mode: str) -> list[Snippet]:
+    stripped = [source.strip() for source in ([sources] if isinstance(sources, str) else sources)]
+    return [Snippet(source, compile(source, "<rule>", mode)) for source in stripped]
+
+
+def quality_keys(benchmark: str, ruleset: str, division: str) -> set[str]:
+    """The keys for which a division's rule file wants some logged value to meet a condition."""
+    name = f"training_{ruleset}/{division}_{benchmark}.yaml"
+    rules = rule_file(name).rules if name in rule_file_paths() else {}
+    return {key for key, rule in rules.items() if rule.targets}
+
+
+def target_of(
+    benchmark: str, ruleset: str | None, division: str = "closed"
+) -> tuple[str, float] | None:
+    """As in ("<", 3.3). The files know it only as a condition on the logged value."""
+    name = f"training_{ruleset}/{division}_{benchmark}.yaml"
+    rule = rule_file(name).rules.get("eval_accuracy") if name in rule_file_paths() else None
+    found = re.search(
+        r"([<>])=? *([\d.]+)", rule.targets[0].source if rule and rule.targets else ""
+    )
+    return (found[1], float(found[2])) if found else None

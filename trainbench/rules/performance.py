@@ -26,7 +26,7 @@ PEAKS = {
 }
 
 
-def peak_of(gpu: str) -> float | None:
+def peak_flops_of(gpu: str) -> float | None:
     """In FLOP/s. None for a GPU that is not known, and for a slice of one."""
     words = set(gpu.replace("-", " ").split())
     fitting = (peak for name, peak in PEAKS.items() if set(name.split()) <= words)

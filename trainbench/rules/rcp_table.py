@@ -1,21 +1,25 @@
 """An RCP table: how many samples reference runs took to converge, by batch size."""
 
 import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from statistics import fmean, variance
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt, field_validator
 
-from trainbench.core.models import Frozen, Stored, digest
+from trainbench.core.errors import BadInput
+from trainbench.core.models import Frozen, Stored, digest, flattened
 
 Count = Annotated[int | float, Field(gt=0, allow_inf_nan=False)]
-FEWEST_RUNS = 3  # the fastest and the slowest are dropped
+MIN_RUNS = 3  # the fastest and the slowest are dropped
 # A key of the provenance and not a field, so that earlier releases can read a shared store.
 INTERVAL_KEY = "samples_between_evaluations"
 
 
 class RcpPoint(Frozen):
     batch_size: PositiveInt
-    counts: list[Count] = Field(min_length=FEWEST_RUNS)
+    counts: list[Count] = Field(min_length=MIN_RUNS)
     provenance: dict[str, Any] = Field(default_factory=dict)
 
     @property
@@ -67,3 +71,148 @@ class RcpTable(Stored):
 
     def point_at(self, batch_size: int | None) -> RcpPoint | None:
         return next((point for point in self.points if point.batch_size == batch_size), None)
+
+
+# What must be equal for runs to be pooled. Files in the official format have "Hyperparams".
+RECIPE_KEYS = (
+    *("optimizer", "precision", "eval_every", "eval_epochs"),
+    *("command", "env", "hyperparameters", "Hyperparams"),
+)
+# Early tables lack the optimiser settings that came later, and were made with these values.
+IMPLIED_OPTIMIZER = {
+    "name": "adamw",
+    "decay_vectors": True,
+    "warmup_epochs": 0.0,
+    "warmup_factor": 0.0,
+    "decay": "cosine",
+    "power": 1.0,
+}
+NAMED_DIFFERENCES = 3
+SUSPICIOUS_STANDARD_ERRORS = 4
+
+
+def merge(base: RcpTable | None, new: RcpTable, *, replace: bool = False) -> RcpTable:
+    """`base` with the runs of `new`. With `replace`, its runs at those batch sizes are dropped."""
+    if base is None:
+        return new
+    sizes = [size for size in (base.model_parameters, new.model_parameters) if size]
+    if len(set(sizes)) > 1:
+        if replace:
+            return new
+        raise BadInput(
+            f"The RCP table is for a model of {sizes[0]:,} parameters, and the new runs are of one "
+            f"with {sizes[1]:,}. Pass --replace to drop all of the table's runs."
+        )
+    points = {point.batch_size: point for point in base.points}
+    for point in new.points:
+        old = points.get(point.batch_size)
+        points[point.batch_size] = _pooled(old, point) if old and not replace else point
+    return RcpTable(
+        benchmark=new.benchmark,
+        subject=base.subject,
+        model_parameters=sizes[0] if sizes else None,
+        points=list(points.values()),
+    )
+
+
+def require_same_recipe(point: RcpPoint, provenance: Mapping[str, Any]) -> None:
+    """Runs of two recipes converge differently, and their pool would be a reference for neither."""
+    old, new = (dict(flattened(_recipe(stated))) for stated in (point.provenance, provenance))
+    differences = [
+        f"{key} is {new.get(key, 'not stated')} and was {old.get(key, 'not stated')}"
+        for key in new | old
+        if old.get(key) != new.get(key)
+    ]
+    if differences:
+        raise BadInput(
+            f"The new runs have another recipe than the table's {len(point.counts)} runs at batch "
+            f"size {point.batch_size}: {'; '.join(differences[:NAMED_DIFFERENCES])}. "
+            "Use the table's recipe to add to them, or pass --replace to drop them."
+        )
+
+
+def _recipe(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    recipe = {key: provenance[key] for key in RECIPE_KEYS if key in provenance}
+    if isinstance(recipe.get("optimizer"), dict):
+        recipe["optimizer"] = IMPLIED_OPTIMIZER | recipe["optimizer"]
+    return recipe
+
+
+def _pooled(old: RcpPoint, new: RcpPoint) -> RcpPoint:
+    require_same_recipe(old, new.provenance)
+    added = _runs_beyond(new, old)
+    if added and _contains(new, old) and bool(new.seeds) == bool(old.seeds):
+        return new
+    if not (old.seeds and new.seeds):
+        if not added:
+            return old
+        raise BadInput(
+            f"Without their seeds, the new runs at batch size {old.batch_size} cannot be told from "
+            f"the table's {len(old.counts)}. List all runs in one file, or pass --replace to drop "
+            "the table's."
+        )
+    interval = max(old.eval_interval, new.eval_interval)
+    allowance = {INTERVAL_KEY: interval} if interval else {}
+    if not added:
+        return old.replace(provenance=old.provenance | allowance)
+    known = set(old.seeds)
+    seeds = [seed for seed in new.seeds if seed not in known]
+    provenance = {
+        **_recipe(new.provenance),
+        **allowance,
+        "seeds": old.seeds + seeds,
+        "series": [*_series_of(old, known), *_series_of(new, set(seeds))],
+    }
+    return RcpPoint(batch_size=old.batch_size, counts=old.counts + added, provenance=provenance)
+
+
+def _series_of(point: RcpPoint, seeds: set[int]) -> Iterator[dict[str, Any]]:
+    """The provenance of each series behind a point that has some of these seeds."""
+    for series in point.series:
+        if own := [seed for seed in series["seeds"] if seed in seeds]:
+            yield {k: v for k, v in series.items() if k not in RECIPE_KEYS} | {"seeds": own}
+
+
+def _runs_beyond(point: RcpPoint, other: RcpPoint | None) -> list[float]:
+    """The counts of the runs that `point` has and `other` lacks."""
+    if other is None:
+        return point.counts
+    if point.seeds and other.seeds:
+        known = set(other.seeds)
+        return [n for seed, n in zip(point.seeds, point.counts, strict=True) if seed not in known]
+    return list((Counter(point.counts) - Counter(other.counts)).elements())
+
+
+def _contains(point: RcpPoint, part: RcpPoint) -> bool:
+    """Whether `point` has every run of `part`, with the same counts."""
+    return not _runs_beyond(part, point) and Counter(part.counts) <= Counter(point.counts)
+
+
+def describe_merge(before: RcpTable | None, offered: RcpTable, after: RcpTable) -> Iterator[str]:
+    """What became of the table's runs and of the offered ones, in a sentence per batch size."""
+    for size in sorted({*offered.batch_sizes, *(before.batch_sizes if before else [])}):
+        old = before.point_at(size) if before else None
+        new, now = offered.point_at(size), after.point_at(size)
+        if old and not (now and _contains(now, old)):
+            successors = f" for {len(now.counts)} new ones" if now else ""
+            yield f"Batch size {size}: dropped the table's {len(old.counts)} runs{successors}."
+        elif new and now:
+            added = _runs_beyond(now, old)
+            repeated = len(new.counts) - len(added)
+            note = f" The table already had {repeated} of the new runs." if repeated > 0 else ""
+            yield f"Batch size {size}: added {len(added)} runs, for {len(now.counts)} in all.{note}"
+            if old and _disagree(old.counts, added, now.eval_interval):
+                yield (
+                    f"warning: The new runs took {fmean(added):,.7g} on average and the earlier "
+                    f"ones {fmean(old.counts):,.7g}, which luck does not explain. If the training "
+                    "has changed, repeat this command with --replace."
+                )
+
+
+def _disagree(first: list[float], second: list[float], eval_interval: float) -> bool:
+    if len(second) < 2:
+        return False
+    error = math.sqrt(variance(first) / len(first) + variance(second) / len(second))
+    return abs(fmean(first) - fmean(second)) > max(
+        SUSPICIOUS_STANDARD_ERRORS * error, eval_interval
+    )

@@ -6,19 +6,26 @@ from functools import cache
 from trainbench.core.findings import Finding, error, warning
 from trainbench.rules import official
 from trainbench.rules.compliance import not_in_ruleset, reaches_target, violations
-from trainbench.rules.convergence import EVALUATION_KEYS, count_of
 from trainbench.rules.evaluation_schedule import check_schedule
-from trainbench.rules.explain import shown
 from trainbench.rules.judge import judge
-from trainbench.rules.mllog import Log
-from trainbench.rules.plausibility import check_clock, check_duplicates, misread_clock
+from trainbench.rules.log_checks import check_clock, check_duplicates, check_seeds, misread_clock
+from trainbench.rules.mllog import Log, short_repr
+from trainbench.rules.official import ruled_keys
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import RcpCheck, Result, Run
-from trainbench.rules.rule_files import ruled_keys
-from trainbench.rules.run import first, last, summarise, until_stop, value_of
-from trainbench.rules.seeds import check_seeds
-from trainbench.rules.sizes import SIZE_KEYS, mixed_sizes, sizes_of
+from trainbench.rules.run import (
+    EVALUATION_KEYS,
+    SIZE_KEYS,
+    count_of,
+    first,
+    last,
+    mixed_sizes,
+    sizes_of,
+    summarise,
+    until_stop,
+    value_of,
+)
 
 NamedLogs = Sequence[tuple[str, Log]]
 
@@ -95,7 +102,7 @@ def judge_unofficial(logs: NamedLogs, benchmark: str) -> Result:
         runs.append(summarise(name, log).replace(compliant=not broken))
         found += [*broken, *_other_benchmark(name, log, benchmark), *check_clock(runs[-1], log)]
     message = (
-        f"{shown(benchmark)} is not an official benchmark, so only the rules common to all were "
+        f"{short_repr(benchmark)} is not an official benchmark, so only the rules common to all were "
         "checked, and the result is provisional. For its target, run count and RCP, audit the "
         "series folder that holds its plan.json."
     )
@@ -120,13 +127,13 @@ def _too_short(result: Result, logs: dict[str, Log]) -> Iterator[Finding]:
 
 def _other_benchmark(name: str, log: Log, benchmark: str) -> Iterator[Finding]:
     if (event := first(log, "submission_benchmark")) and event.value != benchmark:
-        message = f"This is a log of {shown(event.value)}, in a set of {benchmark}."
+        message = f"This is a log of {short_repr(event.value)}, in a set of {benchmark}."
         yield error("mixed_benchmarks", message, name, event.line)
 
 
 def _other_division(name: str, log: Log, division: str) -> Iterator[Finding]:
     if (event := first(log, "submission_division")) and event.value != division:
-        message = f"The log's division is {shown(event.value)}, and the set's is {division!r}."
+        message = f"The log's division is {short_repr(event.value)}, and the set's is {division!r}."
         yield warning("division", message, name, event.line)
 
 
@@ -145,7 +152,7 @@ def _check_stop(
     elif not run.converged:
         message = (
             f"The run reaches its target, but stops with the status "
-            f"{shown(stop.metadata.get('status'))} instead of 'success'. {consequence} "
+            f"{short_repr(stop.metadata.get('status'))} instead of 'success'. {consequence} "
             "The RCP check takes it for a run that did not converge."
         )
         yield warning("run_status", message, run.log, stop.line)

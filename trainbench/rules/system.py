@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainbench.core.findings import Finding, error, warning
-from trainbench.rules.explain import shown
+from trainbench.rules.mllog import short_repr
 from trainbench.rules.official import version_of
 
 # Every field must be there. These say what was measured; the others may be left empty.
@@ -49,7 +49,7 @@ def gpu_model(name: str) -> str:
 
 def check_system(system: Mapping[str, Any], ruleset: str, file: str) -> Iterator[Finding]:
     def wrong(field: str, wanted: str) -> str:
-        return f"{field} is {shown(system[field])}; the rules want {wanted}."
+        return f"{field} is {short_repr(system[field])}; the rules want {wanted}."
 
     if missing := [field for field in FIELDS if field not in system]:
         yield error("system", f"The system description lacks {', '.join(missing)}.", file)

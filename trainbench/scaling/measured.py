@@ -9,7 +9,7 @@ from trainbench.core.findings import Finding, warning
 from trainbench.core.models import digest
 from trainbench.network.spec import bus_bandwidth
 from trainbench.rules.mllog import Log
-from trainbench.rules.official import MOST_EPOCHS
+from trainbench.rules.official import MAX_EPOCHS
 from trainbench.rules.result import Result
 from trainbench.rules.run import evaluation_seconds
 from trainbench.scaling.plan import Outcome, Point, StudyPlan, name_of
@@ -55,7 +55,7 @@ def with_series(point: Measured, result: Result, logs: Iterable[Log] = ()) -> Me
         global_batch_size=counted[0].global_batch_size,
         seconds=result.score_seconds or raw,
         samples=samples * (result.score_seconds or raw) / raw,
-        unit="epochs" if result.ruleset and samples < MOST_EPOCHS else "samples",
+        unit="epochs" if result.ruleset and samples < MAX_EPOCHS else "samples",
         samples_per_s=samples / raw,
         repeats=[run.seconds for run in timed if run.in_window],
         shares=_shares(point.profile, evaluating),

@@ -19,7 +19,7 @@ from trainbench.core.errors import BadInput
 from trainbench.data.cache import Prepared
 from trainbench.jobs.job import Job
 from trainbench.rules.mllog import Log
-from trainbench.rules.performance import peak_of, throttling, with_performance
+from trainbench.rules.performance import peak_flops_of, throttling, with_performance
 from trainbench.rules.result import Result
 from trainbench.rules.run import first
 from trainbench.series.attempt import MIXED, Attempt, finished, systems_of
@@ -160,5 +160,5 @@ class Series(Job):
         built_in = isinstance(config.benchmark, BuiltIn)
         if len(gpus) != 1 or not built_in or config.built_in.deepspeed.precision == "fp32":
             return None
-        peak = None if MIXED in (gpu := gpus.pop()) else peak_of(gpu)
+        peak = None if MIXED in (gpu := gpus.pop()) else peak_flops_of(gpu)
         return peak and peak * config.ranks

@@ -11,9 +11,17 @@ from trainbench.rules.judge import judge
 from trainbench.rules.mllog import Log
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Result, Run
-from trainbench.rules.run import evaluation_of, first, number, quality_curve, summarise, until_stop
+from trainbench.rules.run import (
+    evaluation_of,
+    first,
+    mixed_sizes,
+    number,
+    quality_curve,
+    sizes_of,
+    summarise,
+    until_stop,
+)
 from trainbench.rules.scoring import median_window, olympic_mean
-from trainbench.rules.sizes import mixed_sizes, sizes_of
 from trainbench.rules.submission import judge_official
 from trainbench.series.attempt import BEFORE_THE_STOP, MIXED, Attempt
 from trainbench.series.changes import change_findings, edited_since_planning

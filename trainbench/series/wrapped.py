@@ -5,11 +5,10 @@ from itertools import pairwise
 
 from trainbench.config.benchmark import INIT_LIMIT_S, Wrapped
 from trainbench.core.findings import Finding, error, warning
+from trainbench.rules.log_checks import check_clock, check_duplicates, check_seeds, misread_clock
 from trainbench.rules.mllog import Log
-from trainbench.rules.plausibility import check_clock, check_duplicates, misread_clock
 from trainbench.rules.result import Run
 from trainbench.rules.run import first, number, summarise, value_of
-from trainbench.rules.seeds import check_seeds
 from trainbench.series.checkpoints import resumed_runs, suspicions
 from trainbench.series.plan import Plan
 from trainbench.series.receipts import (

@@ -1,10 +1,10 @@
 """Warnings about logs that may comply and still not be honest records of separate runs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from trainbench.core.findings import Finding, warning
-from trainbench.rules.mllog import Log
+from trainbench.core.findings import Finding, error, warning
+from trainbench.rules.mllog import Log, short_repr
 from trainbench.rules.result import Run
 
 # Logged by one rank in order. Earlier keys come from many hosts, whose lines and clocks mix.
@@ -67,3 +67,37 @@ def check_duplicates(
 
 def fingerprint(run: Run) -> Fingerprint | None:
     return None if run.start_time_ms is None else (run.start_time_ms, run.seconds)
+
+
+def check_seeds(logs: Sequence[tuple[str, Log]]) -> Iterator[Finding]:
+    """As in the official checker, a seed may recur if another line of source code logs it."""
+    by_place: dict[tuple[int, str], str] = {}
+    by_value: dict[int, str] = {}
+    for name, log in logs:
+        events = [event for event in log.events if event.key == "seed"]
+        problems = (
+            [] if events else [error("seed", "No seed is logged; every run needs one.", name)]
+        )
+        for event in events:
+            try:
+                seed = int(event.value)
+                place = (seed, repr((event.metadata["file"], event.metadata["lineno"])))
+            except (ValueError, TypeError, OverflowError, KeyError):
+                message = (
+                    f"The seed is {short_repr(event.value)}; the rules want an integer, with `file` and "
+                    "`lineno` in its metadata."
+                )
+                problems.append(error("seed", message, name, event.line))
+                continue
+            if place in by_place:
+                message = (
+                    f"The seed {short_repr(seed)} is already logged in {by_place[place]}; the rules "
+                    "want a new seed for every run, logged once."
+                )
+                problems.append(error("seed", message, name, event.line))
+            elif by_value.setdefault(seed, name) != name:
+                message = f"The seed {short_repr(seed)} is also used in {by_value[seed]}."
+                problems.append(warning("seed", message, name, event.line))
+            by_place.setdefault(place, name)
+        # Every rank may repeat the mistake, and one finding is enough.
+        yield from sorted(problems, key=lambda finding: finding.level != "error")[:1]

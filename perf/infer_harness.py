@@ -14,10 +14,10 @@ from pathlib import Path
 import mlperf_loadgen as lg
 
 from trainbench.config.inference import Limit, System, Traffic
-from trainbench.inference import runner
-from trainbench.inference.logs import SUMMARY, read_summary
-from trainbench.inference.search import highest_rate
-from trainbench.inference.trial import Trial
+from trainbench.inference.loadgen.harness import run
+from trainbench.inference.loadgen.logs import SUMMARY, read_summary
+from trainbench.inference.loadgen.protocol import LoadTest
+from trainbench.inference.loadgen.slo import find_max_qps
 
 BOUND_MS, SECONDS, SAMPLES = 50, 2, 256
 
@@ -43,7 +43,7 @@ def bare(coalesce: bool, qps: float, folder: Path) -> None:
 
 def harness(qps: float, folder: Path) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    trial = Trial(
+    test = LoadTest(
         kind="server",
         system=System(_target_="__main__.Nothing", max_batch=4096),
         traffic=Traffic(samples=SAMPLES),
@@ -51,7 +51,7 @@ def harness(qps: float, folder: Path) -> None:
         qps=qps,
         duration_s=SECONDS,
     )
-    (folder / SUMMARY).write_text(runner.run(trial).logs[SUMMARY])
+    (folder / SUMMARY).write_text(run(test).logs[SUMMARY])
 
 
 def measure(name: str, test: Callable[[float, Path], None]) -> float:
@@ -67,9 +67,9 @@ def measure(name: str, test: Callable[[float, Path], None]) -> float:
             process.join()
             spent = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
             cpu_per_query[qps] = spent / (qps * SECONDS)
-            return "holds" if read_summary(Path(folder, SUMMARY)).valid else "fails"
+            return "pass" if read_summary(Path(folder, SUMMARY)).valid else "fail"
 
-    peak = highest_rate(probe, 200_000, resolution=1.1) or 0
+    peak = find_max_qps(probe, 200_000, resolution=1.1) or 0
     cpu = cpu_per_query[peak or 200_000] * 1e6
     print(f"{name:<40}{peak:>12,.0f} queries/s {cpu:6.1f} CPU us a query", flush=True)
     return peak

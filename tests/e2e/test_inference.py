@@ -13,9 +13,9 @@ from support.cluster import RAY_HEAD, cluster_of
 from support.inference import SYSTEMS, errors_of, infer, message_of, served
 
 from trainbench.core.errors import BadInput, InfrastructureError
-from trainbench.inference.logs import read_summary
+from trainbench.inference.loadgen.logs import read_summary
 from trainbench.inference.result import load_result
-from trainbench.inference.server import Start, start
+from trainbench.inference.systems.server import Start, start
 from trainbench.jobs.infer import publish
 from trainbench.launch.network import free_port
 from trainbench.rules.mllog import read_log

@@ -13,11 +13,11 @@ from trainbench.config.folders import config_files
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.inference import bench as bench_module
 from trainbench.inference.bench import Bench, allocation_of
-from trainbench.inference.judging import client_strain
+from trainbench.inference.loadgen.protocol import LoadTest
+from trainbench.inference.loadgen.scenarios import ScenarioRunner
+from trainbench.inference.loadgen.slo import client_bottleneck
 from trainbench.inference.plan import planned
 from trainbench.inference.show import Narrator
-from trainbench.inference.steps import Steps
-from trainbench.inference.trial import Trial
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +35,10 @@ def steps_for(bench, tmp_path):
         def make(*overrides):
             config = compose_inference(overrides, [SYSTEMS])
             system = stack.enter_context(bench.serving(config.system))
-            trial = Trial(kind="server", system=system, traffic=config.traffic, limit=config.limit)
-            return Steps(bench, trial, tmp_path, Narrator())
+            trial = LoadTest(
+                kind="server", system=system, traffic=config.traffic, limit=config.limit
+            )
+            return ScenarioRunner(bench, trial, tmp_path, Narrator())
 
         yield make
 
@@ -109,13 +111,13 @@ def test_failed_requests_count_against_the_limit(steps_for, fault, reason):
 
 def test_a_connection_that_the_server_has_closed_is_no_failure(steps_for):
     steps = steps_for(*served("--one-use"), "traffic.output_tokens=2")
-    assert steps.run("repeats", "repeats").holds
+    assert steps.run("repeats", "repeats").passed
 
 
 def test_a_run_too_short_to_decide_is_extended(steps_for):
     limit = ("limit.percentile=90", "limit.ttft_ms=700", "limit.tpot_ms=null")
     steps = steps_for(*served("--fault refuse --every 30"), *limit, "traffic.output_tokens=2")
-    assert steps.server(300, 0.1, 1e9).holds
+    assert steps.server(300, 0.1, 1e9).passed
     first, *_, last = steps.steps
     assert "early stopping needs" in first.problem
     assert first.measurement.requests == 44 < last.measurement.requests
@@ -139,7 +141,7 @@ def test_a_client_that_cannot_keep_up_says_so(steps_for):
     limit = ("limit.ttft_ms=100", "limit.tpot_ms=null", "traffic.output_tokens=2")
     steps = steps_for(*served(), *limit)
     measured = steps.run("flood", "server", qps=10**5, min_queries=600).step.measurement
-    assert client_strain(measured, steps.base.limit)
+    assert client_bottleneck(measured, steps.base.limit)
     assert measured.times["ttft"].tail >= measured.client_lag_s > 0.01
 
 

@@ -6,10 +6,10 @@ from support.inference import errors_of, infer, message_of
 from trainbench.config.compose_inference import compose_inference
 from trainbench.core.errors import BadInput
 from trainbench.inference import procedure
-from trainbench.inference.cost import read_prices
+from trainbench.inference.analysis.cost import read_prices
+from trainbench.inference.loadgen.checks import score
 from trainbench.inference.plan import planned
 from trainbench.inference.result import load_result
-from trainbench.inference.scoring import score
 from trainbench.jobs.infer import run_all
 from trainbench.rules.mllog import read_log
 

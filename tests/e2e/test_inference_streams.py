@@ -12,12 +12,16 @@ from support.inference import errors_of, infer, message_of, served
 
 from trainbench.config.inference import Accuracy
 from trainbench.core.errors import BadInput, InfrastructureError
-from trainbench.inference.checks import Answers, gate
-from trainbench.inference.decide import predict
-from trainbench.inference.reasoning import final_answers
-from trainbench.inference.reply import Reply
+from trainbench.inference.analysis.what_if import predict
+from trainbench.inference.loadgen.checks import (
+    Answers,
+    against_labels,
+    agreement,
+    final_answers,
+    gate,
+)
+from trainbench.inference.loadgen.sut import Reply
 from trainbench.inference.samples import WORDS, Sample, Usage
-from trainbench.inference.scoring import against_labels, agreement
 from trainbench.inference.systems.endpoint import Endpoint
 
 DONE = "[DONE]"

@@ -13,8 +13,9 @@ from support.inference import infer, message_of
 
 from trainbench.config.inference import Traffic
 from trainbench.core.errors import BadInput
-from trainbench.inference import decide, questions
-from trainbench.inference.published import comparable_rows, read_rows
+from trainbench.inference import questions
+from trainbench.inference.analysis.cost import results_under
+from trainbench.inference.analysis.published import comparable_rows, read_rows
 from trainbench.inference.traffic import read_samples, read_trace
 
 
@@ -169,7 +170,7 @@ def test_a_ranking_names_an_unfinished_benchmark(tmp_path, capsys):
     for name in ("done", "cut"):
         shutil.copytree(ROOT / "tests/stored/inference_1", tmp_path / name)
     (tmp_path / "cut/result.json").unlink()
-    assert len(decide.results_under([tmp_path])) == 1
+    assert len(results_under([tmp_path])) == 1
     assert "cut: This benchmark has not finished" in capsys.readouterr().err
 
 

@@ -15,20 +15,18 @@ from support import ROOT, unpacked
 
 from trainbench.config.inference import Limit, Price, Traffic
 from trainbench.core.errors import BadInput
-from trainbench.inference import decide, energy, questions
-from trainbench.inference.checks import Answers
-from trainbench.inference.comparable import differences
-from trainbench.inference.cost import cost_of, read_prices
-from trainbench.inference.early_stopping import queries_needed, queries_to_decide
-from trainbench.inference.logs import read_summary
+from trainbench.inference import questions
+from trainbench.inference.analysis.cost import cost_of, read_prices
+from trainbench.inference.analysis.published import comparable_rows, read_rows
+from trainbench.inference.analysis.what_if import Queue, predict
+from trainbench.inference.loadgen import energy
+from trainbench.inference.loadgen.checks import Answers, score
+from trainbench.inference.loadgen.logs import read_summary
+from trainbench.inference.loadgen.protocol import ServiceTime
+from trainbench.inference.loadgen.slo import find_max_qps, queries_needed, queries_to_decide
 from trainbench.inference.plan import Plan
-from trainbench.inference.published import comparable_rows, read_rows
-from trainbench.inference.result import load_result
-from trainbench.inference.scoring import score
-from trainbench.inference.search import highest_rate
-from trainbench.inference.simulation import Queue
+from trainbench.inference.result import differences, load_result
 from trainbench.inference.traffic import read_samples, read_trace
-from trainbench.inference.trial import Service
 from trainbench.rules.mllog import read_log
 
 STORED = ROOT / "tests/stored/inference_1"
@@ -56,12 +54,12 @@ def test_an_extension_allows_for_more_late_queries():
 
 @given(st.floats(0.05, 50))
 def test_the_search_ends_just_under_the_peak(peak):
-    found = highest_rate(lambda rate: "holds" if rate <= peak else "fails", 1)
+    found = find_max_qps(lambda rate: "pass" if rate <= peak else "fail", 1)
     assert peak / 1.04 <= found <= peak
 
 
 def test_the_search_ends_where_nothing_holds():
-    assert highest_rate(lambda rate: "fails", 1) is None
+    assert find_max_qps(lambda rate: "fail", 1) is None
 
 
 @pytest.mark.parametrize(
@@ -98,23 +96,23 @@ def test_cost():
 def test_the_simulation_reproduces_the_known_case(tmp_path):
     times = lognorm.ppf((np.arange(5000) + 0.5) / 5000, 0.5, scale=math.exp(-2.3))
     (table := tmp_path / "times.csv").write_text("seconds\n" + "\n".join(map(str, times)))
-    tight = decide.predict(table, ["workers=8", "limit.latency_ms=300"])
+    tight = predict(table, ["workers=8", "limit.latency_ms=300"])
     assert tight.offline_qps == pytest.approx(70.3, rel=0.01)
     assert (tight.kind, tight.qps) == ("prediction", None)
-    loose = decide.predict(table, ["workers=4", "replicas=2", "limit.latency_ms=400"])
+    loose = predict(table, ["workers=4", "replicas=2", "limit.latency_ms=400"])
     assert 0.7 * 70.3 < loose.qps < 70.3
 
 
 def test_the_simulation_agrees_with_theory():
     # In M/M/1 the latency is exponential, with the rate mu - lambda.
     times = -np.log1p(-(np.arange(5000) + 0.5) / 5000) / 100
-    queue = Queue([Service(1, t, t, 0) for t in times], workers=1)
+    queue = Queue([ServiceTime(1, t, t, 0) for t in times], workers=1)
     peak = queue.peak(Limit(percentile=90, latency_ms=50))
     assert peak == pytest.approx(100 - math.log(10) / 0.05, rel=0.05)
 
 
 def test_the_simulation_batches():
-    services = [Service(1, 0.1, 0.19, 10), Service(8, 0.2, 0.38, 10)]
+    services = [ServiceTime(1, 0.1, 0.19, 10), ServiceTime(8, 0.2, 0.38, 10)]
     queue = Queue(services, workers=2, max_batch=8)
     assert queue.ceiling() == pytest.approx(2 * 8 / 0.38)
     assert queue.tails(0.01, 0.5) == pytest.approx({"latency": 0.19, "ttft": 0.1, "tpot": 0.01})
@@ -207,7 +205,7 @@ def test_stored_benchmarks_open_and_rank(tmp_path, capsys):
     assert [row["name"] for row in rows] == [result.name, "'=quick"]
     assert float(rows[0]["per_1000_requests"]) == pytest.approx(1000 / 1800 / result.qps)
     assert differences([result.basis, result.basis | {"limit": "none"}]).keys() == {"limit"}
-    one, two = (decide.predict(STORED, [f"replicas={count}"]) for count in (1, 2))
+    one, two = (predict(STORED, [f"replicas={count}"]) for count in (1, 2))
     assert one.qps == one.simulated_qps == pytest.approx(result.qps, rel=0.25)
     assert two.qps > 1.95 * one.qps
 

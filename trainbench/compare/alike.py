@@ -6,7 +6,7 @@ from trainbench.config.identity import Difference, differences, is_under
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
 from trainbench.core.models import digest
-from trainbench.inference.comparable import require_comparable
+from trainbench.inference.result import require_comparable
 from trainbench.rules.result import Result
 
 SHOWN = 5

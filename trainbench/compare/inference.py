@@ -10,9 +10,8 @@ from trainbench.compare.sides import Side
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, gravest, warning
 from trainbench.core.statistics import CONFIDENCE, Ratio, ratio_of
-from trainbench.inference.comparable import require_comparable
-from trainbench.inference.result import InferenceResult
-from trainbench.inference.search import RESOLUTION
+from trainbench.inference.loadgen.slo import RESOLUTION
+from trainbench.inference.result import InferenceResult, require_comparable
 
 
 def pair_of_inference(a: Sequence[Side], b: Sequence[Side]) -> Pair:

@@ -12,15 +12,15 @@ from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.core.files import write_atomically
 from trainbench.core.redaction import redact, secrets_in
-from trainbench.inference import server
+from trainbench.inference.loadgen.protocol import PROGRESS, LoadTest, Outcome
 from trainbench.inference.plan import SERVER_LOG, SYSTEM_LOG, Benchmark
-from trainbench.inference.trial import PROGRESS, Outcome, Trial
+from trainbench.inference.systems import server
 from trainbench.launch.launchers import launcher_of
 from trainbench.launch.nodes import TimeLimit
 from trainbench.launch.protocol import Setup, Task
 from trainbench.series.pool import NodePool
 
-RUNNER = "trainbench.inference.runner"
+RUNNER = "trainbench.inference.loadgen.harness"
 OWN_URL = f"http://127.0.0.1:{server.PORT}/v1"
 NO_CALLS_HOME = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
 SILENCE_S = 5  # beyond system.timeout_s
@@ -65,7 +65,7 @@ class Bench(NodePool):
     def describe(self) -> dict[str, str]:
         return {"host": self.nodes().hosts()[0], **self.nodes().call(f"{RUNNER}:describe")[0]}
 
-    def run(self, trial: Trial, progress: Callable[[int], None]) -> Outcome:
+    def run(self, trial: LoadTest, progress: Callable[[int], None]) -> Outcome:
         heard, patience = float("inf"), trial.system.timeout_s + SILENCE_S
         task = Task(function=f"{RUNNER}:run", argument=trial, prefix=self.config.launcher.bind)
         with (self._folder / SYSTEM_LOG).open("a", encoding="utf-8") as log:

@@ -18,7 +18,7 @@ from trainbench.config.inference import Inference
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, out_folder
 from trainbench.core.models import Stored
-from trainbench.inference.logs import DETAIL, SUMMARY
+from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
 from trainbench.inference.result import ANSWERS, RESULT, SERVICES
 
 PLAN, TESTS, PLOT = "inference.json", "tests", "latency.svg"

@@ -7,25 +7,24 @@ from trainbench.config.inference import OFFICIAL_DURATION_S, Limit
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, sha256_of, write_atomically
 from trainbench.core.findings import Finding, error, has_error, warning
-from trainbench.inference import checks
 from trainbench.inference.bench import Bench
-from trainbench.inference.checks import Answers
-from trainbench.inference.early_stopping import queries_needed
-from trainbench.inference.figures import SATURATED, figures_of, remarks
-from trainbench.inference.judging import breach, is_decided, is_too_slow
-from trainbench.inference.logs import DETAIL, SUMMARY
+from trainbench.inference.loadgen import checks
+from trainbench.inference.loadgen.checks import Answers
+from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
+from trainbench.inference.loadgen.metrics import SATURATED, figures_of, remarks
+from trainbench.inference.loadgen.protocol import LoadTest, Outcome
+from trainbench.inference.loadgen.scenarios import SAFE, FinishedRun, ScenarioRunner
+from trainbench.inference.loadgen.slo import breach, is_decided, is_too_slow, queries_needed
 from trainbench.inference.plan import TESTS, Benchmark
 from trainbench.inference.result import (
     ANSWERS,
     SERVICES,
     InferenceResult,
     load_result,
-    require_honest,
+    require_checks_passed,
 )
 from trainbench.inference.show import Narrator
-from trainbench.inference.steps import SAFE, Done, Steps
 from trainbench.inference.traffic import read_samples, read_trace
-from trainbench.inference.trial import Outcome, Trial
 from trainbench.report.sheet import sheet_of
 from trainbench.report.terminal import finding_line
 
@@ -61,7 +60,7 @@ class Procedure:
         if earlier := config.accuracy.reference_run:
             if not (path := expanded(earlier) / ANSWERS).is_file():
                 raise BadInput(f"accuracy.reference_run should be a folder with an {ANSWERS}.")
-            require_honest(load_result(path.parent), "be a reference")
+            require_checks_passed(load_result(path.parent), "be a reference")
             self._reference = Answers.load(path)
         self._probe_s = min(
             max(config.duration_s * PROBE_SHARE, SHORTEST_PROBE_S), config.duration_s
@@ -78,8 +77,8 @@ class Procedure:
         if config.scenario == "multi_stream":
             self._basis["samples_per_query"] = str(config.samples_per_query)
         self._figures: dict[str, Any] = {}
-        self._steps: Steps | None = None
-        self._final: Done | None = None
+        self._steps: ScenarioRunner | None = None
+        self._final: FinishedRun | None = None
 
     @property
     def has_begun(self) -> bool:
@@ -89,7 +88,7 @@ class Procedure:
         config, system = self.config, self.config.system
         for finding in self._findings:  # about the user's files, so worth knowing before the wait
             narrator.say(finding_line(finding))
-        base = Trial(
+        base = LoadTest(
             kind="accuracy",
             system=system,
             traffic=config.traffic,
@@ -101,7 +100,7 @@ class Procedure:
             seed=config.seed,
             is_local=bool(system.serve) or not system.options.get("url"),
         )
-        self._steps = steps = Steps(bench, base, self.folder / TESTS, narrator)
+        self._steps = steps = ScenarioRunner(bench, base, self.folder / TESTS, narrator)
         self._figures["node"] = bench.describe()
         self._basis["version"] = "LoadGen " + self._figures["node"]["loadgen"].rpartition(".")[0]
         if system.reference is not None and not (
@@ -109,7 +108,7 @@ class Procedure:
         ):
             with bench.serving(system.as_reference()) as reference:
                 done = steps.run("reference", "accuracy", system=reference, limit=Limit())
-            if not done.holds:
+            if not done.passed:
                 raise BadInput(f"The reference does not work: {done.step.problem}.")
             self._reference = Answers.of(done.outcome)
         with bench.serving(system) as served:
@@ -125,7 +124,7 @@ class Procedure:
     def _is_clean(self) -> bool:
         return not has_error(self._findings)
 
-    def _gate(self, steps: Steps) -> Outcome:
+    def _gate(self, steps: ScenarioRunner) -> Outcome:
         step, outcome = steps.run("accuracy", "accuracy")
         self._figures["style"], self._basis["traffic"] = outcome.style, outcome.data[:12]
         if step.problem:
@@ -145,7 +144,7 @@ class Procedure:
             self._findings.append(warning("no_reference", message))
         return outcome
 
-    def _test_caching(self, steps: Steps) -> Done | None:
+    def _test_caching(self, steps: ScenarioRunner) -> FinishedRun | None:
         if not self.config.compliance:
             self._findings.append(warning("compliance_skipped", "No compliance test was run."))
             return None
@@ -156,9 +155,11 @@ class Procedure:
             self._findings += checks.caching(outcome)
         return done
 
-    def _measure(self, steps: Steps, untimed: Outcome, unloaded: Done | None) -> None:
+    def _measure(
+        self, steps: ScenarioRunner, untimed: Outcome, unloaded: FinishedRun | None
+    ) -> None:
         config, qps = self.config, untimed.measurement.throughput
-        timed: list[Done] = []
+        timed: list[FinishedRun] = []
         if config.has_arrivals or self._probe_s < config.duration_s / 2:
             quickest = min(service.seconds for service in untimed.services)
             searches = config.has_arrivals and not (config.qps or self._trace)
@@ -195,17 +196,21 @@ class Procedure:
             self._findings += next(filter(None, found), [])
 
     def _serve(
-        self, steps: Steps, offline_qps: float, untimed: Outcome, unloaded: Done | None
-    ) -> Done:
+        self,
+        steps: ScenarioRunner,
+        offline_qps: float,
+        untimed: Outcome,
+        unloaded: FinishedRun | None,
+    ) -> FinishedRun:
         config = self.config
 
-        def full_run(qps: float) -> Done:
+        def full_run(qps: float) -> FinishedRun:
             return steps.server(qps, config.duration_s, SAFE * offline_qps, insist=bool(config.qps))
 
         if config.qps:
             return full_run(config.qps)
         if unloaded and (problem := is_too_slow(unloaded.step.measurement, config.limit)):
-            done = Done(unloaded.step.replace(problem=problem), unloaded.outcome)
+            done = FinishedRun(unloaded.step.replace(problem=problem), unloaded.outcome)
         else:
             # Offline holds only so many requests open, and a server may do better with more.
             # In a short run, though, an overload would pass for that.
@@ -213,11 +218,11 @@ class Procedure:
             if untimed.style == "stream":
                 ceiling *= SATURATED if self._is_short else math.inf
             done = steps.peak(offline_qps, ceiling, self._probe_s, full_run)
-        if not done.holds:
+        if not done.passed:
             self._findings.append(error("no_rate", f"No rate was found that holds {config.limit}."))
         return done
 
-    def _replay(self, steps: Steps, offline_qps: float) -> Done:
+    def _replay(self, steps: ScenarioRunner, offline_qps: float) -> FinishedRun:
         assert self._trace
         limit, (arrivals, samples) = self.config.limit, self._trace
         # With lengths of its own, the trace is other work than the Offline run did.
@@ -238,7 +243,7 @@ class Procedure:
             if not (samples and getattr(samples[0], length)):
                 message += f" The trace has no {length}, so those are the traffic's."
         self._findings.append(Finding(level="note", code="not_loadgen", message=message))
-        if done.holds and not is_decided(measured := done.step.measurement, limit):
+        if done.passed and not is_decided(measured := done.step.measurement, limit):
             needed = queries_needed(max(measured.over.values()), limit.fraction)
             message = (
                 f"The trace has {measured.requests:,} requests, and it takes {needed:,} to show "

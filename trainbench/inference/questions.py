@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainbench.core.errors import BadInput
-from trainbench.inference import decide
-from trainbench.inference.logs import SUMMARY, read_summary
-from trainbench.inference.published import Row, comparable_rows, read_rows
+from trainbench.inference.analysis.cost import priced, ranked, results_under, row_of
+from trainbench.inference.analysis.published import Row, comparable_rows, read_rows
+from trainbench.inference.analysis.what_if import predict
+from trainbench.inference.loadgen.logs import SUMMARY, read_summary
 from trainbench.inference.show import cost_lines, plot_latency, show_lines, show_rows, tails_line
 from trainbench.report.sheet import sheet_of
 from trainbench.report.terminal import console, figure, printable
@@ -22,16 +23,16 @@ def rank(
 ) -> None:
     if not folders:
         raise BadInput("Name the folders of the benchmarks to rank.")
-    results = decide.ranked(decide.priced(decide.results_under(folders), overrides, prices))
+    results = ranked(priced(results_under(folders), overrides, prices))
     if plot:
         if plot.suffix not in (".svg", ".png") or not results[0].config.has_arrivals:
             raise BadInput("--plot writes an .svg or a .png of Server or Interactive benchmarks.")
         plot_latency(results, plot)
-    _print(list(map(decide.row_of, results)), as_csv, results[0].basis)
+    _print(list(map(row_of, results)), as_csv, results[0].basis)
 
 
 def what_if(source: Path, overrides: Sequence[str], *, as_json: bool) -> None:
-    prediction = decide.predict(source, overrides)
+    prediction = predict(source, overrides)
     if as_json:
         return print(prediction.model_dump_json(indent=2))
     given, limit = prediction.given, prediction.given.limit

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trainbench.inference.logs import DETAIL, SUMMARY
+from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
 from trainbench.inference.plan import PLAN, PLOT, Plan
 from trainbench.inference.result import RESULT, load_result
 from trainbench.tracking.publish import notes_of

@@ -8,8 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from trainbench.config.inference import BOUNDS, Bound, Limit, label
-from trainbench.inference.cost import Cost
-from trainbench.inference.result import InferenceResult, Step
+from trainbench.inference.result import Cost, InferenceResult, TestRun
 from trainbench.report.headline import verdict_text
 from trainbench.report.plots import logarithmic, plot
 from trainbench.report.terminal import console, figure, finding_line, printable
@@ -29,7 +28,7 @@ class Narrator:
         with self._out.status(Text(name), refresh_per_second=2) as status:
             yield lambda count: status.update(Text(f"{name}: {count:,} requests"))
 
-    def after(self, step: Step, limit: Limit) -> None:
+    def after(self, step: TestRun, limit: Limit) -> None:
         measured = step.measurement
         line = f"{step.name:<17}{measured.requests:>10,} requests in {measured.seconds:5.1f} s"
         line += f" {figure(measured.offered_qps or measured.throughput):>9}/s"

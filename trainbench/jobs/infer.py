@@ -9,7 +9,7 @@ from pathlib import Path
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.core.files import write_atomically
-from trainbench.inference import decide
+from trainbench.inference.analysis.cost import ranked, row_of
 from trainbench.inference.bench import Bench, allocation_of
 from trainbench.inference.plan import DRIVER_LOG, PLAN, PLOT, SCRIPT, Benchmark, Plan
 from trainbench.inference.procedure import Procedure
@@ -44,11 +44,11 @@ def run_all(benchmarks: Sequence[Benchmark]) -> int:
         print()
         is_alike = True
         try:
-            results = decide.ranked(results)
+            results = ranked(results)
         except BadInput as problem:
             is_alike = False
             print(problem, file=sys.stderr)
-        show_rows([decide.row_of(result) for result in results])
+        show_rows([row_of(result) for result in results])
         if is_alike and (curves := list(filter(has_curve, results))):
             plot_latency(curves, benchmarks[0].folder.parent / PLOT)
     return code or int(any(result.verdict == "invalid" for result in results))

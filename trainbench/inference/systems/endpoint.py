@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.redaction import MASK
-from trainbench.inference.reasoning import CLOSE, OPEN
+from trainbench.inference.loadgen.checks import CLOSE, OPEN
 from trainbench.inference.samples import Sample, Usage, as_text
 
 PATHS = {"chat": "chat/completions", "completions": "completions"}

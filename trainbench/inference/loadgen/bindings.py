@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import to_json
 
-from trainbench.inference.ledger import Sink, Tokens
-from trainbench.inference.trial import Trial
+from trainbench.inference.loadgen.protocol import LoadTest
+from trainbench.inference.loadgen.request_log import Sink, Tokens
 
 SCENARIOS = {
     "accuracy": "Offline",
@@ -31,7 +31,7 @@ MARGIN = 1.15  # by which a stream of whole passes is planned to outlast its dur
 class LoadGen(Sink):
     """One test. A process may hold only one, since LoadGen reads its own rules only once."""
 
-    def __init__(self, trial: Trial, samples: int, has_tokens: bool) -> None:
+    def __init__(self, trial: LoadTest, samples: int, has_tokens: bool) -> None:
         self._samples, self._loaded = samples, min(samples, trial.system.loaded_samples or samples)
         self._logs_answers = trial.kind == "accuracy"
         # With tokens LoadGen judges TTFT and TPOT in place of the whole latency.
@@ -82,7 +82,7 @@ class LoadGen(Sink):
             lg.QuerySamplesComplete([response(id_, 0, 0) for id_ in ids])
 
 
-def _arrange_arrivals(settings: Any, trial: Trial, loaded: int) -> NDArray[np.float64]:
+def _arrange_arrivals(settings: Any, trial: LoadTest, loaded: int) -> NDArray[np.float64]:
     """When Server will want each query to arrive, which it never tells.
 
     It draws exponential gaps from a Mersenne Twister, two 32-bit words to a gap. A few hundred of
@@ -101,7 +101,7 @@ def _arrange_arrivals(settings: Any, trial: Trial, loaded: int) -> NDArray[np.fl
     return np.concatenate([[0], np.cumsum(nanoseconds) / 1e9])
 
 
-def _settings_of(trial: Trial, samples: int) -> Any:
+def _settings_of(trial: LoadTest, samples: int) -> Any:
     settings, scenario = lg.TestSettings(), SCENARIOS[trial.kind]
     settings.FromConfig(os.devnull, "trainbench", scenario)  # for the official seeds
     if trial.seed is not None:

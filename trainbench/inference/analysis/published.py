@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.models import Frozen
-from trainbench.inference.comparable import require_comparable
+from trainbench.inference.result import require_comparable
 from trainbench.inference.tables import read_table
 
 CONDITIONS = {

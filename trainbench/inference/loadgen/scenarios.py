@@ -9,14 +9,22 @@ from trainbench.config.inference import OFFICIAL_DURATION_S
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import write_atomically
 from trainbench.inference.bench import Bench
-from trainbench.inference.early_stopping import queries_needed, queries_to_decide
-from trainbench.inference.judging import breach, failures_in, is_decided, is_no_better, objection
-from trainbench.inference.logs import SUMMARY, read_summary
-from trainbench.inference.result import Step
-from trainbench.inference.search import Answer, highest_rate
+from trainbench.inference.loadgen.logs import SUMMARY, read_summary
+from trainbench.inference.loadgen.protocol import MAX_REQUESTS, Kind, LoadTest, Outcome, ServiceTime
+from trainbench.inference.loadgen.request_log import FEWEST_FOR_GROWTH
+from trainbench.inference.loadgen.slo import (
+    ProbeResult,
+    breach,
+    failures_in,
+    find_max_qps,
+    is_decided,
+    is_no_better,
+    objection,
+    queries_needed,
+    queries_to_decide,
+)
+from trainbench.inference.result import TestRun
 from trainbench.inference.show import Narrator
-from trainbench.inference.timings import FEWEST_FOR_GROWTH
-from trainbench.inference.trial import MAX_REQUESTS, Kind, Outcome, Service, Trial
 from trainbench.report.terminal import duration
 
 ATTEMPTS = 4  # of a run that ends too soon because the system is quicker than expected
@@ -27,29 +35,29 @@ PROBE_LATE = 2  # a probe has enough queries to expect so many beyond the percen
 RETREATS = (0.95, 0.93, 0.9, 0.8, 0.7, 0.5)  # after each full run that fails
 
 
-class Done(NamedTuple):
-    step: Step
+class FinishedRun(NamedTuple):
+    step: TestRun
     outcome: Outcome
 
     @property
-    def holds(self) -> bool:
+    def passed(self) -> bool:
         return self.step.problem is None
 
 
-class Steps:
-    def __init__(self, bench: Bench, base: Trial, folder: Path, narrator: Narrator) -> None:
+class ScenarioRunner:
+    def __init__(self, bench: Bench, base: LoadTest, folder: Path, narrator: Narrator) -> None:
         self.base, self._bench, self._folder, self._narrator = base, bench, folder, narrator
-        self.steps: list[Step] = []
-        self.services: list[Service] = []
+        self.steps: list[TestRun] = []
+        self.services: list[ServiceTime] = []
         self._samples = 0  # known after the first test
 
     def run(
         self,
         name: str,
         kind: Kind,
-        judge: Callable[[Step], str | None] | None = None,
+        judge: Callable[[TestRun], str | None] | None = None,
         **changes: Any,
-    ) -> Done:
+    ) -> FinishedRun:
         trial = self.base.replace(kind=kind, **changes)
         if max(trial.qps * trial.duration_s, trial.min_queries) > MAX_REQUESTS:
             raise BadInput(
@@ -63,7 +71,7 @@ class Steps:
         (folder := self._folder / name).mkdir()
         for file, text in outcome.logs.items():
             write_atomically(folder / file, text)
-        step = Step(name=name, measurement=outcome.measurement)
+        step = TestRun(name=name, measurement=outcome.measurement)
         if kind != "accuracy" and SUMMARY in outcome.logs and not step.measurement.given_up:
             step = step.replace(loadgen=read_summary(folder / SUMMARY))
         step = step.replace(problem=(judge or _failures)(step))
@@ -74,9 +82,9 @@ class Steps:
             self.services += outcome.services
         self._narrator.after(step, trial.limit)
         self._samples = outcome.samples
-        return Done(step, outcome)
+        return FinishedRun(step, outcome)
 
-    def _warn_of_long_pass(self, trial: Trial) -> None:
+    def _warn_of_long_pass(self, trial: LoadTest) -> None:
         if not (trial.whole_passes and trial.kind in ("server", "single_stream")):
             return
         samples = min(self._samples, trial.system.loaded_samples or self._samples)
@@ -86,7 +94,7 @@ class Steps:
                 f"{duration(samples / trial.qps)}. system.loaded_samples=N times only N of them."
             )
 
-    def throughput(self, expected_qps: float, duration_s: float) -> Done:
+    def throughput(self, expected_qps: float, duration_s: float) -> FinishedRun:
         """For a rate to start from. What a server refuses here is not held against it."""
         for _ in range(ATTEMPTS):
             sizes = {"duration_s": duration_s, "tolerated_failures": MAX_REQUESTS}
@@ -99,7 +107,7 @@ class Steps:
             expected_qps = measured.throughput
         return done
 
-    def closed(self, kind: Kind, expected_qps: float, duration_s: float) -> Done:
+    def closed(self, kind: Kind, expected_qps: float, duration_s: float) -> FinishedRun:
         """Offline or a stream. LoadGen sizes them by the expected rate, and never extends them."""
         size = self.base.samples_per_query if kind == "multi_stream" else 1
         least = 1 if kind == "offline" else queries_needed(1, self.base.limit.fraction)
@@ -113,21 +121,21 @@ class Steps:
                 min_queries=least,
             )
             measured = done.step.measurement
-            if done.holds or measured.failed or measured.seconds > 1.05 * duration_s:
+            if done.passed or measured.failed or measured.seconds > 1.05 * duration_s:
                 break
             expected_qps = max(expected_qps, measured.throughput) * 1.2
         return done
 
     def server(
         self, qps: float, duration_s: float, safe_qps: float, *, insist: bool = False
-    ) -> Done:
+    ) -> FinishedRun:
         """A full run, made longer while early stopping can neither pass it nor fail it.
 
         Unless we `insist` on this rate, a lower one soon becomes the quicker way to an answer.
         """
         limit = self.base.limit
 
-        def judge(step: Step) -> str | None:
+        def judge(step: TestRun) -> str | None:
             if problem := breach(step.measurement, limit, safe_qps):
                 return problem
             if not is_decided(step.measurement, limit):
@@ -150,12 +158,16 @@ class Steps:
             count = queries_to_decide(late, measured.requests, limit.fraction, most)
 
     def peak(
-        self, offline_qps: float, ceiling: float, probe_s: float, confirm: Callable[[float], Done]
-    ) -> Done:
+        self,
+        offline_qps: float,
+        ceiling: float,
+        probe_s: float,
+        confirm: Callable[[float], FinishedRun],
+    ) -> FinishedRun:
         """Short probes find the rate, and only a full run can confirm it."""
-        limit, probes = self.base.limit, list[Done]()
+        limit, probes = self.base.limit, list[FinishedRun]()
 
-        def probe(qps: float) -> Answer:
+        def probe(qps: float) -> ProbeResult:
             count = max(round(PROBE_LATE / (1 - limit.fraction)), math.ceil(qps * probe_s))
             tolerated = math.ceil(count * (1 - limit.fraction)) + count // 10
             done = self._arrivals(
@@ -167,18 +179,18 @@ class Steps:
                 lambda step: breach(step.measurement, limit, SAFE * offline_qps),
             )
             probes.append(done)
-            if done.holds:
-                return "holds"
+            if done.passed:
+                return "pass"
             stuck = len(probes) > 2 and is_no_better(
                 done.step.measurement, probes[-3].step.measurement
             )
-            return "hopeless" if stuck else "fails"
+            return "hopeless" if stuck else "fail"
 
-        qps = highest_rate(probe, FIRST_PROBE * offline_qps, ceiling)
+        qps = find_max_qps(probe, FIRST_PROBE * offline_qps, ceiling)
         if qps is None:
             return probes[-1]
         for retreat in RETREATS:
-            if (done := confirm(qps)).holds:
+            if (done := confirm(qps)).passed:
                 break
             qps *= retreat
         return done
@@ -190,8 +202,8 @@ class Steps:
         duration_s: float,
         count: int,
         tolerated: int,
-        judge: Callable[[Step], str | None],
-    ) -> Done:
+        judge: Callable[[TestRun], str | None],
+    ) -> FinishedRun:
         sizes = {
             "duration_s": duration_s,
             "min_queries": max(count, FEWEST_FOR_GROWTH),
@@ -202,5 +214,5 @@ class Steps:
         return self.run(name, "server", judge, qps=qps, **sizes)
 
 
-def _failures(step: Step) -> str | None:
+def _failures(step: TestRun) -> str | None:
     return failures_in(step.measurement) if step.measurement.failed else None

@@ -5,19 +5,19 @@ from typing import Any
 
 from trainbench.config.inference import Inference, Price
 from trainbench.core.findings import Finding, warning
-from trainbench.inference.checks import SHORTEST_ANSWERS
-from trainbench.inference.cost import cost_of
-from trainbench.inference.judging import client_strain, failures_in
-from trainbench.inference.logs import Metric
-from trainbench.inference.result import Step
-from trainbench.inference.trial import Measurement
+from trainbench.inference.analysis.cost import cost_of
+from trainbench.inference.loadgen.checks import SHORTEST_ANSWERS
+from trainbench.inference.loadgen.logs import Metric
+from trainbench.inference.loadgen.protocol import Measurement
+from trainbench.inference.loadgen.slo import client_bottleneck, failures_in
+from trainbench.inference.result import TestRun
 
 STEADY = 0.75
 MOSTLY_STREAMED = 0.9
 SATURATED = 1.05
 
 
-def figures_of(config: Inference, final: Step, offline_qps: float | None) -> dict[str, Any]:
+def figures_of(config: Inference, final: TestRun, offline_qps: float | None) -> dict[str, Any]:
     """Fields of the result."""
     measured, summary = final.measurement, final.loadgen
     answered = measured.requests - measured.failed
@@ -45,7 +45,7 @@ def figures_of(config: Inference, final: Step, offline_qps: float | None) -> dic
     }
 
 
-def remarks(config: Inference, final: Step, steps: Sequence[Step]) -> Iterator[Finding]:
+def remarks(config: Inference, final: TestRun, steps: Sequence[TestRun]) -> Iterator[Finding]:
     measured = final.measurement
     above = [
         step
@@ -54,7 +54,7 @@ def remarks(config: Inference, final: Step, steps: Sequence[Step]) -> Iterator[F
     ]
     nearest = sorted(above, key=lambda step: step.measurement.offered_qps or 0)[:1]
     for step in (final, *nearest):  # the one that kept the search from going higher counts too
-        if strain := client_strain(step.measurement, config.limit):
+        if strain := client_bottleneck(step.measurement, config.limit):
             message = (
                 f"In {step.name} the client was the bottleneck: {strain}. That time is in the "
                 "figures, so the system may do better. Give the client a free core."

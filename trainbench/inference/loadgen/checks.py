@@ -1,18 +1,20 @@
 """The accuracy gate, and the tests for a system that cheats."""
 
+import re
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 from statistics import fmean, median
 from typing import Any
 
+import numpy as np
 from scipy.special import bdtr
 
 from trainbench.config.inference import Accuracy
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, warning
-from trainbench.core.models import Frozen, Stored
-from trainbench.inference.reasoning import count_unanswered
-from trainbench.inference.scoring import against_labels, agreement
-from trainbench.inference.trial import Answer, Outcome
+from trainbench.core.models import Stored
+from trainbench.inference.loadgen.protocol import Answer, Outcome
+from trainbench.inference.result import AccuracyCheck
 
 SHORTEST_ANSWERS = 0.9  # of the reference's length, as in MLPerf's rules for language models
 CACHED_RATIO = 0.8
@@ -36,25 +38,12 @@ class Answers(Stored):
         return cls(data=outcome.data, values=values, tokens=tokens)
 
 
-class Gate(Frozen):
-    target: float
-    measure: str  # the metric against the right answers, or "agreement" with the reference's
-    score: float | None = None
-    reference: float | None = None
-
-    @property
-    def percent(self) -> float | None:
-        return (
-            100 * self.score / self.reference if self.reference and self.score is not None else None
-        )
-
-
 def gate(
     ours: Answers, reference: Answers | None, labels: Sequence[Any], settings: Accuracy
-) -> tuple[Gate, list[Finding]]:
+) -> tuple[AccuracyCheck, list[Finding]]:
     if reference and reference.data != ours.data:
         raise BadInput("The reference answered other samples. Give both the same traffic and seed.")
-    found = Gate(target=settings.target, measure="agreement")
+    found = AccuracyCheck(target=settings.target, measure="agreement")
     findings = []
     if any(label is not None for label in labels):
         best = settings.reference_score
@@ -147,3 +136,112 @@ def timed_answers(
     if short := _shortfall([a.tokens for a in timed], [untimed.tokens[a.sample] for a in timed]):
         return [error("timed_answers", f"Timed answers have {short} of the accuracy run.")]
     return []
+
+
+def against_labels(outputs: Sequence[Any], labels: Sequence[Any], metric: str) -> float:
+    """The mean score of the answers, without reasoning, on the samples that have a label."""
+    return fmean(
+        score(answer, without_reasoning(label) if isinstance(label, str) else label, metric)
+        for answer, label in zip(final_answers(outputs), labels, strict=True)
+        if label is not None
+    )
+
+
+def agreement(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
+    """Of the answers. Where the expected output has only reasoning, the reasoning must agree."""
+    rows = zip(outputs, expected, final_answers(outputs), final_answers(expected), strict=True)
+    return fmean(
+        score(ours, theirs)
+        if not isinstance(theirs, str) or theirs.strip()
+        else score(output, whole)
+        for output, whole, ours, theirs in rows
+    )
+
+
+def score(answer: Any, expected: Any, metric: str = "similarity") -> float:
+    if metric == "similarity" and isinstance(answer, list | float):
+        return _numeric(answer, expected)
+    if metric == "last_number":
+        return float(bool(found := _last_number(answer)) and found == _last_number(expected))
+    ours, theirs = _words(answer), _words(expected)
+    if metric == "contains":
+        return float(f" {' '.join(theirs)} " in f" {' '.join(ours)} ")
+    if ours == theirs or metric == "exact":
+        return float(ours == theirs)
+    return SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
+
+
+def _words(value: Any) -> list[str]:
+    """Without case and punctuation, unless there is nothing else."""
+    text = str(value).casefold()
+    return re.findall(r"-?\d+(?:\.\d+)?|\w+", text) or text.split()
+
+
+def _last_number(value: Any) -> list[float]:
+    found = re.findall(
+        r"-?(?:\d[\d,]*(?:\.\d+)?|(?<![\w.])\.\d+)", str(value).replace("\u2212", "-")
+    )
+    return [float(number.replace(",", "")) for number in found[-1:]]
+
+
+def _numeric(answer: Any, expected: Any) -> float:
+    """2ab / (aa + bb): the cosine of two vectors, less for any difference in their lengths."""
+    if answer == expected:
+        return 1
+    try:
+        ours, theirs = np.array(answer), np.array(expected)
+        is_real = "f" in (ours.dtype.kind, theirs.dtype.kind)
+        a, b = ours.astype(float).ravel(), theirs.astype(float).ravel()
+    except (ValueError, TypeError):
+        is_real = False
+    if not is_real:  # names or ids, of which one is no nearer to another
+        return SequenceMatcher(None, _words(answer), _words(expected), autojunk=False).ratio()
+    if a.shape != b.shape or not np.isfinite(total := a @ a + b @ b):
+        return 0
+    if a.size == 1:
+        return float(max(1 - abs(a[0] - b[0]) / max(abs(a[0]), abs(b[0]), 1e-300), 0))
+    return float(max(2 * (a @ b) / total, 0)) if total else 1
+
+
+OPEN, CLOSE = "<think>", "</think>"
+# The other tags are those of Magistral, Kimi-VL, Seed-OSS and GPT-OSS.
+OPENING = re.compile(
+    r"<think(?:ing)?>|\[THINK\]|◁think▷|<seed:think>|<\|channel\|>analysis<\|message\|>"
+)
+CLOSING = re.compile(
+    r"</think(?:ing)?>|\[/THINK\]|◁/think▷|</seed:think>|<\|channel\|>final<\|message\|>"
+)
+STRAY_TAGS = 0.05  # the share of outputs that may hold a closing tag by accident
+
+
+def final_answers(outputs: Sequence[Any]) -> list[Any]:
+    """The outputs of one system without their reasoning. One that never ends it has no answer."""
+    # Some chat templates put the opening tag in the prompt, so the output shows only the closing.
+    unopened = sum(
+        bool(isinstance(output, str) and CLOSING.search(output) and not OPENING.search(output))
+        for output in outputs
+    )
+    starts_in_reasoning = unopened > STRAY_TAGS * len(outputs)
+    return [
+        without_reasoning(output, starts_in_reasoning) if isinstance(output, str) else output
+        for output in outputs
+    ]
+
+
+def without_reasoning(text: str, starts_in_reasoning: bool = False) -> str:
+    *ended, rest = CLOSING.split(text)
+    if starts_in_reasoning and not ended:
+        return ""
+    # Before a closing tag, only text that stands before an opening tag belongs to the answer.
+    answer = [part[: tag.start()] for part in ended if (tag := OPENING.search(part))]
+    return "".join([*answer, OPENING.split(rest)[0]])
+
+
+def count_unanswered(outputs: Sequence[Any]) -> int:
+    """How many outputs hold reasoning and nothing else."""
+    pairs = zip(outputs, final_answers(outputs), strict=True)
+    return sum(
+        answer != output and not answer.strip()
+        for output, answer in pairs
+        if isinstance(output, str)
+    )

@@ -1,39 +1,71 @@
-"""Questions put to finished benchmarks: which is cheapest, and what if something changed."""
+"""From a rate and a price to the cost of a request."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from trainbench.config.compose_inference import overridden
-from trainbench.config.inference import Bound, Pricing, WhatIf
+from trainbench.config.inference import Price, Pricing
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.findings import warning
-from trainbench.core.models import Frozen
-from trainbench.inference.checks import SHORTEST_ANSWERS
-from trainbench.inference.comparable import require_comparable
-from trainbench.inference.cost import Cost, cost_of, read_prices
+from trainbench.inference.loadgen.checks import SHORTEST_ANSWERS
 from trainbench.inference.plan import PLAN
 from trainbench.inference.result import (
-    SERVICES,
+    Cost,
     InferenceResult,
     is_inference,
     load_result,
-    require_honest,
+    require_comparable,
 )
-from trainbench.inference.simulation import Queue, as_slots, read_services
-from trainbench.inference.tables import print_finding
+from trainbench.inference.tables import print_finding, read_table
+
+HOUR_S = 3600
+PRICE_COLUMNS = {
+    "name": ("configuration", "system"),
+    "hourly": ("hourly_price", "price_per_hour", "per_hour", "usd_per_hour"),
+    "utilisation": tuple(f"utili{s}ation{end}" for s in "sz" for end in ("", "_rate", "_percent")),
+}
 
 
-class Prediction(Frozen):
-    kind: Literal["prediction"] = "prediction"
-    given: WhatIf
-    offline_qps: float
-    qps: float | None  # the highest within the limit, of all replicas together
-    tails_s: dict[Bound, float] | None  # at given.qps, unless that is beyond the ceiling
-    cost: Cost | None
-    measured_qps: float | None = None  # and what the simulation makes of that same case
-    simulated_qps: float | None = None
+def cost_of(price: Price, qps: float, tokens: float | None) -> Cost:
+    """For a replica that holds `qps` requests of so many output tokens each."""
+    sold_qps = qps * price.utilisation
+    per_request = price.hourly and price.hourly / (sold_qps * HOUR_S)
+    income = price.sell_per_request or (price.sell_per_million_tokens or 0) * (tokens or 0) / 1e6
+    replicas = math.ceil(round(price.target_qps / sold_qps, 9)) if price.target_qps else None
+    return Cost(
+        price=price,
+        per_request=per_request,
+        per_million_tokens=per_request / tokens * 1e6 if per_request and tokens else None,
+        gross_margin=1 - per_request / income if per_request and income else None,
+        replicas=replicas,
+        fleet_hourly=replicas * price.hourly if replicas and price.hourly else None,
+    )
+
+
+def read_prices(path: Path) -> dict[str, dict[str, Any]]:
+    """The fields of a Price, by the name of a configuration in lower case."""
+    table = read_table(path, PRICE_COLUMNS, ["hourly"])
+    table.report_unused(PRICE_COLUMNS)
+    table.require("name")
+    table.require("hourly")
+    prices: dict[str, dict[str, Any]] = {}
+    rows = zip(
+        table.texts("name"), table.numbers("hourly"), table.numbers("utilisation"), strict=True
+    )
+    for index, (name, hourly, utilisation) in enumerate(rows):
+        if name.lower() in prices:
+            table.refuse(index, f"{name} has a price already")
+        if not hourly:
+            table.refuse(index, "hourly must be more than 0")
+        prices[name.lower()] = {"hourly": hourly}
+        if utilisation is not None:
+            if not 0 < utilisation <= 1:
+                table.refuse(index, f"utilisation is {utilisation:g}. Write it as in 0.6 or 60%")
+            prices[name.lower()]["utilisation"] = utilisation
+    return prices
 
 
 def results_under(folders: Sequence[Path]) -> list[InferenceResult]:
@@ -110,57 +142,3 @@ def row_of(result: InferenceResult) -> dict[str, Any]:
         "replicas": cost.replicas,
         "joules_per_query": result.joules_per_query,
     }
-
-
-def predict(source: Path, overrides: Sequence[str]) -> Prediction:
-    """From a benchmark's folder, or from a table of service times."""
-    result = load_result(source) if source.is_dir() else None
-    if result and not (source / SERVICES).is_file():
-        raise BadInput(f"{source} ended before any timed test, so it has no service times.")
-    if result:
-        require_honest(result, "be predicted from")
-    services = read_services(source / SERVICES if result else source)
-    workers, batching, defaults = 1, dict[str, Any](), {}
-    if result:
-        system, defaults = (
-            result.config.system,
-            result.config.model_dump(include={"limit", "price"}),
-        )
-        if result.style != "stream":
-            workers = system.workers
-            batching = {"max_batch": system.max_batch, "max_wait_s": system.max_wait_ms / 1000}
-        elif result.offline_qps:
-            workers, services = as_slots(services, result.offline_qps)
-        else:
-            raise BadInput(f"{source} never saturated its server. Run scenario=server or offline.")
-    given = overridden(WhatIf, defaults | {"workers": workers}, overrides)
-    tokens = sum(service.tokens for service in services) / len(services)
-    if not tokens and given.limit.seconds.keys() - {"latency"}:
-        raise BadInput("These service times have no tokens. Bound limit.latency_ms instead.")
-    if result and result.final:
-        measured = result.final.measurement
-        tokens = measured.output_tokens or tokens  # service times hold only the streamed ones
-        if given.limit.tpot_ms and measured.is_buffered:
-            raise BadInput(
-                f"The answers in {source} arrived all at once, so their TPOT cannot be "
-                "simulated. Set limit.tpot_ms=null."
-            )
-    queue = Queue(services, given.workers * given.replicas, **batching)
-    qps = queue.peak(given.limit) if given.limit.seconds else queue.ceiling()
-    is_stable = given.qps and given.qps < queue.ceiling()
-    prediction = Prediction(
-        given=given,
-        offline_qps=queue.ceiling(),
-        qps=qps,
-        tails_s=queue.tails(given.qps, given.limit.fraction) if given.qps and is_stable else None,
-        cost=cost_of(given.price, qps / given.replicas, tokens) if qps else None,
-    )
-    if (
-        result
-        and result.qps
-        and result.config.has_arrivals
-        and not (result.config.qps or result.config.traffic.trace)
-    ):
-        simulated = Queue(services, workers, **batching).peak(result.config.limit)
-        return prediction.replace(measured_qps=result.qps, simulated_qps=simulated)
-    return prediction

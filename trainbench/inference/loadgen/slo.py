@@ -1,11 +1,15 @@
 """Whether one timed test holds."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Literal
+
+from scipy.special import betainc
 
 from trainbench.config.inference import Limit, label
-from trainbench.inference.early_stopping import queries_needed
-from trainbench.inference.logs import Summary
-from trainbench.inference.trial import Measurement
+from trainbench.inference.loadgen.logs import Summary
+from trainbench.inference.loadgen.protocol import Measurement
 
 BACKLOG_GROWTH = 0.02
 CLIENT_SHARE = 0.1  # of a bound
@@ -62,7 +66,7 @@ def is_no_better(lower: Measurement, higher: Measurement) -> bool:
     return now.mean >= SAME * before.mean and now.tail >= SAME * before.tail
 
 
-def client_strain(measured: Measurement, limit: Limit) -> str | None:
+def client_bottleneck(measured: Measurement, limit: Limit) -> str | None:
     """How the client, and not the system, held the requests up."""
     if (measured.client_cpu or 0) > CLIENT_CPU:
         return f"its event loop used {measured.client_cpu:.0%} of a core"
@@ -80,3 +84,54 @@ def is_too_slow(unloaded: Measurement, limit: Limit) -> str | None:
         if name in unloaded.times and (typical := unloaded.times[name].median) > seconds:
             return f"the median {label(name)} of a request on its own is {typical * 1000:,.1f} ms"
     return None
+
+
+RISK = 0.01
+MOST_QUERIES = 2**40
+
+
+def queries_needed(over: int, fraction: float) -> int:
+    """The least n for which `over` late queries or fewer would be rare at the very limit."""
+
+    def is_enough(count: int) -> bool:
+        return count > over and bool(betainc(count - over, over + 1, fraction) <= RISK)
+
+    return bisect_left(range(MOST_QUERIES), True, key=is_enough)
+
+
+def queries_to_decide(over: int, count: int, fraction: float, most: int) -> int:
+    """The length at which a run passes if its share of late queries stays, or `most`."""
+    wanted = count
+    while wanted < most:
+        needed = queries_needed(math.ceil(over / count * wanted), fraction)
+        if needed <= wanted:
+            return wanted
+        wanted = needed
+    return most
+
+
+ProbeResult = Literal["pass", "fail", "hopeless"]  # hopeless: a lower rate would fail as well
+
+RESOLUTION = 1.04
+STEP = 1.5
+WIDEST_RANGE = 100
+
+
+def find_max_qps(
+    probe: Callable[[float], ProbeResult],
+    start: float,
+    ceiling: float = math.inf,
+    resolution: float = RESOLUTION,
+) -> float | None:
+    """Brackets the rate by steps, then halves the bracket."""
+    low, high, rate = 0.0, ceiling, start
+    while start / WIDEST_RANGE < rate < start * WIDEST_RANGE:
+        answer = probe(rate)
+        low, high = (rate, high) if answer == "pass" else (low, rate)
+        if high <= low * resolution or (answer == "hopeless" and not low):
+            break
+        if low and high < math.inf:
+            rate = math.sqrt(low * high)
+        else:
+            rate = rate * STEP if low else rate / STEP
+    return low or None

@@ -5,14 +5,25 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
-from trainbench.config.inference import Bound, Limit
-from trainbench.inference.search import Answer, highest_rate
+from trainbench.config.compose_inference import overridden
+from trainbench.config.inference import Bound, Limit, WhatIf
+from trainbench.core.errors import BadInput
+from trainbench.core.models import Frozen
+from trainbench.inference.analysis.cost import cost_of
+from trainbench.inference.loadgen.protocol import ServiceTime
+from trainbench.inference.loadgen.request_log import Times, tail
+from trainbench.inference.loadgen.slo import ProbeResult, find_max_qps
+from trainbench.inference.result import (
+    SERVICES,
+    Cost,
+    load_result,
+    require_checks_passed,
+)
 from trainbench.inference.tables import read_table
-from trainbench.inference.timings import Times, tail
-from trainbench.inference.trial import Service
 
 REQUESTS = 40_000
 REQUESTS_PER_PLACE = 200  # a large fleet takes longer to fill
@@ -27,24 +38,24 @@ COLUMNS = {
 }
 
 
-def read_services(path: Path) -> list[Service]:
+def read_services(path: Path) -> list[ServiceTime]:
     table = read_table(path, COLUMNS, ["seconds", "milliseconds"])
     column, scale = ("seconds", 1.0) if table.has("seconds") else ("milliseconds", 1e-3)
     table.report_unused([column, "first_token_s", "tokens", "load"])
     table.require(column)
     counts = (table.numbers(name, whole=True) for name in ("load", "tokens"))
-    services: list[Service] = []
+    services: list[ServiceTime] = []
     for taken, first, load, tokens in zip(
         table.numbers(column), table.numbers("first_token_s"), *counts, strict=True
     ):
         if not taken or (first or 0) > taken * scale:
             table.refuse(len(services), "the time is 0, or less than that of the first token")
         seconds = (taken or 0) * scale
-        services.append(Service(int(load or 1), first or seconds, seconds, int(tokens or 0)))
+        services.append(ServiceTime(int(load or 1), first or seconds, seconds, int(tokens or 0)))
     return services
 
 
-def as_slots(services: Sequence[Service], throughput: float) -> tuple[int, list[Service]]:
+def as_slots(services: Sequence[ServiceTime], throughput: float) -> tuple[int, list[ServiceTime]]:
     """A server that hides its queue, as so many workers that serve one request each.
 
     By Little's law they number its throughput times its service time under light load.
@@ -57,7 +68,7 @@ def as_slots(services: Sequence[Service], throughput: float) -> tuple[int, list[
 
 @dataclass
 class Queue:
-    services: Sequence[Service]
+    services: Sequence[ServiceTime]
     workers: int  # of all replicas together
     max_batch: int = 1
     max_wait_s: float = 0
@@ -98,13 +109,11 @@ class Queue:
         return {name: tail(values[settled:], fraction) for name, values in times.items()}
 
     def peak(self, limit: Limit) -> float | None:
-        def probe(qps: float) -> Answer:
+        def probe(qps: float) -> ProbeResult:
             tails = self.tails(qps, limit.fraction)
-            return (
-                "holds" if all(tails[name] <= s for name, s in limit.seconds.items()) else "fails"
-            )
+            return "pass" if all(tails[name] <= s for name, s in limit.seconds.items()) else "fail"
 
-        return highest_rate(probe, self.ceiling() / 2, self.ceiling(), resolution=1.005)
+        return find_max_qps(probe, self.ceiling() / 2, self.ceiling(), resolution=1.005)
 
     def _serve(self, due: list[float]) -> tuple[Times, Times]:
         """When each request gets its first token, and its time per token."""
@@ -122,3 +131,68 @@ class Queue:
             firsts += [start + first] * size
             paces += [pace] * size
         return np.array(firsts), np.array(paces)
+
+
+class Prediction(Frozen):
+    kind: Literal["prediction"] = "prediction"
+    given: WhatIf
+    offline_qps: float
+    qps: float | None  # the highest within the limit, of all replicas together
+    tails_s: dict[Bound, float] | None  # at given.qps, unless that is beyond the ceiling
+    cost: Cost | None
+    measured_qps: float | None = None  # and what the simulation makes of that same case
+    simulated_qps: float | None = None
+
+
+def predict(source: Path, overrides: Sequence[str]) -> Prediction:
+    """From a benchmark's folder, or from a table of service times."""
+    result = load_result(source) if source.is_dir() else None
+    if result and not (source / SERVICES).is_file():
+        raise BadInput(f"{source} ended before any timed test, so it has no service times.")
+    if result:
+        require_checks_passed(result, "be predicted from")
+    services = read_services(source / SERVICES if result else source)
+    workers, batching, defaults = 1, dict[str, Any](), {}
+    if result:
+        system, defaults = (
+            result.config.system,
+            result.config.model_dump(include={"limit", "price"}),
+        )
+        if result.style != "stream":
+            workers = system.workers
+            batching = {"max_batch": system.max_batch, "max_wait_s": system.max_wait_ms / 1000}
+        elif result.offline_qps:
+            workers, services = as_slots(services, result.offline_qps)
+        else:
+            raise BadInput(f"{source} never saturated its server. Run scenario=server or offline.")
+    given = overridden(WhatIf, defaults | {"workers": workers}, overrides)
+    tokens = sum(service.tokens for service in services) / len(services)
+    if not tokens and given.limit.seconds.keys() - {"latency"}:
+        raise BadInput("These service times have no tokens. Bound limit.latency_ms instead.")
+    if result and result.final:
+        measured = result.final.measurement
+        tokens = measured.output_tokens or tokens  # service times hold only the streamed ones
+        if given.limit.tpot_ms and measured.is_buffered:
+            raise BadInput(
+                f"The answers in {source} arrived all at once, so their TPOT cannot be "
+                "simulated. Set limit.tpot_ms=null."
+            )
+    queue = Queue(services, given.workers * given.replicas, **batching)
+    qps = queue.peak(given.limit) if given.limit.seconds else queue.ceiling()
+    is_stable = given.qps and given.qps < queue.ceiling()
+    prediction = Prediction(
+        given=given,
+        offline_qps=queue.ceiling(),
+        qps=qps,
+        tails_s=queue.tails(given.qps, given.limit.fraction) if given.qps and is_stable else None,
+        cost=cost_of(given.price, qps / given.replicas, tokens) if qps else None,
+    )
+    if (
+        result
+        and result.qps
+        and result.config.has_arrivals
+        and not (result.config.qps or result.config.traffic.trace)
+    ):
+        simulated = Queue(services, workers, **batching).peak(result.config.limit)
+        return prediction.replace(measured_qps=result.qps, simulated_qps=simulated)
+    return prediction

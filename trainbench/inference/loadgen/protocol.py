@@ -15,7 +15,7 @@ Kind = Literal["accuracy", "repeats", "offline", "server", "single_stream", "mul
 Style = Literal["predict", "generate", "stream"]  # the method that a system has
 
 
-class Service(NamedTuple):
+class ServiceTime(NamedTuple):
     """One request, from when work on it began."""
 
     load: int  # the size of its batch, or how many requests a server had in hand
@@ -24,7 +24,7 @@ class Service(NamedTuple):
     tokens: int  # those that were streamed, and 0 for a system without tokens
 
 
-class Trial(Frozen):
+class LoadTest(Frozen):
     kind: Kind
     system: System
     traffic: Traffic
@@ -95,5 +95,5 @@ class Outcome(Frozen):
     samples: int
     labels: list[Any] = Field(default_factory=list)
     answers: list[Answer] = Field(default_factory=list)
-    services: list[Service] = Field(default_factory=list)
+    services: list[ServiceTime] = Field(default_factory=list)
     logs: dict[str, str] = Field(default_factory=dict)  # LoadGen's, by file name

@@ -5,6 +5,7 @@ test is given up by returning, which ends the process.
 """
 
 import gc
+import inspect
 import math
 import resource
 import sys
@@ -18,18 +19,19 @@ from importlib.metadata import PackageNotFoundError, version
 from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
 from trainbench import __version__
-from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError, did_you_mean
+from trainbench.core.importing import TARGET, resolve
 from trainbench.core.models import digest
-from trainbench.inference.building import samples_of, system_of
-from trainbench.inference.energy import Meter
-from trainbench.inference.ledger import Ledger, Sink
-from trainbench.inference.loadgen import LoadGen
-from trainbench.inference.samples import is_prompt, salted
-from trainbench.inference.serving import (
+from trainbench.inference.loadgen.bindings import LoadGen
+from trainbench.inference.loadgen.energy import Meter
+from trainbench.inference.loadgen.protocol import PROGRESS, Answer, LoadTest, Outcome
+from trainbench.inference.loadgen.request_log import RequestLog, Sink, Timings
+from trainbench.inference.loadgen.sut import (
     Batching,
     Serving,
     Streaming,
@@ -37,8 +39,7 @@ from trainbench.inference.serving import (
     style_of,
     timed_out,
 )
-from trainbench.inference.timings import Timings
-from trainbench.inference.trial import PROGRESS, Answer, Outcome, Trial
+from trainbench.inference.samples import Sample, completed, is_prompt, salted
 from trainbench.launch import devices
 from trainbench.launch.inventory import inventory
 
@@ -50,7 +51,7 @@ KEPT_ANSWERS = 400
 REPEATS = 16
 
 
-def run(trial: Trial) -> Outcome | str:
+def run(trial: LoadTest) -> Outcome | str:
     """A text tells how the infrastructure failed."""
     sys.setswitchinterval(SWITCH_S)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -63,7 +64,7 @@ def run(trial: Trial) -> Outcome | str:
 
 
 class _Test:
-    def __init__(self, trial: Trial, folder: Path) -> None:
+    def __init__(self, trial: LoadTest, folder: Path) -> None:
         self.trial, self.folder = trial, folder
         system = system_of(trial)
         self.samples, self.style = samples_of(trial, system), style_of(system)
@@ -91,7 +92,7 @@ class _Test:
             loadgen = LoadGen(trial, len(self.samples), self.style != "predict")
         most_kept = math.inf if trial.kind == "accuracy" else KEPT_ANSWERS
         hold_s = 1.05 * max(trial.limit.seconds.values(), default=0)
-        serving.ledger = ledger = Ledger(loadgen or Sink(), most_kept, hold_s)
+        serving.ledger = ledger = RequestLog(loadgen or Sink(), most_kept, hold_s)
         cpu_before = serving.cpu_seconds()
         traffic: Callable[[], None] = self._repeat if trial.kind == "repeats" else self._replay
         if loadgen:
@@ -139,7 +140,7 @@ class _Test:
     def _warm_up(self) -> None:
         """Single requests and a full batch. A system that cannot work at all says why here."""
         serving, settings, last = self.serving, self.trial.system, len(self.samples) - 1
-        serving.ledger = ledger = Ledger(Sink())
+        serving.ledger = ledger = RequestLog(Sink())
 
         def traffic() -> None:
             self._load([last])
@@ -248,3 +249,35 @@ def describe() -> dict[str, str]:
         with suppress(PackageNotFoundError):
             facts[library] = version(library)
     return facts | {"cores": str(devices.usable_cores())} | devices.describe_gpus() | inventory()
+
+
+def system_of(trial: LoadTest) -> Any:
+    settings = trial.system
+    maker, options = resolve({TARGET: settings.target} | settings.options)
+    parameters = inspect.signature(maker).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in sorted(options.keys() - parameters.keys()):
+            hint = did_you_mean(name, [*parameters, *type(settings).model_fields])
+            raise BadInput(f"Unknown key system.{name}: {settings.target} does not take it.{hint}")
+    if "device" in parameters:
+        options.setdefault("device", trial.device)
+    try:
+        return maker(**options)
+    except TrainbenchError:
+        raise
+    except Exception as error:
+        raise BadInput(f"Cannot make {settings.target}: {reason_of(error)}.") from error
+
+
+def samples_of(trial: LoadTest, system: Any) -> list[Sample]:
+    seed = trial.seed or 0
+    if trial.samples is not None:
+        samples = trial.samples
+    elif hasattr(system, "samples"):
+        own = system.samples(trial.traffic.samples)
+        samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in own]
+    else:
+        samples = [Sample()] * trial.traffic.samples
+    if len(samples) < 2:
+        raise BadInput(f"A benchmark needs 2 samples or more, and there are {len(samples)}.")
+    return completed(samples, trial.traffic, seed)

@@ -1,0 +1,1 @@
+"""Analysis of finished benchmarks: cost, ranking, what-if simulation and published results."""

@@ -1,0 +1,1 @@
+"""Running LoadGen tests against a system under test (SUT), and judging them."""

@@ -174,6 +174,16 @@ def test_a_file_that_changes_in_every_run_is_output_and_one_that_changes_once_an
     assert not codes(project.run("benchmark.command.outputs=[state.*]", out="listed"))
 
 
+@pytest.mark.parametrize("first", ["v1", "null"])
+def test_output_files_do_not_hide_a_difference_in_the_stated_revision(tmp_path, first):
+    project = Project(tmp_path, f"{HONEST}; now | dd of=state.json")
+    (project.conf / "state.json").write_text("0")
+    a, b = (project.run(f"benchmark.revision={name}", out=f"_{name}") for name in (first, "v2"))
+    assert "output_files" in codes(a)
+    comparison = api.compare(a.path, b.path, tolerance=0.4)
+    assert "other_command" in codes(comparison.pairs[0]) and comparison.outcome != "pass"
+
+
 def parents(cli):
     with closing(sqlite3.connect(cli.cwd / "results/mlflow.db")) as database:
         query = """SELECT name, (SELECT count(*) FROM tags JOIN runs AS child USING (run_uuid)

@@ -3,6 +3,7 @@
 from trainbench.compare.sides import Side
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.identity import Difference, differences, is_under
+from trainbench.config.revision import has_computed_revision
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
 from trainbench.core.models import digest
@@ -23,7 +24,8 @@ def require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> list[Findin
     changes = [one for one in logged if one.ours and one.theirs] + _task_changes(a, b)
     edited = _edited(a, b)
     files = f" These differ: {', '.join(edited[:SHOWN])}." if edited else ""
-    if (a.outputs or b.outputs) and not edited:  # only those files can have changed the revision
+    if (a.outputs or b.outputs) and not edited and _is_hashed(a) and _is_hashed(b):
+        # Only the files that the command writes can have changed the hash.
         changes = [one for one in changes if one.key != REVISION]
     if not (changes or edited):
         return _other_variables(a, b)
@@ -87,6 +89,11 @@ def _both_record_inputs(a: Side, b: Side) -> bool:
 
 def _wraps(side: Side) -> bool:
     return bool(side.plan and isinstance(side.plan.config.benchmark, Wrapped))
+
+
+def _is_hashed(side: Side) -> bool:
+    benchmark = side.plan.config.benchmark if side.plan else None
+    return isinstance(benchmark, Wrapped) and has_computed_revision(benchmark)
 
 
 def _data(side: Side) -> dict[str, str]:

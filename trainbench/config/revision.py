@@ -76,11 +76,21 @@ def _of_command(
         texts, folders, command.workdir, outputs=command.outputs
     )
     files = _fingerprints(paths)
-    words = [FOLDERS_OF_A_PATH.sub("", word) for word in command.run]
     return {
-        "revision": benchmark.revision or digest([words, _by_name(files)])[:16],
+        "revision": benchmark.revision or _command_revision(command.run, files),
         "user_files": UserFiles(files=files, variables=variables, may_resume=may_resume),
     }
+
+
+def has_computed_revision(benchmark: Wrapped) -> bool:
+    """Whether the revision is the hash of the command and its files, and not a stated one."""
+    files = benchmark.user_files.files if benchmark.user_files else {}
+    return benchmark.revision == _command_revision(benchmark.command.run, files)
+
+
+def _command_revision(command: Sequence[str], files: Mapping[Path, str]) -> str:
+    words = [FOLDERS_OF_A_PATH.sub("", word) for word in command]
+    return digest([words, _by_name(files)])[:16]
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -24,13 +24,13 @@ from trainbench.rules.mllog import TOKEN, format_line
 REPEATS = 3
 
 
-class Measured(NamedTuple):
+class ScalePoint(NamedTuple):
     seconds: float
     peak_megabytes: float
     output: bytes
 
 
-def measure(module: str, *arguments: object, cwd: Path) -> Measured:
+def measure(module: str, *arguments: object, cwd: Path) -> ScalePoint:
     command = [sys.executable, "-m", module, *map(str, arguments)]
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         start = time.perf_counter()
@@ -42,10 +42,10 @@ def measure(module: str, *arguments: object, cwd: Path) -> Measured:
         errors.seek(0)
         if process.returncode not in ((0, 1) if module == "trainbench" else (0,)):
             sys.exit(f"{' '.join(command)} failed:\n{errors.read().decode()[-2000:]}")
-        return Measured(seconds, usage.ru_maxrss / 1024, output.read())
+        return ScalePoint(seconds, usage.ru_maxrss / 1024, output.read())
 
 
-def audit(path: Path, ruleset: str) -> Measured:
+def audit(path: Path, ruleset: str) -> ScalePoint:
     return measure("trainbench", "audit", path, "--ruleset", ruleset, "--json", cwd=path.parent)
 
 

@@ -26,10 +26,10 @@ TURNS, EVALUATIONS = 50, 7
 
 def prepared(job: TrainSpec):
     from trainbench.training.group import join
-    from trainbench.training.loop import workload_of
+    from trainbench.training.loop import build_workload
     from trainbench.training.trainer import Trainer
 
-    trainer = Trainer(workload_of(job.config), job.config, join(job.config))
+    trainer = Trainer(build_workload(job.config), job.config, join(job.config))
     trainer.warm_up()
     return trainer, trainer.workload.open(locate(job.data))
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from trainbench.audit.discovery import MAX_DEPTH, TRACKING_STORES, discover
 from trainbench.inference.plan import PLAN as INFERENCE_PLAN
+from trainbench.network.result import NetResult
 from trainbench.report.suite import SUMMARY
-from trainbench.scaling.net_result import NetResult
-from trainbench.scaling.scale_result import ScaleResult
+from trainbench.scaling.result import ScaleResult
 from trainbench.scaling.study import Study
 
 STUDY_FILES = {Study.plan_name, NetResult.file_name, ScaleResult.file_name}

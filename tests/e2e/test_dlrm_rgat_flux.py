@@ -255,7 +255,7 @@ def test_with_every_neighbour_rgat_is_the_model_on_the_whole_graph(igbh):
 @settings(max_examples=25)
 @given(st.integers(1, 6), st.integers(0, 2**62))
 def test_neighbours_are_real_distinct_and_the_same_in_any_batch(igbh, fanout, seed):
-    from trainbench.workloads.igbh import open_graph
+    from trainbench.workloads.rgat import open_graph
 
     folder, _, edges, order = igbh
     train = open_graph(folder, list(edges), "paper", 1024, [fanout]).train
@@ -275,7 +275,7 @@ def test_neighbours_are_real_distinct_and_the_same_in_any_batch(igbh, fanout, se
 def test_each_neighbour_is_equally_likely():
     from scipy.stats import chisquare
 
-    from trainbench.workloads.igbh import _sampled
+    from trainbench.workloads.rgat import _sampled
 
     nodes = np.arange(7000)
     senders = _sampled(np.arange(7001) * 7, np.tile(np.arange(7), 7000), nodes, 3, key=1)[0]

@@ -10,7 +10,7 @@ from support.language_files import write_indexed
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
 from trainbench.jobs.suite import Suite
-from trainbench.training.saving import appearing_whole, check_writable
+from trainbench.training.loop import atomic_directory, check_writable
 from trainbench.workloads.tokens import Indexed
 
 
@@ -57,7 +57,7 @@ def test_a_model_is_saved_through_a_link_and_a_bad_place_is_refused(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     (link := tmp_path / "link").symlink_to(scratch)
     check_writable(link)
-    with appearing_whole(link) as partial:
+    with atomic_directory(link) as partial:
         (partial / "model.pt").touch()
     assert sorted(tmp_path.iterdir()) == [link, scratch]
     assert (scratch / "model.pt").exists()

@@ -56,9 +56,9 @@ def shrunk(name, folder):
 
 
 def workload_for(overrides):
-    from trainbench.training.loop import workload_of
+    from trainbench.training.loop import build_workload
 
-    return workload_of(compose(overrides))
+    return build_workload(compose(overrides))
 
 
 def loss_by_transformers(lm, samples):

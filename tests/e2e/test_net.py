@@ -12,7 +12,7 @@ from trainbench.config.axes import axes_of
 from trainbench.config.net import COLLECTIVES
 from trainbench.config.units import parse_rate, parse_size, rate_text, size_text
 from trainbench.core.errors import BadInput
-from trainbench.network.links import diagnose, rounds
+from trainbench.network.links import diagnose, round_robin
 from trainbench.network.spec import Link
 
 QUICK = "net.iterations=3", "tracking=off", "device=cpu", "out=out"
@@ -63,7 +63,7 @@ def test_lists_are_axes_except_where_a_comma_is_text():
 
 @given(st.integers(2, 70), st.integers(1, 80))
 def test_rounds_are_disjoint_and_enough_of_them_join_every_pair(ends, limit):
-    turns = list(rounds(ends, limit))
+    turns = list(round_robin(ends, limit))
     for turn in turns:
         assert len({end for pair in turn for end in pair}) == 2 * len(turn) >= ends - 1
     met = sorted(pair for turn in turns for pair in turn)
@@ -98,7 +98,7 @@ def test_one_slow_link_blames_no_node():
 
 def test_racks_blame_no_node_and_a_mostly_slow_fabric_does_not_pass():
     def codes(ends, rate):
-        pairs = [way for turn in rounds(ends, 15) for a, b in turn for way in ((a, b), (b, a))]
+        pairs = [way for turn in round_robin(ends, 15) for a, b in turn for way in ((a, b), (b, a))]
         links = [
             Link(sender=a, receiver=b, bytes_per_s=(r := rate(a, b)), best_bytes_per_s=r)
             for a, b in pairs

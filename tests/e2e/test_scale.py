@@ -14,9 +14,8 @@ from support.submissions import SYSTEM, published, write_submission
 from trainbench.config.scale import Scale
 from trainbench.core.statistics import around
 from trainbench.scaling.forecast import Forecast, forecasts, samples_at
-from trainbench.scaling.point import Measured
+from trainbench.scaling.point import ScalePoint, with_speedups
 from trainbench.scaling.profile import Profile, Traffic
-from trainbench.scaling.split import compared
 from trainbench.tracking.store import experiment_id, open_store, runs_in
 
 GRADIENTS, BATCH = 1e8, 4096
@@ -42,7 +41,7 @@ def point_at(nodes, bandwidth, samples=1e6):
         traffic=[Traffic(collective="all_reduce", ranks=nodes, calls=1, bytes=GRADIENTS)]
         * (nodes > 1),
     )
-    return Measured(
+    return ScalePoint(
         name=str(nodes),
         benchmark="made-up",
         nodes=nodes,
@@ -62,7 +61,7 @@ def point_at(nodes, bandwidth, samples=1e6):
 
 @given(st.integers(2, 512), st.floats(1e7, 1e11), st.floats(0.8, 3))
 def test_the_lost_parts_add_up_to_the_time_beyond_perfect_scaling(nodes, bandwidth, extra):
-    base, point = compared([point_at(1, bandwidth), point_at(nodes, bandwidth, extra * 1e6)])
+    base, point = with_speedups([point_at(1, bandwidth), point_at(nodes, bandwidth, extra * 1e6)])
     assert point.speedup.value == pytest.approx(base.seconds / point.seconds)
     assert sum(point.lost_seconds.values()) == pytest.approx(point.seconds - base.seconds / nodes)
     assert point.lost_seconds["communication"] == pytest.approx(

@@ -178,10 +178,10 @@ def test_no_held_out_sequence_is_trained_on(tmp_path_factory, held_out, more):
 def test_llama_1b_has_the_size_of_its_namesake():
     import torch
 
-    from trainbench.training.loop import workload_of
+    from trainbench.training.loop import build_workload
 
     with torch.device("meta"):
-        model = workload_of(compose(["benchmark=llama_1b"])).model()
+        model = build_workload(compose(["benchmark=llama_1b"])).model()
     assert sum(parameter.numel() for parameter in model.parameters()) == 1_235_814_400
 
 

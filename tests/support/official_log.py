@@ -27,7 +27,7 @@ def check_official_log(config, eval_samples, folder):
     short = target.value * (2 if target.direction == "min" else 0.5)
     qualities = iter([short, short, target.value])
     trainer = SimpleNamespace(
-        workload=loop.workload_of(config),
+        workload=loop.build_workload(config),
         parameters=benchmark.parameters,
         device="cpu",
         read=lambda *_: [],

@@ -29,9 +29,9 @@ def words(name, **values):
 
 
 def workload_for(name, **options):
-    from trainbench.training.loop import workload_of
+    from trainbench.training.loop import build_workload
 
-    return workload_of(compose([f"benchmark={name}"])).replace(**options)
+    return build_workload(compose([f"benchmark={name}"])).replace(**options)
 
 
 def check_parameter_count(name, expected):

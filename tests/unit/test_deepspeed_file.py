@@ -60,13 +60,13 @@ def test_the_estimate_follows_offloading_that_has_no_setting(composed):
 
 
 def test_extra_is_merged_into_the_file_and_into_our_settings(composed):
-    from trainbench.training.engine import settings_of
+    from trainbench.training.engine import deepspeed_settings
 
     settings = zero(2, overlap_comm=True, offload_optimizer=CPU)
     config = composed(settings, f"{EXTRA}.zero_optimization.offload_optimizer.buffer_count=2")
     offloading = CPU | {"pin_memory": False, "buffer_count": 2}
     expected = zero(2, overlap_comm=True, offload_optimizer=offloading)
-    assert settings_of(config.placed(0)).items() >= expected.items()
+    assert deepspeed_settings(config.placed(0)).items() >= expected.items()
 
 
 @pytest.mark.parametrize(

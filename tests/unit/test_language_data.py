@@ -59,9 +59,9 @@ def test_unfit_indexed_files_are_named(tmp_path, suffix, damage, options, messag
 
 
 def test_unfit_packed_sequences_are_named(tmp_path):
-    from trainbench.training.loop import workload_of
+    from trainbench.training.loop import build_workload
 
-    workload = workload_of(compose(["benchmark=llama2_70b_lora"]))
+    workload = build_workload(compose(["benchmark=llama2_70b_lora"]))
     write_govreport(tmp_path, 16)
     with pytest.raises(BadInput, match="of 8,192 tokens each"):
         workload.open(tmp_path)
@@ -77,7 +77,7 @@ def test_the_ranks_partitions_make_up_a_fused_tensor(tmp_path_factory, rows, wid
     import torch
     from safetensors.torch import save_file
 
-    from trainbench.workloads.weights import Checkpoint
+    from trainbench.workloads.partitions import Checkpoint
 
     folder, partitions = tmp_path_factory.mktemp("checkpoint"), []
     parts = [torch.rand(count, width) for count in rows]
@@ -100,7 +100,7 @@ def test_unfit_checkpoints_are_named(tmp_path):
     import torch
     from safetensors.torch import save_file
 
-    from trainbench.workloads.weights import Checkpoint
+    from trainbench.workloads.partitions import Checkpoint
 
     path = tmp_path / "model.safetensors"
     save_file({"a": torch.ones(4, 2), "b": torch.ones(2).to(torch.float8_e4m3fn)}, path)

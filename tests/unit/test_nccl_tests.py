@@ -13,7 +13,6 @@ from support import SHARED, codes_of, require, unpacked
 
 from trainbench.core.errors import BadInput
 from trainbench.network import nccl_tests
-from trainbench.scaling import net_import
 from trainbench.scaling.plan import Heading
 
 CRASH = "b: Test NCCL failure common.cu:9 'internal error'\n .. b pid 2: Test failure common.cu:7\n"
@@ -87,7 +86,7 @@ def read(folder, text, name="log.txt"):
 
 
 def imported(*paths):
-    return net_import.imported(Heading(overrides=[]), paths, None)
+    return nccl_tests.imported(Heading(overrides=[]), paths, None)
 
 
 def assert_is_the_usual_test(test):
@@ -307,7 +306,7 @@ def test_a_folder_without_tests_or_with_too_many_files_is_refused(tmp_path, monk
     (tmp_path / "a").touch()
     with pytest.raises(BadInput, match=r"No test can be read .* holds no results"):
         imported(tmp_path)
-    monkeypatch.setattr(net_import, "MAX_FILES", 0)
+    monkeypatch.setattr(nccl_tests, "MAX_FILES", 0)
     with pytest.raises(BadInput, match="over 0 files"):
         imported(tmp_path)
 

@@ -15,7 +15,7 @@ from trainbench.report.headline import verdict_text
 from trainbench.report.live import overall_line
 from trainbench.report.scale_plots import drawings
 from trainbench.report.suite import Entry, Summary
-from trainbench.scaling.split import compared
+from trainbench.scaling.point import with_speedups
 from trainbench.scaling.study import stored_result
 from trainbench.series.job import Series
 from trainbench.series.progress import Observer
@@ -37,7 +37,7 @@ def header_of(html):
 
 def study_of(points, findings=()):
     uncompared = {"baseline": None, "speedup": None, "efficiency": None}
-    points = compared([point.replace(**uncompared) for point in points])
+    points = with_speedups([point.replace(**uncompared) for point in points])
     stored = stored_result(STORED / "study_1/scale")
     return stored.replace(points=points, findings=list(findings), forecasts=[])
 

@@ -17,12 +17,12 @@ from trainbench.inference.result import InferenceResult
 from trainbench.jobs.amendment import Amendment
 from trainbench.jobs.job import Stop
 from trainbench.launch.submission import Submission
+from trainbench.network.result import NetResult
 from trainbench.report.suite import Summary
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Result
-from trainbench.scaling.net_result import NetResult
 from trainbench.scaling.plan import Outcome, StudyPlan
-from trainbench.scaling.scale_result import ScaleResult
+from trainbench.scaling.result import ScaleResult
 from trainbench.scaling.study import Study, stored_result
 from trainbench.series.attempt import Attempt
 from trainbench.series.job import Series

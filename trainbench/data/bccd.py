@@ -7,7 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from trainbench.core.extras import needing
-from trainbench.data.archives import members
+from trainbench.data.sources import members
 
 with needing("retinanet"):
     from PIL import Image

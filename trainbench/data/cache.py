@@ -1,7 +1,6 @@
 """The data cache: one folder of prepared files per data set, with a manifest of their hashes."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +8,11 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from trainbench.config.data import Data, Source
+from trainbench.config.data import Data
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, sha256_of
 from trainbench.core.importing import make_importable, resolve
 from trainbench.core.models import Frozen, Stored
-from trainbench.data import archives
 from trainbench.data.supplied import Inventory, take_inventory
 
 MANIFEST = ".manifest.json"
@@ -110,56 +108,10 @@ def fetch(
         try:
             return verify(data)
         except BadInput:
-            # A folder with none of the files is a mistake. What another lacks is downloaded.
-            has_some = bool(origin and any((origin / s.file).is_file() for s in data.sources))
-            paths = [_obtain(source, origin, may_lack=has_some) for source in data.sources]
+            from trainbench.data.sources import obtain_sources  # slow to import, and seldom needed
+
+            paths = obtain_sources(data, cache_root() / "sources", origin)
             return _prepare(data, paths, sources)
-
-
-def _obtain(source: Source, origin: Path | None, *, may_lack: bool) -> Path:
-    downloadable = source.url or source.package
-    if source.path and (not downloadable or _matches(source.path, source)):
-        return _checked(source.path, source)
-    kept = cache_root() / "sources" / source.sha256 / source.file
-    if _matches(kept, source):
-        return kept
-    kept.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
-        partial = Path(scratch, source.file)
-        if origin and not (downloadable and may_lack and not (origin / source.file).is_file()):
-            shutil.copyfile(_checked(origin / source.file, source), partial)
-        elif downloadable:
-            from trainbench.data.download import download  # slow to import, and seldom needed
-
-            download(source, partial)
-            if source.in_deb:
-                partial.write_bytes(archives.from_deb(partial, source.in_deb))
-            _checked(partial, source)
-        else:
-            raise BadInput(
-                f"{source.file} has no url, package or path. Get it yourself, then run "
-                "`trainbench data fetch --from FOLDER`."
-            )
-        return partial.replace(kept)
-
-
-def _matches(path: Path, source: Source) -> bool:
-    try:
-        return bool(_checked(path, source))
-    except BadInput:
-        return False
-
-
-def _checked(path: Path, source: Source) -> Path:
-    if not path.is_file():
-        where = f" It comes from {source.url}." if source.url else ""
-        raise BadInput(f"{path} does not exist. The data set needs the file {source.file}.{where}")
-    if (found := archives.content_sha256(path, source)) != source.sha256:
-        raise BadInput(
-            f"{path} has the SHA-256 {found}, and the config pins {source.sha256}. "
-            "Get the file again, or change the pin if you changed the data."
-        )
-    return path
 
 
 def _prepare(data: Data, paths: list[Path], sources: Mapping[str, str]) -> Prepared:

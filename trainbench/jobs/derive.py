@@ -12,9 +12,9 @@ from trainbench.core.redaction import redact
 from trainbench.jobs.carry_on import conclude
 from trainbench.jobs.start_study import options_of, start_study
 from trainbench.jobs.study import AnyResult, deliver, publish_result, show_result
+from trainbench.network.nccl_tests import imported
 from trainbench.report.terminal import console
 from trainbench.scaling.gathered import gathered
-from trainbench.scaling.net_import import imported
 from trainbench.scaling.plan import Heading
 from trainbench.scaling.study import Study, stored_result
 from trainbench.tracking.store import store_uri

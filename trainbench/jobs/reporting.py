@@ -12,13 +12,13 @@ from trainbench.inference.plan import PLAN
 from trainbench.inference.plan import Plan as InferencePlan
 from trainbench.inference.result import load_result
 from trainbench.jobs.publishing import attach, quietly
+from trainbench.network.result import NetResult
 from trainbench.pages.inference import inference_page
 from trainbench.pages.overview import overview_page, with_suite
 from trainbench.pages.page import Page, render
 from trainbench.pages.studies import net_page, scale_page
 from trainbench.pages.training import series_page, set_page
 from trainbench.report.suite import SUMMARY, Summary
-from trainbench.scaling.net_result import NetResult
 from trainbench.scaling.study import Study, stored_result
 from trainbench.series.job import Series
 from trainbench.tracking.store import store_uri

@@ -5,11 +5,11 @@ from os import W_OK, access
 from pathlib import Path
 
 from trainbench.jobs.publishing import publishing, quietly
+from trainbench.network.result import NetResult
 from trainbench.report import net, scale, scale_files
 from trainbench.report.study_live import StudyDisplay, doing
 from trainbench.scaling.drive import drive_study
-from trainbench.scaling.net_result import NetResult
-from trainbench.scaling.scale_result import ScaleResult
+from trainbench.scaling.result import ScaleResult
 from trainbench.scaling.study import Study
 from trainbench.series.pool import NodePool
 from trainbench.tracking.publish import Publication, publication_of

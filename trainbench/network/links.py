@@ -16,7 +16,7 @@ MAX_NAMED = 20
 Pair = tuple[int, int]
 
 
-def rounds(ends: int, limit: int) -> Iterator[list[Pair]]:
+def round_robin(ends: int, limit: int) -> Iterator[list[Pair]]:
     """A round-robin tournament: nobody is in two pairs of a round, and no pair meets twice."""
     circle = ends - 1 + ends % 2
     for turn in sorted({index * circle // min(limit, circle) for index in range(limit)}):
@@ -26,7 +26,7 @@ def rounds(ends: int, limit: int) -> Iterator[list[Pair]]:
             yield [(one, other) for one, other in pairs if one < other < ends]
 
 
-def typical(rates: Iterable[float]) -> float:
+def typical_bandwidth(rates: Iterable[float]) -> float:
     """The upper quartile. One bad node in four has a part in half of all links."""
     ordered = sorted(rates)
     return ordered[len(ordered) * 3 // 4]
@@ -34,7 +34,7 @@ def typical(rates: Iterable[float]) -> float:
 
 def slow_links(links: Sequence[Link], slow: float) -> set[Link]:
     """By its best look: a busy moment makes a good link slow, and nothing makes a bad one fast."""
-    limit = slow * typical(link.bytes_per_s for link in links)
+    limit = slow * typical_bandwidth(link.bytes_per_s for link in links)
     return {link for link in links if link.best_bytes_per_s < limit}
 
 
@@ -42,7 +42,7 @@ def diagnose(links: Sequence[Link], names: Sequence[str], slow: float) -> list[F
     """A node is to blame for links that are slow to all its partners."""
     if not links:
         return []
-    usual = typical(link.bytes_per_s for link in links)
+    usual = typical_bandwidth(link.bytes_per_s for link in links)
     suspects = slow_links(links, slow)
     unexplained = set(suspects)
     sides: defaultdict[tuple[int, str], list[Link]] = defaultdict(list)

@@ -7,7 +7,7 @@ from trainbench.config.schema import Config
 from trainbench.core.models import Frozen
 
 SWEEP = "trainbench.network.collectives:sweep"
-PAIRS = "trainbench.network.pairs:measure"
+PAIRS = "trainbench.network.collectives:measure"
 ROW_MARK = "@row "  # rows are printed as they come, so an interrupted sweep keeps them
 
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 
 from trainbench.config.units import both_units
 from trainbench.core.models import flattened
+from trainbench.network.result import NetResult
 from trainbench.pages.page import Block, Facts, Findings, Page, Plots, repeating
 from trainbench.report import net, scale, scale_plots
 from trainbench.report.terminal import figure, seconds_text
-from trainbench.scaling.net_result import NetResult
-from trainbench.scaling.point import Measured
-from trainbench.scaling.scale_result import ScaleResult
+from trainbench.scaling.point import ScalePoint
+from trainbench.scaling.result import ScaleResult
 from trainbench.series.attempt import System
 
 
@@ -47,12 +47,12 @@ def scale_page(result: ScaleResult) -> Page:
     return page
 
 
-def _efficiency(point: Measured) -> float:
+def _efficiency(point: ScalePoint) -> float:
     assert point.efficiency
     return point.efficiency.value
 
 
-def _against_baseline(point: Measured, points: Sequence[Measured]) -> tuple[str, str]:
+def _against_baseline(point: ScalePoint, points: Sequence[ScalePoint]) -> tuple[str, str]:
     """The score and the summary. Between points of one size there is no scaling efficiency."""
     score = f"{_efficiency(point):.0%} efficiency on {point.ranks:,} ranks"
     if all(one.ranks == point.ranks for one in points if one.line == point.line):
@@ -64,7 +64,7 @@ def _against_baseline(point: Measured, points: Sequence[Measured]) -> tuple[str,
     return score, summary
 
 
-def _figure_of(point: Measured) -> str:
+def _figure_of(point: ScalePoint) -> str:
     if point.seconds:
         return f"{seconds_text(point.seconds)} to train"
     return f"{figure(point.samples_per_s)} samples/s"

@@ -11,12 +11,12 @@ from rich.text import Text
 
 from trainbench.config.units import both_units, rate_text, size_text
 from trainbench.core.files import write_atomically
-from trainbench.network.links import typical
+from trainbench.network.links import typical_bandwidth
+from trainbench.network.result import NetPoint, NetResult
 from trainbench.network.spec import Row
 from trainbench.report.plots import Drawing, logarithmic, plot, save_all
 from trainbench.report.sheet import sheet_of
 from trainbench.report.terminal import finding_line, print_all, printable, seconds_text, table_of
-from trainbench.scaling.net_result import NetPoint, NetResult
 
 WIDEST_MAP = 16  # in the terminal
 MOST_LABELS = 40
@@ -76,7 +76,7 @@ def _rows_table(rows: list[Row]) -> Table:
 
 
 def _links_table(point: NetPoint) -> Table:
-    usual = typical(link.bytes_per_s for link in point.links)
+    usual = typical_bandwidth(link.bytes_per_s for link in point.links)
     shares = {(link.sender, link.receiver): link.bytes_per_s / usual for link in point.links}
     ends = range(len(point.ends))
     table = Table(

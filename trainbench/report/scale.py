@@ -18,8 +18,8 @@ from trainbench.report.terminal import (
     with_interval,
 )
 from trainbench.scaling.forecast import Forecast
-from trainbench.scaling.point import PARTS, Measured
-from trainbench.scaling.scale_result import ScaleResult
+from trainbench.scaling.point import PARTS, ScalePoint
+from trainbench.scaling.result import ScaleResult
 
 NOT_TIME_TO_TRAIN = "Throughput only: this is not time to train."
 HEADINGS = {part: part.capitalize() for part in PARTS}
@@ -48,7 +48,7 @@ def tables(result: ScaleResult) -> Iterator[RenderableType]:
             yield from _predictions(list(predicted))
 
 
-def _speeds(points: Sequence[Measured], quick: bool) -> Table:
+def _speeds(points: Sequence[ScalePoint], quick: bool) -> Table:
     rows = [
         {
             "Point": point.name,
@@ -67,7 +67,7 @@ def _speeds(points: Sequence[Measured], quick: bool) -> Table:
     return table_of(rows)
 
 
-def _shares(points: Sequence[Measured]) -> Table:
+def _shares(points: Sequence[ScalePoint]) -> Table:
     rows = [
         {"Point": point.name, "Step": seconds_text(point.step_seconds)}
         | {HEADINGS[part]: f"{point.shares[part]:.1%}" for part in PARTS if part in point.shares}
@@ -80,8 +80,8 @@ def _shares(points: Sequence[Measured]) -> Table:
     return table_of(rows)
 
 
-def _losses(points: Sequence[Measured]) -> Table:
-    def amount(point: Measured, share: float) -> str:
+def _losses(points: Sequence[ScalePoint]) -> Table:
+    def amount(point: ScalePoint, share: float) -> str:
         of_time = f"{seconds_text(share * point.seconds)} " if point.seconds else ""
         return f"{of_time}({share:z.0%})" if of_time else f"{share:z.1%}"
 
@@ -98,7 +98,7 @@ def _losses(points: Sequence[Measured]) -> Table:
     return table_of(rows)
 
 
-def _factors(point: Measured) -> str | None:
+def _factors(point: ScalePoint) -> str | None:
     if point.convergence_efficiency in (None, 1):
         return None
     speed, samples = point.throughput_efficiency, point.convergence_efficiency

@@ -9,8 +9,8 @@ from trainbench.report.plots import save_all
 from trainbench.report.scale_plots import drawings
 from trainbench.report.sheet import sheet_of
 from trainbench.scaling.forecast import Forecast, Prediction
-from trainbench.scaling.point import Measured
-from trainbench.scaling.scale_result import ScaleResult
+from trainbench.scaling.point import ScalePoint
+from trainbench.scaling.result import ScaleResult
 
 
 def write_files(result: ScaleResult, folder: Path) -> None:
@@ -23,7 +23,7 @@ def write_files(result: ScaleResult, folder: Path) -> None:
     save_all(drawings(result), folder / "plots")
 
 
-def _row(point: Measured, measure: str) -> dict[str, object]:
+def _row(point: ScalePoint, measure: str) -> dict[str, object]:
     plain = {key: value for key, value in point if not isinstance(value, dict | list | Frozen)}
     row = {"name": point.name, **point.values, "measure": measure} | plain
     for key in ("recipe", "profile", "speedup", "efficiency"):

@@ -10,8 +10,8 @@ from trainbench.core.statistics import Estimate, around
 from trainbench.report.plots import Drawing, logarithmic, plot
 from trainbench.report.terminal import printable
 from trainbench.scaling.forecast import Forecast
-from trainbench.scaling.point import PARTS, Measured
-from trainbench.scaling.scale_result import ScaleResult
+from trainbench.scaling.point import PARTS, ScalePoint
+from trainbench.scaling.result import ScaleResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,7 +20,7 @@ MOST_LINES, MOST_BARS = 10, 60  # more are in the CSV, and no use in one picture
 NAMES = {"communication": "exposed communication", "convergence": "extra samples"}
 COLOURS = ["#5f9ed1", "#ff800e", "#c85200", "#595959", "#5f9ed1", "#ababab", "#7b52ab"]
 
-Lines = dict[str, list[Measured]]
+Lines = dict[str, list[ScalePoint]]
 
 
 def drawings(result: ScaleResult) -> Iterator[Drawing]:
@@ -43,7 +43,7 @@ def drawings(result: ScaleResult) -> Iterator[Drawing]:
 
 
 def _time(lines: Lines, quick: bool, path: Path) -> None:
-    def of(point: Measured) -> Estimate:
+    def of(point: ScalePoint) -> Estimate:
         return around((point.samples_per_s if quick else point.seconds) or 0, point.repeats)
 
     title, unit = (
@@ -72,7 +72,7 @@ def _efficiency(lines: Lines, path: Path) -> None:
         axes.set_ylim(bottom=0)
 
 
-def _title(text: str, points: Sequence[Measured]) -> str:
+def _title(text: str, points: Sequence[ScalePoint]) -> str:
     return text + " (throughput only)" * (points[0].seconds is None)
 
 
@@ -81,11 +81,11 @@ def _size_name(lines: Lines) -> str:
     return "Nodes" if even else "Ranks"
 
 
-def _size(point: Measured, lines: Lines) -> int:
+def _size(point: ScalePoint, lines: Lines) -> int:
     return point.nodes if _size_name(lines) == "Nodes" else point.ranks
 
 
-def _curves(axes: "Axes", lines: Lines, of: Callable[[Measured], Estimate]) -> None:
+def _curves(axes: "Axes", lines: Lines, of: Callable[[ScalePoint], Estimate]) -> None:
     for name, line in lines.items():
         found = list(map(of, line))
         errors = [
@@ -102,7 +102,7 @@ def _curves(axes: "Axes", lines: Lines, of: Callable[[Measured], Estimate]) -> N
     logarithmic(axes, "x", base=2)
 
 
-def _split(points: Sequence[Measured], path: Path) -> None:
+def _split(points: Sequence[ScalePoint], path: Path) -> None:
     """In time times ranks, so that perfect scaling would make all bars of a line equally long."""
     size = 5.4, 2.6 + 0.3 * len(points)
     with plot(
@@ -131,13 +131,13 @@ def _split(points: Sequence[Measured], path: Path) -> None:
         axes.grid(False, axis="y")
 
 
-def _cost(point: Measured, part: str) -> float:
+def _cost(point: ScalePoint, part: str) -> float:
     if part == "convergence" and point.efficiency:
         return point.lost.get(part, 0) / point.efficiency.value
     return point.shares.get(part, 0) / (point.throughput_efficiency or 1)
 
 
-def _prediction(forecasts: Sequence[Forecast], line: Sequence[Measured], path: Path) -> None:
+def _prediction(forecasts: Sequence[Forecast], line: Sequence[ScalePoint], path: Path) -> None:
     by_time = forecasts[0].judged_by == "time to train"
     title = (
         f"PREDICTED {'time to train' if by_time else 'time of a step'}, from {forecasts[0].like}"

@@ -12,10 +12,9 @@ from trainbench.config.scale import Scale
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
 from trainbench.rules.result import Result
-from trainbench.scaling.measured import findings_of_series, with_series
 from trainbench.scaling.plan import Heading
-from trainbench.scaling.point import Measured
-from trainbench.scaling.scale_result import ScaleResult, scale_result
+from trainbench.scaling.point import ScalePoint
+from trainbench.scaling.result import ScaleResult, findings_of_series, scale_result, with_series
 from trainbench.scaling.study import Study
 from trainbench.series.job import Series
 
@@ -23,8 +22,8 @@ from trainbench.series.job import Series
 def gathered(
     heading: Heading, scale: Scale, paths: Sequence[Path], ruleset: str | None
 ) -> ScaleResult:
-    points: list[Measured] = []
-    audited: list[tuple[Measured, Result]] = []
+    points: list[ScalePoint] = []
+    audited: list[tuple[ScalePoint, Result]] = []
     findings: list[Finding] = []
     places = list(dict.fromkeys(path.absolute() for path in paths))
     common, worst = Path(commonpath([place.parent for place in places])), 0
@@ -77,7 +76,7 @@ def _of_study(study: Study, prefix: str) -> ScaleResult:
 
 def _audited(
     path: Path, common: Path, ruleset: str | None
-) -> Iterator[tuple[Measured, Result] | Finding]:
+) -> Iterator[tuple[ScalePoint, Result] | Finding]:
     for result in audit(path, ruleset):
         place = path / result.path
         try:
@@ -92,13 +91,13 @@ def _audited(
         yield with_series(point, result), result
 
 
-def _of_series(place: Path, common: Path) -> Measured:
+def _of_series(place: Path, common: Path) -> ScalePoint:
     series = Series(place)
     config, system = series.config, next((a.system for a in series.attempts() if a.system), None)
     hardware = system.hardware if system else {}
     subject = identity_of(config).subject[:8]
     benchmark, device = config.benchmark, hardware.get("gpu") or hardware.get("cpu")
-    return Measured(
+    return ScalePoint(
         name=str(place.relative_to(common)),
         line=f"{benchmark.name} ({subject}) on {device}, {benchmark.division}",
         benchmark=benchmark.name,
@@ -108,7 +107,7 @@ def _of_series(place: Path, common: Path) -> Measured:
     )
 
 
-def _of_set(place: Path, result: Result) -> Measured:
+def _of_set(place: Path, result: Result) -> ScalePoint:
     if not (file := tree.system_file_of(place)):
         raise ValueError("it is neither a series nor in a submitter's tree")
     system = tree.read_object(file)
@@ -116,7 +115,7 @@ def _of_set(place: Path, result: Result) -> Measured:
     if nodes < 1:
         raise ValueError(f"number_of_nodes is {nodes}")
     who = f"{file.parents[1].name}, {system['accelerator_model_name']}"
-    return Measured(
+    return ScalePoint(
         name=file.stem,
         line=f"{result.benchmark}: {who}, {result.division}",
         benchmark=result.benchmark,

@@ -1,9 +1,12 @@
 """One point of a scaling study, as `scale.json` holds it."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 from pydantic import Field
 
 from trainbench.core.models import Frozen
-from trainbench.core.statistics import Estimate
+from trainbench.core.statistics import Estimate, around
 from trainbench.scaling.profile import Profile
 from trainbench.series.attempt import System
 
@@ -13,7 +16,7 @@ PARTS = ["compute", "communication", "stragglers", "input", "training", "evaluat
 PARTS += ["convergence"]
 
 
-class Measured(Frozen):
+class ScalePoint(Frozen):
     name: str
     values: dict[str, str] = Field(default_factory=dict)  # of the axes
     line: str = ""  # points of one line differ only in size, and are compared with each other
@@ -52,3 +55,50 @@ class Measured(Frozen):
         """Without evaluation."""
         assert self.global_batch_size and self.samples_per_s
         return self.global_batch_size / self.samples_per_s * (1 - self.shares["evaluation"])
+
+
+def with_speedups(points: Sequence[ScalePoint]) -> list[ScalePoint]:
+    """Each against the first of the smallest points of its line that have a figure.
+
+    A point that is the only one of its line has no speed-up and no efficiency.
+    """
+    measured = sorted((one for one in points if one.samples_per_s), key=lambda one: one.ranks)
+    baselines = {point.line: point for point in reversed(measured)}
+    counts = Counter(point.line for point in measured)
+    return [
+        _against(one, baselines[one.line]) if one.samples_per_s and counts[one.line] > 1 else one
+        for one in points
+    ]
+
+
+def _against(point: ScalePoint, base: ScalePoint) -> ScalePoint:
+    assert point.samples_per_s and base.samples_per_s
+    growth = point.ranks / base.ranks
+    throughput = point.samples_per_s / base.samples_per_s / growth
+    convergence = (
+        round(base.samples / point.samples, 12) if base.samples and point.samples else None
+    )
+    needed = convergence or 1  # the share of this point's samples that the baseline needs too
+    speedup = around(throughput * needed * growth, point.repeats, base.repeats)
+    if point is base:
+        speedup = Estimate(value=1)
+    # Each part's cost per sample beyond the baseline's, over the samples that both need.
+    ours, theirs = point.shares, base.shares
+    if ours.keys() != theirs.keys():
+        ours = theirs = {"training": 1.0}
+    lost = {
+        name: needed * (ours[name] - theirs[name] * throughput) for name in PARTS if name in ours
+    }
+    if convergence:
+        lost["convergence"] = 1 - convergence
+    return point.replace(
+        baseline=base.name,
+        speedup=speedup,
+        efficiency=speedup.times(1 / growth),
+        throughput_efficiency=throughput,
+        convergence_efficiency=convergence,
+        lost=lost,
+        lost_seconds={name: share * point.seconds for name, share in lost.items()}
+        if point.seconds
+        else {},
+    )

@@ -5,23 +5,24 @@ by itself, and give each rank's own time. What the slowest rank's own time leave
 plain step is the communication that nothing overlapped.
 """
 
+import inspect
+import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import wraps
 from itertools import count, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from trainbench.data.node import locate
-from trainbench.network.timing import Stopwatch
+from trainbench.network.collectives import Stopwatch
 from trainbench.scaling.profile import Profile, ProfileJob, Traffic
-from trainbench.scaling.tracer import Call, Tracer
-from trainbench.training.feed import feed
 from trainbench.training.group import join
-from trainbench.training.loop import workload_of
-from trainbench.training.memory import explaining_shortage
-from trainbench.training.trainer import Trainer
+from trainbench.training.loop import build_workload, explain_oom
+from trainbench.training.trainer import Trainer, feed
 
 BLOCKS = 6
 SETTLING_STEPS = 3
@@ -30,7 +31,7 @@ SEED = 0
 
 
 def profile(job: ProfileJob) -> Profile | None:
-    with explaining_shortage(job.config):
+    with explain_oom(job.config):
         found = _Profiler(job).run()
     return found if dist.get_rank() == 0 else None
 
@@ -39,7 +40,7 @@ class _Profiler:
     def __init__(self, job: ProfileJob) -> None:
         self.job, self.device, folder = job, join(job.config), locate(job.data)
         self.tracer, benchmark = Tracer(self.device), job.config.built_in
-        workload = workload_of(job.config)
+        workload = build_workload(job.config)
         torch.manual_seed(SEED)
         self.trainer = Trainer(workload, job.config, self.device, folder)
         self.trainer.warm_up()
@@ -127,3 +128,69 @@ class _Profiler:
             Traffic(collective=name, ranks=ranks, **dict(zip(names, total / steps, strict=True)))
             for (name, ranks), total in sums.items()
         ]
+
+
+# torch.distributed's name, and the collective that it is.
+FUNCTIONS = {name: name for name in ("all_reduce", "reduce", "broadcast")}
+FUNCTIONS |= dict.fromkeys(
+    ["all_gather", "all_gather_into_tensor", "all_gather_single"], "all_gather"
+)
+FUNCTIONS |= dict.fromkeys(
+    ["reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"], "reduce_scatter"
+)
+FUNCTIONS |= dict.fromkeys(["all_to_all", "all_to_all_single"], "all_to_all")
+FUNCTIONS["barrier"] = "all_reduce"
+
+
+class Call(NamedTuple):
+    collective: str
+    ranks: int
+    bytes: int
+    seconds: float
+    micro_step: int
+
+
+class Tracer:
+    """Make it before the engine, which keeps some of the functions that it finds."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.calls: list[Call] | None = None  # a list while it traces
+        self.micro_step: Callable[[], int] = int
+        for name, collective in FUNCTIONS.items():
+            if hasattr(dist, name):
+                setattr(dist, name, self._traced(getattr(dist, name), collective))
+
+    def now(self) -> float:
+        """Once the device has done all that it was given."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
+
+    def _traced(self, function: Callable[..., Any], collective: str) -> Callable[..., Any]:
+        signature = inspect.signature(function)
+
+        @wraps(function)
+        def traced(*arguments: Any, **options: Any) -> Any:
+            if self.calls is None:
+                return function(*arguments, **options)
+            started = self.now()
+            if work := function(*arguments, **options):
+                work.wait()
+            given = signature.bind(*arguments, **options).arguments
+            ranks, size = (
+                dist.get_world_size(given.get("group")),
+                max(map(_size, given.values()), default=0),
+            )
+            if ranks > 1:
+                seconds = self.now() - started
+                self.calls.append(Call(collective, ranks, size, seconds, self.micro_step()))
+            return work
+
+        return traced
+
+
+def _size(argument: object) -> int:
+    if isinstance(argument, list):
+        return sum(map(_size, argument))
+    return argument.nbytes if isinstance(argument, torch.Tensor) else 0

@@ -15,10 +15,9 @@ from trainbench.config.schema import Config
 from trainbench.core.models import Stored
 from trainbench.data.cache import Prepared
 from trainbench.jobs.job import Job
-from trainbench.scaling.measured import from_study
-from trainbench.scaling.net_result import NetResult, net_result
+from trainbench.network.result import NetResult, net_result
 from trainbench.scaling.plan import Outcome, StudyPlan
-from trainbench.scaling.scale_result import ScaleResult, scale_result
+from trainbench.scaling.result import ScaleResult, from_study, scale_result
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
 

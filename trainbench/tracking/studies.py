@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from trainbench.core.files import REPORT
 from trainbench.core.models import digest
-from trainbench.scaling.net_result import NetPoint, NetResult
-from trainbench.scaling.point import Measured
-from trainbench.scaling.scale_result import ScaleResult
+from trainbench.network.result import NetPoint, NetResult
+from trainbench.scaling.point import ScalePoint
+from trainbench.scaling.result import ScaleResult
 from trainbench.scaling.study import RESULTS
 from trainbench.tracking.family import Family, Reading
 from trainbench.tracking.publish import Publication, notes_of, publish
@@ -37,7 +37,7 @@ def publish_study(
     kind, start = Path(result.file_name).stem, int(result.created.timestamp() * 1000)
     end = max(int((path / result.file_name).stat().st_mtime * 1000), start)
     parent, curves = family.run_id(None, path.name, start), []
-    points: Sequence[NetPoint | Measured] = result.points
+    points: Sequence[NetPoint | ScalePoint] = result.points
     for index, point in enumerate(points):
         if isinstance(result, NetResult):
             readings = list(_of_rows(result, index, end))
@@ -76,7 +76,7 @@ def _of_rows(result: NetResult, point: int, time_ms: int) -> Iterator[Reading]:
             yield Reading(f"{name}.seconds", row.seconds, time_ms, row.bytes)
 
 
-def _of_point(point: Measured, time_ms: int) -> Iterator[Reading]:
+def _of_point(point: ScalePoint, time_ms: int) -> Iterator[Reading]:
     figures = {
         "time_to_train_seconds": point.seconds,
         "samples_per_s": point.samples_per_s,

@@ -30,7 +30,7 @@ Engine = Any  # DeepSpeed has no type annotations
 deepspeed.ops.__compatible_ops__ = {**deepspeed.ops.__compatible_ops__, "deepspeed_shm_comm": False}
 
 
-def settings_of(config: Config) -> dict[str, Any]:
+def deepspeed_settings(config: Config) -> dict[str, Any]:
     chosen, batches = config.built_in.deepspeed, config.batches()
     sections: dict[str, dict[str, Any]] = {
         "zero_optimization": {"stage": chosen.zero},
@@ -69,7 +69,7 @@ def check_settings(config: Config) -> None:
         if close := get_close_matches(key, known, n=1, cutoff=0.85):
             raise BadInput(f"DeepSpeed has no setting {key}. Did you mean {close[0]}?")
     try:
-        DeepSpeedConfig(settings_of(config))
+        DeepSpeedConfig(deepspeed_settings(config))
     except (DeepSpeedConfigError, ValueError, TypeError, AttributeError, AssertionError) as error:
         summary = " ".join(str(error).split("For further")[0].split())
         raise BadInput(f"DeepSpeed refuses its settings: {summary}") from error
@@ -91,7 +91,7 @@ def building(config: Config) -> AbstractContextManager[object]:
     if not config.built_in.deepspeed.partitions:
         return nullcontext()
     partitioning: AbstractContextManager[object] = deepspeed.zero.Init(
-        config_dict_or_path=settings_of(config)
+        config_dict_or_path=deepspeed_settings(config)
     )
     return partitioning
 
@@ -99,7 +99,9 @@ def building(config: Config) -> AbstractContextManager[object]:
 def build_engine(model: torch.nn.Module, config: Config) -> Engine:
     # As a function, since tensor and expert parallelism first replace parameters.
     optimizer = partial(optimizer_for, chosen=config.built_in.optimizer)
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=settings_of(config))[0]
+    return deepspeed.initialize(
+        model=model, optimizer=optimizer, config=deepspeed_settings(config)
+    )[0]
 
 
 def optimizer_for(
@@ -121,7 +123,7 @@ def optimizer_for(
     return kind(groups, chosen.lr, chosen.betas, chosen.eps, fused=fused)
 
 
-def weights_of(engine: Engine) -> dict[str, torch.Tensor]:
+def full_state_dict(engine: Engine) -> dict[str, torch.Tensor]:
     """The whole model, on rank 0. Every rank must ask."""
     if engine.zero_optimization_partition_weights() or engine.autotp_size() > 1:
         return dict(engine._consolidated_16bit_state_dict() or {})

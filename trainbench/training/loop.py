@@ -3,11 +3,15 @@
 import math
 import os
 import random
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from pydantic import ValidationError
 
 from trainbench.config.benchmark import BuiltIn
@@ -18,13 +22,10 @@ from trainbench.core.importing import TARGET, resolve
 from trainbench.core.models import first_problem
 from trainbench.data.node import locate
 from trainbench.training.clock import Clock
-from trainbench.training.engine import check_settings, weights_of
-from trainbench.training.feed import feed
+from trainbench.training.engine import check_settings, full_state_dict
 from trainbench.training.group import join
-from trainbench.training.memory import explaining_shortage, peak_bytes
-from trainbench.training.saving import appearing_whole, check_writable
 from trainbench.training.spec import TrainSpec
-from trainbench.training.trainer import Trainer
+from trainbench.training.trainer import Trainer, feed
 from trainbench.workloads import Splits, Workload
 
 
@@ -35,8 +36,8 @@ def train(job: TrainSpec) -> None:
         check_writable(save)
     clock = Clock()
     device = join(config)
-    with explaining_shortage(config):
-        workload = workload_of(config)
+    with explain_oom(config):
+        workload = build_workload(config)
         _seed(clock.seed)
         trainer = Trainer(workload, config, device, folder)
         _check_size(benchmark, trainer.parameters)
@@ -77,7 +78,7 @@ def _train_to_target(trainer: Trainer, data: Splits, benchmark: BuiltIn, clock: 
 
 def check(config: Config) -> None:
     """Raise BadInput for what only a process with torch can find wrong in a config."""
-    workload = workload_of(config)
+    workload = build_workload(config)
     if config.built_in.deepspeed.partitions and not workload.partitions:
         raise BadInput(
             f"{type(workload).__name__} is built whole on every rank. "
@@ -92,7 +93,7 @@ def check(config: Config) -> None:
     check_rules(config, workload.hyperparameters())
 
 
-def workload_of(config: Config) -> Workload:
+def build_workload(config: Config) -> Workload:
     name = config.built_in.workload[TARGET]
     kind, options = resolve(config.built_in.workload)
     if not (isinstance(kind, type) and issubclass(kind, Workload)):
@@ -147,7 +148,55 @@ def _log_settings(clock: Clock, config: Config, trainer: Trainer) -> None:
 
 
 def _save(trainer: Trainer, to: Path, folder: Path) -> None:
-    weights = weights_of(trainer.engine)
+    weights = full_state_dict(trainer.engine)
     if trainer.rank == 0:
-        with appearing_whole(to) as partial:
+        with atomic_directory(to) as partial:
             trainer.workload.save(weights, partial, folder)
+
+
+CPU_REFUSAL = "can't allocate memory"  # a plain RuntimeError
+
+
+def peak_bytes(device: torch.device) -> int:
+    """Of the rank that used most: what torch reserved on a GPU, or the resident size on a CPU."""
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    used = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else resident
+    peak = torch.tensor(used, device=device)
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return int(peak)
+
+
+@contextmanager
+def explain_oom(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not (
+            isinstance(error, MemoryError | torch.OutOfMemoryError) or CPU_REFUSAL in str(error)
+        ):
+            raise
+        raise BadInput(f"A rank ran out of memory. {config.memory_advice()}") from error
+
+
+def check_writable(folder: Path) -> None:
+    """Before the run, on the node that will write: afterwards the model would be lost."""
+    if folder.resolve().is_mount():
+        raise BadInput(f"benchmark.save names {folder}, a mount point. Name a folder inside it.")
+    try:
+        _new_partial(folder).rmdir()
+    except OSError as error:
+        raise BadInput(f"benchmark.save: cannot write {folder}: {error.strerror}.") from error
+
+
+@contextmanager
+def atomic_directory(folder: Path) -> Iterator[Path]:
+    """A folder to write into, which then takes the place of this one."""
+    partial = _new_partial(folder)
+    yield partial
+    partial.rename(folder.resolve())  # which fails, rather than replace a folder with files in it
+
+
+def _new_partial(folder: Path) -> Path:
+    partial = Path(f"{folder.resolve()}.partial-{os.getpid()}")
+    partial.mkdir(parents=True)
+    return partial

@@ -1,7 +1,8 @@
 """Steps and evaluations whose outcome does not depend on the number of ranks."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from trainbench.core.errors import BadInput
 from trainbench.launch.pulse import Pulse
 from trainbench.training.cpu import use_fastest_products
 from trainbench.training.engine import build_engine, building, optimizer_for
+from trainbench.training.order import global_batches
 from trainbench.workloads import Batch, Indices, Samples, Workload
 from trainbench.workloads.partitions import shape_of
 
@@ -141,3 +143,20 @@ def _shard_optimizer(sharded: list[torch.nn.Parameter], config: Config) -> torch
             "fp32 or bf16, and cannot use benchmark.save."
         )
     return optimizer_for(sharded, benchmark.optimizer, fused=False)  # for sparse gradients
+
+
+def feed(trainer: Trainer, samples: Samples, batch_size: int, seed: int) -> Iterator[list[Batch]]:
+    workload = trainer.workload
+    order = global_batches(len(samples), batch_size, seed, in_order=workload.in_order)
+    steps = (
+        trainer.read(samples, indices, seed << 32 | step) for step, indices in enumerate(order)
+    )
+    return _one_ahead(steps) if workload.read_ahead else steps
+
+
+def _one_ahead(steps: Iterator[list[Batch]]) -> Iterator[list[Batch]]:
+    with ThreadPoolExecutor(1) as thread:
+        pending = thread.submit(steps.__next__)
+        while True:
+            ready, pending = pending, thread.submit(steps.__next__)
+            yield ready.result()

@@ -1,18 +1,28 @@
 """Click prediction with DLRM and the low-rank cross network of DCN V2."""
 
-from itertools import pairwise
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from pydantic import Field, PositiveInt, model_validator
 from torch import nn
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, embedding_bag
 
 from trainbench.core.extras import needing
-from trainbench.workloads.base import Batch, Splits, Workload
-from trainbench.workloads.criteo import open_clicks
-from trainbench.workloads.tables import ShardedTables
+from trainbench.data.arrays import (
+    Array,
+    check_shape,
+    content_of,
+    mapped,
+    parsed,
+    reading,
+    zip_offsets,
+)
+from trainbench.workloads.base import Batch, Indices, Splits, Workload
 
 with needing("dlrm"):
     from torchmetrics.functional.classification import binary_auroc
@@ -110,3 +120,138 @@ def _low_rank(width: int, rank: int) -> nn.Sequential:
     nn.init.xavier_normal_(up.weight)
     nn.init.zeros_(up.bias)
     return nn.Sequential(down, up)
+
+
+# This is the default, but Adagrad's sparse step warns unless it is stated.
+torch.sparse.check_sparse_tensor_invariants.disable()
+
+
+class ShardedTables:
+    """Each rank holds some columns of every table, so skewed ids leave the work even.
+
+    A rank looks up the ids of all ranks' samples, then sends each rank its samples' sums. This is
+    no Module, because DeepSpeed must neither broadcast the shards nor average their gradients.
+    """
+
+    def __init__(self, rows: list[int], hot: list[int], width: int) -> None:
+        joined = dist.is_initialized()
+        rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        device = torch.device("cuda") if joined and dist.get_backend() == "nccl" else None
+        edges = [width * number // self.ranks for number in range(self.ranks + 1)]
+        self.widths = [end - start for start, end in pairwise(edges)]
+        self.weight = torch.nn.Parameter(torch.empty(sum(rows), self.widths[rank], device=device))
+        if not self.weight.is_meta:
+            _initialise(self.weight, rows, first_column=edges[rank])
+
+        def per_id(values: list[int]) -> torch.Tensor:
+            spread = [value for value, n in zip(values, hot, strict=True) for _ in range(n)]
+            return torch.tensor(spread, device=device)
+
+        self.rows, self.first_rows = per_id(rows), per_id([0, *accumulate(rows[:-1])])
+        self.first_ids = torch.tensor([0, *accumulate(hot[:-1])], device=device)
+
+    def __call__(self, ids: torch.Tensor) -> torch.Tensor:
+        """From (samples, ids) to (samples, tables, width). Every rank brings as many samples."""
+        if self.ranks == 1:
+            return self._summed(ids)
+        gathered = ids.new_empty(self.ranks, *ids.shape)
+        dist.all_gather(list(gathered), ids.contiguous())
+        sums = self._summed(gathered.flatten(0, 1))
+        return cast(torch.Tensor, cast(Any, _ColumnsToSamples).apply(sums, self.widths))
+
+    def _summed(self, ids: torch.Tensor) -> torch.Tensor:
+        starts = torch.arange(0, ids.numel(), ids.shape[1], device=ids.device)[:, None]
+        if not self.weight.shape[1]:  # more ranks than columns
+            return self.weight[:1].expand(len(ids), len(self.first_ids), 0)
+        rows, bags = ids % self.rows + self.first_rows, starts + self.first_ids
+        sums = embedding_bag(rows.flatten(), self.weight, bags.flatten(), mode="sum", sparse=True)
+        return sums.view(*bags.shape, -1)
+
+
+@torch.no_grad()
+def _initialise(weight: torch.Tensor, rows: list[int], first_column: int) -> None:
+    """Uniform within 1 / sqrt(rows), with a seed per column, and so alike on any ranks."""
+    seed, generator = int(torch.randint(2**31, ())), torch.Generator(weight.device)
+    for column in range(weight.shape[1]):
+        generator.manual_seed(seed + first_column + column)
+        for table in weight.split(rows):
+            drawn = torch.rand(len(table), generator=generator, device=weight.device)
+            table[:, column] = (2 * drawn - 1) * len(table) ** -0.5
+
+
+class _ColumnsToSamples(torch.autograd.Function):
+    """From our columns of all ranks' samples to all columns of our samples."""
+
+    @staticmethod
+    def forward(context: Any, sums: torch.Tensor, widths: list[int]) -> torch.Tensor:
+        context.widths, context.shape = widths, sums.shape
+        samples, tables = len(sums) // len(widths), sums.shape[1]
+        sizes = [samples * tables * width for width in widths]
+        received = sums.new_empty(sum(sizes))
+        dist.all_to_all_single(received, sums.flatten(), sizes, _even(sums, len(widths)))
+        parts = zip(received.split(sizes), widths, strict=True)
+        return torch.cat([part.view(samples, tables, width) for part, width in parts], dim=2)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        ranks = len(context.widths)
+        parts = [part.flatten() for part in gradient.split(context.widths, dim=2)]
+        received = gradient.new_empty(context.shape)
+        sizes = [len(part) for part in parts]
+        dist.all_to_all_single(received.view(-1), torch.cat(parts), _even(received, ranks), sizes)
+        return received / ranks, None  # each rank's loss is the mean of its own samples
+
+
+def _even(tensor: torch.Tensor, ranks: int) -> list[int]:
+    return [tensor.numel() // ranks] * ranks
+
+
+@dataclass
+class Day:
+    dense: Array
+    labels: Array
+    sparse: list[Array]  # for each feature, a fixed number of ids per sample
+
+
+class Clicks:
+    def __init__(self, days: list[Day], count: int | None = None) -> None:
+        self.days = days
+        self.starts = np.cumsum([0, *(len(day.labels) for day in days)])
+        self.count = int(self.starts[-1]) if count is None else count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, indices: Indices) -> Batch:
+        # Batches are stretches of a day, but for those at the end of one.
+        days = self.starts.searchsorted(indices, side="right") - 1
+        breaks = np.flatnonzero((indices[1:] != indices[:-1] + 1) | (days[1:] != days[:-1])) + 1
+        dense, labels, ids = [], [], []
+        for first, end in zip([0, *breaks], [*breaks, len(indices)], strict=True):
+            day, start = self.days[days[first]], indices[first] - self.starts[days[first]]
+            rows = slice(start, start + end - first)
+            dense.append(day.dense[rows])
+            labels.append(day.labels[rows, 0])
+            ids.append(np.concatenate([feature[rows] for feature in day.sparse], axis=1))
+        parts = {"dense": dense, "labels": labels, "ids": ids}
+        return {name: torch.from_numpy(np.concatenate(part)) for name, part in parts.items()}
+
+
+def open_clicks(folder: Path, days: int, dense: int, hot: list[int]) -> Splits:
+    """The last day is held out, and its first half is the validation set."""
+    *train, last = (_day(folder, f"day_{number}", dense, hot) for number in range(days))
+    return Splits(Clicks(train), Clicks([last], (len(last.labels) + 1) // 2))
+
+
+def _day(folder: Path, stem: str, dense: int, hot: list[int]) -> Day:
+    archive = folder / f"{stem}_sparse_multi_hot.npz"
+    with reading(archive):
+        content, offsets = content_of(archive), zip_offsets(archive)
+        sparse = [parsed(content[offsets[f"{feature}.npy"] :]) for feature in range(len(hot))]
+    day = Day(mapped(folder / f"{stem}_dense.npy"), mapped(folder / f"{stem}_labels.npy"), sparse)
+    rows = len(day.dense)
+    check_shape(folder / f"{stem}_dense.npy", day.dense.shape, (rows, dense))
+    check_shape(folder / f"{stem}_labels.npy", day.labels.shape, (rows, 1))
+    for feature, (ids, size) in enumerate(zip(sparse, hot, strict=True)):
+        check_shape(f"{feature}.npy in {archive}", ids.shape, (rows, size))
+    return day

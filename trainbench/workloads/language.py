@@ -12,9 +12,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch.nn.functional import cross_entropy
 
 from trainbench.workloads.base import Batch, Splits, Workload
-from trainbench.workloads.partitions import gathered
+from trainbench.workloads.partitions import Checkpoint, gathered, initialised
 from trainbench.workloads.tokens import IGNORED, Indexed, byte_splits
-from trainbench.workloads.weights import Checkpoint, initialised
 
 TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json")
 

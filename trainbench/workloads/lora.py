@@ -14,9 +14,8 @@ from trainbench.core.errors import BadInput
 from trainbench.core.extras import needing
 from trainbench.workloads.base import Batch, Indices, Splits
 from trainbench.workloads.language import LanguageModel, NextToken
-from trainbench.workloads.partitions import whole
+from trainbench.workloads.partitions import initialised, whole
 from trainbench.workloads.tokens import IGNORED
-from trainbench.workloads.weights import initialised
 
 with needing("lora"):
     import pyarrow as pa

@@ -4,14 +4,14 @@ import torch
 
 from trainbench.config.schema import Config
 from trainbench.training.group import join
-from trainbench.training.loop import workload_of
+from trainbench.training.loop import build_workload
 from trainbench.training.trainer import Trainer
 from trainbench.workloads.llama import Llama
 
 
 def changed_by_warm_up(config: Config):
     """Counts of the weights that moved and of the optimiser's values that are not zero."""
-    trainer = Trainer(workload_of(config), config, join(config))
+    trainer = Trainer(build_workload(config), config, join(config))
     engine, optimizer = trainer.engine, trainer.engine.basic_optimizer
 
     def weights():
@@ -33,7 +33,7 @@ def changed_by_warm_up(config: Config):
 
 def kept_for_backward(config: Config):
     """Bytes, without the weights."""
-    workload, kept = workload_of(config), {}
+    workload, kept = build_workload(config), {}
     model = workload.model()
 
     def keep(tensor):

@@ -10,7 +10,7 @@ from trainbench.core.models import Frozen
 from trainbench.network.links import diagnose
 from trainbench.network.spec import FailedTest, Link, Row, bus_bandwidth
 from trainbench.scaling.plan import Outcome, StudyPlan, name_of
-from trainbench.scaling.standing import StudyResult, findings_about, standing_of
+from trainbench.scaling.result import StudyResult, findings_about, standing_of
 from trainbench.series.attempt import System
 from trainbench.series.probe import ends_of
 

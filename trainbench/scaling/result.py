@@ -1,29 +1,97 @@
-"""From a study's files, or from audited results, to the points that are compared."""
+"""What the results of `net` and `scale` share: how each point fared."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from trainbench.config.identity import FOUND_FILES
-from trainbench.core.findings import Finding, warning
+from trainbench.config.scale import Scale
+from trainbench.core.findings import Finding, error, has_error, warning
 from trainbench.core.models import digest
 from trainbench.network.spec import bus_bandwidth
 from trainbench.rules.mllog import Log
 from trainbench.rules.official import MAX_EPOCHS
 from trainbench.rules.result import Result
 from trainbench.rules.run import evaluation_seconds
-from trainbench.scaling.plan import Outcome, Point, StudyPlan, name_of
-from trainbench.scaling.point import SIZE_AXES, Measured
+from trainbench.scaling.forecast import Forecast, forecasts
+from trainbench.scaling.plan import Heading, Outcome, Point, StudyPlan, name_of
+from trainbench.scaling.point import SIZE_AXES, ScalePoint, with_speedups
 from trainbench.scaling.profile import Profile
-from trainbench.scaling.standing import findings_about, standing_of
+from trainbench.series.changes import changed_files
 from trainbench.series.job import Series
+
+
+class StudyResult(Heading):
+    file_name: ClassVar[str]
+    findings: list[Finding]
+    complete: bool = True  # no point is still to be measured
+    failure_code: int = 0  # the exit code of the worst point that failed
+
+    @property
+    def exit_code(self) -> int:
+        return self.failure_code or int(has_error(self.findings))
+
+
+def standing_of(outcomes: Sequence[Outcome]) -> dict[str, object]:
+    return {
+        "complete": all(one.done or one.failure for one in outcomes),
+        "failure_code": max((one.failure.exit_code for one in outcomes if one.failure), default=0),
+    }
+
+
+def findings_about(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[Finding]:
+    first = next((outcome.system for outcome in outcomes if outcome.system), None)
+    files = next((outcome.files for outcome in outcomes if outcome.files), {})
+    for point, outcome in zip(plan.points, outcomes, strict=True):
+        name = name_of(point.values) or None
+        if outcome.failure:
+            yield error("failed_point", " ".join(outcome.failure.message.split()), name)
+        if wrong := [row for row in outcome.rows if row.wrong]:
+            where = ", ".join(dict.fromkeys(row.collective for row in wrong))
+            message = f"{sum(row.wrong or 0 for row in wrong):,} values were wrong in {where}."
+            yield error("wrong_values", message, name)
+        found = outcome.system.differences(first) if first and outcome.system else []
+        # Variables such as NCCL_ALGO may be the study's axes.
+        if changes := [str(change) for change in found if not change.key.isupper()]:
+            message = f"This point ran on another system than the first: {'; '.join(changes)}."
+            yield warning("system_changed", message, name)
+        if edited := sorted(changed_files(files, outcome.files)):
+            message = f"This point ran another {', '.join(edited)} than the first."
+            yield warning("files_changed", message, name)
+    for remark in dict.fromkeys(outcome.remark for outcome in outcomes if outcome.remark):
+        yield Finding(level="note", code="no_profile", message=remark)
+
+
+class ScaleResult(StudyResult):
+    file_name = "scale.json"
+    measure: Literal["time_to_train", "throughput"]
+    scale: Scale
+    points: list[ScalePoint]
+    forecasts: list[Forecast]
+
+
+def scale_result(
+    heading: Heading, scale: Scale, points: Sequence[ScalePoint], standing: dict[str, Any]
+) -> ScaleResult:
+    points = with_speedups(points)
+    predicted = list(forecasts(points, scale))
+    findings = [*standing["findings"], *(one for one in predicted if isinstance(one, Finding))]
+    fields = {
+        "measure": "throughput" if scale.quick else "time_to_train",
+        "scale": scale,
+        "points": points,
+        "forecasts": [one for one in predicted if isinstance(one, Forecast)],
+        "findings": findings,
+    }
+    return ScaleResult.model_validate(heading.heading() | standing | fields)
+
 
 STRAGGLING = 0.1  # of a step: less is not worth a name
 
 
 def from_study(
     plan: StudyPlan, outcomes: Sequence[Outcome], all_series: Sequence[Series]
-) -> tuple[list[Measured], dict[str, Any]]:
+) -> tuple[list[ScalePoint], dict[str, Any]]:
     """The points, and the fields of the result that say how they fared."""
     points, findings = [], list(findings_about(plan, outcomes))
     for index, (planned, outcome) in enumerate(zip(plan.points, outcomes, strict=True)):
@@ -40,7 +108,7 @@ def from_study(
     return points, standing_of(outcomes) | {"findings": findings}
 
 
-def with_series(point: Measured, result: Result, logs: Iterable[Log] = ()) -> Measured:
+def with_series(point: ScalePoint, result: Result, logs: Iterable[Log] = ()) -> ScalePoint:
     """An invalid result has no time. One with too few runs for a score has their mean."""
     timed = [run for run in result.runs if run.converged and run.compliant and run.seconds]
     counted = [run for run in timed if run.counted] or timed
@@ -62,14 +130,14 @@ def with_series(point: Measured, result: Result, logs: Iterable[Log] = ()) -> Me
     )
 
 
-def _described(plan: StudyPlan, point: Point, outcome: Outcome) -> Measured:
+def _described(plan: StudyPlan, point: Point, outcome: Outcome) -> ScalePoint:
     config, values = point.config, point.values
     has_sizes = any(key in values for key in SIZE_AXES)
     others = {key: value for key, value in values.items() if has_sizes and key not in SIZE_AXES}
     ignored = dict.fromkeys(["global_batch_size", "runs", "optimizer"], True)
     how = config.benchmark.model_dump(exclude=ignored | FOUND_FILES["benchmark"])
     hardware = outcome.system and outcome.system.hardware
-    return Measured(
+    return ScalePoint(
         name=point.name,
         values=values,
         line=name_of(others),
@@ -91,7 +159,7 @@ def _described(plan: StudyPlan, point: Point, outcome: Outcome) -> Measured:
     )
 
 
-def _with_throughput(point: Measured, profile: Profile) -> Measured:
+def _with_throughput(point: ScalePoint, profile: Profile) -> ScalePoint:
     assert point.global_batch_size
     evaluating = profile.evaluation * point.global_batch_size / profile.evaluation_interval
     return point.replace(
@@ -108,7 +176,7 @@ def _shares(profile: Profile | None, evaluating: float) -> dict[str, float]:
     return {name: seconds * scale for name, seconds in parts.items()} | {"evaluation": evaluating}
 
 
-def findings_of_series(point: Measured, result: Result) -> Iterator[Finding]:
+def findings_of_series(point: ScalePoint, result: Result) -> Iterator[Finding]:
     """The series' errors and warnings under the point's name, and why it has no time, if so."""
     for finding in result.findings:
         if finding.level != "note":
@@ -118,7 +186,7 @@ def findings_of_series(point: Measured, result: Result) -> Iterator[Finding]:
         yield warning("left_out", message, point.name)
 
 
-def _straggler(point: Measured) -> Iterator[Finding]:
+def _straggler(point: ScalePoint) -> Iterator[Finding]:
     if (profile := point.profile) and profile.slowest_excess > STRAGGLING * profile.step:
         host = point.hosts[profile.slowest_rank * point.nodes // point.ranks]
         excess = profile.slowest_excess

@@ -8,6 +8,7 @@ from functools import cache
 
 import pytest
 import yaml
+from mlperf_logging.benchmark_meta import get_allowed_benchmarks
 from mlperf_logging.compliance_checker import mlp_compliance
 from support.submissions import ROUNDS, events_of, official_complies, published, recipe, text_of
 
@@ -105,6 +106,31 @@ def test_every_installed_rule_file_compiles():
     names = [n for n in official.rule_file_paths() if n.split("/")[0][9:] in official.rulesets()]
     assert all(set(official.rule_file(name).rules) <= judged_keys() for name in names)
     assert len(names) > 200
+
+
+def test_the_installed_rule_files_use_only_what_the_checker_implements():
+    """A release of mlperf-logging that adds a kind of rule must not have it ignored in silence."""
+    implemented = {
+        "BEGIN": {"CODE"},
+        "KEY": {"NAME", "REQ", "PRE", "CHECK", "POST", "FIRST_CHECK", "ATLEAST_ONE_CHECK"},
+        "END": {"PRE", "CHECK", "POST"},
+    }
+    occurrences = {"OPTIONAL", "EXACTLY_ONE", "AT_LEAST_ONE", "AT_LEAST", "AT_LEAST_ONE_OR"}
+    for name, path in official.rule_file_paths().items():
+        if name.split("/")[0].removeprefix("training_") in official.rulesets():
+            for block in yaml.load(path.read_bytes(), yaml.CBaseLoader) or []:
+                ((kind, fields),) = block.items()
+                assert set(fields) <= implemented[kind], name
+                assert fields.get("REQ", "OPTIONAL").partition("(")[0] in occurrences, name
+
+
+@pytest.mark.parametrize("ruleset", ["1.0.0", "5.1.0", official.rulesets()[-1]])
+def test_the_installed_package_has_a_target_and_an_rcp_table_for_each_benchmark(ruleset):
+    benchmarks = set(get_allowed_benchmarks("training", ruleset)) - {"minigo"}  # it has no RCP
+    assert benchmarks
+    for benchmark in benchmarks:
+        assert official.quality_keys(benchmark, ruleset, "closed"), benchmark
+        assert official.table_of(ruleset, benchmark).points, benchmark
 
 
 @pytest.mark.parametrize(

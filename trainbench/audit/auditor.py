@@ -1,4 +1,4 @@
-"""From a path to one result for each set of runs under it."""
+"""Finds every set of runs under a path, and checks and scores each."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -20,45 +20,47 @@ def audit(
     path: Path | str, ruleset: str | None = None, *, bert_train_samples: bool = False
 ) -> list[Result]:
     """Score and check one log, or every result set under a folder. Nothing is written."""
-    path = Path(os.path.abspath(path))  # noqa: PTH100 - a linked set keeps its place in its tree
+    path = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would follow symlinks
     if not path.exists():
         raise BadInput(f"{path} does not exist. Give a log, or a folder with logs under it.")
     ruleset = None if ruleset is None else official.ruleset_named(ruleset)
     options = {BERT_TRAIN_SAMPLES} if bert_train_samples else set()
     found: Iterable[SeriesFolder | LogSet] = discover(path)
     submitted: set[str] = set()
-    if ruleset is None:  # only then are all sets in memory at once
+    if ruleset is None:  # inferring the ruleset needs all sets in memory at once
         found = list(found)
-        sets = [each for each in found if isinstance(each, LogSet)]
-        submitted = {each.benchmark for each in sets if _is_submitted(each)}
+        sets = [run_set for run_set in found if isinstance(run_set, LogSet)]
+        submitted = {run_set.benchmark for run_set in sets if _is_submitted(run_set)}
     results = []
-    for each in found:
-        if isinstance(each, SeriesFolder):
-            result = _audit_series(each.folder, ruleset)
-        elif official.rulesets_with(each.benchmark):
-            benchmarks = submitted if _is_submitted(each) else {each.benchmark}
-            chosen = ruleset or _inferred(benchmarks)
-            result = _audit_official(each, chosen, options, whole=path.is_dir())
+    for run_set in found:
+        if isinstance(run_set, SeriesFolder):
+            result = _audit_series(run_set.folder, ruleset)
+        elif official.rulesets_with(run_set.benchmark):
+            benchmarks = submitted if _is_submitted(run_set) else {run_set.benchmark}
+            chosen = ruleset or _infer_ruleset(benchmarks)
+            result = _audit_official(run_set, chosen, options, check_folder=path.is_dir())
         else:
-            result = judge_unofficial(each.logs, each.benchmark).with_findings(each.findings)
-        if isinstance(each, LogSet):
-            result = with_performance(result, dict(each.logs))
-        relative = each.folder.relative_to(path).as_posix() if path.is_dir() else "."
+            result = judge_unofficial(run_set.logs, run_set.benchmark).with_findings(
+                run_set.findings
+            )
+        if isinstance(run_set, LogSet):
+            result = with_performance(result, dict(run_set.logs))
+        relative = run_set.folder.relative_to(path).as_posix() if path.is_dir() else "."
         results.append(result.replace(path=as_text(relative)))
     if not results:
         raise BadInput(
             f"No file under {path} holds the MLLOG lines of a run, as plain text or .gz. Give a "
             "training log, or a folder with logs under it."
         )
-    return list(_with_copies_named(results))
+    return list(_with_duplicate_warnings(results))
 
 
 def _is_submitted(found: LogSet) -> bool:
-    """Sets in submitters' trees are taken to be of one round. Others tell nothing of each other."""
+    """Whether a set is in a submission tree. All such sets are assumed to be of one round."""
     return bool(tree.submitter_of(found.folder) and official.rulesets_with(found.benchmark))
 
 
-def _inferred(benchmarks: set[str]) -> str:
+def _infer_ruleset(benchmarks: set[str]) -> str:
     possible = [
         ruleset
         for ruleset in official.rulesets()
@@ -75,11 +77,13 @@ def _inferred(benchmarks: set[str]) -> str:
     )
 
 
-def _audit_official(found: LogSet, ruleset: str, options: set[str], *, whole: bool) -> Result:
+def _audit_official(
+    found: LogSet, ruleset: str, options: set[str], *, check_folder: bool
+) -> Result:
     folder, rules = found.folder, official.rules_of(found.benchmark)
     division, findings = tree.check_system_of(folder, ruleset)
     logs = list(found.logs)
-    # A file without any event stands for a failed run only while the set is short of runs.
+    # A file without events counts as a failed run only if the set needs it to be complete.
     while len(logs) > rules.runs and not logs[-1][1].events:
         findings.append(left_out(*logs.pop()))
     result = judge_official(
@@ -92,7 +96,7 @@ def _audit_official(found: LogSet, ruleset: str, options: set[str], *, whole: bo
         options=options | tree.options_of(folder),
     )
     result = with_energy(result, folder, rules.drop)
-    if not whole:
+    if not check_folder:
         return result
     return result.with_findings(
         [*tree.check_layout(folder, result, rules.runs), *tree.check_scaling(folder, result)]
@@ -114,8 +118,8 @@ def _audit_series(folder: Path, ruleset: str | None) -> Result:
     return result
 
 
-def _with_copies_named(results: list[Result]) -> Iterator[Result]:
-    """Copies within a set have been named by now. These are runs that stand in two sets."""
+def _with_duplicate_warnings(results: list[Result]) -> Iterator[Result]:
+    """Warn of runs that appear in two sets. Copies within a set are already reported."""
     seen: dict[Fingerprint, str] = {}
     for result in results:
         copies = [run for run in result.runs if fingerprint(run) in seen]

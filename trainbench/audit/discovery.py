@@ -16,17 +16,17 @@ from trainbench.rules.run import first, number, value_of
 from trainbench.rules.submission import judged_keys
 
 RESULT_NAME = re.compile(r"result_.*\.txt(\.gz)?")
-COMPANIONS = ("scaling.json", "package_checker_params", REPORT)
-# Source code and documents quote MLLOG lines, and checkpoints take long to read.
+SIDE_FILES = ("scaling.json", "package_checker_params", REPORT)
+# Never read as logs: source code and documents may quote MLLOG lines, and checkpoints are large.
 NOT_LOGS = frozenset(
     {".py", ".sh", ".sub", ".md", ".html", ".ipynb", ".db", ".tar", ".sqsh", ".sif"}
     | {".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".npy", ".npz"}
 )
-TRACKING_STORES = ("mlartifacts", "mlruns")  # these hold copies of parts of results
+TRACKING_STORES = ("mlartifacts", "mlruns")  # MLflow keeps copies of logs in these
 UNKNOWN = "unknown"
 NO_RUN = "it is empty or holds no MLLOG line of a run"
 MAX_DEPTH = 32
-MAX_NAMED = 20
+MAX_LISTED = 20  # how many ignored files of a folder are named in findings
 
 
 @dataclass
@@ -36,6 +36,8 @@ class SeriesFolder:
 
 @dataclass
 class LogSet:
+    """The logs of one benchmark in one folder, which are scored together."""
+
     folder: Path
     benchmark: str
     logs: list[tuple[str, Log]]  # in launch order
@@ -64,7 +66,7 @@ def left_out(name: str, log: Log) -> Finding:
 
 
 def as_text(name: str) -> str:
-    """A file's name may hold bytes that JSON cannot."""
+    """Replace the bytes of a file name that JSON cannot represent."""
     return name.encode(errors="replace").decode()
 
 
@@ -74,7 +76,8 @@ def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[SeriesFolder
     visited.add(folder.resolve())
     try:
         entries = sorted(
-            (entry for entry in folder.iterdir() if not entry.name.startswith(".")), key=_naturally
+            (entry for entry in folder.iterdir() if not entry.name.startswith(".")),
+            key=_natural_order,
         )
         folders = [entry for entry in entries if entry.is_dir()]
     except OSError as problem:
@@ -84,7 +87,7 @@ def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[SeriesFolder
     if folder / "plan.json" in entries:
         yield SeriesFolder(folder)
         return
-    files = [entry for entry in entries if not entry.is_dir() and entry.name not in COMPANIONS]
+    files = [entry for entry in entries if not entry.is_dir() and entry.name not in SIDE_FILES]
     sets: list[LogSet] = []
     if folder / "results" in folders and folder / "systems" in folders:
         folders = [folder / "results"]  # the rest of a submission is source code
@@ -101,29 +104,29 @@ def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[SeriesFolder
 
 
 def _result_set(folder: Path, files: list[Path]) -> LogSet:
-    """Where files have the official names, those are the runs, whatever they hold."""
+    """Take the files named result_*.txt as the runs, whatever they contain."""
     named = [file for file in files if RESULT_NAME.fullmatch(file.name)]
     logs = [(as_text(file.name), read(file, judged_keys())) for file in named]
     others = [as_text(file.name) for file in files if not RESULT_NAME.fullmatch(file.name)]
     message = "Left out: beside files named result_*.txt, only those are runs."
     notes = [Finding(level="note", code="not_a_log", message=message, file=name) for name in others]
-    return LogSet(folder, _benchmarks(logs)[0], _in_launch_order(logs), notes[:MAX_NAMED])
+    return LogSet(folder, _benchmarks(logs)[0], _in_launch_order(logs), notes[:MAX_LISTED])
 
 
 def _loose_sets(folder: Path, files: list[Path]) -> Iterator[LogSet]:
-    """Files under any name: those that hold a run, in one set for each benchmark."""
-    logs, strays = [], []
+    """Group the logs among files of any name into one set for each benchmark."""
+    logs, other_files = [], []
     for file in files:
         log = Log() if file.suffix in NOT_LOGS else read(file, judged_keys())
         if any(first(log, key) for key in ("submission_benchmark", "init_start", "run_start")):
             logs.append((as_text(file.name), log))
         else:
-            strays.append(left_out(as_text(file.name), log))
+            other_files.append(left_out(as_text(file.name), log))
     if logs:
         benchmarks = _benchmarks(logs)
         for benchmark in benchmarks:
             own = [pair for pair in logs if (_benchmark(pair[1]) or benchmarks[0]) == benchmark]
-            yield LogSet(folder, benchmark, _in_launch_order(own), strays[:MAX_NAMED])
+            yield LogSet(folder, benchmark, _in_launch_order(own), other_files[:MAX_LISTED])
 
 
 def _benchmark(log: Log) -> str | None:
@@ -132,7 +135,7 @@ def _benchmark(log: Log) -> str | None:
 
 
 def _benchmarks(logs: list[tuple[str, Log]]) -> list[str]:
-    """The most frequent first."""
+    """List the benchmarks that the logs name, the most frequent first."""
     counts = Counter(name for _, log in logs if (name := _benchmark(log)))
     return [name for name, _ in counts.most_common()] or [UNKNOWN]
 
@@ -146,6 +149,6 @@ def _in_launch_order(logs: list[tuple[str, Log]]) -> list[tuple[str, Log]]:
     return sorted(logs, key=launched)
 
 
-def _naturally(path: Path) -> list[str]:
-    """result_2 before result_10."""
+def _natural_order(path: Path) -> list[str]:
+    """A sort key that puts result_2 before result_10."""
     return [part.zfill(32) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]

@@ -1,4 +1,4 @@
-"""Writes valid results as an MLPerf submission tree."""
+"""Writes valid results, with a description of their system, as an MLPerf submission."""
 
 import json
 import math
@@ -29,8 +29,10 @@ from trainbench.rules.system import ESSENTIAL, FIELDS, check_system, gpu_model
 from trainbench.series.attempt import facts_of, finished
 from trainbench.series.job import Series
 
-
-System = dict[str, Any]
+System = dict[str, Any]  # a system description, by the official field names
+NO_ACCELERATOR = "N/A"
+BUILT_IN_PLATFORM = re.compile(r"(\d+)x(\d+) (cpu|cuda)")  # as built-in workloads log it
+SOFTWARE_FACTS = ("kernel", "gpu_driver", "trainbench")
 
 
 class NotSubmittable(TrainbenchError):
@@ -38,23 +40,29 @@ class NotSubmittable(TrainbenchError):
 
 
 class Entry(NamedTuple):
-    """One result on its way into a package."""
+    """One result to export, and the paths that it gets in the package."""
 
     source: Path
     result: Result
     system: System
 
     @property
+    def system_name(self) -> str:
+        """Each number of nodes counts as a separate system."""
+        words = re.findall(r"[A-Za-z0-9][A-Za-z0-9.-]*", self.system["system_name"])
+        return f"{'_'.join(words)[:100] or 'system'}_n{int(self.system['number_of_nodes'])}"
+
+    @property
     def results(self) -> Path:
-        return Path("results", name_of(self.system), self.result.benchmark)
+        return Path("results", self.system_name, self.result.benchmark)
 
     @property
     def implementation(self) -> Path:
-        return Path("benchmarks", self.result.benchmark, "implementations", name_of(self.system))
+        return Path("benchmarks", self.result.benchmark, "implementations", self.system_name)
 
     @property
     def system_file(self) -> Path:
-        return Path("systems", f"{name_of(self.system)}.json")
+        return Path("systems", f"{self.system_name}.json")
 
 
 def export(
@@ -66,19 +74,20 @@ def export(
     code: Path | None = None,
 ) -> list[Entry]:
     """Add results to a new or existing package. Nothing is added unless all can be."""
-    for folder in (*folders, *filter(None, [code])):
-        if not folder.is_dir():
+    for folder in (*folders, code):
+        if folder and not folder.is_dir():
             raise BadInput(f"{folder} is not a folder.")
     given = read_system(system_file) if system_file else {}
     entries = [
-        Entry(source, result, describe(source, result, given))
+        Entry(source, result, _system_description(source, result, given))
         for source, result in list(_submittable(folders, ruleset))
     ]
-    for entry in entries if code else ():
-        _refuse_other_code(entry.source, Path(str(code)))
+    if code:
+        for entry in entries:
+            _refuse_other_code(entry.source, code)
     package = package.resolve()
     _refuse_clashes(entries, package)
-    # On the package's own file system, so that finished parts move into place by renaming.
+    # Stage on the package's file system, so that finished parts can be renamed into place.
     nearest = next(folder for folder in (package, *package.parents) if folder.exists())
     with tempfile.TemporaryDirectory(prefix=".export-", dir=nearest) as name:
         staged = Path(name)
@@ -102,10 +111,11 @@ def _submittable(folders: Sequence[Path], ruleset: str | None) -> Iterator[tuple
             _require_valid(source, result)
             if ruleset and result.ruleset not in (None, ruleset_named(ruleset)):
                 raise BadInput(f"{source} follows the ruleset {result.ruleset}. Drop --ruleset.")
-            rulesets |= {result.ruleset} - {None}
+            if result.ruleset:
+                rulesets.add(result.ruleset)
             yield source, result
     if len(rulesets) > 1:
-        listed = " and ".join(sorted(map(str, rulesets)))
+        listed = " and ".join(sorted(rulesets))
         raise BadInput(f"These results follow the rulesets {listed}. A package is for one round.")
 
 
@@ -117,7 +127,10 @@ def _require_valid(source: Path, result: Result) -> None:
     if result.verdict == "provisional":
         reasons = [f for f in result.findings if f.code in PROVISIONAL] or reasons
     reasons = reasons or sorted(result.findings, key=lambda f: (f.level != "error", bool(f.file)))
-    why = "".join(f" {f'{f.file}: ' if f.file else ''}{f.message}" for f in reasons[:1])
+    why = ""
+    if reasons:
+        reason = reasons[0]
+        why = f" {reason.file}: {reason.message}" if reason.file else f" {reason.message}"
     state = "not fit to submit" if result.verdict == "valid" else result.verdict
     raise NotSubmittable(f"The result in {source} is {state}, so nothing was exported.{why}")
 
@@ -125,12 +138,10 @@ def _require_valid(source: Path, result: Result) -> None:
 def _refuse_other_code(source: Path, code: Path) -> None:
     series = Series(source)
     ran = finished(series.attempts()) if series.plan_file.is_file() else []
-    for name, fingerprint in ran[-1].files.items() if ran else ():
-        if (
-            is_script(path := code / name)
-            and path.is_file()
-            and fingerprint_of(path) != fingerprint
-        ):
+    fingerprints = ran[-1].files if ran else {}
+    for name, fingerprint in fingerprints.items():
+        path = code / name
+        if is_script(path) and path.is_file() and fingerprint_of(path) != fingerprint:
             raise BadInput(f"{path} is not the {name} that {source} ran. Give --code as it was.")
 
 
@@ -148,7 +159,7 @@ def _refuse_clashes(entries: list[Entry], package: Path) -> None:
             same_name = other.system_file == entry.system_file
             if other.results == entry.results or (same_name and other.system != entry.system):
                 raise BadInput(
-                    f"{other.source} and {entry.source} would both be {name_of(entry.system)}. "
+                    f"{other.source} and {entry.source} would both be {entry.system_name}. "
                     "Export them one at a time, each with a system_name of its own."
                 )
 
@@ -156,10 +167,10 @@ def _refuse_clashes(entries: list[Entry], package: Path) -> None:
 def _write_results(entry: Entry, staged: Path) -> None:
     folder = staged / entry.results
     series = Series(entry.source)
-    sound = series.log_paths() if series.plan_file.is_file() else {}
+    log_paths = series.log_paths() if series.plan_file.is_file() else {}
     for index, run in enumerate(run for run in entry.result.runs if run.in_window):
         name = f"result_{index}.txt"
-        _copy_log(sound.get(run.log, entry.source / run.log), folder / name)
+        _copy_log(log_paths.get(run.log, entry.source / run.log), folder / name)
         for meter in power_folder(entry.source, run.log).glob("*.txt*"):
             _copy_log(meter, power_folder(folder, name) / meter.name.removesuffix(".gz"))
     _write_json(folder / "scaling.json", {"scaling_factor": entry.result.rcp.factor})
@@ -167,7 +178,7 @@ def _write_results(entry: Entry, staged: Path) -> None:
 
 
 def _copy_log(source: Path, target: Path) -> None:
-    """As it is, except for what the official parser cannot read: gzip and coloured MLLOG lines."""
+    """Copy a log without gzip and without colour codes, which the official parser cannot read."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with open_log(source) as original, target.open("wb") as copy:
         for line in iter(partial(original.readline, MAX_RECORD_BYTES), b""):
@@ -202,7 +213,7 @@ def _write_implementation(entry: Entry, staged: Path, code: Path | None, package
 
 
 def _verify(entry: Entry, staged: Path) -> None:
-    """The copy is audited on its own, as a reviewer would: without the series' plan or options."""
+    """Audit the exported copy as a reviewer would, without the series' plan or options."""
     if entry.result.ruleset is None:
         return
     (copy,) = audit(staged / entry.results, entry.result.ruleset)
@@ -215,13 +226,8 @@ def _verify(entry: Entry, staged: Path) -> None:
         )
 
 
-NO_ACCELERATOR = "N/A"
-OUR_PLATFORM = re.compile(r"(\d+)x(\d+) (cpu|cuda)")  # as built-in workloads log it
-STACK = ("kernel", "gpu_driver", "trainbench")
-
-
 def read_system(path: Path) -> System:
-    """The user's JSON or YAML. Numbers stay text, as the official tools want them."""
+    """Read a system description in JSON or YAML. Numbers stay text, as the official tools want."""
     try:
         content = tree.read_small(path)
         if path.suffix.lower() == ".json":
@@ -241,8 +247,8 @@ def read_system(path: Path) -> System:
     return {field: "" if value is None else value for field, value in given.items()}
 
 
-def describe(folder: Path, result: Result, given: System) -> System:
-    """What is known of the system, corrected and completed by what the user has given."""
+def _system_description(folder: Path, result: Result, given: System) -> System:
+    """Describe the system from what the runs recorded, overridden by what the user has given."""
     known = _detected(folder) | ({"division": result.division} if result.division else {})
     system = known | {field: x for field, x in given.items() if x != "" or field not in known}
     missing = [field for field in ESSENTIAL if field not in system]
@@ -257,18 +263,18 @@ def describe(folder: Path, result: Result, given: System) -> System:
     problems = [finding.message for finding in findings]
     if not problems and result.division not in (None, system["division"]):
         problems = [f"division is {system['division']}, and the runs are {result.division}."]
-    problems = problems or list(_contradictions(system, _measured(folder, result)))
+    problems = problems or list(_contradictions(system, _recorded_hardware(folder, result)))
     if problems:
         raise BadInput(f"In the system description, {' '.join(problems)} Correct it with --system.")
     return system
 
 
-def _measured(folder: Path, result: Result) -> System:
-    """What the runs themselves recorded of their machine."""
+def _recorded_hardware(folder: Path, result: Result) -> System:
+    """Return what the runs recorded about their hardware."""
     if (folder / "plan.json").is_file():
         return _recorded_by_series(Series(folder))
     log = read_log(folder / result.runs[0].log, {"submission_org", "submission_platform"})
-    ours = OUR_PLATFORM.fullmatch(str(value_of(log, "submission_platform")))
+    ours = BUILT_IN_PLATFORM.fullmatch(str(value_of(log, "submission_platform")))
     if not ours or value_of(log, "submission_org") != "trainbench":
         return {}
     return {
@@ -278,7 +284,7 @@ def _measured(folder: Path, result: Result) -> System:
 
 
 def _contradictions(system: System, measured: System) -> Iterator[str]:
-    """A description may word the hardware better, but not name other hardware."""
+    """Name the fields in which a description contradicts the recorded hardware."""
     for field in ("number_of_nodes", "accelerators_per_node", "accelerator_model_name"):
         given, recorded = str(system[field]).strip(), str(measured.get(field, "")).strip()
         if field.endswith("name"):
@@ -290,14 +296,8 @@ def _contradictions(system: System, measured: System) -> Iterator[str]:
             yield f"{field} is {given}, and the runs recorded {recorded}."
 
 
-def name_of(system: System) -> str:
-    """Each size of a machine is a system of its own."""
-    words = re.findall(r"[A-Za-z0-9][A-Za-z0-9.-]*", system["system_name"])
-    return f"{'_'.join(words)[:100] or 'system'}_n{int(system['number_of_nodes'])}"
-
-
 def _detected(folder: Path) -> System:
-    """From the record of the runs, never from the machine that happens to export them."""
+    """Return the known fields. They never come from the machine that does the export."""
     if (folder / "plan.json").is_file():
         return _recorded_by_series(Series(folder))
     described = tree.system_file_of(folder)
@@ -316,9 +316,9 @@ def _recorded_by_series(folder: Series) -> System:
         system["accelerator_model_name"] = system["accelerator_memory_capacity"] = NO_ACCELERATOR
     elif config.device == "cuda" and config.procs_per_node:
         system["accelerators_per_node"] = str(config.procs_per_node)
-    # A user's command may run in a container, of whose software the node knows nothing.
+    # A wrapped command may run in a container, whose versions differ from the node's.
     if isinstance(config.benchmark, BuiltIn) and {"torch", "deepspeed"} <= recorded.keys():
         system["framework"] = f"PyTorch {recorded['torch']}, DeepSpeed {recorded['deepspeed']}"
-    if stack := {key: recorded[key] for key in STACK if key in recorded}:
+    if stack := {key: recorded[key] for key in SOFTWARE_FACTS if key in recorded}:
         system["other_software_stack"] = stack
     return system

@@ -1,4 +1,4 @@
-"""Adds energy to a result whose folder has `power/RUN/node_K.txt` and `sw_K.txt` logs."""
+"""Computes a result's energy from its power logs, `power/RUN/node_K.txt` and `sw_K.txt`."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -11,12 +11,23 @@ from trainbench.rules.mllog import Event, Log, short_repr
 from trainbench.rules.result import Result
 from trainbench.rules.run import number
 
+POWER_KEYS = frozenset(
+    {"power_measurement_start", "power_measurement_stop", "power_reading"}
+    | {"interconnect_power_est", "conversion_eff"}
+)
+
+
+class BadPowerLog(ValueError):
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
 
 def power_folder(folder: Path, log: str) -> Path:
-    return folder / "power" / stem_of(log)
+    return folder / "power" / _stem(log)
 
 
-def stem_of(name: str) -> str:
+def _stem(name: str) -> str:
     return Path(name.removesuffix(".gz")).stem
 
 
@@ -24,12 +35,12 @@ def with_energy(result: Result, folder: Path, allowed_failures: int) -> Result:
     if not (folder / "power").is_dir():
         return result
     files = {run.log: _meter_files(power_folder(folder, run.log)) for run in result.runs}
-    shapes = Counter(_shape(meters) for meters in files.values() if meters["node"])
-    usual = max(shapes, key=shapes.__getitem__, default=())
+    file_counts = Counter(_file_counts(meters) for meters in files.values() if meters["node"])
+    usual = file_counts.most_common(1)[0][0] if file_counts else ()
     runs, findings, failed = [], [], []
     for run in result.runs:
-        problems = list(_misnamed(run.log, files[run.log]))
-        watts = _watts(folder, run.log, files[run.log], usual)
+        problems = list(_check_numbering(run.log, files[run.log]))
+        watts = _mean_watts(folder, run.log, files[run.log], usual)
         if isinstance(watts, Finding):
             problems.append(watts)
         elif run.seconds is not None:
@@ -46,25 +57,25 @@ def with_energy(result: Result, folder: Path, allowed_failures: int) -> Result:
         findings.append(error("power", message))
     counted = [run.energy_joules for run in runs if run.counted]
     known = [joules for joules in counted if joules is not None]
-    energy = fmean(known) * result.rcp.factor if known and known == counted else None
+    energy = fmean(known) * result.rcp.factor if known and len(known) == len(counted) else None
     return result.replace(runs=runs, energy_joules=energy).with_findings(findings)
 
 
 def _meter_files(folder: Path) -> dict[str, list[Path]]:
     return {
         kind: sorted([*folder.glob(f"{kind}_*.txt"), *folder.glob(f"{kind}_*.txt.gz")])
-        for kind in METERS
+        for kind in ("node", "sw")
     }
 
 
-def _shape(meters: dict[str, list[Path]]) -> tuple[int, ...]:
+def _file_counts(meters: dict[str, list[Path]]) -> tuple[int, ...]:
     return tuple(map(len, meters.values()))
 
 
-def _misnamed(log: str, meters: dict[str, list[Path]]) -> Iterator[Finding]:
-    """The official checker rejects other numbers, but the official summarizer still adds them."""
+def _check_numbering(log: str, meters: dict[str, list[Path]]) -> Iterator[Finding]:
+    """Warn of gaps in the files' numbers, which the official checker rejects."""
     for kind, paths in meters.items():
-        numbers = {stem_of(path.name).rpartition("_")[2].lstrip("0") or "0" for path in paths}
+        numbers = {_stem(path.name).rpartition("_")[2].lstrip("0") or "0" for path in paths}
         if numbers != set(map(str, range(len(paths)))):
             last = f" to {kind}_{len(paths) - 1}.txt" if len(paths) > 1 else ""
             message = (
@@ -74,19 +85,19 @@ def _misnamed(log: str, meters: dict[str, list[Path]]) -> Iterator[Finding]:
             yield warning("power", message, str(power_folder(Path(), log)))
 
 
-def _watts(
+def _mean_watts(
     folder: Path, log: str, meters: dict[str, list[Path]], usual: tuple[int, ...]
 ) -> float | Finding:
-    """A run's mean power, or why it has none."""
+    """Return a run's mean power, or a finding that says why it cannot be computed."""
     place = str(power_folder(Path(), log))
     if not meters["node"]:
         return warning("power", f"{log} has no power logs; the rules want node_0.txt here.", place)
-    if _shape(meters) != usual:
+    if _file_counts(meters) != usual:
         message = "{} node and {} switch logs, where the other runs have {} and {}."
-        return warning("power", message.format(*_shape(meters), *usual), place)
+        return warning("power", message.format(*_file_counts(meters), *usual), place)
     total = 0.0
     for kind, paths in meters.items():
-        if len({stem_of(path.name) for path in paths}) < len(paths):
+        if len({_stem(path.name) for path in paths}) < len(paths):
             message = f"A {kind} log is here both plain and gzipped. Remove one of the two."
             return warning("power", message, place)
         for path in paths:
@@ -94,27 +105,17 @@ def _watts(
             try:
                 if meter.problem:
                     raise BadPowerLog(meter.problem)
-                total += METERS[kind](meter)
+                total += _node_watts(meter) if kind == "node" else _switch_watts(meter)
             except BadPowerLog as problem:
                 name = str(path.relative_to(folder))
-                return warning("power", f"No energy can be had: {problem}.", name, problem.line)
+                return warning(
+                    "power", f"The energy cannot be computed: {problem}.", name, problem.line
+                )
     return total
 
 
-POWER_KEYS = frozenset(
-    {"power_measurement_start", "power_measurement_stop", "power_reading"}
-    | {"interconnect_power_est", "conversion_eff"}
-)
-
-
-class BadPowerLog(ValueError):
-    def __init__(self, message: str, line: int | None = None) -> None:
-        super().__init__(message)
-        self.line = line
-
-
-def node_watts(log: Log) -> float:
-    """Mean power over the measurement. A reading stands for the time since the one before."""
+def _node_watts(log: Log) -> float:
+    """Return a node's mean power. Each reading covers the time since the previous reading."""
     start = stop = None
     previous = watt_ms = 0.0
     events = sorted(log.events, key=lambda event: event.time_ms)
@@ -134,7 +135,8 @@ def node_watts(log: Log) -> float:
     return _efficiency(events) * watt_ms / duration
 
 
-def switch_watts(log: Log) -> float:
+def _switch_watts(log: Log) -> float:
+    """Return a switch's power, which the rules allow to be an estimate."""
     for index, event in enumerate(log.events):
         if event.key == "interconnect_power_est":
             return _efficiency(log.events[:index]) * _amount(event)
@@ -150,6 +152,3 @@ def _amount(event: Event) -> float:
     if (amount := number(event.value)) is None:
         raise BadPowerLog(f"{event.key} is {short_repr(event.value)} and not a number", event.line)
     return amount
-
-
-METERS = {"node": node_watts, "sw": switch_watts}

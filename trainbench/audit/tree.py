@@ -1,4 +1,4 @@
-"""What a submitter's tree holds around a result set: system description, options, scaling.json."""
+"""Reads and checks a submission's other files: system description, options, scaling.json."""
 
 import math
 import os
@@ -17,7 +17,7 @@ from trainbench.rules.run import number
 from trainbench.rules.system import DIVISIONS, check_system
 
 MAX_SIDE_FILE_BYTES = 2**18
-# The official fields that a series' attempts record, and under which names.
+# The fields of a system description that a series records too, with the series' name for each.
 RECORDED = {
     "host_processor_model_name": "cpu",
     "host_memory_capacity": "memory",
@@ -28,7 +28,7 @@ RECORDED = {
 
 
 def submitter_of(folder: Path) -> Path | None:
-    """For SUBMITTER/results/SYSTEM/BENCHMARK, the submitter's folder."""
+    """Return SUBMITTER for a folder SUBMITTER/results/SYSTEM/BENCHMARK, and else None."""
     results = folder.parent.parent
     in_tree = results.name == "results" and (results.parent / "systems").is_dir()
     return results.parent if in_tree else None
@@ -55,7 +55,7 @@ def system_file_of(folder: Path) -> Path | None:
 
 
 def described(folder: Path) -> dict[str, str]:
-    """A set's system description, as far as there is one. `check_system_of` says what is wrong."""
+    """Return a set's system description with dotted keys, or nothing if it cannot be read."""
     with suppress(OSError, ValueError):
         if file := system_file_of(folder.absolute()):
             return dict(flattened(read_object(file)))
@@ -63,7 +63,7 @@ def described(folder: Path) -> dict[str, str]:
 
 
 def check_system_of(folder: Path, ruleset: str) -> tuple[str | None, list[Finding]]:
-    """The division that the set's system description gives, and what is wrong with it."""
+    """Check a set's system description. Return its division and the findings."""
     if (path := system_file_of(folder)) is None:
         return None, []
     name = os.path.relpath(path, folder)
@@ -76,7 +76,7 @@ def check_system_of(folder: Path, ruleset: str) -> tuple[str | None, list[Findin
 
 
 def options_of(folder: Path) -> set[str]:
-    """The words of the `package_checker_params` files of the set, its system and its submitter."""
+    """Read the options in the `package_checker_params` of a set, its system and its submitter."""
     submitter = submitter_of(folder)
     options = set()
     for place in (folder, folder.parent, submitter) if submitter else (folder,):
@@ -86,7 +86,7 @@ def options_of(folder: Path) -> set[str]:
 
 
 def check_layout(folder: Path, result: Result, runs: int) -> Iterator[Finding]:
-    """What the official package checker would reject or skip, though the runs can be scored."""
+    """Warn of a layout that the official package checker would reject or skip."""
     if not submitter_of(folder):
         return
     if folder.name != result.benchmark:
@@ -101,6 +101,7 @@ def check_layout(folder: Path, result: Result, runs: int) -> Iterator[Finding]:
 
 
 def check_scaling(folder: Path, result: Result) -> Iterator[Finding]:
+    """Warn unless scaling.json declares the RCP factor that the logs give."""
     path, factor = folder / "scaling.json", result.rcp.factor
     if not path.exists():
         if submitter_of(folder) and factor > 1 and result.verdict == "valid":
@@ -114,7 +115,7 @@ def check_scaling(folder: Path, result: Result) -> Iterator[Finding]:
         return
     if not math.isclose(number(declared) or 0, factor, rel_tol=1e-6):
         message = (
-            f"scaling_factor is {short_repr(declared)}, and the logs give {factor:.6f}, which the score "
-            "here uses."
+            f"scaling_factor is {short_repr(declared)}, and the logs give {factor:.6f}, "
+            "which the score here uses."
         )
         yield warning("scaling_factor", message, path.name)

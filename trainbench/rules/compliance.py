@@ -1,4 +1,4 @@
-"""Runs the installed rule files over a log, or over the values known before a run."""
+"""Applies the official rule files to a log or a config, and explains each broken rule."""
 
 import ast
 import math
@@ -14,13 +14,24 @@ from trainbench.rules import official
 from trainbench.rules.mllog import MAX_RECORD_BYTES, Event, Log, short_repr
 from trainbench.rules.official import Line, Rule, RuleFile, Snippet
 
-# Its common.yaml asks only for what every later round asks as well.
+# This round's common.yaml demands only what every later round demands too.
 COMMON_RULESET = "5.0.0"
+MIN_OCCURRENCES = {"EXACTLY_ONE": 1, "AT_LEAST_ONE": 1}
+VALUE = "v['value']"
+RELATIONS: dict[type[ast.cmpop], str] = {
+    ast.Eq: "",
+    ast.NotEq: "anything but ",
+    ast.Lt: "less than ",
+    ast.LtE: "at most ",
+    ast.Gt: "more than ",
+    ast.GtE: "at least ",
+    ast.In: "one of ",
+}
 
 
 def violations(name: str, log: Log, ruleset: str | None) -> list[Finding]:
-    """Why a log does not comply; nothing if it does. No ruleset means the common rules alone."""
-    found = list(_damage(log))
+    """List why a log does not comply. Without a ruleset, only the common rules are applied."""
+    found = list(_read_problems(log))
     if log.events:
         checker = _Checker(_lines(log.events))
         checker.run(ruleset or COMMON_RULESET, follow=ruleset is not None)
@@ -31,12 +42,12 @@ def violations(name: str, log: Log, ruleset: str | None) -> list[Finding]:
 def check_hyperparameters(
     benchmark: str, ruleset: str, known: Mapping[str, Any], division: str = "closed"
 ) -> list[Finding]:
-    """Errors for the rules of a division that values, by MLLOG key, are certain to break."""
+    """List the rules that a run with these values, given by MLLOG key, is certain to break."""
     ruleset = official.ruleset_named(ruleset)
     if ruleset not in official.rulesets_with(benchmark):
         raise BadInput(not_in_ruleset(benchmark, ruleset))
     values = {**known, "submission_division": division, "submission_benchmark": benchmark}
-    checker = _Forecast([Line(key, {"value": values[key], "metadata": {}}) for key in values])
+    checker = _ConfigChecker([Line(key, {"value": values[key], "metadata": {}}) for key in values])
     checker.run(ruleset)
     return [error("hyperparameter", finding.message) for finding in checker.findings()]
 
@@ -44,11 +55,11 @@ def check_hyperparameters(
 def reaches_target(
     events: Iterable[Event], benchmark: str, ruleset: str, division: str = "closed"
 ) -> bool:
-    """Whether some evaluation meets the quality target, which the closed division's file holds.
+    """Whether any evaluation meets the quality target in a division's rule file.
 
-    The open division's file may hold another condition, or none.
+    The open division's file may have another target than the closed division's, or none.
     """
-    file = official.rule_file(f"training_{ruleset}/{division}_{benchmark}.yaml")
+    file = official.division_rules(benchmark, ruleset, division)
     checker = _Checker(_lines(event for event in events if event.key == "eval_accuracy"))
     checker.begin(file)
     for line in reversed(checker.lines):
@@ -72,7 +83,7 @@ def _lines(events: Iterable[Event]) -> list[Line]:
     ]
 
 
-def _damage(log: Log) -> Iterator[Finding]:
+def _read_problems(log: Log) -> Iterator[Finding]:
     if log.problem:
         yield warning("unreadable", f"The file cannot be read to its end: {log.problem}.")
     elif not log.events and not log.unreadable_lines:
@@ -88,15 +99,15 @@ def _damage(log: Log) -> Iterator[Finding]:
 
 
 class _Checker:
-    """One log's way through the rule files. common.yaml calls for the others."""
+    """Applies the rule files to one log, starting at common.yaml, which enqueues the others."""
 
     def __init__(self, lines: list[Line]) -> None:
         self.lines = lines
         self.queue: list[str] = []
         self.scope: dict[str, Any] = {}
-        # By key, then by cause. A later file's rule for a key replaces the earlier file's...
+        # Findings by key and cause. A later file's rule for a key replaces those of earlier files.
         self.by_key: dict[str, dict[str, Finding]] = defaultdict(dict)
-        self.final: dict[str, Finding] = {}  # ...but never these.
+        self.final: dict[str, Finding] = {}  # findings that no later file can replace
 
     def findings(self) -> list[Finding]:
         replaceable = (finding for found in self.by_key.values() for finding in found.values())
@@ -104,7 +115,7 @@ class _Checker:
 
     def run(self, ruleset: str, *, follow: bool = True) -> None:
         self.enqueue(f"training_{ruleset}/common.yaml")
-        for name in self.queue:  # grows on the way
+        for name in self.queue:  # applying a file may append to the queue
             if name in official.rule_file_paths():
                 self.apply(official.rule_file(name))
             else:
@@ -147,10 +158,10 @@ class _Checker:
             if (rule := file.rules.get(line.key)) is None:
                 continue
             earlier = seen[line.key]
-            if not earlier or "submission_" not in line.key:  # every rank may repeat those
+            if not earlier or "submission_" not in line.key:  # every rank may log these keys
                 self.visit(rule, line)
             if not earlier:
-                self.attempt(rule.first_checks, line)
+                self.run_snippets(rule.first_checks, line)
             for target in rule.targets:
                 try:
                     if self.evaluate(target, line):
@@ -160,12 +171,13 @@ class _Checker:
                         self.final[target.source] = self.finding(target, line)
             earlier.append(line)
         for key, rule in file.rules.items():
-            self.count(key, rule.occurrence, seen)
+            self.check_occurrence(key, rule.occurrence, seen)
             if rule.targets and seen[key] and key not in reached:
                 last = seen[key][-1]
+                quality = short_repr(last.value["value"])
                 message = (
-                    f"No evaluation reaches the target: the last is {short_repr(last.value['value'])}; "
-                    f"the rule wants {condition(rule.targets[0].source, key, self.scope)}."
+                    f"No evaluation reaches the target: the last is {quality}; "
+                    f"the rule wants {_condition(rule.targets[0].source, key, self.scope)}."
                 )
                 self.fail(message, max(last.lineno, 0) or None, code="target_missed")
         end = Line("The end of the log", {"value": None, "metadata": {}})
@@ -174,37 +186,38 @@ class _Checker:
 
     def visit(self, rule: Rule, line: Line) -> None:
         if rule.before:
-            self.attempt(rule.before, line, must_hold=False)
-        self.attempt(rule.checks, line)
+            self.run_snippets(rule.before, line, must_hold=False)
+        self.run_snippets(rule.checks, line)
         if rule.after:
-            self.attempt(rule.after, line, must_hold=False)
+            self.run_snippets(rule.after, line, must_hold=False)
 
-    def attempt(self, snippets: list[Snippet], line: Line, *, must_hold: bool = True) -> None:
+    def run_snippets(self, snippets: list[Snippet], line: Line, *, must_hold: bool = True) -> None:
         for snippet in snippets:
             try:
                 if self.evaluate(snippet, line) or not must_hold:
                     continue
             except Exception as problem:
-                if self.excuses(problem):
+                if self.is_ignored(problem):
                     continue
             found = self.by_key[line.key]
-            if snippet.source not in found:  # the first line that breaks a rule stands for all
+            if snippet.source not in found:  # report only the first line that breaks a rule
                 found[snippet.source] = self.finding(snippet, line, must_hold)
-            return  # a key's later checks take its earlier ones for granted
+            return  # a key's later checks assume that its earlier checks passed
 
-    def excuses(self, problem: Exception) -> bool:
+    def is_ignored(self, problem: Exception) -> bool:
         return False
 
     def finding(self, snippet: Snippet, line: Line, is_check: bool = True) -> Finding:
-        message = (
-            explain(snippet.source, line, self.scope)
-            if is_check
-            else f"{line.key} is {short_repr(line.value['value'])}, which the rules cannot calculate "
-            "with: it is of the wrong type, or comes before a key that it depends on."
-        )
+        if is_check:
+            message = _explain(snippet.source, line, self.scope)
+        else:
+            message = (
+                f"{line.key} is {short_repr(line.value['value'])}, which the rules cannot "
+                "calculate with: it is of the wrong type, or comes before a key that it depends on."
+            )
         return warning("compliance", message, line=max(line.lineno, 0) or None)
 
-    def count(self, key: str, occurrence: str, seen: dict[str, list[Line]]) -> None:
+    def check_occurrence(self, key: str, occurrence: str, seen: dict[str, list[Line]]) -> None:
         lines = seen[key]
         kind, _, argument = occurrence.removesuffix(")").partition("(")
         if kind == "AT_LEAST_ONE_OR":
@@ -212,7 +225,7 @@ class _Checker:
             if not any(seen.get(other) for other in keys):
                 self.fail(f"Neither {' nor '.join(keys)} is logged; the rules want one of them.")
             return
-        least = int(argument) if kind == "AT_LEAST" else int(kind.endswith("_ONE"))
+        least = int(argument) if kind == "AT_LEAST" else MIN_OCCURRENCES.get(kind, 0)
         if len(lines) < least:
             found = f"occurs {len(lines)} times" if lines else "is not logged"
             wanted = "exactly" if kind == "EXACTLY_ONE" else "at least"
@@ -223,14 +236,14 @@ class _Checker:
             value = lines[0].value["value"]
             if other := next((x for x in lines[1:] if not _same(x.value["value"], value)), None):
                 message = (
-                    f"{key} is {short_repr(other.value['value'])} here and {short_repr(value)} on line "
-                    f"{lines[0].lineno}; the rules want one value."
+                    f"{key} is {short_repr(other.value['value'])} here and {short_repr(value)} "
+                    f"on line {lines[0].lineno}; the rules want one value."
                 )
                 self.by_key[key][kind] = warning("compliance", message, line=other.lineno)
 
 
-class _Forecast(_Checker):
-    """Checks values without a log. What depends on a value that is not known is let through."""
+class _ConfigChecker(_Checker):
+    """Checks the values known before a run. A rule that needs an unknown value is skipped."""
 
     def apply(self, file: RuleFile) -> None:
         self.begin(file)
@@ -241,27 +254,17 @@ class _Forecast(_Checker):
                 self.by_key.pop(key, None)
                 self.visit(rule, known[key])
 
-    def excuses(self, problem: Exception) -> bool:
+    def is_ignored(self, problem: Exception) -> bool:
         return isinstance(problem, KeyError)
 
 
-def _same(one: Any, other: Any) -> bool:
-    return bool(one == other or (one != one and other != other))  # NaN counts as one value
+def _same(a: Any, b: Any) -> bool:
+    """Like ==, except that NaN equals NaN."""
+    return bool(a == b or (a != a and b != b))
 
 
-VALUE = "v['value']"
-RELATIONS: dict[type[ast.cmpop], str] = {
-    ast.Eq: "",
-    ast.NotEq: "anything but ",
-    ast.Lt: "less than ",
-    ast.LtE: "at most ",
-    ast.Gt: "more than ",
-    ast.GtE: "at least ",
-    ast.In: "one of ",
-}
-
-
-def explain(source: str, line: Line, scope: dict[str, Any]) -> str:
+def _explain(source: str, line: Line, scope: dict[str, Any]) -> str:
+    """Put a failed check into words: what the log says, and what the rule wants."""
     names = scope | {"ll": line, "v": line.value}
     check = ast.parse(source, mode="eval").body
     with suppress(Exception):  # the value may be of a type that the rule cannot calculate with
@@ -276,11 +279,11 @@ def explain(source: str, line: Line, scope: dict[str, Any]) -> str:
         found = f"has the metadata {short_repr(metadata)}"
     else:
         return f"{line.key} does not fit what came before; the rule wants {_in_words(check, '')}."
-    return f"{line.key} {found}; the rule wants {condition(source, line.key, scope)}."
+    return f"{line.key} {found}; the rule wants {_condition(source, line.key, scope)}."
 
 
-def condition(source: str, key: str, scope: dict[str, Any]) -> str:
-    """A check with everything worked out that does not depend on the line."""
+def _condition(source: str, key: str, scope: dict[str, Any]) -> str:
+    """Put a check into words, with the parts that do not depend on the log line evaluated."""
 
     class Fold(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> Any:
@@ -294,7 +297,7 @@ def condition(source: str, key: str, scope: dict[str, Any]) -> str:
 
 
 def _comparison(check: ast.expr, names: dict[str, Any]) -> tuple[ast.expr, str] | None:
-    """For a check that compares the line with something known: the subject and what it must be."""
+    """Split a comparison with a known value into what is compared and what it must be."""
     if not isinstance(check, ast.Compare) or len(check.ops) > 1:
         return None
     left, relation, right = check.left, type(check.ops[0]), check.comparators[0]

@@ -1,4 +1,4 @@
-"""When the text of the rules wants evaluations. The official checker leaves most of it untested."""
+"""How often the MLPerf rules want evaluations, which the official checker mostly ignores."""
 
 import math
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from trainbench.rules.mllog import Log
 from trainbench.rules.official import version_of
 from trainbench.rules.run import progress_of
 
-# Rounded up to whole steps.
-SAMPLES = {
+# The interval between evaluations. One in samples is rounded up to whole steps.
+INTERVAL_SAMPLES = {
     "deepseekv3_671b": 1,
     "flux1": 262_144,
     "gpt_oss_20b": 12_288,
@@ -20,26 +20,32 @@ SAMPLES = {
     "llama31_8b": 12_288,
     "stable_diffusion": 512_000,
 }
-EPOCHS = {"dlrm_dcnv2": 0.05, "gnn": 0.05, "retinanet": 1, "rgat": 0.05, "ssd": 1}
+INTERVAL_EPOCHS = {"dlrm_dcnv2": 0.05, "gnn": 0.05, "retinanet": 1, "rgat": 0.05, "ssd": 1}
 EPOCH_TOLERANCE = 0.25  # logs round their epochs, some to two decimals
 GPT3_SAMPLES, GPT3_TOKENS_PER_SAMPLE = 24_576, 2048
 
 
 def interval_of(benchmark: str, ruleset: str, batch_size: int) -> float | None:
-    """In the unit of the log's progress; None where it is not known or a rule file checks it."""
+    """Return the interval in the log's unit, or None if it is unknown or a rule file checks it."""
     if version_of(ruleset) < (4, 0):
         return None
     if benchmark == "gpt3":
         return math.ceil(GPT3_SAMPLES / batch_size) * batch_size * GPT3_TOKENS_PER_SAMPLE
-    samples = (
-        46_080 if (benchmark, ruleset) == ("llama31_405b", "5.0.0") else SAMPLES.get(benchmark)
-    )
-    return math.ceil(samples / batch_size) * batch_size if samples else EPOCHS.get(benchmark)
+    samples = INTERVAL_SAMPLES.get(benchmark)
+    if (benchmark, ruleset) == ("llama31_405b", "5.0.0"):
+        samples = 46_080
+    if samples:
+        return math.ceil(samples / batch_size) * batch_size
+    return INTERVAL_EPOCHS.get(benchmark)
 
 
 def skipped(benchmark: str, ruleset: str, batch_size: int) -> int | None:
-    """How many evaluations are left out at the start, where that is known."""
-    if version_of(ruleset) < (5, 1) or benchmark in EPOCHS or benchmark == "deepseekv3_671b":
+    """Return how many evaluations the rules skip at the start of a run, or None if unknown."""
+    if (
+        version_of(ruleset) < (5, 1)
+        or benchmark in INTERVAL_EPOCHS
+        or benchmark == "deepseekv3_671b"
+    ):
         return None
     if benchmark == "llama2_70b_lora":
         return math.floor(0.125 * batch_size + 2)
@@ -47,7 +53,7 @@ def skipped(benchmark: str, ruleset: str, batch_size: int) -> int | None:
 
 
 def first_step(benchmark: str, ruleset: str, batch_size: int, apart: int) -> int:
-    """The step that the first evaluation follows, if they come `apart` steps apart."""
+    """Return the step after which the first evaluation is due, given the steps between two."""
     if benchmark == "deepseekv3_671b" and version_of(ruleset) >= (6, 1):
         return math.floor(42 + 24_576 / batch_size)
     return ((skipped(benchmark, ruleset, batch_size) or 0) + 1) * apart
@@ -56,7 +62,7 @@ def first_step(benchmark: str, ruleset: str, batch_size: int, apart: int) -> int
 def check_schedule(
     name: str, log: Log, benchmark: str, ruleset: str, batch_size: int
 ) -> Iterator[Finding]:
-    """At most one warning: for the usual gap between evaluations, else for a single evaluation."""
+    """Give at most one warning: about the usual interval, or else about a single evaluation."""
     wanted = interval_of(benchmark, ruleset, batch_size)
     lines = {
         progress: event.line
@@ -65,22 +71,24 @@ def check_schedule(
     }
     if wanted is None or not lines:
         return
-    unit = "epochs" if benchmark in EPOCHS else "tokens" if benchmark == "gpt3" else "samples"
-    tolerance = wanted * EPOCH_TOLERANCE if benchmark in EPOCHS else 0
+    if benchmark in INTERVAL_EPOCHS:
+        unit, tolerance = "epochs", wanted * EPOCH_TOLERANCE
+    else:
+        unit, tolerance = "tokens" if benchmark == "gpt3" else "samples", 0
     gaps = {later: later - earlier for earlier, later in pairwise(sorted(lines))}
-    odd = [at for at, gap in gaps.items() if abs(gap - wanted) > tolerance]
+    irregular = [at for at, gap in gaps.items() if abs(gap - wanted) > tolerance]
     rule = f"at batch size {batch_size} the rules want one every {wanted:,.10g}"
-    if len(odd) > len(gaps) / 2:
-        usual = round(median_low(gaps[at] for at in odd), 3)
+    if len(irregular) > len(gaps) / 2:
+        usual = round(median_low(gaps[at] for at in irregular), 3)
         message = f"Evaluations come every {usual:,.10g} {unit}; {rule}."
-        yield warning("eval_interval", message, name, lines[odd[0]])
-    elif odd:
-        gap = round(gaps[odd[0]], 3)
+        yield warning("eval_interval", message, name, lines[irregular[0]])
+    elif irregular:
+        gap = round(gaps[irregular[0]], 3)
         message = f"This evaluation comes {gap:,.10g} {unit} after the one before; {rule}."
-        yield warning("eval_schedule", message, name, lines[odd[0]])
+        yield warning("eval_schedule", message, name, lines[irregular[0]])
     elif (left_out := skipped(benchmark, ruleset, batch_size)) is not None:
         found, due = min(lines), (left_out + 1) * wanted
-        if abs(found - due) > batch_size:  # some count their steps from zero
+        if abs(found - due) > batch_size:  # some implementations count steps from zero
             message = (
                 f"The first evaluation comes at {found:,.10g} {unit}; at batch size {batch_size} "
                 f"the rules want it at {due:,.10g}."

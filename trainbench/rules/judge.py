@@ -1,15 +1,15 @@
-"""From runs to a result: the one scorer behind `run` and `audit`."""
+"""Turns runs into a result with a score and a verdict, for both `run` and `audit`."""
 
 import math
 from collections.abc import Iterator, Sequence
 
-from trainbench.core.findings import Finding, Verdict, has_error, warning
+from trainbench.core.findings import Finding, Verdict, error, has_error, warning
 from trainbench.rules import rcp
 from trainbench.rules.official import subject_of
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import RcpCheck, Result, Run
-from trainbench.rules.scoring import kept, median_window, olympic_mean
+from trainbench.rules.scoring import kept_indices, median_window, olympic_mean
 
 
 def judge(
@@ -22,12 +22,13 @@ def judge(
     findings: Sequence[Finding] = (),
     planned: int = 0,
 ) -> Result:
-    """Score runs given in launch order. The result is provisional until `planned` are there."""
+    """Score runs given in launch order. The result is provisional until `planned` runs exist."""
     window = median_window([_seconds(run, rules) for run in runs], rules.runs, rules.drop)
     scored = runs[window]
     seconds = [_seconds(run, rules) for run in scored]
     raw = olympic_mean(seconds, rules.drop)
-    counted = {window.start + index for index in kept(seconds, rules.drop) if raw < math.inf}
+    kept = kept_indices(seconds, rules.drop) if raw < math.inf else []
+    counted = {window.start + index for index in kept}
     check, rcp_findings = _check_rcp(scored, rules, table)
     needed = max(rules.runs, planned)
     found = [*_run_findings(runs, window, rules, needed), *rcp_findings, *findings]
@@ -52,6 +53,7 @@ def judge(
 
 
 def _seconds(run: Run, rules: Rules) -> float:
+    """Return the time that a run counts with, which is infinite for a failed run."""
     timed = run.compliant and (run.converged or not rules.status_decides_time)
     return run.seconds if timed and run.seconds is not None and run.seconds >= 0 else math.inf
 
@@ -61,9 +63,9 @@ def _run_findings(
 ) -> Iterator[Finding]:
     untimed = [run.log for run in runs[window] if _seconds(run, rules) == math.inf]
     unconverged = [run.log for run in runs[window] if not run.converged]
-    # The official tools count the two kinds apart. Where the status decides, one holds the other.
+    # The official tools limit runs without a time and runs that did not converge separately.
     failed = max(untimed, unconverged, key=len)
-    # While extra runs are to come, the median window may yet move off these failures.
+    # While extra runs are to come, the median window may still move away from the failed runs.
     settled = needed == rules.runs or len(runs) >= needed
     if len(failed) > rules.drop:
         yield Finding(
@@ -101,17 +103,15 @@ def _check_rcp(
     if len(sizes) != 1:
         logged = " and ".join(map(str, sorted(sizes))) or "none"
         message = f"The runs must log one global_batch_size, and they log {logged}."
-        error = Finding(level="error", code="batch_size", message=message)
-        return RcpCheck(status="fail"), [error]
+        return RcpCheck(status="fail"), [error("batch_size", message)]
     (batch_size,) = sizes
     if table is None:
         return RcpCheck(status="missing"), [missing_rcp(None, batch_size)]
     failure = rules.rcp_failure_count
     counts = [run.samples if run.converged and run.samples else failure for run in runs]
-    if len(runs) > 2 * rules.drop and sum(run.converged and not run.samples for run in runs):
+    if len(runs) > 2 * rules.drop and any(run.converged and not run.samples for run in runs):
         message = "A converged run does not log how many samples it took."
-        error = Finding(level="error", code="rcp_samples", message=message)
-        return RcpCheck(status="fail"), [error]
+        return RcpCheck(status="fail"), [error("rcp_samples", message)]
     check = rcp.check(table, batch_size, counts, rules)
     findings = []
     if check.status == "missing":

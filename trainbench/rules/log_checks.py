@@ -1,4 +1,4 @@
-"""Warnings about logs that may comply and still not be honest records of separate runs."""
+"""Checks that logs are honest records of separate runs: their clocks, copies and seeds."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -7,19 +7,23 @@ from trainbench.core.findings import Finding, error, warning
 from trainbench.rules.mllog import Log, short_repr
 from trainbench.rules.result import Run
 
-# Logged by one rank in order. Earlier keys come from many hosts, whose lines and clocks mix.
+# One rank logs these keys, in order. Other keys come from many hosts, whose clocks may differ.
 SEQUENTIAL_KEYS = frozenset(
     {"init_stop", "run_start", "run_stop", "eval_start", "eval_stop", "eval_accuracy"}
     | {"block_start", "block_stop", "epoch_start", "epoch_stop"}
 )
 CLOCK_SLACK_MS = 1000
-SPREAD_SLACK_MS = 250  # between ranks that log the same event
-EPOCH_SECONDS = 1.5e9, 4e9  # the years 2017 to 2096, or as milliseconds some weeks of 1970
+SPREAD_SLACK_MS = 250  # how far apart ranks may log the same event
+# A time_ms in this range is really in seconds (2017 to 2096). As milliseconds it would be 1970.
+UNIX_SECONDS = 1.5e9, 4e9
 Fingerprint = tuple[float, float | None]
 
 
 def check_clock(run: Run, log: Log, *, evaluated_afterwards: bool = False) -> Iterator[Finding]:
-    """Where checkpoints are evaluated afterwards, the rules let run_stop be dated back."""
+    """Warn if time runs backwards in a log.
+
+    Where checkpoints are evaluated after training, the rules allow run_stop to be backdated.
+    """
     events = [event for event in log.events if event.key in SEQUENTIAL_KEYS]
     if run.seconds is not None and run.seconds < 0:
         line = next(event.line for event in events if event.key == "run_stop")
@@ -37,12 +41,12 @@ def check_clock(run: Run, log: Log, *, evaluated_afterwards: bool = False) -> It
 
 
 def misread_clock(log: Log) -> str | None:
-    """Why the official reading of a log, from its last start to its first stop, is too short."""
+    """Say why the official time, from the last run_start to the first run_stop, is too short."""
     starts = [event.time_ms for event in log.events if event.key == "run_start"]
     stops = [event.time_ms for event in log.events if event.key == "run_stop"]
     if not (starts and stops):
         return None
-    if EPOCH_SECONDS[0] < starts[0] < EPOCH_SECONDS[1]:
+    if UNIX_SECONDS[0] < starts[0] < UNIX_SECONDS[1]:
         return "its time_ms holds seconds, and must hold milliseconds"
     whole = max(stops) - min(starts)
     left_out = max(max(starts) - min(starts), max(stops) - min(stops))
@@ -57,7 +61,7 @@ def misread_clock(log: Log) -> str | None:
 def check_duplicates(
     runs: Iterable[Run], seen: dict[Fingerprint, str] | None = None
 ) -> Iterator[Finding]:
-    """Runs that repeat each other, or one of `seen`, which gives other logs' names."""
+    """Warn of runs that are copies of each other, or of the logs that `seen` names."""
     seen = dict(seen or {})
     for run in runs:
         if (key := fingerprint(run)) and (original := seen.setdefault(key, run.log)) != run.log:
@@ -66,38 +70,42 @@ def check_duplicates(
 
 
 def fingerprint(run: Run) -> Fingerprint | None:
+    """Two logs with the same start time and duration are taken to be of the same run."""
     return None if run.start_time_ms is None else (run.start_time_ms, run.seconds)
 
 
 def check_seeds(logs: Sequence[tuple[str, Log]]) -> Iterator[Finding]:
-    """As in the official checker, a seed may recur if another line of source code logs it."""
-    by_place: dict[tuple[int, str], str] = {}
-    by_value: dict[int, str] = {}
+    """Check the closed division's rule that every run logs a seed of its own.
+
+    As in the official checker, a seed may recur if another line of source code logs it.
+    """
+    log_by_source_line: dict[tuple[int, str], str] = {}
+    log_by_seed: dict[int, str] = {}
     for name, log in logs:
         events = [event for event in log.events if event.key == "seed"]
-        problems = (
-            [] if events else [error("seed", "No seed is logged; every run needs one.", name)]
-        )
+        if not events:
+            yield error("seed", "No seed is logged; every run needs one.", name)
+        problems = []
         for event in events:
             try:
                 seed = int(event.value)
-                place = (seed, repr((event.metadata["file"], event.metadata["lineno"])))
+                source_line = (seed, repr((event.metadata["file"], event.metadata["lineno"])))
             except (ValueError, TypeError, OverflowError, KeyError):
                 message = (
-                    f"The seed is {short_repr(event.value)}; the rules want an integer, with `file` and "
-                    "`lineno` in its metadata."
+                    f"The seed is {short_repr(event.value)}; the rules want an integer, with "
+                    "`file` and `lineno` in its metadata."
                 )
                 problems.append(error("seed", message, name, event.line))
                 continue
-            if place in by_place:
+            if (first_log := log_by_source_line.get(source_line)) is not None:
                 message = (
-                    f"The seed {short_repr(seed)} is already logged in {by_place[place]}; the rules "
+                    f"The seed {short_repr(seed)} is already logged in {first_log}; the rules "
                     "want a new seed for every run, logged once."
                 )
                 problems.append(error("seed", message, name, event.line))
-            elif by_value.setdefault(seed, name) != name:
-                message = f"The seed {short_repr(seed)} is also used in {by_value[seed]}."
+            elif log_by_seed.setdefault(seed, name) != name:
+                message = f"The seed {short_repr(seed)} is also used in {log_by_seed[seed]}."
                 problems.append(warning("seed", message, name, event.line))
-            by_place.setdefault(place, name)
+            log_by_source_line.setdefault(source_line, name)
         # Every rank may repeat the mistake, and one finding is enough.
         yield from sorted(problems, key=lambda finding: finding.level != "error")[:1]

@@ -1,4 +1,4 @@
-"""The MLLOG line format."""
+"""Reads and writes MLLOG lines, the log format of MLPerf: `:::MLLOG ` and a JSON object."""
 
 import gzip
 import json
@@ -14,16 +14,16 @@ from pydantic_core import from_json
 
 TOKEN = b":::MLLOG "
 COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,32}[A-Za-z]")
-GARBLED = (ValueError, KeyError, TypeError, OverflowError)
+PARSE_ERRORS = (ValueError, KeyError, TypeError, OverflowError)
 CHUNK_BYTES = 2**16
 MAX_RECORD_BYTES = 2**20
 MAX_EVENTS = 500_000
 MAX_UNREADABLE_LINES = 1000
 EventType = Literal["INTERVAL_START", "INTERVAL_END", "POINT_IN_TIME"]
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 80
-_brief.maxlist = _brief.maxdict = 20
-_brief.maxlevel = 2
+_repr = reprlib.Repr()
+_repr.maxstring = _repr.maxother = 80
+_repr.maxlist = _repr.maxdict = 20
+_repr.maxlevel = 2
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class Event:
 class Log:
     events: list[Event] = field(default_factory=list)
     unreadable_lines: list[int] = field(default_factory=list)
-    problem: str | None = None  # why it could not be read to its end
+    problem: str | None = None  # why the file could not be read to its end
 
 
 def format_line(key: str, value: Any, metadata: dict[str, Any], time_ms: int) -> str:
@@ -52,30 +52,33 @@ def format_line(key: str, value: Any, metadata: dict[str, Any], time_ms: int) ->
         "event_type": event_type,
         "key": key,
         "value": value,
-        # The official seed checker needs a place in the source on every line.
+        # The official seed checker needs a source file and line number on every line.
         "metadata": {"file": "trainbench", "lineno": 0} | metadata,
     }
     return TOKEN.decode() + json.dumps(fields) + "\n"
 
 
 def parse_line(text: bytes, line: int = 0) -> Event | None:
-    """The event on a line that holds TOKEN, or None if it is garbled."""
+    """Parse a line that contains TOKEN. Return None if it is garbled."""
     record = without_colour(text).rpartition(TOKEN)[2].partition(b"\r")[0]
     try:
         return _event(record, line, keys=None)
-    except GARBLED:
+    except PARSE_ERRORS:
         return None
 
 
 def read_log(path: Path, keys: Container[str] | None = None) -> Log:
-    """Every event or, in bounded memory, those with one of `keys`. All lines must parse."""
+    """Read a log's events. With `keys`, keep only those, so that memory stays bounded.
+
+    Every MLLOG line is parsed even then, because one garbled line makes a log non-compliant.
+    """
     log = Log()
     cache_cleared = False
     try:
         for line, record in _records(path):
             try:
                 event = _event(record, line, keys)
-            except GARBLED:
+            except PARSE_ERRORS:
                 if len(log.unreadable_lines) < MAX_UNREADABLE_LINES:
                     log.unreadable_lines.append(line)
                 continue
@@ -103,14 +106,14 @@ def without_colour(text: bytes) -> bytes:
 
 
 def short_repr(value: object) -> str:
-    """A logged value, short enough for a message."""
-    return _brief.repr(value)
+    """Format a logged value, shortened to fit into a message."""
+    return _repr.repr(value)
 
 
 def _event(record: bytes, line: int, keys: Container[str] | None) -> Event | None:
     if len(record) > MAX_RECORD_BYTES:
         raise ValueError("too long")
-    # Latin-1, as the official checker reads it, so that no byte is an error.
+    # The official checker decodes as Latin-1, in which every byte is valid.
     fields = from_json(record if record.isascii() else record.decode("latin-1"))
     key, value, metadata = str(fields["key"]), fields["value"], fields["metadata"]
     time_ms = float(fields["time_ms"])
@@ -120,7 +123,7 @@ def _event(record: bytes, line: int, keys: Container[str] | None) -> Event | Non
 
 
 def _records(path: Path) -> Iterator[tuple[int, bytes]]:
-    """What follows the last TOKEN of each line. A carriage return ends a record as well."""
+    """Yield each line's number and the text after its last TOKEN, up to a CR or LF."""
     line = 1
     for block in _blocks(path):
         before, *pieces = block.split(TOKEN)
@@ -131,11 +134,11 @@ def _records(path: Path) -> Iterator[tuple[int, bytes]]:
             if newline or carriage_return:
                 yield line, record
             if newline:
-                line += 1 + after.count(b"\n") if after else 1
+                line += (1 + after.count(b"\n")) if after else 1
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
-    """Whole lines without colour codes. Of an overlong line, only what decides its record."""
+    """Yield the file in blocks of whole lines, without colour codes."""
     rest = b""
     with open_log(path) as file:
         while chunk := file.read(CHUNK_BYTES):
@@ -144,11 +147,12 @@ def _blocks(path: Path) -> Iterator[bytes]:
             yield without_colour(text[:end])
             rest = text[end:]
             if len(rest) > MAX_RECORD_BYTES:
-                rest = _shortened(without_colour(rest))
+                rest = _truncated(without_colour(rest))
     yield without_colour(rest) + b"\n"
 
 
-def _shortened(text: bytes) -> bytes:
+def _truncated(text: bytes) -> bytes:
+    """Cut an overlong line down to the part that affects how it is parsed."""
     _, found, record = text.rpartition(TOKEN)
     if found and len(record) <= MAX_RECORD_BYTES:
         return found + record

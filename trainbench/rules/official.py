@@ -1,4 +1,11 @@
-"""Benchmarks, run counts and RCP tables of the installed mlperf-logging."""
+"""Everything that trainbench takes from the installed mlperf-logging package.
+
+That is its list of benchmarks, its RCP tables and its compliance rule files. The package documents
+no API for the last two, so tests/unit/test_compliance.py fails if their layout changes.
+
+A rule file contains Python snippets. They see the log line as `ll`, its value and metadata as `v`,
+and the file's own state as `s`. The snippets are trusted, and text from a log is never executed.
+"""
 
 import json
 import math
@@ -18,12 +25,13 @@ from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpPoint, RcpTable
 
 CHECKERS = Path(str(files("mlperf_logging")))
-LLAMA31_405B_ALLOWANCE = 46_080  # sequences: one evaluation interval of round 5.0
-MAX_EPOCHS = 100  # the official tables do not name their unit, and any count of samples is more
+LLAMA31_405B_ALLOWANCE = 46_080  # in sequences; one evaluation interval of round 5.0
+MAX_EPOCHS = 100  # official tables name no unit, so counts up to this are taken for epochs
 COUNT_FIELDS = ("Epochs to converge", "samples to converge")
 
 
 def subject_of(ruleset: str) -> str:
+    """Return the key under which a ruleset's RCP tables are stored."""
     return f"mlperf-{ruleset}"
 
 
@@ -33,7 +41,7 @@ def rules_of(benchmark: str, *, closed: bool = True) -> Rules:
         drop=4 if benchmark == "unet3d" else 1,
         rcp_applies=closed and benchmark != "minigo",
         rcp_allowance=LLAMA31_405B_ALLOWANCE if benchmark == "llama31_405b" else 0,
-        # The checker's stand-in for infinity is 1e9, and gpt3 alone takes more than that.
+        # The checker counts a failed run as 1e9, which only for gpt3 is less than a real count.
         rcp_failure_count=1e9 if benchmark == "gpt3" else math.inf,
         status_decides_time=False,
     )
@@ -41,7 +49,7 @@ def rules_of(benchmark: str, *, closed: bool = True) -> Rules:
 
 @cache
 def rulesets() -> list[str]:
-    """Oldest first. The rounds before 1.0 had other log formats and no RCPs."""
+    """List the rulesets, oldest first. Rounds before 1.0 had no RCPs, and are left out."""
     return sorted({ruleset for ruleset, _ in table_files()}, key=version_of)
 
 
@@ -50,7 +58,7 @@ def version_of(ruleset: str) -> tuple[int, ...]:
 
 
 def ruleset_named(name: str) -> str:
-    """5.1.0, from that or from 5.1 or v5.1."""
+    """Return a ruleset's full name, such as 5.1.0 for 5.1 or v5.1."""
     version = name.strip().lower().removeprefix("v")
     for ruleset in rulesets():
         if ruleset in (version, f"{version}.0"):
@@ -59,13 +67,13 @@ def ruleset_named(name: str) -> str:
 
 
 def rulesets_with(benchmark: str) -> list[str]:
-    """Empty for a benchmark that is not official."""
+    """List the rulesets that contain a benchmark. An unofficial benchmark is in none."""
     return [name for name in rulesets() if benchmark in get_allowed_benchmarks("training", name)]
 
 
 @cache
 def table_files() -> dict[tuple[str, str], Path]:
-    """By ruleset and benchmark."""
+    """Map each ruleset and benchmark to the file of its RCP table."""
     return {
         (path.parent.name.removeprefix("training_"), path.stem.removeprefix("rcps_")): path
         for path in sorted(CHECKERS.glob("rcp_checker/training_*/rcps_*.json"))
@@ -82,7 +90,7 @@ def table_of(ruleset: str, benchmark: str) -> RcpTable | None:
 
 
 def points_from(records: dict[str, dict[str, Any]]) -> list[RcpPoint]:
-    """Points from the contents of a file in the official checker's format."""
+    """Convert the contents of an RCP file in the official checker's format."""
     return [
         RcpPoint(
             batch_size=record["BS"],
@@ -111,14 +119,14 @@ class Line:
 
 @dataclass(frozen=True)
 class Rule:
-    """What a file asks of one key."""
+    """What a rule file demands of the log lines with one key."""
 
-    occurrence: str
+    occurrence: str  # how often the key must be logged, such as EXACTLY_ONE
     before: list[Snippet]
     checks: list[Snippet]
     after: list[Snippet]
     first_checks: list[Snippet]
-    targets: list[Snippet]  # some line must pass
+    targets: list[Snippet]  # at least one line must pass one of these
 
 
 @dataclass(frozen=True)
@@ -130,14 +138,14 @@ class RuleFile:
 
 @cache
 def rule_file_paths() -> dict[str, Path]:
-    """By the names under which the files call for each other. Nothing else can be loaded."""
+    """Map the names by which rule files include each other to paths. No other file is loaded."""
     paths = CHECKERS.glob("compliance_checker/training_*/*.yaml")
     return {f"{path.parent.name}/{path.name}": path for path in paths}
 
 
 @cache
 def ruled_keys() -> frozenset[str]:
-    """Every key that some round has a rule for."""
+    """Return every MLLOG key for which some round has a rule."""
     texts = (path.read_text(encoding="utf-8") for path in rule_file_paths().values())
     return frozenset(key for text in texts for key in re.findall(r"NAME:\W*(\w+)", text))
 
@@ -173,20 +181,24 @@ def _compiled(sources: str | list[str], mode: str) -> list[Snippet]:
     return [Snippet(source, compile(source, "<rule>", mode)) for source in stripped]
 
 
-def quality_keys(benchmark: str, ruleset: str, division: str) -> set[str]:
-    """The keys for which a division's rule file wants some logged value to meet a condition."""
+def division_rules(benchmark: str, ruleset: str | None, division: str) -> RuleFile:
+    """Return a benchmark's rule file for a division, or an empty one if there is no such file."""
     name = f"training_{ruleset}/{division}_{benchmark}.yaml"
-    rules = rule_file(name).rules if name in rule_file_paths() else {}
+    return rule_file(name) if name in rule_file_paths() else RuleFile([], {}, _rule({}))
+
+
+def quality_keys(benchmark: str, ruleset: str, division: str) -> set[str]:
+    """Return the MLLOG keys that have a quality target in a division's rule file."""
+    rules = division_rules(benchmark, ruleset, division).rules
     return {key for key, rule in rules.items() if rule.targets}
 
 
 def target_of(
     benchmark: str, ruleset: str | None, division: str = "closed"
 ) -> tuple[str, float] | None:
-    """As in ("<", 3.3). The files know it only as a condition on the logged value."""
-    name = f"training_{ruleset}/{division}_{benchmark}.yaml"
-    rule = rule_file(name).rules.get("eval_accuracy") if name in rule_file_paths() else None
-    found = re.search(
-        r"([<>])=? *([\d.]+)", rule.targets[0].source if rule and rule.targets else ""
-    )
+    """Extract the quality target, such as ("<", 3.3), from the condition in the rule file."""
+    rule = division_rules(benchmark, ruleset, division).rules.get("eval_accuracy")
+    if not (rule and rule.targets):
+        return None
+    found = re.search(r"([<>])=? *([\d.]+)", rule.targets[0].source)
     return (found[1], float(found[2])) if found else None

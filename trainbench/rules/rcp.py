@@ -1,7 +1,8 @@
-"""The RCP check, step for step as the official checker does it.
+"""The RCP check: did the runs converge suspiciously faster than the reference runs?
 
-One thing is added for our own tables, which record their evaluation interval: a series may always
-converge one evaluation before the median reference run.
+RCP stands for reference convergence point. The check follows the official checker step for step,
+with one addition for trainbench's own tables, which record their evaluation interval: a series may
+always converge one evaluation earlier than the median reference run.
 """
 
 import math
@@ -17,6 +18,8 @@ from trainbench.rules.scoring import olympic_mean
 
 SIGNIFICANCE = 0.05
 BISECTION_TOLERANCE = 1e-4
+SIMULATED_SERIES = 20_000
+GRID = 60  # the simulation tries this many standard deviations, and as many means for each
 
 
 @dataclass(frozen=True)
@@ -24,19 +27,21 @@ class Rules:
     """How a benchmark's runs are counted."""
 
     runs: int
-    drop: int = 1  # at each end
+    drop: int = 1  # how many of the fastest runs are dropped, and how many of the slowest
     rcp_applies: bool = True
-    rcp_allowance: float = 0  # taken off the limit
-    rcp_failure_count: float = math.inf  # what stands in for a run that did not converge
+    rcp_allowance: float = 0  # subtracted from the lowest acceptable mean
+    rcp_failure_count: float = math.inf  # the count used for a run that did not converge
     # The official summarizer times every compliant run, whatever status its run_stop gives.
     status_decides_time: bool = True
 
 
 class Reference(NamedTuple):
+    """The statistics of the reference runs at one batch size."""
+
     batch_size: int
     mean: float
     deviation: float
-    size: int  # how many runs the t-test credits it with
+    size: int  # the sample size in the t-test
     least_margin: float = 0  # the limit lies at least this far below the mean
 
 
@@ -75,7 +80,10 @@ def check(
 def reference_for(
     table: RcpTable, batch_size: int, rules: Rules, pruning: Pruning | None = None
 ) -> Reference | None:
-    """The point at `batch_size`, one interpolated there, or the smallest if it lies below all."""
+    """Find or interpolate the reference for a batch size.
+
+    Below the table's smallest batch size, that one is used. Above its largest there is none.
+    """
     points = (pruning or prune)(references(table, rules.drop))
     if batch_size <= points[0].batch_size:
         return points[0]
@@ -97,7 +105,7 @@ def reference_of(point: RcpPoint, drop: int) -> Reference:
     return Reference(
         point.batch_size,
         mean,
-        pstdev(point.counts),  # untrimmed, as in the checker; the rules' example trims first
+        pstdev(point.counts),  # of all runs, as in the checker; the rules' example drops two
         len(point.counts) - 2 * drop,
         least_margin=mean - one_evaluation_early if point.eval_interval else 0,
     )
@@ -114,7 +122,10 @@ def interpolate(low: Reference, high: Reference, batch_size: int) -> Reference:
 
 
 def prune(points: list[Reference]) -> list[Reference]:
-    """One pass from the fastest point on, which never looks again at a point it has kept."""
+    """Drop points that converge more slowly than the line between their neighbours.
+
+    Like the official checker, this starts at the fastest point and makes only one pass.
+    """
     fastest = points.index(min(points, key=lambda point: point.mean))
     kept = [points[fastest]]
     for point, following in pairwise(points[fastest + 1 :]):
@@ -124,7 +135,7 @@ def prune(points: list[Reference]) -> list[Reference]:
 
 
 def lower_envelope(points: list[Reference]) -> list[Reference]:
-    """What the text of the rules describes: pruning until nothing more goes."""
+    """Prune until no more points are dropped, as the text of the rules describes."""
     pruned = prune(points)
     return pruned if len(pruned) == len(points) else lower_envelope(pruned)
 
@@ -135,27 +146,29 @@ def lowest_acceptable_mean(reference: Reference, runs: int) -> float:
 
 
 def _t_test_limit(reference: Reference, runs: int) -> float:
-    """Where a one-sided t-test starts to call `runs` runs faster than the reference."""
-    from scipy.special import stdtrit  # a quarter of a second that most commands never need
+    """Return the mean below which a one-sided t-test finds the runs faster than the reference."""
+    from scipy.special import stdtrit  # slow to import, and most commands never need it
 
     if reference.deviation == 0:
         return reference.mean
-    trimmed = runs - 2  # also where more are dropped: the checker does the same
+    trimmed = runs - 2  # the checker subtracts 2 even where more runs are dropped
     error = reference.deviation * math.sqrt(1 / reference.size + 1 / trimmed)
     exact = reference.mean + stdtrit(reference.size + trimmed - 2, SIGNIFICANCE) * error
-    # The checker bisects to a fixed tolerance, which shows in tables that count epochs.
+    # The checker bisects to a fixed tolerance, which matters for tables that count epochs.
     low, high = 0.0, reference.mean
     while high - low > BISECTION_TOLERANCE and low < (middle := (low + high) / 2) < high:
         low, high = (low, middle) if middle > exact else (middle, high)
     return (low + high) / 2
 
 
-SIMULATED_SERIES = 20_000
-GRID = 60  # candidates for the deviation, and for the mean at each of them
-
-
 def false_alarm_rate(point: RcpPoint, rules: Rules, limit: float) -> float:
-    """The chance that the mean of `rules.runs` new runs lies below `limit`."""
+    """Estimate how often an honest series has a mean below `limit`, and so fails by bad luck.
+
+    The samples that a run needs are modelled as normally distributed, and rounded up to a whole
+    evaluation. A few reference runs leave the mean and the deviation uncertain, so each simulated
+    series draws both from their posterior distribution. A bootstrap would not do, because it never
+    gives a count below the lowest of the reference runs.
+    """
     import numpy as np
     from scipy.special import ndtr
 
@@ -175,7 +188,7 @@ def false_alarm_rate(point: RcpPoint, rules: Rules, limit: float) -> float:
         log_weights += times * np.log(np.maximum(chance, 1e-300))
     weights = np.exp(log_weights - log_weights.max()).ravel()
 
-    random = np.random.default_rng(0)  # so that a table always shows the same figure
+    random = np.random.default_rng(0)  # so that a table always gives the same estimate
     drawn = random.choice(weights.size, (SIMULATED_SERIES, 1), p=weights / weights.sum())
     noise = random.standard_normal((SIMULATED_SERIES, rules.runs))
     runs = np.ceil(means.ravel()[drawn] + deviations.ravel()[drawn // GRID] * noise)
@@ -184,7 +197,7 @@ def false_alarm_rate(point: RcpPoint, rules: Rules, limit: float) -> float:
 
 
 def _step_of(point: RcpPoint) -> float:
-    """The evaluation interval. If none is recorded, the smallest gap between counts stands in."""
+    """Return the evaluation interval, or the smallest gap between counts if none is recorded."""
     gaps = [high - low for low, high in pairwise(sorted(set(point.counts)))]
     step = point.eval_interval or min(gaps, default=point.counts[0] / 100)
-    return max(step, pstdev(point.counts) / 100)  # a finer one would only cost precision
+    return max(step, pstdev(point.counts) / 100)  # a finer step would only add rounding errors

@@ -1,4 +1,9 @@
-"""An RCP table: how many samples reference runs took to converge, by batch size."""
+"""RCP tables, which list the samples that reference runs took to converge, and their merging.
+
+A merge loses no run and counts none twice, since runs are told apart by their seeds. Where a point
+pools several series, its provenance has the training recipe, the seeds of all its runs, and under
+`series` the date, system and seeds of each series.
+"""
 
 import math
 from collections import Counter
@@ -13,24 +18,42 @@ from trainbench.core.models import Frozen, Stored, digest, flattened
 
 Count = Annotated[int | float, Field(gt=0, allow_inf_nan=False)]
 MIN_RUNS = 3  # the fastest and the slowest are dropped
-# A key of the provenance and not a field, so that earlier releases can read a shared store.
+# This is a key of the provenance and not a field, so that earlier releases can read a shared store.
 INTERVAL_KEY = "samples_between_evaluations"
+# Runs are pooled only if these keys are equal. "Hyperparams" is the official format's key.
+RECIPE_KEYS = (
+    *("optimizer", "precision", "eval_every", "eval_epochs"),
+    *("command", "env", "hyperparameters", "Hyperparams"),
+)
+# Early tables lack the optimiser settings that came later, and were made with these values.
+IMPLIED_OPTIMIZER = {
+    "name": "adamw",
+    "decay_vectors": True,
+    "warmup_epochs": 0.0,
+    "warmup_factor": 0.0,
+    "decay": "cosine",
+    "power": 1.0,
+}
+MAX_NAMED_DIFFERENCES = 3
+SUSPICIOUS_STANDARD_ERRORS = 4
 
 
 class RcpPoint(Frozen):
+    """The reference runs at one batch size. `counts` has each run's samples to converge."""
+
     batch_size: PositiveInt
     counts: list[Count] = Field(min_length=MIN_RUNS)
     provenance: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def eval_interval(self) -> float:
-        """The steps in which the counts come. 0 if it is not recorded, as in official tables."""
+        """The samples between evaluations, or 0 if not recorded, as in official tables."""
         interval = self.provenance.get(INTERVAL_KEY)
         return interval if isinstance(interval, int | float) and 0 < interval < math.inf else 0
 
     @property
     def seeds(self) -> list[int]:
-        """One for each count, or none at all if the point does not record them."""
+        """The seed of each run, or an empty list if the point does not record them all."""
         seeds = self.provenance.get("seeds")
         if not isinstance(seeds, list) or len(seeds) != len(self.counts):
             return []
@@ -73,26 +96,8 @@ class RcpTable(Stored):
         return next((point for point in self.points if point.batch_size == batch_size), None)
 
 
-# What must be equal for runs to be pooled. Files in the official format have "Hyperparams".
-RECIPE_KEYS = (
-    *("optimizer", "precision", "eval_every", "eval_epochs"),
-    *("command", "env", "hyperparameters", "Hyperparams"),
-)
-# Early tables lack the optimiser settings that came later, and were made with these values.
-IMPLIED_OPTIMIZER = {
-    "name": "adamw",
-    "decay_vectors": True,
-    "warmup_epochs": 0.0,
-    "warmup_factor": 0.0,
-    "decay": "cosine",
-    "power": 1.0,
-}
-NAMED_DIFFERENCES = 3
-SUSPICIOUS_STANDARD_ERRORS = 4
-
-
 def merge(base: RcpTable | None, new: RcpTable, *, replace: bool = False) -> RcpTable:
-    """`base` with the runs of `new`. With `replace`, its runs at those batch sizes are dropped."""
+    """Add the runs of `new` to `base`. `replace` drops the old runs at the same batch sizes."""
     if base is None:
         return new
     sizes = [size for size in (base.model_parameters, new.model_parameters) if size]
@@ -116,7 +121,7 @@ def merge(base: RcpTable | None, new: RcpTable, *, replace: bool = False) -> Rcp
 
 
 def require_same_recipe(point: RcpPoint, provenance: Mapping[str, Any]) -> None:
-    """Runs of two recipes converge differently, and their pool would be a reference for neither."""
+    """Refuse to pool runs of different training recipes, since they converge differently."""
     old, new = (dict(flattened(_recipe(stated))) for stated in (point.provenance, provenance))
     differences = [
         f"{key} is {new.get(key, 'not stated')} and was {old.get(key, 'not stated')}"
@@ -126,7 +131,7 @@ def require_same_recipe(point: RcpPoint, provenance: Mapping[str, Any]) -> None:
     if differences:
         raise BadInput(
             f"The new runs have another recipe than the table's {len(point.counts)} runs at batch "
-            f"size {point.batch_size}: {'; '.join(differences[:NAMED_DIFFERENCES])}. "
+            f"size {point.batch_size}: {'; '.join(differences[:MAX_NAMED_DIFFERENCES])}. "
             "Use the table's recipe to add to them, or pass --replace to drop them."
         )
 
@@ -140,7 +145,7 @@ def _recipe(provenance: Mapping[str, Any]) -> dict[str, Any]:
 
 def _pooled(old: RcpPoint, new: RcpPoint) -> RcpPoint:
     require_same_recipe(old, new.provenance)
-    added = _runs_beyond(new, old)
+    added = _extra_runs(new, old)
     if added and _contains(new, old) and bool(new.seeds) == bool(old.seeds):
         return new
     if not (old.seeds and new.seeds):
@@ -152,14 +157,14 @@ def _pooled(old: RcpPoint, new: RcpPoint) -> RcpPoint:
             "the table's."
         )
     interval = max(old.eval_interval, new.eval_interval)
-    allowance = {INTERVAL_KEY: interval} if interval else {}
+    recorded_interval = {INTERVAL_KEY: interval} if interval else {}
     if not added:
-        return old.replace(provenance=old.provenance | allowance)
+        return old.replace(provenance=old.provenance | recorded_interval)
     known = set(old.seeds)
     seeds = [seed for seed in new.seeds if seed not in known]
     provenance = {
         **_recipe(new.provenance),
-        **allowance,
+        **recorded_interval,
         "seeds": old.seeds + seeds,
         "series": [*_series_of(old, known), *_series_of(new, set(seeds))],
     }
@@ -167,13 +172,13 @@ def _pooled(old: RcpPoint, new: RcpPoint) -> RcpPoint:
 
 
 def _series_of(point: RcpPoint, seeds: set[int]) -> Iterator[dict[str, Any]]:
-    """The provenance of each series behind a point that has some of these seeds."""
+    """Yield the provenance of each of the point's series that ran any of these seeds."""
     for series in point.series:
         if own := [seed for seed in series["seeds"] if seed in seeds]:
             yield {k: v for k, v in series.items() if k not in RECIPE_KEYS} | {"seeds": own}
 
 
-def _runs_beyond(point: RcpPoint, other: RcpPoint | None) -> list[float]:
+def _extra_runs(point: RcpPoint, other: RcpPoint | None) -> list[float]:
     """The counts of the runs that `point` has and `other` lacks."""
     if other is None:
         return point.counts
@@ -185,11 +190,11 @@ def _runs_beyond(point: RcpPoint, other: RcpPoint | None) -> list[float]:
 
 def _contains(point: RcpPoint, part: RcpPoint) -> bool:
     """Whether `point` has every run of `part`, with the same counts."""
-    return not _runs_beyond(part, point) and Counter(part.counts) <= Counter(point.counts)
+    return not _extra_runs(part, point) and Counter(part.counts) <= Counter(point.counts)
 
 
 def describe_merge(before: RcpTable | None, offered: RcpTable, after: RcpTable) -> Iterator[str]:
-    """What became of the table's runs and of the offered ones, in a sentence per batch size."""
+    """Say what a merge did with the old and the new runs, in a sentence per batch size."""
     for size in sorted({*offered.batch_sizes, *(before.batch_sizes if before else [])}):
         old = before.point_at(size) if before else None
         new, now = offered.point_at(size), after.point_at(size)
@@ -197,7 +202,7 @@ def describe_merge(before: RcpTable | None, offered: RcpTable, after: RcpTable) 
             successors = f" for {len(now.counts)} new ones" if now else ""
             yield f"Batch size {size}: dropped the table's {len(old.counts)} runs{successors}."
         elif new and now:
-            added = _runs_beyond(now, old)
+            added = _extra_runs(now, old)
             repeated = len(new.counts) - len(added)
             note = f" The table already had {repeated} of the new runs." if repeated > 0 else ""
             yield f"Batch size {size}: added {len(added)} runs, for {len(now.counts)} in all.{note}"
@@ -210,6 +215,7 @@ def describe_merge(before: RcpTable | None, offered: RcpTable, after: RcpTable) 
 
 
 def _disagree(first: list[float], second: list[float], eval_interval: float) -> bool:
+    """Whether the means of two groups of runs differ by more than chance explains."""
     if len(second) < 2:
         return False
     error = math.sqrt(variance(first) / len(first) + variance(second) / len(second))

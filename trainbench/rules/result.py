@@ -1,4 +1,4 @@
-"""What `result.json` and `audit --json` hold."""
+"""The result of a series or a set of logs, as in `result.json` and `audit --json`."""
 
 from collections.abc import Iterable
 from typing import Literal, Self
@@ -8,7 +8,7 @@ from pydantic import Field
 from trainbench.core.findings import Finding, Verdict, has_error
 from trainbench.core.models import Frozen, Stored
 
-# The codes of warnings that leave a score standing, but not vouched for.
+# A warning with any of these codes keeps the score, but makes the result provisional.
 PROVISIONAL = {
     "departure",
     "files_changed",
@@ -29,19 +29,21 @@ class Run(Frozen):
     compliant: bool = True
     seconds: float | None = None
     samples: int | float | None = None  # at the last evaluation, in the unit of the RCP table
-    trained: int | float | None = None  # the samples in all, if it went on past its target
+    trained: int | float | None = None  # total samples, if training went on past the target
     global_batch_size: int | None = None
-    in_window: bool = False  # one of the runs behind the score, be it counted or dropped
-    counted: bool = False
+    in_window: bool = False  # in the scored window, even if dropped as fastest or slowest
+    counted: bool = False  # its time is part of the olympic mean
     start_time_ms: float | None = None
     energy_joules: float | None = None
 
 
 class RcpCheck(Frozen):
+    """How the samples to converge compare with the reference convergence points (RCP)."""
+
     status: Literal["pass", "fail", "missing", "not_applicable"]
-    factor: float = 1.0
-    table: str | None = None  # content hash
-    mean: float | None = None  # of the runs, fastest and slowest dropped
+    factor: float = 1.0  # multiplies the score of runs that converge faster than the reference
+    table: str | None = None  # the content hash of the RCP table
+    mean: float | None = None  # the olympic mean of the runs' samples to converge
     reference_mean: float | None = None
     limit: float | None = None  # the lowest acceptable mean
 
@@ -52,14 +54,14 @@ class RcpCheck(Frozen):
 
 
 class Performance(Frozen):
-    """Of the counted runs, over their whole time on the clock. No RCP factor is applied."""
+    """Throughput and resource use over the counted runs' timed part, without the RCP factor."""
 
     samples_per_s: float
     tokens_per_s: float | None = None
     flops_per_s: float | None = None
-    utilisation: float | None = None  # of the devices' peak
+    utilisation: float | None = None  # MFU, as a fraction of the devices' peak FLOP/s
     peak_memory_bytes: float | None = None  # of one rank
-    # From NVML, and so not an official power measurement.
+    # These come from NVML, which is not an official power measurement.
     gpu_joules_per_run: float | None = None
     gpu_peak_watts: float | None = None
     gpu_lowest_mhz: float | None = None
@@ -75,13 +77,14 @@ class Result(Stored):
     rcp: RcpCheck
     runs: list[Run]
     findings: list[Finding]
-    ruleset: str | None = None  # for an official benchmark, like the division
+    ruleset: str | None = None  # only official benchmarks have a ruleset and a division
     division: str | None = None
-    energy_joules: float | None = None  # of the counted runs, times rcp.factor
+    energy_joules: float | None = None  # the mean of the counted runs, times rcp.factor
     performance: Performance | None = None
     sizes: dict[str, int | float] = Field(default_factory=dict)  # such as model_parameters
 
     def with_findings(self, findings: Iterable[Finding]) -> Self:
+        """Add findings, and lower the verdict if they call for it."""
         found, verdict = [*self.findings, *findings], self.verdict
         if verdict == "valid" and any(finding.code in PROVISIONAL for finding in found):
             verdict = "provisional"
@@ -89,6 +92,7 @@ class Result(Stored):
 
 
 def unscored(name: str, why: Finding) -> Result:
+    """Make an invalid result for a series that cannot be scored at all."""
     return Result(
         path=name,
         benchmark=name,

@@ -1,4 +1,4 @@
-"""What one log says about its run."""
+"""Extracts the facts of one run from its log: time, evaluations, convergence and model size."""
 
 import math
 from collections import defaultdict
@@ -10,6 +10,18 @@ from trainbench.core.findings import Finding, error
 from trainbench.rules.mllog import Event, Log
 from trainbench.rules.result import Run
 
+# These benchmarks log their progress as `epoch_num`, which for some counts samples or tokens.
+# All later benchmarks log `samples_count`.
+COUNTED_IN_EPOCH_NUM = frozenset(
+    {"bert", "dlrm", "dlrm_dcnv2", "gnn", "gpt3", "maskrcnn", "minigo", "resnet", "retinanet"}
+    | {"rgat", "rnnt", "ssd", "unet3d"}
+)
+EVALUATION_KEYS = ("eval_accuracy", "eval_error")
+MAX_FID, MIN_CLIP = 90.0, 0.15  # Stable Diffusion's two quality targets
+# Runs that differ in these keys did different work. `train_samples` is not among them, because
+# some implementations use it for the number of samples seen so far.
+SIZE_KEYS = ("model_parameters", "eval_samples", "max_sequence_length")
+
 
 class Evaluation(NamedTuple):
     samples: int | float
@@ -18,7 +30,7 @@ class Evaluation(NamedTuple):
 
 
 def number(value: Any) -> int | float | None:
-    """A logged value if it is safe to calculate with: not text, NaN or absurdly large."""
+    """Return a logged value if it is a usable number, and None for text, NaN or a huge value."""
     return value if type(value) in (int, float) and abs(value) < 1e18 else None
 
 
@@ -56,21 +68,23 @@ def until_stop(log: Log) -> list[Event]:
 
 
 def evaluation_seconds(log: Log) -> float:
-    """On the clock, between each eval_start and its eval_stop."""
+    """Add up the time between each eval_start and its eval_stop, within the timed run."""
     total, since = 0.0, None
     for event in until_stop(log):
-        if event.key == "eval_stop" and since is not None:
+        if event.key == "run_start":
+            total, since = 0.0, None
+        elif event.key == "eval_start":
+            since = event.time_ms
+        elif event.key == "eval_stop" and since is not None:
             total += (event.time_ms - since) / 1000
-        if event.key in ("run_start", "eval_start", "eval_stop"):
-            since = event.time_ms if event.key == "eval_start" else None
-        total *= event.key != "run_start"
+            since = None
     return total
 
 
 def summarise(name: str, log: Log) -> Run:
     # Where several ranks log them, the official clock runs from the last start to the first stop.
     start, stop = last(until_stop(log), "run_start"), first(log, "run_stop")
-    # The official RCP check, though, believes the last status and the last batch size.
+    # The official RCP check, though, uses the last status and the last batch size.
     ending, batch = last(log.events, "run_stop"), last(log.events, "global_batch_size")
     seconds = number((stop.time_ms - start.time_ms) / 1000) if start and stop else None
     curve = quality_curve(log)
@@ -86,26 +100,18 @@ def summarise(name: str, log: Log) -> Run:
     )
 
 
-# Their progress is in `epoch_num`, which for some holds samples or tokens. Later benchmarks all
-# use `samples_count`.
-COUNTED_IN_EPOCH_NUM = frozenset(
-    {"bert", "dlrm", "dlrm_dcnv2", "gnn", "gpt3", "maskrcnn", "minigo", "resnet", "retinanet"}
-    | {"rgat", "rnnt", "ssd", "unet3d"}
-)
-EVALUATION_KEYS = ("eval_accuracy", "eval_error")
-MAX_FID, MIN_CLIP = 90.0, 0.15
-
-
 def progress_of(evaluation: Event, benchmark: str, ruleset: str) -> int | float | None:
+    """Return how far training had come at an evaluation, in the unit of the RCP table."""
     if benchmark in COUNTED_IN_EPOCH_NUM:
         return number(evaluation.metadata.get("epoch_num"))
     in_steps = (benchmark, ruleset) == ("stable_diffusion", "3.1.0")
     return number(evaluation.metadata.get("step_num" if in_steps else "samples_count"))
 
 
-def count_of(
+def convergence_count(
     log: Log, benchmark: str, ruleset: str, *, bert_train_samples: bool = False
 ) -> int | float | None:
+    """Return the samples, tokens or epochs that an official benchmark's run took to converge."""
     stop = last(log.events, "run_stop")
     events = list(takewhile(lambda event: event is not stop, log.events))
     if benchmark == "bert" and bert_train_samples:
@@ -119,7 +125,7 @@ def count_of(
 
 
 def _first_checkpoint_to_pass(evaluations: list[Event], ruleset: str) -> int | float | None:
-    """Stable Diffusion's two metrics are worked out after training, and logged in any order."""
+    """Stable Diffusion's two metrics are computed after training, and logged in any order."""
     passed: dict[Any, set[str]] = defaultdict(set)
     for event in evaluations:
         metric, score = event.metadata.get("metric"), number(event.value)
@@ -130,16 +136,15 @@ def _first_checkpoint_to_pass(evaluations: list[Event], ruleset: str) -> int | f
     return min((at for at, metrics in passed.items() if at and len(metrics) == 2), default=None)
 
 
-# Not train_samples, in which some implementations count the samples that they have seen.
-SIZE_KEYS = ("model_parameters", "eval_samples", "max_sequence_length")
-
-
 def sizes_of(logs: Iterable[Log]) -> dict[str, int | float]:
     found = ((key, number(value_of(log, key))) for log in logs for key in SIZE_KEYS)
     return {key: size for key, size in found if size}
 
 
 def mixed_sizes(logs: Mapping[str, Log]) -> Iterator[Finding]:
-    if len(sizes := {number(value_of(log, SIZE_KEYS[0])) or 0 for log in logs.values()} - {0}) > 1:
-        listed = " and ".join(f"{size:,.0f}" for size in sorted(sizes))
+    """Report runs of one set that trained models of different sizes."""
+    logged = (number(value_of(log, "model_parameters")) for log in logs.values())
+    sizes = sorted({size for size in logged if size})
+    if len(sizes) > 1:
+        listed = " and ".join(f"{size:,.0f}" for size in sizes)
         yield error("mixed_models", f"The runs log models of {listed} parameters.")

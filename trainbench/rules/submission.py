@@ -1,4 +1,4 @@
-"""Judges a set of logs by the rules of an official benchmark."""
+"""Judges a set of logs by all the MLPerf rules: compliance, seeds, clocks and RCP."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
@@ -17,7 +17,7 @@ from trainbench.rules.result import RcpCheck, Result, Run
 from trainbench.rules.run import (
     EVALUATION_KEYS,
     SIZE_KEYS,
-    count_of,
+    convergence_count,
     first,
     last,
     mixed_sizes,
@@ -37,7 +37,7 @@ BERT_TRAIN_SAMPLES = "rcp-bert-train-samples"
 
 @cache
 def judged_keys() -> frozenset[str]:
-    """All that `read_log` needs to keep for the functions here."""
+    """Return the MLLOG keys that `read_log` must keep for a log to be judged."""
     return ruled_keys() | {"seed", *EVALUATION_KEYS, *SIZE_KEYS}
 
 
@@ -53,15 +53,14 @@ def judge_official(
     options: Collection[str] = (),
     checked: Callable[[Run], Run] | None = None,
 ) -> Result:
-    """Judge logs given in launch order. Unless it is given, the logs tell the division.
+    """Judge logs given in launch order. By default the division is read from the logs.
 
-    A series gives `checked`, which corrects a run by what its driver saw. There a run that stops
-    short of the target has failed, where the official summarizer would count its time.
+    A series passes `checked`, which corrects each run with what the driver observed. In a series, a
+    run that stops short of the target has failed, though the official summarizer would count it.
     """
-    divisions = [value_of(log, "submission_division") for _, log in logs]
-    division = division or (
-        "open" if "open" in divisions and "closed" not in divisions else "closed"
-    )
+    if not division:
+        logged = [value_of(log, "submission_division") for _, log in logs]
+        division = "open" if "open" in logged and "closed" not in logged else "closed"
     rules = official.rules_of(benchmark, closed=division == "closed")
     in_ruleset = ruleset in official.rulesets_with(benchmark)
     found = [] if in_ruleset else [error("ruleset", not_in_ruleset(benchmark, ruleset))]
@@ -69,41 +68,41 @@ def judge_official(
     for name, log in logs:
         broken = violations(name, log, ruleset)
         broken += _other_benchmark(name, log, benchmark)
-        count = count_of(log, benchmark, ruleset, bert_train_samples=BERT_TRAIN_SAMPLES in options)
+        count = convergence_count(
+            log, benchmark, ruleset, bert_train_samples=BERT_TRAIN_SAMPLES in options
+        )
         run = summarise(name, log).replace(compliant=not broken, samples=count)
         found += [*broken, *_other_division(name, log, division)]
         found += check_clock(run, log, evaluated_afterwards=benchmark == "stable_diffusion")
-        is_judged = in_ruleset and run.compliant
-        about_stop = (
-            list(_check_stop(run, log, benchmark, ruleset, not checked)) if is_judged else []
-        )
-        found += about_stop
-        if checked and any(finding.code == "target_missed" for finding in about_stop):
-            run = run.replace(compliant=False, converged=False)
+        if in_ruleset and run.compliant:
+            about_stop = list(_check_stop(run, log, benchmark, ruleset, is_audit=not checked))
+            found += about_stop
+            if checked and any(finding.code == "target_missed" for finding in about_stop):
+                run = run.replace(compliant=False, converged=False)
         runs.append(checked(run) if checked else run)
         if run.global_batch_size and run.global_batch_size > 0:
             schedules += check_schedule(name, log, benchmark, ruleset, run.global_batch_size)
-    found += [*_once_each(schedules), *check_duplicates(runs), *mixed_sizes(dict(logs))]
+    found += [*_deduplicated(schedules), *check_duplicates(runs), *mixed_sizes(dict(logs))]
     if division == "closed":
         found += _check_seeds(logs, runs, bypass=SEED_BYPASS in options)
     result = judge(
         runs, rules, table, benchmark=benchmark, findings=[*found, *findings], planned=planned
     )
-    result = _settle_rcp(result, rules, options)
+    result = _with_official_rcp_verdict(result, rules, options)
     result = result.replace(ruleset=ruleset, division=division, sizes=sizes_of(dict(logs).values()))
-    return result.with_findings(() if checked else _too_short(result, dict(logs)))
+    return result.with_findings(() if checked else _check_short_times(result, dict(logs)))
 
 
 def judge_unofficial(logs: NamedLogs, benchmark: str) -> Result:
-    """Without its plan, a benchmark's target, run count and RCP table are all unknown."""
+    """Judge logs of a benchmark whose target, run count and RCP table are unknown."""
     runs, found = [], list[Finding]()
     for name, log in logs:
         broken = violations(name, log, ruleset=None)
         runs.append(summarise(name, log).replace(compliant=not broken))
         found += [*broken, *_other_benchmark(name, log, benchmark), *check_clock(runs[-1], log)]
     message = (
-        f"{short_repr(benchmark)} is not an official benchmark, so only the rules common to all were "
-        "checked, and the result is provisional. For its target, run count and RCP, audit the "
+        f"{short_repr(benchmark)} is not an official benchmark, so only the rules common to all "
+        "were checked, and the result is provisional. For its target, run count and RCP, audit the "
         "series folder that holds its plan.json."
     )
     found += [*check_duplicates(runs), warning("unknown_benchmark", message)]
@@ -112,14 +111,16 @@ def judge_unofficial(logs: NamedLogs, benchmark: str) -> Result:
     verdict = "invalid" if result.verdict == "invalid" else "provisional"
     sizes = sizes_of(log for _, log in logs)
     result = result.replace(verdict=verdict, rcp=RcpCheck(status="missing"), sizes=sizes)
-    return result.with_findings([*_too_short(result, dict(logs)), *mixed_sizes(dict(logs))])
+    return result.with_findings([*_check_short_times(result, dict(logs)), *mixed_sizes(dict(logs))])
 
 
-def _too_short(result: Result, logs: dict[str, Log]) -> Iterator[Finding]:
-    """The score stays that of the official tools, but it is not called valid."""
+def _check_short_times(result: Result, logs: dict[str, Log]) -> Iterator[Finding]:
+    """Make a result provisional if the official tools count a time that is too short."""
     missed = {finding.file for finding in result.findings if finding.code == "target_missed"}
     for run in result.runs:
-        problem = misread_clock(logs[run.log]) or (run.log in missed and "it misses the target")
+        problem = misread_clock(logs[run.log])
+        if not problem and run.log in missed:
+            problem = "it misses the target"
         if problem and run.in_window and run.compliant:
             message = f"The official tools count this run's time, which is too short: {problem}."
             yield warning("short_time", f"{message} The result is provisional.", run.log)
@@ -138,8 +139,9 @@ def _other_division(name: str, log: Log, division: str) -> Iterator[Finding]:
 
 
 def _check_stop(
-    run: Run, log: Log, benchmark: str, ruleset: str, is_audit: bool
+    run: Run, log: Log, benchmark: str, ruleset: str, *, is_audit: bool
 ) -> Iterator[Finding]:
+    """Warn if a run stops before the target, or reaches it without the status 'success'."""
     events = until_stop(log)
     stop = last(log.events, "run_stop") or events[-1]
     consequence = "Its time counts all the same, as it does in the official summarizer."
@@ -158,8 +160,8 @@ def _check_stop(
         yield warning("run_status", message, run.log, stop.line)
 
 
-def _once_each(findings: Iterable[Finding]) -> Iterator[Finding]:
-    """A mistake in the configuration shows in every log, and is reported for the first."""
+def _deduplicated(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Report a mistake that shows in many logs only for the first of them."""
     alike: dict[str, list[Finding]] = {}
     for finding in findings:
         alike.setdefault(finding.message, []).append(finding)
@@ -169,22 +171,23 @@ def _once_each(findings: Iterable[Finding]) -> Iterator[Finding]:
 
 
 def _check_seeds(logs: NamedLogs, runs: Sequence[Run], *, bypass: bool) -> Iterator[Finding]:
-    whole = []
+    complete = []
     for (name, log), run in zip(logs, runs, strict=True):
         begun = first(log, "seed") and run.global_batch_size
         if run.compliant or (begun and not log.unreadable_lines and not log.problem):
-            whole.append((name, log))
+            complete.append((name, log))
         else:
             message = (
                 "The rules let this run count as a failed one, but the official package checker "
                 "rejects any log with a garbled line or without a seed and a batch size."
             )
             yield warning("incomplete_log", message, name)
-    for finding in check_seeds(whole):
+    for finding in check_seeds(complete):
         yield _bypassed(finding, SEED_BYPASS) if bypass else finding
 
 
-def _settle_rcp(result: Result, rules: Rules, options: Collection[str]) -> Result:
+def _with_official_rcp_verdict(result: Result, rules: Rules, options: Collection[str]) -> Result:
+    """Apply the official checker's special cases: failed runs, BERT's unit and the bypass."""
     unconverged = sum(run.in_window and not run.converged for run in result.runs)
     if rules.rcp_applies and unconverged > rules.drop:
         return result.replace(rcp=RcpCheck(status="fail", table=result.rcp.table))
@@ -200,5 +203,6 @@ def _settle_rcp(result: Result, rules: Rules, options: Collection[str]) -> Resul
 
 
 def _bypassed(finding: Finding, option: str) -> Finding:
+    """Turn an error into a warning, because the submitter has opted out of its check."""
     message = f"{finding.message} `{option}` in package_checker_params leaves this to the review."
     return finding.replace(level="warning", message=message)

@@ -1,4 +1,4 @@
-"""The system description of a submission, `systems/NAME.json`."""
+"""Checks the system description of a submission, `systems/NAME.json`."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from trainbench.core.findings import Finding, error, warning
 from trainbench.rules.mllog import short_repr
 from trainbench.rules.official import version_of
 
-# Every field must be there. These say what was measured; the others may be left empty.
+# A description must have all FIELDS, but only the essential ones need a value.
 ESSENTIAL = (
     *("submitter", "division", "status", "system_name", "number_of_nodes"),
     *("host_processors_per_node", "host_processor_model_name", "host_processor_core_count"),
@@ -25,12 +25,12 @@ FIELDS = (
     *("accelerator_interconnect_topology", "cooling", "other_software_stack"),
     *("hw_notes", "sw_notes"),
 )
-# The official checker stops on anything but text in these.
-TEXTS = (
+# The official checker crashes unless these fields are strings.
+TEXT_FIELDS = (
     *("submitter", "system_name", "host_processor_model_name", "host_processor_core_count"),
     *("accelerator_model_name", "accelerators_per_node", "framework"),
 )
-COUNTS = ("number_of_nodes", "host_processors_per_node", "accelerators_per_node")
+COUNT_FIELDS = ("number_of_nodes", "host_processors_per_node", "accelerators_per_node")
 DIVISIONS = ("closed", "open")
 STATUSES = (
     "Available on-premise",
@@ -41,7 +41,7 @@ STATUSES = (
 
 
 def gpu_model(name: str) -> str:
-    """Such as H100, GB300 or MI355X, however the maker or the submitter dresses it up."""
+    """Extract the model, such as H100, GB300 or MI355X, from an accelerator's full name."""
     pattern = r"(?<![A-Z0-9])(?!SXM|HBM|NVL)[A-Z]{1,3}\d{1,4}[A-Z]?(?![A-Z0-9])"
     found = re.search(pattern, name.upper())
     return found[0] if found else name.upper()
@@ -55,12 +55,12 @@ def check_system(system: Mapping[str, Any], ruleset: str, file: str) -> Iterator
         yield error("system", f"The system description lacks {', '.join(missing)}.", file)
     if version_of(ruleset) >= (4, 0) and system.get("status", STATUSES[0]) not in STATUSES:
         yield error("system", wrong("status", f"one of {list(STATUSES)}"), file)
-    for field in TEXTS:
+    for field in TEXT_FIELDS:
         if not isinstance(system.get(field, ""), str):
             yield error("system", wrong(field, "text in quotes"), file)
     # The package checker lets these pass, and the results table then misreads or omits the system.
     if system.get("division", DIVISIONS[0]) not in DIVISIONS:
         yield warning("system", wrong("division", "'closed' or 'open'"), file)
-    for field in COUNTS:
+    for field in COUNT_FIELDS:
         if not str(system.get(field, 0)).strip().isdecimal():
             yield warning("system", wrong(field, "a whole number"), file)

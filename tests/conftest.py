@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,10 +9,12 @@ from filelock import FileLock
 from hypothesis import settings
 from support import BRIEF, Cli, curve_of, require, shared_by_workers
 from support.cluster import why_unavailable
+from support.fork_server import ForkingPopen, ForkServer
 from support.warm_agent import agent  # noqa: F401
 
 from trainbench.config.compose import compose
 from trainbench.data.cache import folder_of
+from trainbench.launch.devices import count_gpus
 
 # Longest first, so that no worker is left with one of these when the others are done.
 LONG = [
@@ -32,6 +35,28 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin for each other crawl beside other tests
 for name in ("MLFLOW_TRACKING_URI", "TRAINBENCH_CONFIG"):
     os.environ.pop(name, None)
+
+HAS_GPUS = count_gpus() > 0
+FORK_SERVER, TORCH_FORK_SERVER = ForkServer(with_torch=False), ForkServer(with_torch=True)
+subprocess.Popen = ForkingPopen
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cold-start", action="store_true", help="start every command and agent as a new Python"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    markers = {marker.name for marker in item.iter_markers()}
+    trains = "trains" in markers or "agent" in item.fixturenames
+    if item.config.option.cold_start or markers & {"cold_start", "gpu"}:
+        ForkingPopen.server = None
+    elif trains and not HAS_GPUS:  # DeepSpeed settles on its device when it is imported
+        ForkingPopen.server = TORCH_FORK_SERVER
+    else:
+        ForkingPopen.server = FORK_SERVER
 
 
 @pytest.fixture(scope="session")
@@ -79,11 +104,9 @@ def test_hosts():
 
 
 def pytest_collection_modifyitems(items):
-    from trainbench.launch.devices import count_gpus
-
     places = {f"test_{name}.py": place for place, name in enumerate(LONG)}
     items.sort(key=lambda item: places.get(item.path.name, len(LONG)))
-    if not count_gpus():
+    if not HAS_GPUS:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

@@ -227,6 +227,7 @@ def test_bf16_follows_fp32(agent, tmp_path, name, split):
     assert rounded == pytest.approx(agent.curve(*words), rel=0.005)
 
 
+@pytest.mark.trains
 def test_an_official_series_is_judged_by_its_ruleset(cli):
     write_c4(cli.cwd)
     words = ["run", "benchmark=llama31_8b", "benchmark.data.folder=.", "tracking=off", "runs=1"]

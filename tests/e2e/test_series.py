@@ -31,6 +31,7 @@ def is_gone(process):
     return True
 
 
+@pytest.mark.trains
 def test_the_default_series_is_valid_checked_and_published(cli):
     from mlflow import MlflowClient
 
@@ -69,6 +70,7 @@ def test_the_default_series_is_valid_checked_and_published(cli):
     assert sorted(path.name for path in cli.cwd.iterdir()) == ["out", "results"]
 
 
+@pytest.mark.trains
 def test_training_that_converges_too_fast_is_refused(cli):
     """A table made with a low learning rate, and then a series with the usual one."""
     common = "benchmark.target.value=3.3", *WARM, "benchmark.runs=3", "seed=1"
@@ -78,6 +80,7 @@ def test_training_that_converges_too_fast_is_refused(cli):
     assert "converged too fast" in done.stdout
 
 
+@pytest.mark.trains
 def test_kill_9_leaves_nothing_running_and_resume_repeats_nothing(cli):
     driver = cli.start("run", *BRIEF, "runs=3", "benchmark.target.value=2.6", "device=cpu")
     cli.await_line("1.1", "run_start")
@@ -148,6 +151,7 @@ def test_a_folder_with_another_series_is_left_alone(cli):
     assert {path: path.read_bytes() for path in cli.cwd.rglob("*") if path.is_file()} == before
 
 
+@pytest.mark.cold_start
 def test_a_closed_pipe_changes_neither_the_series_nor_the_exit_code(cli):
     driver = cli.start("run", *SCRIPTED)
     driver.stdout.close()

@@ -29,6 +29,7 @@ def published(cli, uri=None):
     return [run for run in runs if "mlflow.parentRunId" not in run.data.tags], runs
 
 
+@pytest.mark.cold_start
 def test_four_series_at_once_against_a_new_store(cli):
     for process in [cli.start("run", *CLOSED, f"out=s{index}") for index in range(4)]:
         assert "Published to" in finish(process).stderr

@@ -64,6 +64,7 @@ def test_one_seed_gives_one_loss_curve(agent, plain_curve, zero, ranks, accumula
     assert curve == pytest.approx(plain_curve, rel=2e-5)
 
 
+@pytest.mark.trains
 def test_the_command_gives_that_loss_curve_too(cli, plain_curve):
     split = "deepspeed=zero3", "procs_per_node=4", "benchmark.deepspeed.accumulation=2"
     cli("run", *BRIEF, "runs=1", "device=cpu", UNEVEN, *split)
@@ -78,6 +79,7 @@ def test_the_tuned_path_follows_the_plain_curve_within_bf16(agent, plain_curve, 
     assert curve != pytest.approx(plain_curve, rel=2e-5)  # so it was not fp32
 
 
+@pytest.mark.cold_start
 def test_runs_are_fresh_processes_that_touch_no_data_before_the_clock(cli):
     cli("run", *probe("Watched"), "runs=2", "device=cpu")
     processes = set()
@@ -94,6 +96,7 @@ def test_runs_are_fresh_processes_that_touch_no_data_before_the_clock(cli):
     assert len(processes) == 4
 
 
+@pytest.mark.trains
 def test_a_nan_ends_the_run_as_not_converged_and_it_is_not_retried(cli):
     cli("run", *probe("Diverging"), "runs=3", code=1)
     result = cli.result()
@@ -108,12 +111,14 @@ def test_the_step_limit_ends_the_run_as_not_converged(agent):
     assert (stop.metadata["status"], stop.metadata["samples_count"]) == ("aborted", 15 * 32)
 
 
+@pytest.mark.trains
 def test_wall_clocks_cannot_change_a_time(cli):
     started = time.time()
     cli("run", *probe("Skewed"), "runs=1")
     assert 0 < cli.result()["runs"][0]["seconds"] < time.time() - started
 
 
+@pytest.mark.trains
 def test_a_slow_run_lives_and_a_stuck_one_is_ended(cli):
     limits = "launcher.stall_s=3", "launcher.silence_s=3", "launcher.retries=0", "device=cpu"
     cli("run", *probe("Dozing"), *limits, "runs=1", "benchmark.target.value=5")
@@ -146,6 +151,7 @@ def test_the_clock_starts_at_the_initialisation_limit(capsys, monkeypatch):
     assert times["run_stop"] - times["run_start"] >= 200_000
 
 
+@pytest.mark.trains
 def test_own_workload_and_a_binding_prefix(cli):
     own = "--config-dir", EXAMPLES / "own_workload", "benchmark=next_byte", "seed=1", "tracking=off"
     done = cli("run", *own, "out=out", "device=cpu")

@@ -235,6 +235,7 @@ def test_audit_keeps_the_official_score_of_a_misread_log_but_does_not_call_it_va
 
 
 @pytest.mark.parametrize("victims", ["agent", "supervisor"])
+@pytest.mark.cold_start
 def test_a_killed_agent_leaves_no_process_behind(cli, victims):
     once = "[ -s child ] || { setsid env -i sleep 300 & echo $! > child; wait; }"
     project = Project(cli.cwd, f"start; {once}; finish")

@@ -59,10 +59,14 @@ class Cli:
         return other
 
     def start(self, *words, **env):
-        settings = [f"{name}={value}" for name, value in (self.env | env).items()]
+        env = {name: str(value) for name, value in (self.env | env).items()}
+        command = [sys.executable, "-P", "-m", "trainbench", *map(str, words)]
+        if self.prefix:  # a test host starts with an empty environment
+            command = [*self.prefix, "env", *map("=".join, env.items()), *command]
         process = subprocess.Popen(
-            [*self.prefix, "env", *settings, sys.executable, "-Pm", "trainbench", *map(str, words)],
+            command,
             cwd=self.cwd,
+            env=None if self.prefix else os.environ | env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -18,7 +18,7 @@ from trainbench.config.compose import compose
 from trainbench.rules import rcp
 from trainbench.rules.rcp import false_alarm_rate
 from trainbench.series.job import Series
-from trainbench.tracking.choose import choose_rcp_offline
+from trainbench.series.rcp_choice import choose_rcp_offline
 
 DRAWS = 20_000
 

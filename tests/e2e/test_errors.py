@@ -11,7 +11,7 @@ from support.shell_runs import Project
 from trainbench import api
 from trainbench.jobs.start_study import start_study
 from trainbench.series import drive
-from trainbench.tracking.choose import pick
+from trainbench.series.rcp_choice import pick
 from trainbench.tracking.store import StoreUnavailable, open_store
 
 

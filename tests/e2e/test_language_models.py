@@ -13,7 +13,7 @@ from trainbench.config.built_in import check_built_in
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
 from trainbench.rules import official
-from trainbench.tracking.choose import choose_rcp_offline
+from trainbench.series.rcp_choice import choose_rcp_offline
 
 NODES = {
     "llama31_8b": 1,

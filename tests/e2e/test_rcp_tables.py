@@ -21,11 +21,11 @@ from trainbench.rules.rcp_table import (
     INTERVAL_KEY,
     RcpPoint,
     RcpTable,
+    VersionedTable,
     describe_merge,
     merge,
     require_same_recipe,
 )
-from trainbench.series.plan import VersionedTable
 from trainbench.series.reference import recipe_of
 from trainbench.tracking import rcps
 from trainbench.tracking.rcps import RcpStore, current, line_of, shipped_tables

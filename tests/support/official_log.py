@@ -10,7 +10,7 @@ from trainbench.config.closed_division import departures
 from trainbench.rules.evaluation_schedule import check_schedule
 from trainbench.rules.mllog import format_line, read_log
 from trainbench.series.plan import make_plan
-from trainbench.tracking.choose import choose_rcp_offline
+from trainbench.series.rcp_choice import choose_rcp_offline
 
 
 def check_official_log(config, eval_samples, folder):

@@ -9,7 +9,7 @@ from support.warm_agent import WarmAgent
 from trainbench.config.compose import compose
 from trainbench.config.folders import python_sources
 from trainbench.series.pool import NodePool
-from trainbench.tracking.choose import choose_rcp_offline
+from trainbench.series.rcp_choice import choose_rcp_offline
 
 
 @contextmanager

@@ -19,12 +19,12 @@ from trainbench.config.compose import compose
 from trainbench.config.identity import identity_of, is_under
 from trainbench.jobs.request import request_from
 from trainbench.rules.official import table_files
-from trainbench.rules.rcp_table import RcpPoint, RcpTable
+from trainbench.rules.rcp_table import RcpPoint, RcpTable, VersionedTable
 from trainbench.rules.system import ESSENTIAL
 from trainbench.series import plan as planning
-from trainbench.series.plan import VersionedTable, make_plan
+from trainbench.series.plan import make_plan
+from trainbench.series.rcp_choice import choose_rcp_offline, remember
 from trainbench.series.verdict import Evidence, judge_series
-from trainbench.tracking.choose import choose_rcp_offline, remember
 
 BUNDLED = sorted(path.stem for path in (ROOT / "conf/benchmark").glob("*.yaml"))
 # All that may change without changing the identity, because the work stays the same.

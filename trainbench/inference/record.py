@@ -1,39 +1,46 @@
-"""What MLflow is told of an inference benchmark."""
+"""The tracking record of an inference benchmark."""
 
 from pathlib import Path
 
 from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
 from trainbench.inference.plan import PLAN, PLOT, Plan
-from trainbench.inference.result import RESULT, load_result
-from trainbench.tracking.publish import notes_of
-from trainbench.tracking.record import Record
+from trainbench.inference.result import RESULT, InferenceResult, load_result
+from trainbench.tracking.record import Record, Timeline, findings_tag
 
 
-def record_of(folder: Path) -> Record:
+def inference_record(folder: Path) -> Record:
     result = load_result(folder)
-    figures = result.model_dump(
+    tags = result.model_dump(include={"kind", "scenario", "verdict", "shortened", "source", "node"})
+    tags["findings"] = findings_tag(result.findings)
+    tags["metric"] = result.metric.unit if result.metric else None
+    is_unfinished = any(finding.code == "unfinished" for finding in result.findings)
+    start_ms, end_ms = (int((folder / name).stat().st_mtime * 1000) for name in (PLAN, RESULT))
+    return Record(
+        Plan.load(folder / PLAN).id,
+        f"{result.name}, {result.scenario}",
+        result.config.experiment,
+        folder=folder,
+        status="unfinished" if is_unfinished else "finished",
+        parameters=result.config.model_dump(mode="json"),
+        tags=tags,
+        metrics=_metrics_of(result),
+        timeline=Timeline(start_ms, end_ms),
+        files=[folder / name for name in (SUMMARY, DETAIL, PLOT) if (folder / name).exists()],
+        texts={RESULT: (folder / RESULT).read_text()},
+    )
+
+
+def _metrics_of(result: InferenceResult) -> dict[str, float | None]:
+    metrics = result.model_dump(
         include={"qps", "tokens_per_s", "offline_qps", "server_to_offline", "joules_per_query"}
     )
     if result.cost:
-        figures |= {f"cost.{k}": v for k, v in result.cost.model_dump(exclude={"price"}).items()}
+        costs = result.cost.model_dump(exclude={"price"})
+        metrics |= {f"cost.{name}": value for name, value in costs.items()}
     if result.metric and result.final:
-        figures["metric"] = result.metric.value
+        metrics["metric"] = result.metric.value
         for name, spread in result.final.measurement.times.items():
-            figures |= {f"{name}_{key}_s": value for key, value in spread.model_dump().items()}
-    figures["accuracy_percent"] = result.accuracy and result.accuracy.percent
-    tags = result.model_dump(include={"kind", "scenario", "verdict", "shortened", "source", "node"})
-    tags["findings"] = notes_of(result.findings) or "none"
-    start, end = (int((folder / name).stat().st_mtime * 1000) for name in (PLAN, RESULT))
-    return Record(
-        id=Plan.load(folder / PLAN).id,
-        name=f"{result.name}, {result.scenario}",
-        experiment=result.config.experiment,
-        start_ms=start,
-        end_ms=end,
-        metrics=figures,
-        parameters=result.config.model_dump(mode="json"),
-        tags=tags | {"folder": folder.absolute(), "metric": result.metric and result.metric.unit},
-        files=[
-            path for name in (RESULT, SUMMARY, DETAIL, PLOT) if (path := folder / name).exists()
-        ],
-    )
+            metrics |= {f"{name}_{key}_s": value for key, value in spread.model_dump().items()}
+    if result.accuracy:
+        metrics["accuracy_percent"] = result.accuracy.percent
+    return metrics

@@ -14,7 +14,7 @@ from trainbench.report.terminal import console
 from trainbench.series.handover import TRAINBENCH, needs_sbatch
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan, make_plan
-from trainbench.tracking.choose import choose_rcp_offline
+from trainbench.series.rcp_choice import choose_rcp_offline
 
 
 def dry_run(request: Request) -> None:

@@ -13,14 +13,14 @@ from trainbench.inference.analysis.cost import ranked, row_of
 from trainbench.inference.bench import Bench, allocation_of
 from trainbench.inference.plan import DRIVER_LOG, PLAN, PLOT, SCRIPT, Benchmark, Plan
 from trainbench.inference.procedure import Procedure
-from trainbench.inference.record import record_of
+from trainbench.inference.record import inference_record
 from trainbench.inference.result import RESULT, InferenceResult, load_result
 from trainbench.inference.show import Narrator, has_curve, plot_latency, show_result, show_rows
 from trainbench.jobs.publishing import publishing, quietly
 from trainbench.jobs.stopping import Stopped, stop_requests
 from trainbench.launch import sbatch
 from trainbench.series.handover import TRAINBENCH, needs_ray_job, needs_sbatch
-from trainbench.tracking.record import publish_record
+from trainbench.tracking import record
 from trainbench.tracking.store import is_writable_here, store_uri
 
 FOLLOW_S = 1
@@ -66,7 +66,7 @@ def drive(folder: Path) -> int:
 
 def publish(folder: Path) -> None:
     with publishing(store_uri(), folder) as (client, ids):
-        ids.append(publish_record(client, record_of(folder)))
+        ids.append(record.publish(client, inference_record(folder)))
 
 
 def _run(benchmark: Benchmark, procedure: Procedure) -> InferenceResult:

@@ -13,8 +13,8 @@ from trainbench.core.files import REPORT
 from trainbench.core.redaction import MASK, redact
 from trainbench.report.terminal import console
 from trainbench.series.job import Series
-from trainbench.tracking.family import Family
-from trainbench.tracking.publish import audited_publication, publication_of, publish
+from trainbench.series.record import series_record
+from trainbench.tracking.record import Record, attach, publish
 from trainbench.tracking.store import (
     StoreUnavailable,
     exists,
@@ -45,31 +45,31 @@ def publishing(uri: str, path: Path | None = None) -> Iterator[tuple["MlflowClie
 
 def publish_series(folder: Series) -> None:
     with publishing(store_uri(folder.plan.store), folder.path) as (client, ids):
-        ids.append(publish(client, publication_of(folder)))
+        ids.append(publish(client, series_record(folder)))
 
 
 def publish_audited(path: Path, ruleset: str | None) -> None:
     from trainbench.audit.auditor import audit
+    from trainbench.audit.record import audited_record
 
     root = path.absolute() if path.is_dir() else path.absolute().parent
     publications = [
-        publication_of(Series(place))
+        series_record(Series(place))
         if Series(place := root / result.path).plan_file.exists()
-        else audited_publication(result, place if place.is_dir() else place.parent)
+        else audited_record(result, place if place.is_dir() else place.parent)
         for result in audit(path, ruleset)
     ]
     with publishing(store_uri()) as (client, ids):
         ids += [publish(client, publication) for publication in publications]
 
 
-def attach(uri: str, experiment: str, identity: str, folder: Path, html: str) -> None:
+def attach_report(uri: str, record: Record, html: str) -> None:
     """Give a result its report, if it has been published."""
     if not exists(uri):
         return
     with publishing(uri) as (client, ids):
-        if run := Family(client, experiment, identity, folder).known.get(None):
-            client.log_text(run.info.run_id, html, REPORT)
-            ids.append(run.info.run_id)
+        if run_id := attach(client, record, REPORT, html):
+            ids.append(run_id)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from trainbench.config.benchmark import MAX_BATCH, MAX_RUNS
+from trainbench.config.benchmark import MAX_RUNS
 from trainbench.config.compose import compose
 from trainbench.config.folders import read_text
 from trainbench.config.identity import identity_of
@@ -25,14 +25,15 @@ from trainbench.rules import official
 from trainbench.rules.rcp_table import (
     MIN_RUNS,
     RcpTable,
+    VersionedTable,
     describe_merge,
     merge,
     require_same_recipe,
 )
 from trainbench.series.job import Series
-from trainbench.series.plan import VersionedTable, draw_seeds
+from trainbench.series.plan import draw_seeds
+from trainbench.series.rcp_choice import SHORTEST_HASH, current_table, remember
 from trainbench.series.reference import recipe_of, table_from
-from trainbench.tracking.choose import SHORTEST_HASH, choose_rcp, remember
 from trainbench.tracking.rcps import RcpStore, current, line_of
 from trainbench.tracking.store import StoreUnavailable, open_store, require_writable, store_uri
 
@@ -122,7 +123,7 @@ def _reference_requests(overrides: Sequence[str], config_dirs: Sequence[Path]) -
 
 def _base_table(request: Request, file: Path) -> RcpTable | None:
     """The table that the new runs join. Without a store, `file` stands in for it."""
-    config, benchmark = request.config, request.config.benchmark
+    config = request.config
     if config.rcp and request.store:
         raise BadInput(
             "`rcp generate` adds its runs to the store's current table. Drop rcp=, or pass "
@@ -132,12 +133,7 @@ def _base_table(request: Request, file: Path) -> RcpTable | None:
         if not identity_of(config).has_subject((table := RcpTable.load(file)).subject):
             raise BadInput(f"{file.parent} holds other runs. Choose another out=.")
         return table
-    # The open division is checked against no table, but its runs join the same one.
-    # No table covers the largest batch size, so this finds the current one, official or not.
-    closed = config.replace(
-        benchmark=benchmark.replace(division="closed", global_batch_size=MAX_BATCH)
-    )
-    found, _ = choose_rcp(closed, request.store)
+    found = current_table(config, request.store)
     return found.table if found else None
 
 
@@ -236,7 +232,7 @@ def _store(
         new = new.replace(subject=store.stored_subject(new.subject))
         before = current(store.tables(*(line := line_of(new))))
         stored = store.update(line, lambda base: combine(base, new), origin)
-        remember(uri, (store.adopter(new.subject), line[1]), store.tables(*line))
+        remember(uri, line._replace(subject=store.adopter(new.subject)), store.tables(*line))
     _print_changes(before.table if before else None, new, stored.table)
     return stored
 

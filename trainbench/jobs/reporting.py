@@ -1,5 +1,6 @@
 """Writing the HTML report of whatever a folder holds."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ from trainbench.core.files import REPORT, write_atomically
 from trainbench.core.findings import error
 from trainbench.inference.plan import PLAN
 from trainbench.inference.plan import Plan as InferencePlan
+from trainbench.inference.record import inference_record
 from trainbench.inference.result import load_result
-from trainbench.jobs.publishing import attach, quietly
+from trainbench.jobs.publishing import attach_report, quietly
 from trainbench.network.result import NetResult
 from trainbench.pages.inference import inference_page
 from trainbench.pages.overview import overview_page, with_suite
@@ -19,15 +21,17 @@ from trainbench.pages.page import Page, render
 from trainbench.pages.studies import net_page, scale_page
 from trainbench.pages.training import series_page, set_page
 from trainbench.report.suite import SUMMARY, Summary
+from trainbench.scaling.record import study_record
 from trainbench.scaling.study import Study, stored_result
 from trainbench.series.job import Series
+from trainbench.series.record import series_record
+from trainbench.tracking.record import Record
 from trainbench.tracking.store import store_uri
 
 
 class Tracked(NamedTuple):
     store: str
-    experiment: str
-    id: str
+    record: Callable[[], Record]
 
 
 def report(path: Path, to: Path | None = None, ruleset: str | None = None) -> Path:
@@ -46,7 +50,7 @@ def report(path: Path, to: Path | None = None, ruleset: str | None = None) -> Pa
         ) from problem
     if tracked:
         with quietly(path):
-            attach(store_uri(tracked.store), tracked.experiment, tracked.id, path, html)
+            attach_report(store_uri(tracked.store), tracked.record(), html)
     return to
 
 
@@ -74,13 +78,13 @@ def _own_page(path: Path) -> tuple[Page, Tracked | None] | None:
     if (path / PLAN).is_file():
         plan, found = InferencePlan.load(path / PLAN), load_result(path)
         store = store_uri() if found.config.tracking else None
-        return inference_page(found, plan), _tracked(store, found.config.experiment, plan.id)
+        return inference_page(found, plan), _tracked(store, lambda: inference_record(path))
     if (series := Series(path)).plan_file.is_file():
-        tracked = _tracked(series.plan.store, series.config.experiment, series.plan.id)
+        tracked = _tracked(series.plan.store, lambda: series_record(series))
         return series_page(series), tracked
     if study := Study(path).result() if Study(path).plan_file.is_file() else stored_result(path):
         page = net_page(study) if isinstance(study, NetResult) else scale_page(study)
-        return page, _tracked(study.store, study.experiment, study.id)
+        return page, _tracked(study.store, lambda: study_record(path, study, {}))
     return None
 
 
@@ -92,5 +96,5 @@ def _page_or_problem(path: Path) -> Page:
         return Page("", "unreadable", "invalid", "", "", [error("unreadable", str(problem))])
 
 
-def _tracked(store: str | None, experiment: str, identity: str) -> Tracked | None:
-    return Tracked(store, experiment, identity) if store else None
+def _tracked(store: str | None, record: Callable[[], Record]) -> Tracked | None:
+    return Tracked(store, record) if store else None

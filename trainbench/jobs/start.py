@@ -16,7 +16,7 @@ from trainbench.series.job import Series
 from trainbench.series.plan import Plan, make_plan
 from trainbench.series.pool import NodePool
 from trainbench.series.preflight import stand_in
-from trainbench.tracking.choose import choose_rcp
+from trainbench.series.rcp_choice import choose_rcp
 
 
 def start(request: Request, *, detach: bool = False, is_reference: bool = False) -> Series:

@@ -34,12 +34,13 @@ from trainbench.launch.devices import usable_cores
 from trainbench.launch.launchers import launcher_of
 from trainbench.report.terminal import console, printable
 from trainbench.rules.rcp import prune, references
+from trainbench.rules.rcp_table import VersionedTable
 from trainbench.scaling.plan import Point, StudyPlan, name_of
 from trainbench.scaling.study import Study, enclosing
 from trainbench.series.handover import is_handed_over, needs_sbatch
-from trainbench.series.plan import Plan, VersionedTable, make_plan
+from trainbench.series.plan import Plan, make_plan
 from trainbench.series.preflight import stand_in
-from trainbench.tracking.choose import choose_rcp
+from trainbench.series.rcp_choice import choose_rcp
 
 POINTS_PER_WORKER, MOST_WORKERS = 4, 8
 TRAINING_KEYS = ("benchmark", "deepspeed", "runs", "seed", "rcp")

@@ -9,12 +9,14 @@ from trainbench.network.result import NetResult
 from trainbench.report import net, scale, scale_files
 from trainbench.report.study_live import StudyDisplay, doing
 from trainbench.scaling.drive import drive_study
+from trainbench.scaling.record import study_record
 from trainbench.scaling.result import ScaleResult
 from trainbench.scaling.study import Study
 from trainbench.series.pool import NodePool
-from trainbench.tracking.publish import Publication, publication_of
+from trainbench.series.record import series_record
+from trainbench.tracking import record
+from trainbench.tracking.record import Record
 from trainbench.tracking.store import store_uri
-from trainbench.tracking.studies import publish_study
 
 opened, display = Study, StudyDisplay
 AnyResult = NetResult | ScaleResult
@@ -45,7 +47,7 @@ def advice(folder: Study) -> str:
     return ""
 
 
-def deliver(path: Path, result: AnyResult, series: Mapping[int, Publication]) -> None:
+def deliver(path: Path, result: AnyResult, series: Mapping[int, Record]) -> None:
     if isinstance(result, NetResult):
         net.write_files(result, path)
     else:
@@ -55,9 +57,9 @@ def deliver(path: Path, result: AnyResult, series: Mapping[int, Publication]) ->
             publish_result(path, result, series)
 
 
-def publish_result(path: Path, result: AnyResult, series: Mapping[int, Publication]) -> None:
+def publish_result(path: Path, result: AnyResult, series: Mapping[int, Record]) -> None:
     with publishing(store_uri(result.store), path) as (client, ids):
-        ids.append(publish_study(client, path, result, series))
+        ids.append(record.publish(client, study_record(path, result, series)))
 
 
 def show_result(result: AnyResult) -> int:
@@ -68,5 +70,5 @@ def show_result(result: AnyResult) -> int:
     return result.exit_code
 
 
-def _series_of(folder: Study) -> dict[int, Publication]:
-    return {i: publication_of(one) for i, one in enumerate(folder.all_series()) if one.has_result()}
+def _series_of(folder: Study) -> dict[int, Record]:
+    return {i: series_record(one) for i, one in enumerate(folder.all_series()) if one.has_result()}

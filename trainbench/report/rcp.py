@@ -5,8 +5,7 @@ from rich.table import Column, Table
 from trainbench.report.terminal import console, figure, printable
 from trainbench.rules import official, rcp
 from trainbench.rules.rcp import false_alarm_rate
-from trainbench.rules.rcp_table import RcpPoint
-from trainbench.series.plan import VersionedTable
+from trainbench.rules.rcp_table import RcpPoint, VersionedTable
 
 
 def show_list(tables: list[VersionedTable]) -> None:

@@ -222,3 +222,12 @@ def _disagree(first: list[float], second: list[float], eval_interval: float) -> 
     return abs(fmean(first) - fmean(second)) > max(
         SUSPICIOUS_STANDARD_ERRORS * error, eval_interval
     )
+
+
+class VersionedTable(Frozen):
+    """An RCP table with its hash, and where it came from."""
+
+    table: RcpTable
+    digest: str
+    version: int | None = None  # set only if the table was read from the tracking store
+    origin: str  # bundled, official, generated, imported or file

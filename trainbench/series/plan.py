@@ -19,12 +19,12 @@ from trainbench.config.run import RunSpec
 from trainbench.config.schema import Config
 from trainbench.core.files import PACKAGE, sha256_of
 from trainbench.core.findings import Finding, warning
-from trainbench.core.models import Frozen, Stored, digest
+from trainbench.core.models import Stored, digest
 from trainbench.data.cache import Prepared
 from trainbench.rules import official
 from trainbench.rules.judge import missing_rcp
 from trainbench.rules.rcp import Reference, Rules, reference_for
-from trainbench.rules.rcp_table import RcpTable
+from trainbench.rules.rcp_table import VersionedTable
 
 SEED_BITS = 30  # leaves room to add a rank and stay within a signed 32-bit integer
 # The loop and the models, how they read data, and the schedules of learning rate and evaluation.
@@ -32,13 +32,6 @@ ON_THE_CLOCK = (
     *("training/*.py", "workloads/*.py", "data/arrays.py"),
     *("config/optimizer.py", "config/benchmark.py", "rules/evaluation_schedule.py"),
 )
-
-
-class VersionedTable(Frozen):
-    table: RcpTable
-    digest: str
-    version: int | None = None  # in the store, if it came from there
-    origin: str
 
 
 class Origin(Stored):

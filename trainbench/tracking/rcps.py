@@ -6,7 +6,7 @@ its hash whenever it is read.
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import ValidationError
 
@@ -14,10 +14,15 @@ from trainbench.core.errors import BadInput
 from trainbench.core.files import bundled
 from trainbench.core.models import digest
 from trainbench.rules import official
-from trainbench.rules.rcp_table import RcpTable
+from trainbench.rules.rcp_table import RcpTable, VersionedTable
 from trainbench.rules.scoring import olympic_mean
-from trainbench.series.plan import VersionedTable
-from trainbench.tracking.store import DESCRIPTION, StoreUnavailable, experiment_id, runs_in
+from trainbench.tracking.store import (
+    DESCRIPTION_TAG,
+    MAX_VALUE_LENGTH,
+    StoreUnavailable,
+    experiment_id,
+    runs_in,
+)
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -25,13 +30,19 @@ if TYPE_CHECKING:
 
 EXPERIMENT = "trainbench-rcps"
 ABOUT = "Reference convergence points: one run for each version of a benchmark's table."
-PARAMETER_CHARACTERS = 6000
 DESCRIBED_POINTS = 100
 WRITE_ATTEMPTS = 5
 LAST_VERSION = "trainbench.last_version"
 ADOPTED = "trainbench.adopted_by"
 SHIPPED = ("bundled", "official")
-Line = tuple[str, str | None]  # subject and benchmark
+
+
+class TableKey(NamedTuple):
+    """What all versions of one table have in common."""
+
+    subject: str
+    # Only official tables need the name, because their subject is just the ruleset.
+    benchmark: str | None
 
 
 def shipped_tables(
@@ -109,7 +120,7 @@ class RcpStore:
         return {tags["subject"]: tags[ADOPTED] for tags in every if ADOPTED in tags}
 
     def update(
-        self, line: Line, change: Callable[[RcpTable | None], RcpTable], origin: str
+        self, line: TableKey, change: Callable[[RcpTable | None], RcpTable], origin: str
     ) -> VersionedTable:
         """Store what `change` makes of the current table as a new version, if it differs."""
         for _ in range(WRITE_ATTEMPTS):
@@ -147,7 +158,7 @@ class RcpStore:
             if run.info.status == "FINISHED" and run.info.lifecycle_stage == "active"
         ]
 
-    def _take_version(self, line: Line, origin: str) -> int:
+    def _take_version(self, line: TableKey, origin: str) -> int:
         """A new number. It is noted on the experiment too, as `mlflow gc` erases deleted runs."""
         key = f"{LAST_VERSION}.{digest(line)[:16]}"
         used = [int(run.data.tags["version"]) for run in self._ever_begun(*line)]
@@ -162,18 +173,22 @@ class RcpStore:
 
         version = self._take_version(line_of(table), origin)
         tags = {"benchmark": table.benchmark, "subject": table.subject, "origin": origin}
-        tags |= {"version": str(version), "digest": table.digest, DESCRIPTION: _description(table)}
+        tags |= {
+            "version": str(version),
+            "digest": table.digest,
+            DESCRIPTION_TAG: _description(table),
+        }
         name = f"{table.benchmark} v{version} ({table.subject})"
         info = self._client.create_run(self._experiment, tags=tags, run_name=name).info
         text = json.dumps(table.model_dump(mode="json"), separators=(",", ":"))
-        parts = enumerate(range(0, len(text), PARAMETER_CHARACTERS))
+        parts = enumerate(range(0, len(text), MAX_VALUE_LENGTH))
         self._client.log_batch(
             info.run_id,
             [
                 Metric("mean_to_converge", olympic_mean(p.counts), info.start_time, p.batch_size)
                 for p in table.points
             ],
-            [Param(f"table.{i:04}", text[at : at + PARAMETER_CHARACTERS]) for i, at in parts],
+            [Param(f"table.{i:04}", text[at : at + MAX_VALUE_LENGTH]) for i, at in parts],
             synchronous=True,
         )
         self._client.set_terminated(info.run_id)  # last, so a half-written table is never read
@@ -193,10 +208,9 @@ def _description(table: RcpTable) -> str:
     )
 
 
-def line_of(table: RcpTable) -> Line:
-    """What the versions of one table share. A digest of the model needs no name beside it."""
+def line_of(table: RcpTable) -> TableKey:
     is_official = table.subject.startswith(official.subject_of(""))
-    return table.subject, table.benchmark if is_official else None
+    return TableKey(table.subject, table.benchmark if is_official else None)
 
 
 def _table_of(run: "Run") -> VersionedTable:

@@ -27,8 +27,9 @@ SQLITE = "sqlite:///"
 CONNECT_S = 4
 LOCK_S = 120
 PAGE = 1000
+MAX_VALUE_LENGTH = 6000  # of a parameter or a tag
 DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
-DESCRIPTION = "mlflow.note.content"  # a tag that the UI shows as Markdown
+DESCRIPTION_TAG = "mlflow.note.content"  # a tag that the UI shows as Markdown
 TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # and not that for agents
 ABOUT_RESULTS = "Benchmark results. A series' runs, and a study's points, are nested under it."
 QUIET_AND_QUICK = {
@@ -174,7 +175,7 @@ def experiment_id(client: "MlflowClient", name: str, about: str = ABOUT_RESULTS)
         uri = client.tracking_uri
         beside = _artifacts_of(_database_of(uri)).as_uri() if uri.startswith(SQLITE) else None
         try:
-            return client.create_experiment(name, beside, TRAINING_VIEW | {DESCRIPTION: about})
+            return client.create_experiment(name, beside, TRAINING_VIEW | {DESCRIPTION_TAG: about})
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise

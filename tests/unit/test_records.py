@@ -1,0 +1,161 @@
+"""Publishing records of no particular kind of job to a real SQLite tracking store."""
+
+import math
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from trainbench.tracking.record import Metric, Record, Timeline, attach, publish
+from trainbench.tracking.store import experiment_id, open_store, runs_in
+
+
+@pytest.fixture(scope="module")
+def uri(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
+
+
+@pytest.fixture
+def client(uri):
+    with open_store(uri) as client:
+        yield client
+
+
+@pytest.fixture
+def job(tmp_path):
+    """A job with an experiment of its own, a part, and a part of that part."""
+    folder = tmp_path / "job"
+    folder.mkdir()
+    (folder / "toy.json").write_text('{"id": "1234abcd"}')
+    curve = Timeline(1000, 2000, [Metric("loss", 3.0, step=1), Metric("loss", math.inf, step=2)])
+    leaf = Record("0", "leaf", metrics={"seconds": 5.0}, timeline=curve, is_immutable=True)
+    return Record(
+        "1234abcd",
+        "toy",
+        experiment=tmp_path.name,
+        folder=folder,
+        parameters={"model": {"layers": 2}},
+        metrics={"score": 7.0, "unknown": None},
+        files=[folder / "toy.json"],
+        texts={"result.json": "{}"},
+        children=[Record("0", "part", children=[leaf])],
+    )
+
+
+def runs_of(client, record):
+    return list(runs_in(client, experiment_id(client, record.experiment)))
+
+
+def by_name(client, record):
+    runs = runs_of(client, record)
+    named = {run.info.run_name: run for run in runs}
+    assert len(named) == len(runs)
+    return named
+
+
+def with_leaf(job, **changes):
+    (part,) = job.children
+    return replace(job, children=[replace(part, children=[replace(part.children[0], **changes)])])
+
+
+def test_a_record_becomes_a_tree_of_runs(client, job):
+    run_id = publish(client, job)
+    runs = by_name(client, job)
+    assert (runs["toy"].info.run_id, runs["toy"].data.metrics) == (run_id, {"score": 7.0})
+    assert runs["toy"].data.params == {"model.layers": "2"}
+    assert {file.path for file in client.list_artifacts(run_id)} == {"toy.json", "result.json"}
+    assert runs["part"].data.tags["mlflow.parentRunId"] == run_id
+    assert runs["leaf"].data.tags["mlflow.parentRunId"] == runs["part"].info.run_id
+    assert (runs["leaf"].info.start_time, runs["leaf"].info.end_time) == (1000, 2000)
+    assert math.isnan(runs["leaf"].data.metrics["loss"])
+
+
+def test_an_unchanged_record_writes_nothing_and_reads_no_timeline(client, job):
+    reads = []
+    job = with_leaf(job, timeline=lambda: reads.append("log") or Timeline())
+    run_id = publish(client, job)
+    before = [run.to_dictionary() for run in runs_of(client, job)]
+    assert publish(client, job) == run_id
+    assert [run.to_dictionary() for run in runs_of(client, job)] == before
+    assert reads == ["log"]
+
+
+def test_a_changed_record_repeats_no_metric_and_keeps_its_parameters(client, job):
+    publish(client, job)
+    curves = job.children[0].children[0].timeline.curves
+    longer = Timeline(1000, 9000, [*curves, Metric("loss", 4.0, step=0)])
+    publish(client, replace(with_leaf(job, timeline=longer), parameters={"model": {"layers": 3}}))
+    runs = by_name(client, job)
+    history = client.get_metric_history(runs["leaf"].info.run_id, "loss")
+    assert sorted(point.step for point in history) == [0, 1, 2]
+    assert len(client.get_metric_history(runs["toy"].info.run_id, "score")) == 1
+    assert runs["toy"].data.params == {"model.layers": "2"}
+
+
+def test_an_unfinished_job_gets_its_score_only_when_it_has_finished(client, job):
+    run_id = publish(client, replace(job, status="unfinished", metrics={"score": 1.0}))
+    run = client.get_run(run_id)
+    assert (run.info.status, run.data.metrics) == ("KILLED", {})
+    run = client.get_run(publish(client, job))
+    assert (run.info.run_id, run.info.status) == (run_id, "FINISHED")
+    assert run.data.metrics == {"score": 7.0}
+
+
+@pytest.mark.parametrize("call", ["log_batch", "log_text", "set_terminated"])
+def test_an_interrupted_publish_is_completed(client, job, monkeypatch, call):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(client, call, interrupt)
+        publish(client, job)
+    run_id = publish(client, job)
+    runs = by_name(client, job)
+    assert [run.info.status for run in runs.values()] == ["FINISHED"] * 3
+    assert runs["leaf"].data.metrics["seconds"] == 5.0
+    assert len(client.list_artifacts(run_id)) == 2
+
+
+def test_a_deleted_run_is_published_again_with_its_children_under_it(client, job):
+    publish(client, job)
+    client.delete_run(by_name(client, job)["part"].info.run_id)
+    publish(client, job)
+    runs = by_name(client, job)
+    assert runs["leaf"].data.tags["mlflow.parentRunId"] == runs["part"].info.run_id
+
+
+def test_a_moved_folder_is_the_same_job_and_a_copy_is_another(client, job, tmp_path):
+    job = replace(job, files=[])
+    run_id = publish(client, job)
+    moved = replace(job, folder=job.folder.rename(tmp_path / "moved"))
+    assert publish(client, moved) == run_id
+    copy = replace(job, folder=shutil.copytree(moved.folder, tmp_path / "copy"))
+    copy_id = publish(client, copy)
+    assert copy_id != run_id
+    assert publish(client, moved) == run_id
+    shutil.rmtree(moved.folder)
+    assert publish(client, copy) == copy_id
+
+
+def test_a_copy_that_measured_something_else_is_another_job(client, job, tmp_path):
+    job = replace(job, files=[])
+    run_id = publish(client, job)
+    moved = replace(job, folder=job.folder.rename(tmp_path / "moved"))
+    copy = replace(job, folder=shutil.copytree(moved.folder, tmp_path / "copy"))
+    assert publish(client, with_leaf(copy, metrics={"seconds": 6.0})) != run_id
+    assert publish(client, moved) == run_id
+
+
+def test_a_job_has_one_run_whether_it_is_published_alone_or_under_a_parent(client, job):
+    run_id = publish(client, job)
+    suite_id = publish(client, Record("suite", "suite", job.experiment, children=[job]))
+    assert by_name(client, job)["toy"].data.tags["mlflow.parentRunId"] == suite_id
+    assert publish(client, job) == run_id
+
+
+def test_a_file_is_attached_only_to_a_record_that_is_published(client, job):
+    assert attach(client, job, "report.html", "<p>") is None
+    assert not runs_of(client, job)
+    run_id = publish(client, job)
+    assert attach(client, job, "report.html", "<p>") == run_id
+    assert "report.html" in {file.path for file in client.list_artifacts(run_id)}

@@ -1,0 +1,102 @@
+"""The tracking record of a study: its curves and files, and a child for each point."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from trainbench.core.files import REPORT
+from trainbench.network.result import NetPoint, NetResult
+from trainbench.scaling.point import ScalePoint
+from trainbench.scaling.result import ScaleResult
+from trainbench.scaling.study import RESULTS
+from trainbench.tracking.record import Metric, Record, Status, Timeline, findings_tag
+
+DESCRIPTIONS = {
+    "net": "A network sweep. Each child run is a point. The step of its charts is the message "
+    "size in bytes.",
+    "scale": "A scaling study. Each child run is a point. The step of the charts is the number of "
+    "ranks, and `lost.*` are the shares of the time that are lost against perfect scaling.",
+}
+
+
+def study_record(
+    path: Path, result: NetResult | ScaleResult, series_records: Mapping[int, Record]
+) -> Record:
+    """`series_records` has the series of each point that has one, by the index of the point."""
+    kind, result_file = Path(result.file_name).stem, path / result.file_name
+    start_ms = int(result.created.timestamp() * 1000)
+    end_ms = (
+        max(int(result_file.stat().st_mtime * 1000), start_ms) if result_file.exists() else None
+    )
+
+    def point_record(
+        index: int, point: NetPoint | ScalePoint, curves: list[Metric], is_measured: bool
+    ) -> Record:
+        return Record(
+            id=str(index),
+            name=point.name,
+            status="finished" if is_measured else "failed",
+            parameters={"nodes": point.nodes, "ranks": point.ranks} | point.values,
+            tags={"kind": "point", "hosts": " ".join(point.hosts)},
+            timeline=Timeline(start_ms, end_ms, curves),
+            children=[series_records[index]] if index in series_records else [],
+        )
+
+    tags = {
+        "kind": kind,
+        "overrides": " ".join(result.overrides),
+        "findings": findings_tag(result.findings),
+    }
+    points, curves_by_ranks = [], []
+    if isinstance(result, NetResult):
+        for index, net_point in enumerate(result.points):
+            curves = _curves_by_message_size(result, index)
+            points.append(point_record(index, net_point, curves, bool(curves)))
+    else:
+        tags |= {"benchmark": result.points[0].benchmark, "measure": result.measure}
+        for index, point in enumerate(result.points):
+            metrics = _scaling_metrics(point)
+            points.append(point_record(index, point, metrics, bool(point.samples_per_s)))
+            prefix = f"{point.line} " if point.line else ""
+            curves_by_ranks += [Metric(prefix + m.key, m.value, point.ranks) for m in metrics]
+    files = [path / name for name in (*RESULTS, REPORT) if name != result.file_name]
+    return Record(
+        result.id,
+        path.name,
+        result.experiment,
+        folder=path,
+        status=_status(result),
+        description=DESCRIPTIONS[kind],
+        tags=tags,
+        timeline=Timeline(start_ms, end_ms, curves_by_ranks),
+        files=[file for file in files if file.exists()],
+        texts={result.file_name: result.model_dump_json(indent=2)},
+        children=points,
+    )
+
+
+def _status(result: NetResult | ScaleResult) -> Status:
+    if result.failure_code:
+        return "failed"
+    return "finished" if result.complete else "unfinished"
+
+
+def _curves_by_message_size(result: NetResult, point: int) -> list[Metric]:
+    curves = []
+    for row in result.rows:
+        if row.point == point:
+            name = row.collective
+            curves.append(Metric(f"{name}.busbw_bytes_per_s", row.busbw_bytes_per_s, row.bytes))
+            curves.append(Metric(f"{name}.seconds", row.seconds, row.bytes))
+    return curves
+
+
+def _scaling_metrics(point: ScalePoint) -> list[Metric]:
+    return [
+        Metric("time_to_train_seconds", point.seconds),
+        Metric("samples_per_s", point.samples_per_s),
+        Metric("speedup", point.speedup.value if point.speedup else None),
+        Metric("efficiency", point.efficiency.value if point.efficiency else None),
+        Metric("bytes_sent_per_step", point.bytes_sent_per_step),
+        Metric("busbw_bytes_per_s", point.busbw_bytes_per_s),
+        *(Metric(f"lost.{part}", share) for part, share in point.lost.items()),
+    ]

@@ -158,6 +158,20 @@ def import_everything(with_torch):
             importlib.import_module(name)
 
 
+def fill_caches():
+    """Pydantic's validators and Hydra's parser are built on first use, in every new process."""
+    from pydantic import BaseModel
+
+    from trainbench.config.compose import compose
+
+    classes = [BaseModel]
+    for model in classes:
+        classes += model.__subclasses__()
+        if model.__module__.startswith("trainbench"):
+            model.model_rebuild(raise_errors=False)
+    compose(["seed=1", "benchmark.optimizer.lr=1e-3"])
+
+
 def serve(connection):
     connection.send(b"ready")
     while True:
@@ -185,6 +199,7 @@ def serve(connection):
 if __name__ == "__main__":
     gc.disable()
     import_everything(with_torch=sys.argv[1] == "torch")
+    fill_caches()
     subprocess.Popen = SelfForkingPopen
     gc.freeze()
     serve(socket.socket(fileno=0))

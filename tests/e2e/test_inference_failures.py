@@ -8,7 +8,7 @@ import pytest
 import yaml
 from support.inference import SYSTEMS, served
 
-from trainbench.config.compose_inference import compose_inference
+from trainbench.config.compose import compose_inference
 from trainbench.config.folders import config_files
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.inference import bench as bench_module

@@ -3,7 +3,7 @@
 import pytest
 from support.inference import errors_of, infer, message_of
 
-from trainbench.config.compose_inference import compose_inference
+from trainbench.config.compose import compose_inference
 from trainbench.core.errors import BadInput
 from trainbench.inference import procedure
 from trainbench.inference.analysis.cost import read_prices

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainbench.config.axes import axes_of
-from trainbench.config.net import COLLECTIVES
+from trainbench.config.overrides import axes_of
+from trainbench.config.study import COLLECTIVES
 from trainbench.config.units import parse_rate, parse_size, rate_text, size_text
 from trainbench.core.errors import BadInput
 from trainbench.network.links import diagnose, round_robin

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import CONFIGS, SCRIPTED, codes_of, wait_until
 from support.submissions import SYSTEM, published, write_submission
 
-from trainbench.config.scale import Scale
+from trainbench.config.study import Scale
 from trainbench.core.statistics import around
 from trainbench.scaling.forecast import Forecast, forecasts, samples_at
 from trainbench.scaling.point import ScalePoint, with_speedups

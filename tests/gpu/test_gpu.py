@@ -5,7 +5,7 @@ import json
 import pytest
 from support import BRIEF, EXAMPLES, curve_of
 
-from trainbench.config.net import COLLECTIVES
+from trainbench.config.study import COLLECTIVES
 
 pytestmark = pytest.mark.gpu
 

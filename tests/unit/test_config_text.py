@@ -8,10 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import SCRIPTED, folder_with
 
-from trainbench.config.axes import axes_of
-from trainbench.config.compose import compose
-from trainbench.config.compose_inference import compose_inference
-from trainbench.config.overrides import items_of
+from trainbench.config.compose import compose, compose_inference
+from trainbench.config.overrides import axes_of, split_items
 from trainbench.config.yaml_file import read_yaml
 from trainbench.core.errors import BadInput
 
@@ -114,7 +112,7 @@ def test_rewriting_a_file_changes_nothing_outside_text_keys(tmp_path_factory, tr
 
 @given(st.lists(st.sampled_from(["a", "it's", "'b,c'", '"]"', "[1,2]", "f(x,{y,z})"]), min_size=1))
 def test_items_are_split_only_outside_quotes_and_brackets(items):
-    assert items_of(", ".join(items)) == items
+    assert split_items(", ".join(items)) == items
 
 
 def test_the_last_override_wins_and_interpolations_see_it(tmp_path):

@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import CONFIGS, SCRIPTED, folder_with
 
-from trainbench.config.axes import axes_of
-from trainbench.config.compose import compose
-from trainbench.config.compose_inference import compose_inference
+from trainbench.config.compose import compose, compose_inference
+from trainbench.config.overrides import axes_of
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
 from trainbench.core.redaction import redact, secrets_in

@@ -1,7 +1,7 @@
-"""The closed division of a built-in official benchmark: an allow-list over its shipped config.
+"""Checking that a built-in official benchmark changes only what the closed division allows.
 
-The official rule files check only values that a log holds. They know nothing of a model's routing,
-its input size or its training files, so everything is compared here, and not just those values.
+The official rule files check only the values in a log, and so miss a change to a model's routing,
+its input size or its training files. Here the whole config is compared with the shipped config.
 """
 
 from functools import cache
@@ -12,9 +12,9 @@ from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
 
-SHOWN = 5
-# How the same arithmetic is spread and carried out. The rule files check the batch size, the
-# precision's name and, where they limit it, the number of steps.
+MAX_LISTED = 5
+# These keys decide how the training is distributed and executed, not what is trained. The rule
+# files themselves check the batch size, the precision and any limit on the number of steps.
 ALWAYS_FREE = (
     *("ruleset", "global_batch_size", "max_steps", "compile", "workload.attention"),
     *(f"deepspeed.{key}" for key in ("zero", "precision", "accumulation", "max_micro_batch")),
@@ -30,7 +30,7 @@ FREE_SETTINGS = (
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level"),
     *("comms_logger", "flops_profiler", "timers", "tensorboard", "csv_monitor", "wandb", "comet"),
 )
-# These lie inside zero_optimization, and change the update itself.
+# These keys of zero_optimization are forbidden, because they change the weight update.
 LOSSY_SETTINGS = (
     *("zenflow", "zero_quantized_gradients"),
     *("zero_quantized_weights", "zero_quantized_nontrainable_weights"),
@@ -90,6 +90,7 @@ def departures(config: Config) -> list[Finding]:
 
 
 def forbidden_changes(config: Config) -> list[Difference]:
+    """The differences from the shipped config that the closed division does not allow."""
     benchmark = config.built_in
     if benchmark.name not in TUNABLE:
         return []
@@ -103,7 +104,7 @@ def forbidden_changes(config: Config) -> list[Difference]:
         key = change.key.removeprefix("benchmark.")
         if is_under(key, lossy):
             return bool(change.ours)
-        return key != change.key and not is_under(key, free)
+        return change.key.startswith("benchmark.") and not is_under(key, free)
 
     changes = differences(_settings(config), _settings(_shipped(benchmark.name)))
     return list(filter(is_forbidden, changes))
@@ -115,12 +116,12 @@ def _shipped(name: str) -> Config:
 
 
 def _settings(config: Config) -> dict[str, object]:
-    """With the official sizes, since dropping them would switch their checks off."""
+    """The settings to compare. The official sizes count, since unsetting them skips their check."""
     identity, benchmark = identity_of(config), config.built_in
     sizes = {"benchmark.parameters": benchmark.parameters, "benchmark.samples": benchmark.samples}
     return identity.task | identity.recipe | sizes
 
 
 def _listed(changes: list[Difference]) -> str:
-    more = f"; and {len(changes) - SHOWN} more" if len(changes) > SHOWN else ""
-    return "; ".join(f"{change} in the shipped config" for change in changes[:SHOWN]) + more
+    more = f"; and {len(changes) - MAX_LISTED} more" if len(changes) > MAX_LISTED else ""
+    return "; ".join(f"{change} in the shipped config" for change in changes[:MAX_LISTED]) + more

@@ -1,12 +1,12 @@
-"""From config files and overrides to a validated Config."""
+"""Composing config files and command-line overrides, with Hydra, into validated models."""
 
 import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import hydra
 import yaml
@@ -15,70 +15,117 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from trainbench.config import deepspeed_file, problems
-from trainbench.config.deepspeed_extra import reflect_extra
-from trainbench.config.folders import config_files, python_sources, read_text
+from trainbench.config.deepspeed import import_deepspeed_file, sync_with_extra
+from trainbench.config.folders import INFERENCE_CHOICES, config_files, python_sources, read_text
+from trainbench.config.inference import Inference
 from trainbench.config.launcher import Ray
-from trainbench.config.overrides import Overrides, sort_overrides
+from trainbench.config.overrides import Overrides, parse_overrides
 from trainbench.config.revision import with_revisions
 from trainbench.config.schema import Config
 from trainbench.config.secrets import refuse_secrets
-from trainbench.config.size import check_interpolations
 from trainbench.config.wrapped import complete_wrapped
-from trainbench.config.yaml_file import read_yaml
+from trainbench.config.yaml_file import check_interpolations, read_yaml
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.files import bundled, expanded
+from trainbench.core.models import deep_merge
 from trainbench.core.redaction import redact
 
 DEFAULT_BENCHMARK = "llama_tiny"
 
 Model = TypeVar("Model", bound=BaseModel)
 
+DEFAULT_SYSTEM = "embedding"
+INFERENCE_PAGE = "inference"
+
+MAX_PROBLEMS_SHOWN = 5
+
 
 def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Config:
+    """The config of a training benchmark."""
     files = config_files(user_folders)
-    given = sort_overrides(overrides, files)
+    given = parse_overrides(overrides, files)
     name = given.choices.setdefault("benchmark", DEFAULT_BENCHMARK)
-    tree = composed(files, given)
-    benchmark = mapping_at(tree, ["benchmark"])
+    tree = _compose_tree(files, given)
+    benchmark = _mapping_at(tree, ["benchmark"])
     benchmark.setdefault("name", name)
     home = files[f"benchmark/{name}"].parent.parent
     if "command" in benchmark:
         complete_wrapped(benchmark, tree, home, given.keys)
     else:
         overridden = given.keys | _keys_of_deepspeed_choice(files, given)
-        if file := mapping_at(benchmark, ["deepspeed"]).get("file"):
+        if file := _mapping_at(benchmark, ["deepspeed"]).get("file"):
             base = Path() if "benchmark.deepspeed.file" in given.keys else home
-            deepspeed_file.adopt(base / expanded(file), benchmark, overridden)
-        reflect_extra(benchmark, overridden)
-    refuse_secrets(tree)  # again, for what the env_file or the DeepSpeed file has added
-    config = _anchored(validated(Config, tree), home)
+            import_deepspeed_file(base / expanded(file), benchmark, overridden)
+        sync_with_extra(benchmark, overridden)
+    refuse_secrets(tree)  # again, because env_file or the DeepSpeed file may have added one
+    config = _with_absolute_data_paths(validated(Config, tree), home)
     return with_revisions(config, python_sources(user_folders), user_folders)
 
 
+def compose_inference(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Inference:
+    """The config of an inference benchmark."""
+    files = config_files(user_folders)
+    given = parse_overrides(overrides, files, INFERENCE_CHOICES)
+    name = given.choices.setdefault("system", DEFAULT_SYSTEM)
+    tree = _compose_tree(files, given, "infer")
+    system = _mapping_at(tree, ["system"])
+    _make_traffic_paths_absolute(
+        _mapping_at(system, ["traffic"]), files[f"system/{name}"].parent.parent
+    )
+    _make_traffic_paths_absolute(_mapping_at(tree, ["traffic"]), Path())
+    # A system's file may give defaults for the SLO, the duration, the traffic and the accuracy.
+    scenario = str(tree.get("scenario", "server"))
+    limits = system.pop("limits", None)
+    limit = _mapping_at({"limits": tree.pop("preset", None) or limits}, ["limits", scenario])
+    if scenario == "single_stream":
+        limit.setdefault("percentile", 90)
+    defaults = {"name": name, "limit": limit}
+    defaults |= {k: system.pop(k) for k in ("duration_s", "traffic", "accuracy") if k in system}
+    config = validated(Inference, deep_merge(defaults, tree), INFERENCE_PAGE)
+    if config.system.reference is not None:
+        reference = dict(config.system.reference)
+        validated(type(config.system), {"_target_": ""} | reference, INFERENCE_PAGE)
+    return config
+
+
+def compose_settings(
+    model: type[Model], defaults: dict[str, Any], overrides: Sequence[str]
+) -> Model:
+    """The settings of a command that reads no config files: `defaults` with the overrides."""
+    files = config_files([])
+    given = parse_overrides(overrides, files, ())
+    if any(key.startswith("launcher") for key in given.keys):
+        raise BadInput("This command starts nothing, so it takes no launcher.")
+    tree = _compose_tree(files, given, "infer")
+    del tree["launcher"]
+    return validated(model, deep_merge(defaults, tree), INFERENCE_PAGE)
+
+
+def validated(model: type[Model], tree: dict[str, Any], page: str = "reference") -> Model:
+    """The model, or a BadInput that explains the problems and points to docs/`page`.md."""
+    try:
+        config = model.model_validate(tree)
+    except ValidationError as error:
+        # The cause is dropped because it quotes values, which may be secrets.
+        raise BadInput(redact(_describe_problems(error, model, page))) from None
+    # Checked here too, because `resume` can change the address without composing a config.
+    if isinstance(config, Config) and isinstance(config.launcher, Ray):
+        refuse_secrets(config.launcher.address, "launcher.address")
+    return config
+
+
 def _keys_of_deepspeed_choice(files: dict[str, Path], given: Overrides) -> set[str]:
-    """`deepspeed=zero3` overrides the keys of that file."""
+    """The keys that a choice such as `deepspeed=zero3` sets. They count as overrides."""
     if "deepspeed" not in given.choices:
         return set()
     stated = yaml.safe_load(read_text(files[f"deepspeed/{given.choices['deepspeed']}"]))
     return {f"benchmark.deepspeed.{key}" for key in stated or {}}
 
 
-def validated(model: type[Model], tree: dict[str, Any], page: str = "reference") -> Model:
-    """`page` of the docs lists the model's keys."""
-    try:
-        config = model.model_validate(tree)
-    except ValidationError as error:
-        raise BadInput(redact(problems.describe(error, model, page))) from None
-    # `resume` can change a stored plan's address without composing.
-    if isinstance(config, Config) and isinstance(config.launcher, Ray):
-        refuse_secrets(config.launcher.address, "launcher.address")
-    return config
-
-
-def composed(files: dict[str, Path], given: Overrides, root: str = "config") -> dict[str, Any]:
-    """The bundled file `root` with the chosen files and the overrides, as plain values."""
-    # One merged folder, because on Hydra's own search path a user's file loses to a bundled one.
+def _compose_tree(files: dict[str, Path], given: Overrides, root: str = "config") -> dict[str, Any]:
+    """Let Hydra apply the chosen files and the overrides to the bundled file `root`."""
+    # The files are copied to one folder, because Hydra's search path would prefer a bundled file
+    # to the user's file of the same name.
     with tempfile.TemporaryDirectory() as merged:
         shutil.copyfile(bundled("conf") / f"{root}.yaml", Path(merged, "config.yaml"))
         for entry in _reachable(files, {"launcher": "local"} | given.choices):
@@ -88,15 +135,14 @@ def composed(files: dict[str, Path], given: Overrides, root: str = "config") -> 
         choices = [f"{group}='{name}'" for group, name in given.choices.items()]
         try:
             with hydra.initialize_config_dir(merged, version_base="1.3"), warnings.catch_warnings():
-                warnings.simplefilter(
-                    "ignore"
-                )  # about _self_, whose default place is the right one
+                # Hydra warns of a defaults list without _self_, but its default order is right.
+                warnings.simplefilter("ignore")
                 return _resolved(hydra.compose("config", choices + given.for_hydra), given)
-        except RecursionError:
+        except RecursionError as error:
             raise BadInput(
                 "A config file has itself among its defaults. A file replaces the bundled one of "
                 "its name, so give yours another name to build on that one."
-            ) from None
+            ) from error
         except (
             HydraException,
             OmegaConfBaseException,
@@ -104,14 +150,14 @@ def composed(files: dict[str, Path], given: Overrides, root: str = "config") -> 
             ValueError,
             OSError,
         ) as error:
-            message = _explained(error, files)
+            message = _describe_hydra_error(error, files)
             for entry, path in files.items():
                 message = message.replace(f"{merged}/{entry}.yaml", str(path))
-            raise BadInput(redact(message)) from None
+            raise BadInput(redact(message)) from None  # the cause is not redacted
 
 
 def _reachable(files: dict[str, Path], choices: dict[str, str]) -> list[str]:
-    """The chosen files and those they mention, so that a broken file elsewhere does no harm."""
+    """The chosen files and those that they mention. A broken file that is unused does no harm."""
     entries = [f"{group}/{name}" for group, name in choices.items()]
     for entry in entries:
         words = set(re.findall(r"[\w+-]+(?:\.(?!ya?ml)[\w+-]+)*", read_text(files[entry])))
@@ -129,7 +175,7 @@ def _resolved(config: DictConfig, given: Overrides) -> dict[str, Any]:
     return dict(tree)
 
 
-def _explained(error: Exception, files: dict[str, Path]) -> str:
+def _describe_hydra_error(error: Exception, files: dict[str, Path]) -> str:
     text = str(error) or str(error.__cause__)
     if unknown := re.match(r"Could not override '((.+)\.(.+?))'", text):
         words = {w for f in files.values() for w in re.findall(r"(\w+):", f.read_text("latin-1"))}
@@ -142,7 +188,7 @@ def _explained(error: Exception, files: dict[str, Path]) -> str:
     return f"Cannot compose the config: {summary}.{hint}"
 
 
-def mapping_at(tree: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
+def _mapping_at(tree: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
     for key in path:
         if tree.get(key) is None:
             tree[key] = {}
@@ -152,8 +198,8 @@ def mapping_at(tree: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
     return tree
 
 
-def _anchored(config: Config, home: Path) -> Config:
-    """With data paths made absolute: they are written relative to their config folder."""
+def _with_absolute_data_paths(config: Config, home: Path) -> Config:
+    """A data source's path is written relative to `home`, its config folder."""
     if (data := config.benchmark.data) is None:
         return config
     sources = [
@@ -161,3 +207,53 @@ def _anchored(config: Config, home: Path) -> Config:
         for source in data.sources
     ]
     return config.replace(benchmark=config.benchmark.replace(data=data.replace(sources=sources)))
+
+
+def _make_traffic_paths_absolute(traffic: dict[str, Any], base: Path) -> None:
+    for key in ("data", "trace"):
+        if traffic.get(key):
+            traffic[key] = (base / expanded(traffic[key])).absolute()
+
+
+def _describe_problems(error: ValidationError, model: type[BaseModel], page: str) -> str:
+    # Unknown keys come first, because a misspelt key also makes the right one look missing.
+    problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    return " ".join(
+        _describe_problem(problem, model, page) for problem in problems[:MAX_PROBLEMS_SHOWN]
+    )
+
+
+def _describe_problem(problem: Any, model: type[BaseModel], page: str) -> str:
+    path, kind = [str(part) for part in problem["loc"]], ""
+    # After a union, pydantic's path names the chosen member, which is not part of the key.
+    if path[:1] == ["launcher"] and len(path) > 1:
+        kind = f" for the {path.pop(1)} launcher"
+    if path[:1] == ["benchmark"] and len(path) > 1 and path.pop(1) == "command":
+        kind = " for a benchmark that wraps a command"
+    key = ".".join(path)
+    if problem["type"] == "extra_forbidden":
+        value = problem["input"]
+        while isinstance(value, dict) and value:
+            inner, value = next(iter(value.items()))
+            key += f".{inner}"
+        known = sorted(set(_all_keys(model)) - {key})
+        moved = [name for name in known if name.endswith(f".{key}")]
+        hint = f" Did you mean {moved[0]}?" if moved else did_you_mean(key, known)
+        return f"Unknown key {key}{kind}.{hint or f' docs/{page}.md lists the keys.'}"
+    if problem["type"] == "missing":
+        return f"{key} is missing. Add it to the config file."
+    if problem["type"].startswith("union_tag"):
+        return "The launcher's file needs a kind. Start it with `defaults: [slurm]`, ray or local."
+    if problem["type"] == "value_error":
+        return f"{key or 'config'}: {problem['ctx']['error']}."
+    wanted = problem["msg"].replace("Input should", "it should", 1)
+    return f"{key} is {repr(problem['input'])[:80]}, but {wanted[0].lower()}{wanted[1:]}."
+
+
+def _all_keys(annotation: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name
+            yield from _all_keys(field.annotation, f"{prefix}{name}.")
+    for argument in get_args(annotation):
+        yield from _all_keys(argument, prefix)

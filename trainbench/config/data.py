@@ -9,7 +9,7 @@ from trainbench.config.launcher import Text
 from trainbench.core.importing import TARGET
 from trainbench.core.models import Frozen, digest
 
-# Our classes and functions stand in hashes under these names, wherever their modules now lie.
+# Hashes use these fixed names for our classes and functions, so that moving a module changes none.
 HASHED_NAMES = {
     name.rpartition(".")[2]: f"trainbench.{name}"
     for name in (
@@ -42,17 +42,17 @@ Pattern = Annotated[str, AfterValidator(_stays_inside)]
 
 
 class UserFiles(Frozen):
-    """What composing found behind a user's own workload, preparation or command."""
+    """The files and variables that a user's own workload, preparation or command depends on."""
 
-    files: dict[Path, str] = Field(default_factory=dict)  # their fingerprints
-    variables: list[str] = Field(default_factory=list)  # that it may read from the environment
+    files: dict[Path, str] = Field(default_factory=dict)  # a fingerprint of each file
+    variables: list[str] = Field(default_factory=list)  # environment variables that it may read
     may_resume: bool = False  # whether a command's code mentions checkpoints
-    has_code: bool = False  # whether the class or function lies in a config folder
+    has_code: bool = False  # whether the class or function is in a config folder
     format_1_revision: str | None = None  # finds the tables and caches that 0.2.0 stored
 
 
 def portable(spec: dict[str, Any], own: UserFiles | None) -> dict[str, Any]:
-    """An object and its options, without the paths of its module and of the files that it names."""
+    """A `_target_` and its options without module and folder paths, so that its hash is stable."""
     package, name = spec[TARGET].partition(".")[0], spec[TARGET].rpartition(".")[2]
     if own is None:
         ours = HASHED_NAMES.get(name) if package == "trainbench" else None
@@ -78,7 +78,7 @@ class Source(Frozen):
     package: str | None = None
     path: Path | None = None
     in_deb: str | None = None  # the URL is a Debian package's, and the file has this path in it
-    # Where hosts pack the same content in different ways, the SHA-256 can be of that content:
+    # If mirrors pack the same content differently, `sha256` can be that of the unpacked content:
     members: str | None = None  # of a tar archive's files that match this, joined in name order
     gunzipped: bool = False
 
@@ -102,7 +102,7 @@ class Data(Frozen):
     folder: Path | None = None  # of the supplied files, if not the cache's folder of this name
 
     @model_validator(mode="after")
-    def _is_of_one_kind(self) -> Self:
+    def _check_sources_or_supplied(self) -> Self:
         if bool(self.sources) == bool(self.supplied):
             raise ValueError("needs either sources or supplied")
         if self.supplied and (self.prepare or self.prepared):
@@ -117,13 +117,13 @@ class Data(Frozen):
 
     @property
     def content(self) -> dict[str, Any]:
-        """All that decides the samples, and nothing about where they come from."""
+        """Everything that determines the samples, but not where they are downloaded from."""
         revision = {"revision": self.revision} if self.revision else {}
         if self.supplied:
             return {"name": self.name, "supplied": self.patterns} | revision
         return {
             "sources": {source.file: source.sha256 for source in self.sources},
-            "prepare": self.prepare and portable(self.prepare, self.user_files),
+            "prepare": portable(self.prepare, self.user_files) if self.prepare else None,
         } | revision
 
     @property
@@ -132,7 +132,7 @@ class Data(Frozen):
 
     @property
     def format_1_digest(self) -> str:
-        """As 0.2.0 made it, from the path of the user's module and from its code alone."""
+        """The digest as 0.2.0 computed it, from the path and the code of the user's module."""
         if self.supplied:
             return digest([self.name, self.patterns])
         if not self.user_files:

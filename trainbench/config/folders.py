@@ -1,4 +1,4 @@
-"""Config folders: the bundled ones, overlaid by the user's."""
+"""Finding and reading the files in the bundled config folder and in the user's."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,8 @@ from trainbench.config.secrets import refuse_secrets_in_source
 from trainbench.core.errors import BadInput
 from trainbench.core.files import bundled
 
-CHOICES = ("benchmark", "deepspeed", "launcher")  # on the command line
+# The config groups from which an override such as launcher=slurm chooses a file.
+CHOICES = ("benchmark", "deepspeed", "launcher")
 INFERENCE_CHOICES = ("system", "preset", "launcher")
 GROUPS = (*CHOICES, "data", "system", "preset")
 MAX_CONFIG_BYTES = 2**20
@@ -22,7 +23,7 @@ def config_files(user_folders: Sequence[Path]) -> dict[str, Path]:
         if not any((folder / group).is_dir() for group in GROUPS):
             raise BadInput(
                 f"{folder} is not a config folder: it has no benchmark/, launcher/ or system/ "
-                "inside. Name the folder that holds those."
+                "inside. Name the folder that contains those."
             )
         places += [(group, folder / group) for group in GROUPS]
     return {
@@ -33,10 +34,10 @@ def config_files(user_folders: Sequence[Path]) -> dict[str, Path]:
 
 
 def read_text(path: Path) -> str:
-    """A file that a user wrote."""
+    """Read a file that the user wrote, and report any problem with it as bad input."""
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise BadInput(f"{path} is larger than the {MAX_CONFIG_BYTES:,} bytes of a config.")
+            raise BadInput(f"{path} is too large: the limit is {MAX_CONFIG_BYTES:,} bytes.")
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
@@ -52,8 +53,8 @@ def python_sources(user_folders: Sequence[Path]) -> dict[str, str]:
         paths = [*folder.glob("[!.]*.py"), *(p for root in packages for p in root.rglob("*.py"))]
         if sum(path.stat().st_size for path in paths) > MAX_SOURCE_BYTES:
             raise BadInput(
-                f"{folder} holds over {MAX_SOURCE_BYTES:,} bytes of Python, all of which would be "
-                "frozen into the series. Install large packages on the nodes instead."
+                f"{folder} has over {MAX_SOURCE_BYTES:,} bytes of Python, all of which would be "
+                "stored with the series. Install large packages on the nodes instead."
             )
         for path in paths:
             sources[path.relative_to(folder).as_posix()] = text = read_text(path)

@@ -54,6 +54,8 @@ Lengths = Annotated[
 
 
 class Limit(Frozen):
+    """The latency SLO: bounds that a percentile of the queries must meet."""
+
     percentile: Annotated[float, AfterValidator(_is_percentile)] = 99
     latency_ms: Positive | None = None
     ttft_ms: Positive | None = None  # time to the first token
@@ -65,7 +67,7 @@ class Limit(Frozen):
 
     @property
     def seconds(self) -> dict[Bound, float]:
-        """The bounds that are set."""
+        """The bounds that are set, in seconds."""
         return {name: ms / 1000 for name in BOUNDS if (ms := getattr(self, f"{name}_ms"))}
 
     def __str__(self) -> str:
@@ -79,7 +81,7 @@ def label(bound: Bound) -> str:
 
 class Traffic(Frozen):
     data: Path | None = None
-    samples: int = Field(default=256, ge=2, le=MAX_SAMPLES)  # made up where there is no data
+    samples: int = Field(default=256, ge=2, le=MAX_SAMPLES)  # synthetic, if there is no data
     prompt_tokens: Lengths = (128, 128)
     output_tokens: Lengths = (64, 64)
     trace: Path | None = None
@@ -94,7 +96,7 @@ class Traffic(Frozen):
 
 
 class System(Frozen):
-    """Keys beyond these are arguments of the class."""
+    """The system under test. Any other keys are passed to the class that `_target_` names."""
 
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
@@ -102,15 +104,15 @@ class System(Frozen):
     max_batch: Parallel = 1
     max_wait_ms: float = Field(default=0, ge=0, le=60_000)
     workers: int = Field(default=1, ge=1, le=1024)
-    concurrency: Parallel = 256  # of an asynchronous system, outside the Server scenario
+    concurrency: Parallel = 256  # queries in flight to an asynchronous system, except in Server
     timeout_s: Positive = 300
     loaded_samples: PositiveInt | None = None
     serve: Words | None = None
     reference: dict[str, Any] | None = None  # the keys in which the reference differs
-    agreement: Share = 0.99  # of timed answers with untimed ones
+    agreement: Share = 0.99  # the share of timed answers that must equal the untimed answers
 
     @model_validator(mode="after")
-    def _holds_no_key(self) -> Self:
+    def _refuse_secrets(self) -> Self:
         flags = [
             flag.lstrip("-").replace("-", "_")
             for flag, value in pairwise(" ".join(self.serve or []).split())
@@ -138,7 +140,7 @@ class System(Frozen):
         return dict(self.model_extra or {})
 
     def as_reference(self) -> "System":
-        """One sample at a time, so that batching is under test too."""
+        """The system that gives the reference answers. It is unbatched, to expose batching bugs."""
         changes = self.reference or {}
         inherited = {} if TARGET in changes else self.model_dump(exclude={"reference"})
         return System.model_validate(inherited | {"max_batch": 1, "workers": 1} | changes)
@@ -152,7 +154,7 @@ class Accuracy(Frozen):
 
 
 class Price(Frozen):
-    hourly: Positive | None = None  # of one replica
+    hourly: Positive | None = None  # the price of one replica
     utilisation: Share = 1
     sell_per_request: Positive | None = None
     sell_per_million_tokens: Positive | None = None
@@ -205,11 +207,11 @@ class Inference(Frozen):
 
 
 class WhatIf(Frozen):
-    """What a simulation may change."""
+    """The settings that a simulation of a measured system may change."""
 
     limit: Limit = Limit()
     replicas: Parallel = 1
-    workers: Parallel = 1  # of each replica
+    workers: Parallel = 1  # per replica
     qps: Positive | None = None
     price: Price = Price()
 

@@ -1,20 +1,22 @@
-"""What a rank will need of its device's memory, worked out without torch."""
+"""Estimating the device memory that a rank needs, without importing torch."""
 
 from typing import Any, NamedTuple
 
 from trainbench.config.benchmark import DeepSpeed
-from trainbench.config.deepspeed_extra import LOWEST_STAGE, OFFLOADED
+from trainbench.config.deepspeed import LOWEST_STAGE, OFFLOADED
 from trainbench.config.schema import Config
 
-SHAPE = ("vocabulary", "hidden", "ffn", "layers", "heads", "sequence")
+TRANSFORMER_KEYS = ("vocabulary", "hidden", "ffn", "layers", "heads", "sequence")
 OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adagrad": 1}
 
 
 class Memory(NamedTuple):
+    """Bytes per rank."""
+
     weights: float
     gradients: float
     optimizer: float
-    activations: float | None  # known for language models
+    activations: float | None  # estimated only for language models
 
     @property
     def total(self) -> float:
@@ -22,28 +24,31 @@ class Memory(NamedTuple):
 
 
 def estimate(config: Config, parameters: int | None) -> Memory | None:
-    """None if the model's size is not known. `parameters` is what an RCP table says of it."""
+    """None if the model's size is unknown. `parameters` is its size according to an RCP table."""
     benchmark, settings = config.built_in, config.built_in.deepspeed
     options = {"kv_heads": benchmark.workload.get("heads", 1), **benchmark.workload}
-    is_language = all(isinstance(options.get(key), int) and options[key] > 0 for key in SHAPE)
+    is_language = all(
+        isinstance(options.get(key), int) and options[key] > 0 for key in TRANSFORMER_KEYS
+    )
     if is_language and "experts" not in options:
         parameters = _llama_parameters(options)
     if not (parameters := benchmark.parameters or parameters):
         return None
-    width = 4 if settings.precision == "fp32" else 2
-    held = parameters / settings.tensor_parallel
+    width = 4 if settings.precision == "fp32" else 2  # bytes per value
+    dense = parameters / settings.tensor_parallel
+    # DLRM shards its embedding tables over the ranks itself, and keeps them in fp32.
     tables = sum(options.get("table_rows", [])) * options.get("bottom", [0])[-1] / config.ranks
-    held -= tables * config.ranks  # the workload shards them itself, in fp32
-    trained = _adapter_parameters(options) if is_language and "rank" in options else held
+    dense -= tables * config.ranks
+    trained = _adapter_parameters(options) if is_language and "rank" in options else dense
     states = OPTIMIZER_STATES[benchmark.optimizer.name]
 
     def shards(stage: int) -> int:
         return config.replicas if settings.zero >= stage else 1
 
-    # ZeRO keeps an fp32 copy of its share of the weights, and makes one of the gradients to step.
+    # For the update, ZeRO and mixed precision keep fp32 copies of the weights and the gradients.
     copies = 2 if settings.zero or width == 2 else 0
     optimizer = 4 * (states + copies) * trained / shards(1)
-    weights = width * held / shards(3)
+    weights = width * dense / shards(3)
     return Memory(
         weights=weights * (1 - _offloaded(settings, "offload_param")) + 4 * tables,
         gradients=width * trained / shards(2),
@@ -68,7 +73,7 @@ def _llama_parameters(options: dict[str, Any]) -> int:
 
 
 def _adapter_parameters(options: dict[str, Any]) -> int:
-    """On attention's fused input projection and its output projection."""
+    """The size of the LoRA adapters on attention's fused QKV projection and output projection."""
     widths = 4 * options["hidden"] + 2 * _kv_width(options)
     return int(options["layers"] * options["rank"] * widths)
 
@@ -78,11 +83,11 @@ def _kv_width(options: dict[str, Any]) -> int:
 
 
 def _activations(config: Config, options: dict[str, Any], width: int) -> float:
-    """What the forward pass of one micro-batch keeps for the backward pass."""
+    """The bytes that the forward pass of one micro-batch saves for the backward pass."""
     benchmark, hidden = config.built_in, options["hidden"]
     ffn = options.get("expert_ffn", options["ffn"]) * options.get("top_k", 1)
     attention = 2 * hidden + 2 * _kv_width(options)
-    # Compiling computes the cheap steps again, and fuses the loss into one pass over the logits.
+    # torch.compile recomputes cheap operations, and fuses the loss into one pass over the logits.
     norms = width * 2 * hidden * 2 + (0 if benchmark.compile else 4 * 2 * hidden)
     split = width * (attention + (3 if benchmark.compile else 4) * ffn)
     layer = norms + split / benchmark.deepspeed.tensor_parallel

@@ -37,11 +37,11 @@ class Optimizer(Frozen):
         return self
 
     def given_epoch(self, steps: float) -> Self:
-        """With a warm-up that was stated in epochs turned into steps."""
+        """A copy whose warm-up is in steps. `steps` is the number of steps in an epoch."""
         return self.replace(warmup_steps=self.warmup_steps or math.ceil(self.warmup_epochs * steps))
 
     def lr_at(self, step: int) -> float:
-        """The rate of a step, counting from 1."""
+        """The learning rate at a step. The first step is 1."""
         if step <= self.warmup_steps:
             start = self.lr * self.warmup_factor
             return start + (self.lr - start) * step / self.warmup_steps
@@ -53,7 +53,7 @@ class Optimizer(Frozen):
         return self.end_lr + (self.lr - self.end_lr) * left
 
     def logged(self) -> dict[str, Any]:
-        """By the keys that the official rule files use."""
+        """The hyperparameters under the MLLOG keys that the official rule files check."""
         own: dict[str, Any] = {"epsilon": self.eps}
         if self.name == "adagrad":
             own |= {"learning_rate_decay": 0, "initial_accumulator_value": 0}
@@ -69,7 +69,7 @@ class Optimizer(Frozen):
                 rate["training_steps"] = self.warmup_steps + self.decay_steps
             if not self.warmup_steps:
                 rate["warmup_epochs"] = 0
-        rate["decay_steps"] = self.decay_steps  # the rules want it after the warm-up's
+        rate["decay_steps"] = self.decay_steps  # must be logged after the warm-up keys
         rate["warmup_factor"] = self.warmup_factor
         shape = self.decay if self.decay_steps else "constant"
         rate["decay_schedule"] = f"{shape} with linear warmup"

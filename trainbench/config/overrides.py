@@ -1,8 +1,11 @@
-"""Command-line overrides, rewritten so that Hydra leaves text as it was typed."""
+"""Parsing command-line overrides for Hydra, and finding the axes of a study among them."""
 
+import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, product
+from typing import NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -10,34 +13,40 @@ from hydra.errors import HydraException
 
 from trainbench.config.folders import CHOICES
 from trainbench.config.secrets import refuse_secrets_in_overrides
-from trainbench.config.text import SHELL_KEYS, holds_text, without_interpolation
+from trainbench.config.yaml_file import SHELL_KEYS, is_text_key, without_interpolation
+from trainbench.core.command_line import split
 from trainbench.core.errors import BadInput, did_you_mean
 
-# Their values are taken as they stand: n1,n2 is not a sweep, and any punctuation is allowed.
+# The values of these keys are taken as typed: n1,n2 is not a sweep, and any punctuation is allowed.
 VERBATIM_KEYS = re.compile(
     r"out|rcp|experiment|launcher\..+|benchmark\.(deepspeed\.file|command\..+|ruleset)"
     r"|benchmark\.(save|revision|data\.folder)"
     r"|name|system\.(model|url|serve|api_key_env|reference\.(model|url))|traffic\.(data|trace)"
     r"|accuracy\.reference_run"
 )
-# The schema cannot tell a misspelt workload option, so only those in the file may be overridden.
-CLOSED_KEYS = re.compile(r"benchmark\.(workload|data\.prepare)\..+")
+# The models cannot spot a misspelt option here, so an override must name a key of the file.
+EXISTING_KEYS_ONLY = re.compile(r"benchmark\.(workload|data\.prepare)\..+")
 VARIABLE_KEYS = re.compile(r"(launcher|benchmark\.command)\.env\..+")
 HYDRA_KEY = re.compile(r"[A-Za-z_][\w-]*(\.([A-Za-z_][\w-]*|0|[1-9]\d*))*", re.ASCII)
 HYDRA_PUNCTUATION = r"[][(){}:=,\\ \t]"  # a backslash escapes these outside quotes
 # Quoted text at the start of an item, an escaped character, a bracket or a comma.
 SYNTAX = re.compile(r"""(?<![^\s,:(\[{])(["'])(?:\\.|(?!\1)[^\\])*\1|\\.|[][(){},]""", re.DOTALL)
-MAX_NESTING = 8  # no key that holds text lies deeper
+MAX_NESTING = 8  # no text key is nested deeper than this
+
+MAX_POINTS = 1000
+# Only these launcher keys can be axes. In the others a comma is text, as in a list of hosts.
+LAUNCHER_AXES = re.compile(r"launcher\.(env\..+|interface)")
+NEVER_AXES = ("benchmark", "launcher", "device", "tracking")
 
 
 @dataclass
 class Overrides:
-    choices: dict[str, str] = field(default_factory=dict)
-    for_hydra: list[str] = field(default_factory=list)
-    keys: set[str] = field(default_factory=set)
+    choices: dict[str, str] = field(default_factory=dict)  # the chosen file of each config group
+    for_hydra: list[str] = field(default_factory=list)  # the other overrides, in Hydra's syntax
+    keys: set[str] = field(default_factory=set)  # every key that was given
 
 
-def sort_overrides(
+def parse_overrides(
     overrides: Sequence[str], available: Collection[str], groups: Collection[str] = CHOICES
 ) -> Overrides:
     refuse_secrets_in_overrides(overrides)
@@ -57,11 +66,11 @@ def sort_overrides(
             found.for_hydra.append(_text_override(key, value))
         else:
             setting = f"{key}={_parsable(key, value)}"
-            found.for_hydra.append(setting if CLOSED_KEYS.fullmatch(key) else f"++{setting}")
+            found.for_hydra.append(setting if EXISTING_KEYS_ONLY.fullmatch(key) else f"++{setting}")
     return found
 
 
-def items_of(text: str) -> list[str]:
+def split_items(text: str) -> list[str]:
     """Split at the commas that are outside quotes and brackets."""
     items, start, depth = [], 0, 0
     for match in SYNTAX.finditer(text):
@@ -92,19 +101,19 @@ def _text_override(key: str, text: str) -> str:
 
 
 def _with_text_quoted(key: str, value: str, nesting: int = 0, *, in_list: bool = False) -> str:
-    """A value in Hydra's grammar, in which 1.10 and 1e3 stay text wherever the key holds text."""
+    """The value in Hydra's syntax. Items such as 1.10 and 1e3 are quoted if the key takes text."""
     if not value or nesting > MAX_NESTING:
         return value
     if value[0] + value[-1] == "[]":
-        items = items_of(value[1:-1])
+        items = split_items(value[1:-1])
         return f"[{','.join(_with_text_quoted(key, i, nesting + 1, in_list=True) for i in items)}]"
     if value[0] + value[-1] == "{}":
         entries = (
             name + colon + _with_text_quoted(f"{key}.{name.strip()}", inner.strip(), nesting + 1)
-            for name, colon, inner in (item.partition(":") for item in items_of(value[1:-1]))
+            for name, colon, inner in (item.partition(":") for item in split_items(value[1:-1]))
         )
         return f"{{{','.join(entries)}}}"
-    if holds_text(key) and value[0] not in "'\"[{" and (in_list or value != "null"):
+    if is_text_key(key) and value[0] not in "'\"[{" and (in_list or value != "null"):
         value = _quoted(re.sub(rf"\\({HYDRA_PUNCTUATION})", r"\1", value))
     if SHELL_KEYS.fullmatch(key) and "${" in value:
         return without_interpolation(value if value[0] in "'\"" else _quoted(value))
@@ -126,15 +135,70 @@ def _chosen(group: str, name: str, available: Collection[str]) -> str:
 
 
 def _parsable(key: str, value: str) -> str:
-    """The value as Hydra is to get it, checked to be one value in its grammar."""
-    rewritten = ",".join(_with_text_quoted(key, item) for item in items_of(value))
+    """The value in Hydra's syntax, after checking that Hydra reads it as a single value."""
+    rewritten = ",".join(_with_text_quoted(key, item) for item in split_items(value))
     try:
         parsed = OverridesParser.create().parse_override(f"{key}={rewritten}")
-    except (HydraException, RecursionError):
+    except (HydraException, RecursionError) as error:
         raise BadInput(
             f"Cannot parse the override {key}={value[:200]}. Put text with punctuation in quotes "
             f"that survive the shell, as in \"{key}='...'\"."
-        ) from None
+        ) from error
     if parsed.is_sweep_override():
         raise BadInput(f"{key}={value} lists several values, and a series takes one.")
     return rewritten
+
+
+class Axes(NamedTuple):
+    """The overrides of a study. A key that lists several values is an axis."""
+
+    options: dict[str, str]  # the keys under the command's name, such as net.sizes
+    shared: list[str]  # the overrides that apply to every point
+    values: dict[str, list[str]]  # the values of each axis
+
+    def points(self) -> Iterator[dict[str, str]]:
+        for chosen in product(*self.values.values()):
+            yield dict(zip(self.values, chosen, strict=True))
+
+    def overrides(self, point: dict[str, str]) -> list[str]:
+        return [*self.shared, *map("=".join, point.items())]
+
+
+def axes_of(overrides: Sequence[str], command: str) -> Axes:
+    refuse_secrets_in_overrides(overrides)
+    axes = Axes({}, [], {})
+    # As in Hydra, the last mention of a key wins.
+    for key, override in {split(word)[0]: word for word in overrides}.items():
+        value = split(override)[1]
+        if key.startswith(f"{command}."):
+            axes.options[key.removeprefix(f"{command}.")] = value
+        elif values := _axis_values(key, value):
+            axes.values[key] = values
+        else:
+            axes.shared.append(override)
+    if fixed := next((key for key in NEVER_AXES if key in axes.values), None):
+        raise BadInput(f"A study has one {fixed}. Run one study for each.")
+    if math.prod(map(len, axes.values.values())) > MAX_POINTS:
+        raise BadInput(f"The axes give more than {MAX_POINTS:,} points. Split the study.")
+    return axes
+
+
+def _axis_values(key: str, value: str) -> list[str]:
+    """The values that an override lists, or none if it is not an axis."""
+    if VERBATIM_KEYS.fullmatch(key) and not LAUNCHER_AXES.fullmatch(key):
+        return []
+    if is_text_key(key) and not value.startswith("range("):
+        # Hydra would turn 1.10 into 1.1.
+        choice = re.fullmatch(r"choice\((.+)\)", value)
+        items = split_items(choice[1] if choice else value)
+        return list(dict.fromkeys(items)) if choice or len(items) > 1 else []
+    try:
+        parsed = OverridesParser.create().parse_override(f"{key}={value}")
+        if not parsed.is_sweep_override():
+            return []
+        values = list(dict.fromkeys(islice(parsed.sweep_string_iterator(), MAX_POINTS + 1)))
+    except (HydraException, RecursionError):
+        return []  # the error is reported when the config is composed
+    if not values:
+        raise BadInput(f"{key}={value} has no values.")
+    return values

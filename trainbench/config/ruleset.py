@@ -1,4 +1,4 @@
-"""What the rules of an official benchmark settle, whether it is built in or wrapped."""
+"""Applying MLPerf's rules to the config of an official benchmark, built in or wrapped."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,7 @@ WITHOUT_RULESET = "To run it to a target of your own, pass benchmark.ruleset=nul
 
 
 def follow_ruleset(benchmark: dict[str, Any]) -> None:
+    """Check the ruleset and the benchmark's name, and set the number of runs that it asks for."""
     ruleset = benchmark["ruleset"] = official.ruleset_named(str(benchmark["ruleset"]))
     name = str(benchmark.get("name"))
     if ruleset not in official.rulesets_with(name):
@@ -23,7 +24,7 @@ def follow_ruleset(benchmark: dict[str, Any]) -> None:
 
 
 def check_values(name: str, ruleset: str, division: str, known: Mapping[str, Any]) -> None:
-    """Refuse values, by MLLOG key, that the division's rules are certain to refuse."""
+    """Refuse hyperparameters that would fail the compliance check. `known` has MLLOG keys."""
     if broken := check_hyperparameters(name, ruleset, known, division):
         messages = " ".join(finding.message for finding in broken)
         raise BadInput(f"The {division} division of {name} would refuse these runs. {messages}")
@@ -34,7 +35,7 @@ def meets_target(name: str, ruleset: str, quality: float, division: str = "close
 
 
 def check_open_target(name: str, ruleset: str, quality: float) -> None:
-    """Some open rule files want a quality that a run which stops at its target never logs."""
+    """Refuse a target that is too easy for the rule file of the open division."""
     condition = target_of(name, ruleset, "open")
     if condition and not meets_target(name, ruleset, quality, "open"):
         raise BadInput(

@@ -1,4 +1,4 @@
-"""What a rank is told about its run."""
+"""The description of a run that each rank receives in an environment variable."""
 
 from trainbench.config.benchmark import Target
 from trainbench.core.models import Frozen

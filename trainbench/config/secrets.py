@@ -30,21 +30,21 @@ PYTHON_SETTING = re.compile(r"""(?<![\w-])([\w-]{1,100})["'\] ]{0,3}[=:,] *["'](
 
 
 def refuse_secrets(value: Any, key: str = "") -> None:
-    """In a config, or in its part at `key`."""
+    """Refuse a config, or the part of it at `key`, if it contains a secret."""
     if isinstance(value, dict):
         for name, inner in value.items():
             refuse_secrets(inner, f"{key}.{name}".lstrip("."))
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
             refuse_secrets(item, f"{key}.{index}")
-        # A flag and its value are separate words of a command.
+        # In a command given as a list, a flag and its value are separate items.
         _refuse_in_text(" ".join(item for item in value if isinstance(item, str)), key)
     elif isinstance(value, str | Path):
         _refuse_in_text(str(value), key)
 
 
 def refuse_secrets_in_overrides(overrides: Iterable[str]) -> None:
-    """All overrides are stored, even one that a later override replaces."""
+    """Check every override, because even those that a later override replaces are stored."""
     for override in overrides:
         key, value = split(override)
         if value and re.fullmatch(r"~?[\w.-]+", key):

@@ -1,4 +1,4 @@
-"""Sizes and bandwidths as people type them, and as they are printed."""
+"""Parsing and printing sizes and bandwidths with their units."""
 
 import math
 import re
@@ -24,11 +24,11 @@ def parse_size(value: Any) -> Any:
 
 
 def parse_rate(value: Any) -> Any:
-    """In bytes per second. A stored value is a float, which nobody types without a unit."""
+    """Bytes per second. Typed text needs a unit; a float is a value that was parsed before."""
     if isinstance(value, float):
         return value
     found = RATE.fullmatch(str(value))
-    # In 100gb/s the case of the b is an accident, and it decides a factor of eight.
+    # All-lowercase text such as 100gb/s is refused, because it could mean bits or bytes.
     if not found or (found[4] == "b" and found[5] != "ps" and found[2] in ("m", "g", "t")):
         raise ValueError(f"{value!r} needs a clear unit, as in 100Gbit or 12.5GB/s")
     amount, prefix, binary, unit, _ = found.groups()
@@ -53,5 +53,5 @@ def rate_text(bytes_per_s: float, *, bits: bool = False) -> str:
 
 
 def both_units(bytes_per_s: float) -> str:
-    """Fabrics are sold in bits, and nccl-tests speaks of bytes."""
+    """Bytes per second, as nccl-tests reports, and bits per second, as networks are rated."""
     return f"{rate_text(bytes_per_s)} ({rate_text(bytes_per_s, bits=True)})"

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from pydantic import Field
 
-from trainbench.config.axes import axes_of
-from trainbench.config.compose_inference import compose_inference
+from trainbench.config.compose import compose_inference
 from trainbench.config.folders import python_sources
 from trainbench.config.inference import Inference
+from trainbench.config.overrides import axes_of
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, out_folder
 from trainbench.core.models import Stored

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainbench.config.axes import axes_of
 from trainbench.config.compose import compose
+from trainbench.config.overrides import axes_of
 from trainbench.core.command_line import split
 from trainbench.core.errors import BadInput
 from trainbench.core.files import out_folder

@@ -7,7 +7,6 @@ from itertools import repeat
 from multiprocessing import get_context
 from pathlib import Path
 
-from trainbench.config.axes import Axes, axes_of
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.built_in import check_built_in
 from trainbench.config.closed_division import check_closed_division
@@ -15,9 +14,9 @@ from trainbench.config.compose import compose, validated
 from trainbench.config.folders import python_sources
 from trainbench.config.identity import identity_of
 from trainbench.config.launcher import Slurm
-from trainbench.config.net import Net
-from trainbench.config.scale import Scale
+from trainbench.config.overrides import Axes, axes_of
 from trainbench.config.schema import Config
+from trainbench.config.study import Net, Scale
 from trainbench.config.wrapped import check_wrapped
 from trainbench.core.command_line import given, split, without
 from trainbench.core.errors import BadInput

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from trainbench.config.net import Collective, Sweep
+from trainbench.config.study import Collective, Sweep
 from trainbench.config.units import size_text
 from trainbench.core.errors import BadInput
 from trainbench.launch.pulse import Pulse

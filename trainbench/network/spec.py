@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from trainbench.config.net import Collective, Net, Sweep
 from trainbench.config.schema import Config
+from trainbench.config.study import Collective, Net, Sweep
 from trainbench.core.models import Frozen
 
 SWEEP = "trainbench.network.collectives:sweep"

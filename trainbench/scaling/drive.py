@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from trainbench.config.benchmark import Wrapped
-from trainbench.config.net import Net
-from trainbench.config.scale import Scale
+from trainbench.config.study import Net, Scale
 from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.core.locks import owning
 from trainbench.jobs.stopping import Stopped

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from trainbench.config.scale import Scale
+from trainbench.config.study import Scale
 from trainbench.core.findings import Finding
 from trainbench.core.models import Frozen
 from trainbench.core.statistics import Estimate, around

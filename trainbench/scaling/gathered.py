@@ -8,7 +8,7 @@ from pathlib import Path
 from trainbench.audit import tree
 from trainbench.audit.auditor import audit
 from trainbench.config.identity import identity_of
-from trainbench.config.scale import Scale
+from trainbench.config.study import Scale
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
 from trainbench.rules.result import Result

@@ -2,9 +2,8 @@
 
 from pydantic import Field
 
-from trainbench.config.net import Net
-from trainbench.config.scale import Scale
 from trainbench.config.schema import Config
+from trainbench.config.study import Net, Scale
 from trainbench.core.models import Frozen, Stored
 from trainbench.data.cache import Prepared
 from trainbench.network.spec import Link, Row

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any, ClassVar, Literal
 
 from trainbench.config.identity import FOUND_FILES
-from trainbench.config.scale import Scale
+from trainbench.config.study import Scale
 from trainbench.core.findings import Finding, error, has_error, warning
 from trainbench.core.models import digest
 from trainbench.network.spec import bus_bandwidth

@@ -1,6 +1,6 @@
 """Stopping before the first run if the network is slower than the user requires."""
 
-from trainbench.config.net import Net
+from trainbench.config.study import Net
 from trainbench.config.units import both_units
 from trainbench.core.errors import InfrastructureError, TrainbenchError
 from trainbench.network.links import diagnose

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from trainbench.config.benchmark import Wrapped
-from trainbench.config.net import Sweep
+from trainbench.config.study import Sweep
 from trainbench.core.errors import InfrastructureError, TrainbenchError
 from trainbench.data.cache import Prepared
 from trainbench.series.pool import NodePool

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from trainbench.config.net import Net, Sweep
+from trainbench.config.study import Net, Sweep
 from trainbench.network.spec import PAIRS, ROW_MARK, SWEEP, Link, PairsJob, Row, SweepJob
 from trainbench.series.pool import NodePool
 

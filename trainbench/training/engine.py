@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from trainbench.config.benchmark import SECTIONS
-from trainbench.config.deepspeed_extra import OFFLOADED, merged
+from trainbench.config.deepspeed import OFFLOADED
 from trainbench.config.optimizer import Optimizer
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
 from trainbench.core.importing import hiding
+from trainbench.core.models import deep_merge
 from trainbench.workloads.partitions import shape_of
 
 with hiding("mlflow"):  # DeepSpeed's autotuner would load it into every rank
@@ -56,7 +57,7 @@ def deepspeed_settings(config: Config) -> dict[str, Any]:
         "gradient_accumulation_steps": batches.accumulation,
         "gradient_clipping": config.built_in.optimizer.clip,
         "zero_force_ds_cpu_optimizer": False,
-        **{name: merged(ours, chosen.extra.get(name, {})) for name, ours in sections.items()},
+        **{name: deep_merge(ours, chosen.extra.get(name, {})) for name, ours in sections.items()},
     }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainbench.config.compose_inference import overridden
+from trainbench.config.compose import compose_settings
 from trainbench.config.inference import Price, Pricing
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.findings import warning
@@ -95,7 +95,7 @@ def priced(
             raise BadInput(
                 f"{price_table} has no row named {result.name}.{did_you_mean(names[0], table)}"
             )
-        price = overridden(
+        price = compose_settings(
             Pricing, {"price": result.config.price.model_dump() | row}, overrides
         ).price
         cost = cost_of(price, result.qps, result.output_tokens) if result.qps else None

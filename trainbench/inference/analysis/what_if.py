@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trainbench.config.compose_inference import overridden
+from trainbench.config.compose import compose_settings
 from trainbench.config.inference import Bound, Limit, WhatIf
 from trainbench.core.errors import BadInput
 from trainbench.core.models import Frozen
@@ -165,7 +165,7 @@ def predict(source: Path, overrides: Sequence[str]) -> Prediction:
             workers, services = as_slots(services, result.offline_qps)
         else:
             raise BadInput(f"{source} never saturated its server. Run scenario=server or offline.")
-    given = overridden(WhatIf, defaults | {"workers": workers}, overrides)
+    given = compose_settings(WhatIf, defaults | {"workers": workers}, overrides)
     tokens = sum(service.tokens for service in services) / len(services)
     if not tokens and given.limit.seconds.keys() - {"latency"}:
         raise BadInput("These service times have no tokens. Bound limit.latency_ms instead.")

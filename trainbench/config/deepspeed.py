@@ -1,0 +1,262 @@
+"""Mapping a user's own DeepSpeed settings, from a JSON file or `extra`, onto the benchmark's keys.
+
+The memory estimate, the logs and the reports read only the benchmark's keys, so these must say what
+DeepSpeed will really do.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import hjson
+
+from trainbench.config.benchmark import DeepSpeed
+from trainbench.config.folders import read_text
+from trainbench.config.optimizer import Optimizer
+from trainbench.core.errors import BadInput
+from trainbench.core.models import deep_merge
+
+OPTIMIZER_PARAMETERS = ("lr", "betas", "eps", "weight_decay")
+# These only choose among implementations of the same optimiser, so they are ignored.
+IMPLEMENTATION_FLAGS = ("torch_adam", "fused", "foreach", "set_grad_none")
+# Optimiser parameters that a file may state only with these values.
+FIXED_PARAMETERS = {"bias_correction": True, "amsgrad": False, "fp32_optimizer_states": True}
+# DeepSpeed has removed these features, and refuses their keys even where they are switched off.
+REMOVED_FEATURES = (
+    "amp",
+    "sparse_gradients",
+    "elasticity",
+    "progressive_layer_drop",
+    "curriculum_learning",
+)
+
+EXTRA = "benchmark.deepspeed.extra (or file)"
+# The sections of `zero_optimization` that each value of `deepspeed.offload` switches on.
+OFFLOADED: dict[str | None, tuple[str, ...]] = {
+    None: (),
+    "optimizer": ("offload_optimizer",),
+    "all": ("offload_optimizer", "offload_param"),
+}
+# DeepSpeed ignores each kind of offloading below this ZeRO stage.
+LOWEST_STAGE = {"offload_optimizer": 1, "offload_param": 3}
+OLDER_NAMES = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
+# Any other value of these would change the global batch size without the benchmark showing it.
+FIXED_SETTINGS = {"managed_gradient_accumulation": True, "sequence_parallel_size": 1}
+
+
+def import_deepspeed_file(
+    path: Path, benchmark: dict[str, Any], overridden: Collection[str]
+) -> None:
+    """Copy the file's settings to the benchmark's own keys, or else to `deepspeed.extra`."""
+    rest, where = _read(path), str(path)
+    stated = rest.pop("train_batch_size", None)
+    if stated not in (None, benchmark.get("global_batch_size")):
+        raise BadInput(
+            f"{path} sets train_batch_size to {stated!r}, and the benchmark's global batch size is "
+            f'{benchmark.get("global_batch_size")}. Make it "auto" there, or pass '
+            f"benchmark.global_batch_size={stated}."
+        )
+    if isinstance(rest.get("zero_optimization"), bool):  # the syntax from before ZeRO had stages
+        rest["zero_optimization"] = {"stage": int(rest["zero_optimization"])}
+    settings = {
+        "deepspeed.zero": _section(rest, "zero_optimization", where).pop("stage", None),
+        "deepspeed.precision": _precision(rest, where, benchmark["deepspeed"].get("precision")),
+        "deepspeed.accumulation": rest.pop("gradient_accumulation_steps", None),
+        "deepspeed.max_micro_batch": rest.pop("train_micro_batch_size_per_gpu", None),
+        "optimizer.clip": rest.pop("gradient_clipping", None),
+        **_parallel_sizes(rest, where),
+        **_optimizer_settings(rest, where, _current_optimizer(benchmark)),
+    }
+    for key, value in settings.items():
+        if value is not None:
+            _assign(benchmark, key, value, where, overridden)
+    _check_schedule(rest, where, _current_optimizer(benchmark))
+    kept = {
+        key: value for key, value in rest.items() if value != {} and not _is_removed(key, value)
+    }
+    extra = _section(benchmark["deepspeed"], "extra", "benchmark.deepspeed")
+    benchmark["deepspeed"]["extra"] = deep_merge(kept, extra)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    def without_auto(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        names = [name for name, _ in pairs]
+        if len(set(names)) < len(names):
+            raise BadInput(f"{path} has the key {max(names, key=names.count)} twice. Keep one.")
+        return {name: _unquoted(name, value) for name, value in pairs if value != "auto"}
+
+    if not (text := read_text(path)).strip():
+        raise BadInput(f"{path} is empty. It must contain one JSON object of DeepSpeed settings.")
+    try:
+        # DeepSpeed reads its files with hjson too, so comments and trailing commas are in use.
+        content = hjson.loads(text, object_pairs_hook=without_auto)
+    except (ValueError, IndexError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} must contain one JSON object of DeepSpeed settings.")
+    return content
+
+
+def _unquoted(name: str, value: Any) -> Any:
+    """DeepSpeed's own models read "true" as true and "3" as 3, so real files have both."""
+    if not isinstance(value, str) or name.endswith(("name", "path", "project", "group", "team")):
+        return value
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
+
+
+def _is_removed(name: str, value: Any) -> bool:
+    return name in REMOVED_FEATURES and not (
+        value.get("enabled") if isinstance(value, dict) else value
+    )
+
+
+def _precision(settings: dict[str, Any], where: str, before: str | None) -> str | None:
+    if "bfloat16" in settings:  # the old name, which DeepSpeed ignores if bf16 is given too
+        settings.setdefault("bf16", settings.pop("bfloat16"))
+    flags = {
+        name: _section(settings, name, where).pop("enabled", None) for name in ("bf16", "fp16")
+    }
+    for name, flag in flags.items():
+        if flag not in (None, True, False):
+            raise BadInput(f'In {where}, {name}.enabled must be true, false or "auto".')
+    if all(flags.values()):
+        raise BadInput(f"In {where}, bf16.enabled and fp16.enabled are both true. Choose one.")
+    if any(flags.values()):
+        return "bf16" if flags["bf16"] else "fp16"
+    return "fp32" if flags.get(str(before)) in (False, 0) else None
+
+
+def _parallel_sizes(settings: dict[str, Any], where: str) -> dict[str, Any]:
+    tensor = _section(settings, "tensor_parallel", where).pop("autotp_size", None)
+    experts = _section(settings, "expert_parallel", where).pop("autoep_size", None)
+    sizes = {"deepspeed.tensor_parallel": tensor, "deepspeed.expert_parallel": experts}
+    return {key: 1 if size == 0 else size for key, size in sizes.items()}
+
+
+def _current_optimizer(benchmark: dict[str, Any]) -> dict[str, Any]:
+    return Optimizer().model_dump() | _section(benchmark, "optimizer", "benchmark")
+
+
+def _optimizer_settings(
+    settings: dict[str, Any], where: str, ours: dict[str, Any]
+) -> dict[str, Any]:
+    optimizer = _section(settings, "optimizer", where)
+    settings.pop("optimizer", None)
+    parameters = _section(optimizer, "params", where)
+    name = str(optimizer.get("type", ours["name"])).lower()
+    if name not in ("adam", "adamw", "adagrad"):
+        raise BadInput(
+            f"{where} sets optimizer.type to {optimizer.get('type')}, which trainbench would not "
+            "follow. It has Adam, AdamW and Adagrad."
+        )
+    # DeepSpeed's Adam is AdamW unless adam_w_mode is false. Without weight decay they are equal.
+    decouples = parameters.pop("adam_w_mode", "type" in optimizer)
+    is_equal_to_adamw = ours["name"] == "adam" and not parameters.get(
+        "weight_decay", ours["weight_decay"]
+    )
+    if name == "adam" and decouples and not is_equal_to_adamw:
+        name = "adamw"
+    for key, value in parameters.items():
+        if (
+            key not in (*OPTIMIZER_PARAMETERS, *IMPLEMENTATION_FLAGS)
+            and (key, value) not in FIXED_PARAMETERS.items()
+        ):
+            raise BadInput(
+                f"{where} sets optimizer.params.{key} to {value}, which trainbench would not "
+                f"follow. Remove it. trainbench takes {', '.join(OPTIMIZER_PARAMETERS)}."
+            )
+    chosen = {f"optimizer.{key}": parameters.get(key) for key in OPTIMIZER_PARAMETERS}
+    return chosen | {"optimizer.name": name if name != ours["name"] else None}
+
+
+def _check_schedule(settings: dict[str, Any], where: str, ours: dict[str, Any]) -> None:
+    """Refuse a learning-rate schedule that differs from the benchmark's, which is the one used."""
+    scheduler = _section(settings, "scheduler", where)
+    settings.pop("scheduler", None)
+    supported = {
+        "warmup_type": "linear",
+        "warmup_num_steps": ours["warmup_steps"],
+        "warmup_max_lr": ours["lr"],
+        "last_batch_iteration": -1,
+    }
+    if not ours["warmup_factor"]:
+        supported |= {"warmup_min_lr": 0, "warmup_min_ratio": 0}
+    for key, value in _section(scheduler, "params", where).items():
+        if (key, value) not in supported.items():
+            raise BadInput(
+                f"{where} sets scheduler.params.{key} to {value}, which trainbench would not "
+                'follow. Make it "auto", and set the schedule in benchmark.optimizer.'
+            )
+
+
+def sync_with_extra(benchmark: dict[str, Any], overridden: Collection[str]) -> None:
+    """Update the benchmark's keys to match `deepspeed.extra`, or refuse it if none can."""
+    settings = benchmark["deepspeed"]
+    extra = _section(settings, "extra", "benchmark.deepspeed")
+    for key, value in FIXED_SETTINGS.items():
+        if extra.get(key, value) != value:
+            raise BadInput(
+                f"{EXTRA} sets {key} to {extra[key]}, so that a step would no longer be one "
+                "global batch. Remove it."
+            )
+    if _section(extra, "torch_autocast", EXTRA).get("enabled"):
+        raise BadInput(
+            f"{EXTRA} enables torch_autocast, so that the logs would name the wrong precision. "
+            "Remove it, and set benchmark.deepspeed.precision."
+        )
+    if _section(extra, "expert_parallel", EXTRA).get("enabled") is False:
+        _assign(benchmark, "deepspeed.expert_parallel", 1, EXTRA, overridden)
+    _sync_offload(benchmark, overridden)
+
+
+def _sync_offload(benchmark: dict[str, Any], overridden: Collection[str]) -> None:
+    settings = benchmark["deepspeed"]
+    zero = _section(settings.get("extra") or {}, "zero_optimization", EXTRA)
+    stage, before = settings.get("zero", DeepSpeed().zero), settings.get("offload")
+    if not zero or stage not in range(4) or before not in list(OFFLOADED):
+        return  # a wrong stage or offload value is reported later, by validation
+    devices = dict.fromkeys(OFFLOADED[before], "cpu")
+    for part, older_name in OLDER_NAMES.items():
+        if (is_on := zero.pop(older_name, None)) is not None:
+            zero[part] = zero.get(part) or {"device": "cpu" if is_on else "none"}
+        device = _section(zero, part, EXTRA).get("device")
+        if device not in (None, "cpu", "nvme", "none"):
+            raise BadInput(f"In {EXTRA}, {part}.device is {device!r}. Use cpu, nvme or none.")
+        if device and stage >= LOWEST_STAGE[part]:
+            devices[part] = device
+    parts = {part for part, device in devices.items() if device != "none"}
+    # No value of `offload` means "the parameters but not the optimiser", so that stays in `extra`.
+    offload = next((name for name, own in OFFLOADED.items() if parts == set(own)), None)
+    if offload != before:
+        _assign(benchmark, "deepspeed.offload", offload, EXTRA, overridden)
+    for part in devices.keys() - OFFLOADED[offload]:
+        zero[part] = _section(zero, part, EXTRA) | {"device": devices[part]}
+    for part in OFFLOADED[offload]:
+        if zero.get(part) == {"device": "cpu"}:  # `offload` already implies this
+            del zero[part]
+    if not zero:
+        del settings["extra"]["zero_optimization"]
+
+
+def _assign(
+    benchmark: dict[str, Any], key: str, value: Any, where: str, overridden: Collection[str]
+) -> None:
+    """Replace one of the benchmark's settings, unless an override has given it another value."""
+    section, name = key.split(".")
+    ours = benchmark[section] = _section(benchmark, section, "benchmark")
+    if f"benchmark.{key}" in overridden and ours.get(name, value) != value:
+        raise BadInput(
+            f"{where} makes benchmark.{key} {value}, and an override {ours[name]}. Drop one."
+        )
+    ours[name] = value
+
+
+def _section(settings: dict[str, Any], name: str, where: str) -> dict[str, Any]:
+    section = settings.get(name)
+    if not isinstance(section, dict | None):
+        raise BadInput(f"In {where}, {name} must be a mapping of keys to values.")
+    return {} if section is None else section

@@ -109,6 +109,7 @@ def test_racks_blame_no_node_and_a_mostly_slow_fabric_does_not_pass():
     assert codes(4, lambda a, b: 10 if min(a, b) < 2 else 100) == {"slow_fabric"}
 
 
+@pytest.mark.trains
 def test_every_collective_is_timed_and_checked(cli):
     cli("net", *QUICK, "procs_per_node=3", "net.sizes=1K,3M")
     result = json.loads((cli.cwd / "out/net.json").read_text())

@@ -137,6 +137,7 @@ def test_gathered_results_keep_their_warnings_and_none_is_left_out_in_silence(cl
     assert "no result of another size for llama31_8b: them" in left_out["message"]
 
 
+@pytest.mark.trains
 def test_a_slow_rank_is_a_straggler_and_a_failed_point_ends_nothing(cli):
     lags = "benchmark.workload.lag_s=0,0.4,-1", "launcher.retries=0"
     done = cli("scale", *LAGGING, *lags, "scale.quick=true", "scale.profile_s=0.1", code=3)
@@ -163,6 +164,7 @@ def test_a_slow_rank_is_a_straggler_and_a_failed_point_ends_nothing(cli):
     assert {"scale.json", "scale.csv", "plots"} <= files
 
 
+@pytest.mark.trains
 def test_weak_scaling_to_the_target_keeps_profiling_out_of_the_runs(cli):
     words = "procs_per_node=1,2", "benchmark.global_batch_size=16", "scale.kind=weak"
     cli("scale", *LAGGING, *words, "scale.profile_s=0.1", "scale.bandwidths=1Gbit", "tracking=off")

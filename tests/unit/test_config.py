@@ -52,6 +52,7 @@ from trainbench.core.redaction import redact, secrets_in
         (["benchmark.deepspeed.extra.comet.api_key=hunter22"], "comet.api_key looks like a secret"),
     ],
 )
+@pytest.mark.trains
 def test_bad_input_gets_one_message_and_starts_nothing(cli, words, message):
     done = cli("run", "out=out", "tracking=off", *words, code=2)
     assert message in done.stderr
@@ -180,6 +181,7 @@ def test_launcher_presets_compose(name):
     assert compose([f"launcher={name}"], [EXAMPLES / "site"]).launcher.kind in ("slurm", "ray")
 
 
+@pytest.mark.trains
 def test_own_deepspeed_json(cli):
     (cli.cwd / "ds.json").write_text("""{
         // as Transformers' users have it

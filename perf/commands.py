@@ -19,7 +19,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(TESTS := Path(__file__).absolute().parents[1] / "tests"))
 
-from e2e.test_net import output
+from support.nccl_output import output
 from support.submissions import SYSTEM, write_set
 
 from trainbench.scaling.study import Study

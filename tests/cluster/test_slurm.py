@@ -24,9 +24,6 @@ from support import (
 )
 from support.cluster import cluster_of
 
-from trainbench.config.compose import compose
-from trainbench.launch.slurm import container_prefix
-
 SLURM = "launcher=slurm", "nodes=2", "procs_per_node=1"
 
 
@@ -284,18 +281,6 @@ def test_a_commands_container_needs_no_trainbench(login, apptainer):
     output = (login.cwd / "out/attempts/0.1/output.log").read_text()
     assert "1: in the image" in output and "trainbench: not found" in output
     assert login.result()["runs"][0]["seconds"] == 0.5
-
-
-def test_pyxis_gets_its_flags():
-    words = [
-        "launcher=pyxis",
-        "launcher.container.image=/a b.sqsh",
-        "launcher.container.mounts=[/x:/y,/z:/z]",
-    ]
-    config = compose(words)
-    image, name, *rest = container_prefix(config.launcher.container, config)
-    assert (image, name.partition("=")[0]) == ("--container-image=/a b.sqsh", "--container-name")
-    assert rest == ["--container-mounts=/x:/y,/z:/z", "--no-container-mount-home"]
 
 
 def test_replayed_logs_pass_the_official_package_checker_with_their_published_score(

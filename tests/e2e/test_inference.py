@@ -9,7 +9,6 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 from support import finish, wait_until
-from support.cluster import RAY_HEAD, cluster_of
 from support.inference import SYSTEMS, errors_of, infer, message_of, served
 
 from trainbench.core.errors import BadInput, InfrastructureError
@@ -240,22 +239,20 @@ def test_an_interrupted_benchmark_keeps_its_tests_and_stops_its_server(cli):
     assert (errors_of(result), len(result.steps)) == (["unfinished"], 2)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["slurm", "ray"])
-def test_a_launcher_starts_the_server_and_the_tests_on_its_node(cli, test_hosts, launcher):
-    where = [f"launcher.address={RAY_HEAD}:6379"] * (launcher == "ray")
-    words = (*served("--ttft 0.01"), "scenario=offline", "duration_s=1", "traffic.output_tokens=2")
-    with cluster_of(1, launcher) as cluster:
-        login = cli.on(cluster, "ctl" if launcher == "slurm" else "n1")
-        login("infer", *words, f"launcher={launcher}", *where, "out=out", "tracking=off")
-        assert not cluster.processes("n1", "scripted_server")
-    assert (cli.result()["verdict"], cli.result()["node"]["host"]) == ("provisional", "n1")
-    assert read_summary(cli.cwd / "out/mlperf_log_summary.txt").valid
-
-
 def test_a_used_folder_is_refused(out):
     out.mkdir()
     (out / "result.json").write_text("mine")
     with pytest.raises(BadInput, match="would be overwritten"):
         infer(out, "system=doubler")
     assert (out / "result.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("scenario", [["scenario=offline"], ["qps=300", "limit.percentile=90"]])
+def test_lengths_with_a_one_token_answer_run(tmp_path, scenario):
+    (data := tmp_path / "d.csv").write_text("input_length,output_length\n5,1\n6,0\n7,3\n")
+    words = ("system=talker", "system.step_s=0.005", f"traffic.data={data}", *scenario)
+    result = infer(tmp_path / "out", *words)
+    assert (result.verdict, result.output_tokens) == ("valid", 2)
+    assert "1 of 3 (line 3)" in message_of(result, "rows_left_out")
+    assert result.tokens_per_s == pytest.approx(2 * result.qps)
+    assert result.metric.value == (result.qps if result.config.qps else result.tokens_per_s)

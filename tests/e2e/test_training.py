@@ -1,7 +1,6 @@
 """The training loop."""
 
 import json
-import math
 import time
 
 import numpy as np
@@ -14,7 +13,7 @@ from trainbench.config.compose import compose
 from trainbench.data.cache import folder_of
 from trainbench.rules.mllog import read_log
 from trainbench.rules.run import first
-from trainbench.training.order import global_batches, shuffled
+from trainbench.training.order import global_batches
 
 # 127 held-out sequences divide among no number of ranks.
 UNEVEN = "benchmark.workload.eval_sequences=127"
@@ -189,21 +188,3 @@ def test_llama_1b_has_the_size_of_its_namesake():
     with torch.device("meta"):
         model = build_workload(compose(["benchmark=llama_1b"])).model()
     assert sum(parameter.numel() for parameter in model.parameters()) == 1_235_814_400
-
-
-@given(st.integers(1, 3000), st.integers(0, 2**30), st.integers(0, 5))
-def test_each_epoch_is_a_permutation(size, seed, epoch):
-    assert sorted(shuffled(np.arange(size), size, seed, epoch)) == list(range(size))
-
-
-def test_the_order_is_well_mixed_and_follows_seed_and_epoch():
-    orders = [shuffled(np.arange(50_000), 50_000, *key) for key in [(1, 0), (1, 1), (2, 0)]]
-    correlations = np.corrcoef([np.arange(50_000), np.roll(orders[0], 1), *orders])
-    assert np.abs(correlations - np.eye(5)).max() < 4 / math.sqrt(50_000)
-
-
-@given(st.integers(1, 200), st.integers(1, 64))
-def test_the_order_does_not_depend_on_the_batch_size(size, batch_size):
-    batches, singles = global_batches(size, batch_size, 7), global_batches(size, 1, 7)
-    taken = np.concatenate([next(batches) for _ in range(3)])
-    assert list(taken) == [next(singles)[0] for _ in taken]

@@ -201,7 +201,9 @@ def only(result, code):
 
 def command(*arguments):
     return subprocess.run(
-        [sys.executable, "-m", "trainbench", *map(str, arguments)], capture_output=True, text=True
+        [sys.executable, "-P", "-m", "trainbench", *map(str, arguments)],
+        capture_output=True,
+        text=True,
     )
 
 

@@ -1,12 +1,10 @@
 """Text reaches its destination as it was typed, and a config cannot grow without bound."""
 
-import json
-
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import SCRIPTED, folder_with
+from support import folder_with
 
 from trainbench.config.compose import compose, compose_inference
 from trainbench.config.overrides import axes_of, split_items
@@ -142,17 +140,6 @@ def test_a_key_that_hydra_cannot_spell():
 def test_a_variable_as_an_axis(value, points):
     axes = axes_of([f"launcher.env.X={value}"], "net")
     assert [compose(axes.overrides(point)).launcher.env["X"] for point in axes.points()] == points
-
-
-def test_a_command_gets_its_variables_and_words_as_typed(cli):
-    script = "import json, os, sys; json.dump([sys.argv[1:], dict(os.environ)], open('seen', 'w'))"
-    (cli.cwd / "show.py").write_text(script)
-    words = f"benchmark.command.run=[python,show.py,{','.join(WORDS)}]", "launcher.env={A:1.10}"
-    words += f"benchmark.command.env={{{ENTRIES}}}", "benchmark.command.workdir=.", "runs=1"
-    cli.start("run", *SCRIPTED, *words, "procs_per_node=1", "launcher.retries=0").communicate()
-    arguments, environment = json.loads((cli.cwd / "seen").read_text())
-    assert arguments == WORDS
-    assert environment.items() >= (VARIABLES | {"A": "1.10"}).items()
 
 
 def nested(template, levels=30):

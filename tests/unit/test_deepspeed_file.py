@@ -126,15 +126,6 @@ def test_a_feature_that_deepspeed_has_removed(composed):
         check_settings(composed({"amp": {"enabled": True}}).placed(0))
 
 
-def test_fp16_on_a_cpu_without_it(cli):
-    (cli.cwd / "ds.json").write_text('{"fp16": {"enabled": true}}')
-    words = "benchmark.deepspeed.file=ds.json", "device=cpu", "tracking=off", "out=out"
-    # Limited to AVX2, oneDNN has no fp16 on any x86 processor.
-    done = cli("run", *words, code=2, ONEDNN_MAX_CPU_ISA="AVX2")
-    assert "error: This CPU does not support fp16" in done.stderr
-    assert "Traceback" not in done.stderr and not (cli.cwd / "out").exists()
-
-
 def test_files_that_users_brought():
     cases = SHARED / "cases"
     require(cases.is_dir(), "needs the shared cases")

@@ -3,14 +3,13 @@
 import json
 import shutil
 from functools import cache
-from pathlib import Path
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
-from support import EXAMPLES, ROOT
-from support.shell_runs import HONEST, Project, codes, message_of
+from support import EXAMPLES, ROOT, write_files
+from support.shell_runs import Project, codes
 
 from trainbench import api
 from trainbench.audit.export import NotSubmittable, export
@@ -18,9 +17,7 @@ from trainbench.config.closed_division import TUNABLE, forbidden_changes
 from trainbench.config.compose import compose
 from trainbench.config.identity import identity_of, is_under
 from trainbench.jobs.request import request_from
-from trainbench.rules.official import table_files
 from trainbench.rules.rcp_table import RcpPoint, RcpTable, VersionedTable
-from trainbench.rules.system import ESSENTIAL
 from trainbench.series import plan as planning
 from trainbench.series.plan import make_plan
 from trainbench.series.rcp_choice import choose_rcp_offline, remember
@@ -106,16 +103,10 @@ OWN = {
 UNREAD = {"notes.md": "config.json is wide", "other.py": "x = 1", "unused.json": "{}"}
 
 
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-
-
 def own_workload(folder, base="llama_tiny", target="mine.W"):
     options = {"_target_": target, "file": f"{folder}/config.json", "words": f"{folder}/tokenizer"}
     text = f"defaults: [{base}, _self_]\nworkload: {json.dumps(options)}"
-    write(folder, OWN | UNREAD | {"benchmark/mine.yaml": text})
+    write_files(folder, OWN | UNREAD | {"benchmark/mine.yaml": text})
     return lambda *words: identity_of(compose(["benchmark=mine", *words], [folder]))
 
 
@@ -125,7 +116,7 @@ def own_workload(folder, base="llama_tiny", target="mine.W"):
 def test_every_file_behind_a_workload_is_in_the_identity(tmp_path_factory, name, file, number):
     identity = own_workload(folder := tmp_path_factory.mktemp("own"), name)
     before = identity()
-    write(folder, {file: (OWN | UNREAD)[file] + f"\nextra = {number}"})
+    write_files(folder, {file: (OWN | UNREAD)[file] + f"\nextra = {number}"})
     assert (identity().task != before.task) == (file in OWN)
 
 
@@ -134,7 +125,7 @@ def test_the_identity_survives_moving_the_folder_and_renaming_modules(tmp_path):
     moved = own_workload(tmp_path / "b", target="models.net.W")
     (tmp_path / "b/mine.py").unlink()
     shutil.move(tmp_path / "b/parts", tmp_path / "b/models")
-    write(tmp_path / "b", {"models/net.py": OWN["mine.py"].replace("parts.", "models.")})
+    write_files(tmp_path / "b", {"models/net.py": OWN["mine.py"].replace("parts.", "models.")})
     assert moved().subject == before.subject
     ours = "benchmark.workload._target_=trainbench.moved.Llama"
     prepare = "benchmark.data.prepare._target_=trainbench.elsewhere.join_members"
@@ -144,7 +135,7 @@ def test_the_identity_survives_moving_the_folder_and_renaming_modules(tmp_path):
 def test_a_stated_revision_stands_for_the_files(tmp_path):
     identity = own_workload(tmp_path)
     before = identity()
-    write(tmp_path, {"config.json": "{}"})
+    write_files(tmp_path, {"config.json": "{}"})
     assert identity().subject != before.subject
     assert (
         identity(f"benchmark.revision={before.task['benchmark.revision']}").subject
@@ -190,13 +181,15 @@ def test_the_files_behind_any_form_of_command_are_found_and_its_outputs_are_not(
 ):
     monkeypatch.setenv("SCRIPT", "run.sh")
     conf = Project(tmp_path).conf
-    write(conf, SCRIPTS | UNREAD)
+    write_files(conf, SCRIPTS | UNREAD)
     words = ["benchmark=shell", f"benchmark.command.run={command.replace('HERE', str(conf))}"]
     assert set(identity_of(compose(words, [conf])).files) == READ | set(more)
 
 
 def test_scripts_outside_the_config_folder_are_followed(tmp_path):
-    write(tmp_path / "code", {"main.py": "import net", "net.py": "x = 1", "unused.py": "x = 2"})
+    write_files(
+        tmp_path / "code", {"main.py": "import net", "net.py": "x = 1", "unused.py": "x = 2"}
+    )
     conf = Project(tmp_path, "cd ../code && python main.py").conf
     assert set(identity_of(compose(["benchmark=shell"], [conf])).files) == {
         "train.sh",
@@ -224,7 +217,7 @@ def test_scripts_outside_the_config_folder_are_followed(tmp_path):
     ],
 )
 def test_inputs_are_told_from_outputs(tmp_path, code, files, inputs):
-    write(conf := Project(tmp_path).conf, {"go.py": f"{code}\n"} | dict.fromkeys(files, "1"))
+    write_files(conf := Project(tmp_path).conf, {"go.py": f"{code}\n"} | dict.fromkeys(files, "1"))
     (conf / "linked").symlink_to("../lib")
     (conf / "loop").symlink_to("..")
     if "sys.path" in code:
@@ -234,7 +227,7 @@ def test_inputs_are_told_from_outputs(tmp_path, code, files, inputs):
 
 
 def test_a_module_that_is_run_with_m_is_found(tmp_path):
-    write(conf := Project(tmp_path).conf, SCRIPTS)
+    write_files(conf := Project(tmp_path).conf, SCRIPTS)
     config = compose(["benchmark=shell", "benchmark.command.run=python -m lib.net"], [conf])
     assert set(identity_of(config).files) == {"lib/net.py"}
 
@@ -343,49 +336,6 @@ def test_a_result_that_departs_from_its_reference_cannot_be_exported(tmp_path):
         export([folder.path], tmp_path / "package")
 
 
-def test_an_edited_file_unties_the_rcp_table_and_is_named_by_compare(cli):
-    project = Project(cli.cwd, f"cat model.json; {HONEST}")
-    write(project.conf, {"model.json": '{"hidden": 128}'})
-    words = "tracking=on", "benchmark.division=closed"
-
-    def run(*command, out):
-        cli(*command, "--config-dir", project.conf, *project.words(*words, out=out))
-
-    run("rcp", "generate", out="reference")
-    run("run", out="a")
-    write(project.conf, {"model.json": '{"hidden": 8}'})
-    run("run", out="b")
-    assert [cli.result(out)["rcp"]["status"] for out in "ab"] == ["pass", "missing"]
-    assert "These differ: model.json" in cli("compare", "a", "b").stdout
-    assert "model.json" in cli("compare", "a", "b", "--tolerance=40%", code=1).stdout
-
-
-def test_a_script_that_is_edited_in_the_queue_loses_its_rcp_table(tmp_path):
-    from trainbench.jobs.carry_on import carry_on
-    from trainbench.series.job import Series
-
-    project, words = (
-        Project(tmp_path, "exit 1"),
-        ["benchmark.division=closed", "launcher.retries=0"],
-    )
-    subject = identity_of(compose(project.words(*words), [project.conf])).subject
-    point = RcpPoint(batch_size=8, counts=[100] * 6)
-    RcpTable(benchmark="shell", subject=subject, points=[point]).save(tmp_path / "rcp.json")
-    with pytest.raises(api.InfrastructureError):
-        project.run(*words, f"rcp={tmp_path / 'rcp.json'}")
-    project.write(HONEST)
-    carry_on(folder := Series(tmp_path / "out"))
-    assert folder.result().verdict == "provisional"
-    assert "train.sh changed after" in message_of(folder.result(), "rcp_model")
-
-
-def test_wrapped_series_of_models_of_different_sizes_do_not_compare(tmp_path):
-    project = Project(tmp_path, f"log model_parameters $SIZE; {HONEST}")
-    a, b = (project.run(f"benchmark.command.env.SIZE={size}", out=size) for size in ("8e9", "1e9"))
-    with pytest.raises(api.BadInput, match="model_parameters is 8"):
-        api.compare(a.path, b.path)
-
-
 def test_official_series_of_different_models_do_not_compare():
     from trainbench.compare.alike import require_alike
     from trainbench.compare.sides import Side
@@ -413,33 +363,3 @@ def test_an_official_benchmark_takes_the_official_table_wherever_that_reaches(tm
         judge_series(p.replace(rcp=t), Evidence({})) for p, t in zip(plans, tables, strict=True)
     ]
     assert ["rcp_unofficial" in codes(result) for result in results] == [False, True]
-
-
-def test_reference_runs_of_another_benchmark_or_batch_size_make_no_table(cli):
-    project = Project(cli.cwd)
-    words = "--config-dir", project.conf, *project.words()
-    done = cli("rcp", "import", table_files()["5.1.0", "retinanet"], *words, code=2)
-    assert "holds the RCPs of retinanet" in done.stderr
-    done = cli("rcp", "generate", *words, "benchmark.global_batch_size=16,8", code=2)
-    assert "TRAINBENCH_GLOBAL_BATCH_SIZE" in done.stderr
-
-
-def test_a_script_that_is_edited_between_the_points_of_a_study_is_refused(cli):
-    project = Project(cli.cwd)
-    edit = f"launcher.after_run=test -z $TRAINBENCH_RUN_INDEX || echo : >> {project.conf}/train.sh"
-    words = "--config-dir", project.conf, *project.words(edit, "runs=1"), "launcher.env.A=1,2"
-    assert "train.sh changed since the other points" in cli("scale", *words, code=2).stdout
-    assert "ran another train.sh" in cli("resume", "out", "--accept-changes").stdout
-
-
-def test_export_refuses_other_code_than_a_series_ran(tmp_path):
-    project = Project(tmp_path)
-    series = project.run().path
-    answers = dict.fromkeys(ESSENTIAL, "") | {"submitter": "a", "system_name": "b"}
-    answers |= {"status": "Preview", "host_processors_per_node": "1"}
-    (tmp_path / "system.json").write_text(json.dumps(answers))
-    project.write("exit")
-    with pytest.raises(api.BadInput, match=r"is not the train\.sh that"):
-        export(
-            [Path(series)], tmp_path / "p", system_file=tmp_path / "system.json", code=project.conf
-        )

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, SHARED, require
-from support.inference import infer, message_of
 
 from trainbench.config.inference import Traffic
 from trainbench.core.errors import BadInput
@@ -127,17 +126,6 @@ def test_public_traces_are_read_as_they_are(tmp_path, text):
     arrivals, samples = read_trace(Traffic(trace=path))
     assert arrivals == [0, 2]
     assert [(s.prompt_tokens, s.output_tokens) for s in samples] == [(8, 1), (9, 4)]
-
-
-@pytest.mark.parametrize("scenario", [["scenario=offline"], ["qps=300", "limit.percentile=90"]])
-def test_lengths_with_a_one_token_answer_run(tmp_path, scenario):
-    (data := tmp_path / "d.csv").write_text("input_length,output_length\n5,1\n6,0\n7,3\n")
-    words = ("system=talker", "system.step_s=0.005", f"traffic.data={data}", *scenario)
-    result = infer(tmp_path / "out", *words)
-    assert (result.verdict, result.output_tokens) == ("valid", 2)
-    assert "1 of 3 (line 3)" in message_of(result, "rows_left_out")
-    assert result.tokens_per_s == pytest.approx(2 * result.qps)
-    assert result.metric.value == (result.qps if result.config.qps else result.tokens_per_s)
 
 
 CHECKER = """\

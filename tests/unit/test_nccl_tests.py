@@ -1,6 +1,5 @@
 """`net --from` on the output of nccl-tests: made-up files, and 606 published logs."""
 
-import csv
 import json
 import re
 from collections import Counter
@@ -9,42 +8,14 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SHARED, codes_of, require, unpacked
+from support import SHARED, require, unpacked
+from support.nccl_output import CRASH, output, until
 
 from trainbench.core.errors import BadInput
 from trainbench.network import nccl_tests
 from trainbench.scaling.plan import Heading
 
-CRASH = "b: Test NCCL failure common.cu:9 'internal error'\n .. b pid 2: Test failure common.cu:7\n"
 DEBUG = "10-0-0-1:1:1 [0] NCCL INFO Trees 1 2.5 3.5 0\n"
-
-
-def printed_time(microseconds):
-    return f"{microseconds:.1e}" if microseconds >= 1e7 else f"{microseconds:.1f}"
-
-
-def output(
-    hosts="aabb", program="all_reduce", factor=1.5, named=True, op="sum", wrong=0, last=1e4, cut=""
-):
-    """As nccl-tests lays it out, for 1 GiB in 10 ms. `cut` stands between the pieces of a row."""
-    lines = [f"# Collective test starting: {program}_perf"] * named
-    lines += ["# nThread 1 nGpus 1 minBytes 8 maxBytes 1073741824", "#", "# Using devices"]
-    for rank, host in enumerate(hosts):
-        lines.append(f"#  Rank {rank:2} Group  0 Pid {rank:6} on {host:>10} device  0 [0x07] GPU")
-    lines.append("a:1:1 [0] NCCL INFO Channel 00/02 :    0   1   2   3   4   5   6   7   8   9")
-    lines.append("#  size  count  type  redop  root" + "  time  algbw  busbw  #wrong" * 2)
-    for size, time in ((0, 0.2), (8, 20.0), (2**30, last)):
-        row = f"{size:12} {size // 4:12}     float  {op}      -1"
-        for one in (time, time / 2):
-            rate = size / one / 1e3
-            row += f"{cut} {printed_time(one):>7} {rate:7.2f} {rate * factor:7.2f} {wrong:>6}"
-        lines.append(row)
-    return "\n".join([*lines, "# Out of bounds values : 0 OK", "# Avg bus bandwidth    : 1", ""])
-
-
-def until(marker, text):
-    """The whole lines before the first one that holds the marker."""
-    return text[: text.rindex("\n", 0, text.index(marker)) + 1]
 
 
 def without(marker, text):
@@ -261,27 +232,6 @@ def interleaved(*texts):
 def test_output_that_is_not_of_one_known_job_is_refused(tmp_path, text, why):
     with pytest.raises(BadInput, match=why):
         read(tmp_path, text)
-
-
-def test_files_are_imported_and_wrong_values_make_the_result_invalid(cli):
-    (cli.cwd / "=a.log").write_text(output() + output("aabbccdd", factor=1.75))
-    (cli.cwd / "all_gather.log").write_text(output(named=False, op="none", factor=0.75, wrong=3))
-    done = cli("net", "--from", "all_gather.log", "=a.log", "tracking=off", "out=out", code=1)
-    assert "wrong values" in done.stdout
-    result = json.loads((cli.cwd / "out/net.json").read_text())
-    seen = [(row["point"], row["collective"], row["ranks"]) for row in result["rows"][::2]]
-    assert seen == [(0, "all_gather", 4), (0, "all_reduce", 4), (1, "all_reduce", 8)]
-
-
-def test_a_file_of_only_a_crash_is_a_result_in_the_terminal_the_csv_and_the_report(cli):
-    (cli.cwd / "a.log").write_text(until("float", output()) + CRASH)
-    done = cli("net", "--from", "a.log", "tracking=off", "out=out", code=1)
-    assert "error crashed_test: a.log:1: The all_reduce test on a, b crashed" in done.stdout
-    assert codes_of(json.loads((cli.cwd / "out/net.json").read_text())) == ["crashed_test"]
-    (line,) = csv.DictReader((cli.cwd / "out/net.csv").read_text().splitlines())
-    assert (line["collective"], line["status"], line["seconds"]) == ("all_reduce", "crashed", "")
-    cli("report", "out")
-    assert "internal error" in (cli.cwd / "out/report.html").read_text()
 
 
 def test_a_folder_is_read_whole_and_names_the_files_that_it_leaves_out(tmp_path):

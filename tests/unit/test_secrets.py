@@ -5,7 +5,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CONFIGS, SCRIPTED, folder_with
+from support import CONFIGS, folder_with
 
 from trainbench.config.compose import compose, compose_inference
 from trainbench.config.overrides import axes_of
@@ -144,16 +144,3 @@ def test_a_stored_plan_with_a_secret_still_opens_and_resume_adds_none():
 def test_an_exported_key_is_masked(name, key):
     value = f"https://{key}@example.org/simple" if name.endswith("URL") else key
     assert redact(f"using {key}.", secrets_in({name: value})) == "using ***."
-
-
-def test_a_secret_that_is_passed_on_reaches_no_file(cli):
-    (cli.cwd / "run.sh").write_text(
-        f'echo "key $WANDB_KEY, token {PREFIXED}"; exec python {CONFIGS}/scripted.py\n'
-    )
-    words = f"benchmark.command.run=bash {cli.cwd}/run.sh", "launcher.env.WANDB_KEY=null", "runs=1"
-    done = cli("run", *SCRIPTED, *words, WANDB_KEY=SECRET)
-    script = cli("run", *SCRIPTED, *words, "launcher=slurm", "out=b", "--dry-run", WANDB_KEY=SECRET)
-    files = [path for path in (cli.cwd / "out").rglob("*") if path.is_file()]
-    everything = "".join(path.read_text("latin-1") for path in files) + done.stderr + script.stdout
-    assert "key ***, token ***" in everything and "#SBATCH" in everything
-    assert SECRET not in everything

@@ -17,7 +17,7 @@ from trainbench.rules.rcp_table import (
     merge,
 )
 from trainbench.tracking import rcps
-from trainbench.tracking.rcps import RcpStore, current, line_of
+from trainbench.tracking.rcps import RcpStore, current, line_of, shipped_tables
 from trainbench.tracking.store import open_store
 
 GENERATE = "rcp", "generate", *SCRIPTED, "tracking=on", "procs_per_node=1"
@@ -136,7 +136,7 @@ def test_two_hosts_that_add_runs_at_once_lose_none(uri):
 
 @pytest.mark.parametrize("releases", [("old", "new"), ("new", "old")], ids="-".join)
 def test_the_table_of_this_release_is_current_whichever_seeded_the_store(uri, releases):
-    new = BUNDLED[0]
+    new = next(found for found in shipped_tables(benchmark="") if found.origin == "bundled")
     table = new.table.replace(points=[point_of([5] * 6)])
     old = VersionedTable(table=table, digest=table.digest, origin="bundled")
     for release in releases:

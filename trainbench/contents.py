@@ -7,9 +7,9 @@ from pathlib import Path
 from trainbench.audit.discovery import MAX_DEPTH, TRACKING_STORES, discover
 from trainbench.inference.plan import PLAN as INFERENCE_PLAN
 from trainbench.network.result import NetResult
-from trainbench.report.suite import SUMMARY
 from trainbench.scaling.result import ScaleResult
 from trainbench.scaling.study import Study
+from trainbench.series.suite_summary import SUMMARY
 
 STUDY_FILES = {Study.plan_name, NetResult.file_name, ScaleResult.file_name}
 

@@ -13,11 +13,11 @@ from trainbench.config.folders import config_files
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.inference import bench as bench_module
 from trainbench.inference.bench import Bench, allocation_of
+from trainbench.inference.display import Narrator
 from trainbench.inference.loadgen.protocol import LoadTest
 from trainbench.inference.loadgen.scenarios import ScenarioRunner
 from trainbench.inference.loadgen.slo import client_bottleneck
 from trainbench.inference.plan import planned
-from trainbench.inference.show import Narrator
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from support import SCRIPTED, require
 from support.submissions import published
 
 from trainbench.jobs.reporting import report
-from trainbench.report.suite import Entry, Summary
+from trainbench.series.suite_summary import Entry, Summary
 from trainbench.tracking.store import open_store
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -46,7 +46,7 @@ def looked_at(browser, path):
         (
             "format_1/series",
             3,
-            ["dropped: fastest", "RCP check: pass", "trainbench run", "Evaluation"],
+            ["dropped: fastest", "pass (mean", "trainbench run", "Evaluation"],
         ),
         ("study_1/net", 2, ["n3 is slow", "all_reduce", "trainbench net launcher=slurm"]),
         ("study_1/scale", 4, ["efficiency on", "PREDICTED", "Stragglers", "trainbench scale"]),

@@ -12,7 +12,7 @@ from trainbench.core.extras import needing
 from trainbench.core.locks import owning
 from trainbench.jobs.catalogue import show_benchmarks
 from trainbench.jobs.suite import Suite, names_in
-from trainbench.report.suite import Summary
+from trainbench.series.suite_summary import Summary
 
 SAMPLE = Path(__file__).parents[1] / "stored" / "format_1" / "suite.json"
 
@@ -36,7 +36,8 @@ def suite_of(site, names, *overrides):
 def test_a_failure_spares_the_rest_and_the_same_command_carries_on(cli, site):
     command = "run", "--config-dir", site, "benchmark=a,b,c", "tracking=off", "out=out"
     done = cli(*command, "launcher.retries=0", PLAY="ok,crash", code=3)
-    rows = [line.split() for line in done.stdout.splitlines()[-3:]]
+    assert done.stdout.endswith("Result Suite: 1 invalid, 2 of 3 results valid\n")
+    rows = [line.split() for line in done.stdout.splitlines()[-5:-2]]
     assert [row[:2] for row in rows] == [["a", "valid"], ["b", "failed"], ["c", "valid"]]
     assert rows[0][-1] == f"{cli.result('out/a')['score_seconds']:.3f}"
     assert "it broke here" in Summary.load(cli.cwd / "out/suite.json").series[1].problem

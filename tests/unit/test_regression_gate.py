@@ -12,12 +12,13 @@ from support.submissions import write_set
 
 from trainbench import api
 from trainbench.compare.comparison import Comparison
+from trainbench.compare.document import comparison_document
 from trainbench.compare.gate import gated
 from trainbench.compare.pair import pair_of
-from trainbench.compare.show import parts
 from trainbench.compare.sides import Side
 from trainbench.core.findings import warning
 from trainbench.inference.result import load_result
+from trainbench.report.terminal import show
 from trainbench.rules.judge import judge
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpPoint, RcpTable
@@ -49,7 +50,7 @@ def decide(a, b, tolerance=0.03):
 
 def shown(a, b):
     pair = gated(pair_of(a, b), 0.03)
-    return list(parts(Comparison(pairs=[pair], tolerance=0.03, outcome=pair.gate.outcome)))
+    return comparison_document(Comparison(pairs=[pair], tolerance=0.03, outcome=pair.gate.outcome))
 
 
 @pytest.mark.parametrize(("runs", "trials"), [(3, 2000), (5, 500), (10, 200)])
@@ -153,21 +154,22 @@ def test_equal_times_under_different_rcp_tables_pass_and_the_tables_are_named():
 
 
 def test_a_pass_is_green_only_without_warnings_and_says_how_much_slower_b_may_be():
-    clean = shown(side(STEADY), side(STEADY))[-1]
-    assert clean.spans[0].style == "bold green"
-    assert "B's time per sample is at most 0.8% worse" in clean.plain
+    clean = shown(side(STEADY), side(STEADY))
+    assert clean.headline == ("pass", "valid")
+    assert "B's time per sample is at most 0.8% worse" in clean.summary
     warned = side(STEADY, findings=[warning("throttled", "It ran hot.")])
     for sides in ((warned, side(STEADY)), (side(STEADY), warned)):
-        *lines, headline = shown(*sides)
-        assert headline.spans[0].style == "bold yellow" and "It ran hot." in str(lines)
+        document = shown(*sides)
+        assert document.headline.tone == "warning" and "It ran hot." in str(document.findings)
     a, b = [97, 100, 103], [105, 108, 111]
-    assert shown(side(a, samples=a), side(b, samples=b))[-1].plain.startswith("pass with warnings")
+    assert shown(side(a, samples=a), side(b, samples=b)).headline.verdict == "pass with warnings"
     mixed = side(STEADY, findings=[warning("system_changed", "The driver changed.")])
     assert decide(mixed, side(STEADY)).outcome == "inconclusive"
 
 
-def test_the_labels_say_which_way_a_ratio_points():
-    lines = map(str, shown(side(STEADY), side([1.84 * time for time in STEADY])))
+def test_the_labels_say_which_way_a_ratio_points(capsys):
+    show(shown(side(STEADY), side([1.84 * time for time in STEADY])))
+    lines = capsys.readouterr().out.splitlines()
     (line,) = (line for line in lines if "time per sample, B over A" in line)
     assert " 1.840 (" in line and line.endswith("B is slower")
 

@@ -7,18 +7,17 @@ from pathlib import Path
 import pytest
 from support.submissions import write_series
 
+from trainbench.audit.document import audit_document
 from trainbench.core.findings import warning
 from trainbench.jobs.reporting import report
-from trainbench.pages.studies import net_page, scale_page
-from trainbench.report.audit import as_table
-from trainbench.report.headline import verdict_text
-from trainbench.report.live import overall_line
-from trainbench.report.scale_plots import drawings
-from trainbench.report.suite import Entry, Summary
+from trainbench.report.document import Document
+from trainbench.scaling.document import study_document
+from trainbench.scaling.plots import drawings
 from trainbench.scaling.point import with_speedups
 from trainbench.scaling.study import stored_result
+from trainbench.series.display import Observer, overall_line
 from trainbench.series.job import Series
-from trainbench.series.progress import Observer
+from trainbench.series.suite_summary import Entry, Summary
 
 STORED = Path(__file__).parents[1] / "stored"
 STRAGGLER = warning("straggler", "Rank 1 takes 40% longer.")
@@ -43,14 +42,15 @@ def study_of(points, findings=()):
 
 
 @pytest.mark.parametrize(
-    ("code", "style"), [("after_run", "green"), ("throttled", "yellow"), ("any_new_one", "yellow")]
+    ("code", "tone"), [("after_run", "valid"), ("throttled", "warning"), ("any_new_one", "warning")]
 )
-def test_only_a_harmless_warning_leaves_a_verdict_green(code, style):
+def test_only_a_harmless_warning_leaves_a_verdict_green(code, tone):
     findings = [warning(code, "Something happened.")]
-    assert verdict_text("valid", findings).style == f"bold {style}"
-    assert verdict_text("invalid", findings).style == "bold red"
+    assert Document("It", "valid", findings=findings).headline.tone == tone
+    assert Document("It", "invalid", findings=findings).headline.tone == "invalid"
     result = Series(STORED / "format_1/series").result().replace(verdict="valid", findings=findings)
-    assert next(as_table([result]).columns[2].cells).style == f"bold {style}"
+    (table,) = audit_document(STORED, [result]).sections["Results"]
+    assert table.rows[0]["Verdict"].tone == tone
 
 
 def test_a_warning_stands_in_the_header_of_a_series_and_of_its_parent(tmp_path):
@@ -66,7 +66,7 @@ def test_a_warning_stands_in_the_header_of_a_series_and_of_its_parent(tmp_path):
 def test_a_study_of_one_point_claims_no_efficiency():
     point = stored_result(STORED / "study_1/scale").points[-1].replace(status="valid")
     study = study_of([point], [STRAGGLER])
-    page = scale_page(study)
+    page = study_document(study)
     assert (study.points[0].efficiency, study.points[0].speedup) == (None, None)
     assert "efficiency" not in page.score and page.headline[1] == "warning"
     assert [name for name, _ in drawings(study)] == ["split"]
@@ -75,14 +75,14 @@ def test_a_study_of_one_point_claims_no_efficiency():
 def test_points_of_one_size_are_not_headed_by_the_baseline_against_itself():
     point = stored_result(STORED / "study_1/scale").points[-1]
     slower = point.replace(name="slower", samples_per_s=point.samples_per_s / 2)
-    assert scale_page(study_of([point, slower])).score == "0.50 times the baseline's speed"
+    assert study_document(study_of([point, slower])).score == "0.50 times the baseline's speed"
 
 
 def test_a_sweep_is_green_only_without_warnings():
     sweep = stored_result(STORED / "study_1/net")
-    assert net_page(sweep.replace(findings=[])).headline == ("complete", "valid")
+    assert study_document(sweep.replace(findings=[])).headline == ("complete", "valid")
     changed = sweep.replace(findings=[warning("system_changed", "Another driver.")])
-    assert net_page(changed).headline == ("complete with warnings", "warning")
+    assert study_document(changed).headline == ("complete with warnings", "warning")
 
 
 def test_a_parent_folder_reports_every_kind_of_result_under_it(tmp_path):

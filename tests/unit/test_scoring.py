@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlperf_logging.result_summarizer.result_summarizer import _compute_olympic_average
 
-from trainbench.report.result import runs_table
 from trainbench.rules.judge import judge
 from trainbench.rules.rcp import Rules
 from trainbench.rules.result import Run
 from trainbench.rules.scoring import median_window, olympic_mean
+from trainbench.series.document import runs_table
 
 TIMES = st.floats(0.001, 1e6)
 
@@ -75,7 +75,7 @@ def test_a_failed_run_outside_the_median_window_is_named():
 
 @given(st.lists(st.sampled_from([1, 2, 3]), min_size=3, max_size=6))
 def test_one_fastest_and_one_slowest_run_are_labelled_even_among_ties(seconds):
-    remarks = list(runs_table(judged(seconds, runs=len(seconds))).columns[-1].cells)
+    remarks = [row["Note"] for row in runs_table(judged(seconds, runs=len(seconds))).rows]
     assert sorted(filter(None, remarks)) == ["dropped: fastest", "dropped: slowest"]
     assert seconds[remarks.index("dropped: fastest")] == min(seconds)
     assert seconds[remarks.index("dropped: slowest")] == max(seconds)

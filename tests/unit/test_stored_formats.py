@@ -17,7 +17,6 @@ from trainbench.jobs.amendment import Amendment
 from trainbench.jobs.job import Stop
 from trainbench.launch.submission import Submission
 from trainbench.network.result import NetResult
-from trainbench.report.suite import Summary
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Result
 from trainbench.scaling.plan import Outcome, StudyPlan
@@ -26,6 +25,7 @@ from trainbench.scaling.study import Study, stored_result
 from trainbench.series.attempt import Attempt
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
+from trainbench.series.suite_summary import Summary
 
 STORED = Path(__file__).parents[1] / "stored"
 FORMATS = sorted(STORED.glob("format_*"))

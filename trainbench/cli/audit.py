@@ -27,18 +27,16 @@ def audit(
     Example: trainbench audit path/to/logs --ruleset 6.0.0
     """
     from trainbench.audit import auditor
-    from trainbench.report import audit as report
-    from trainbench.report.terminal import console
+    from trainbench.audit.document import audit_document, audit_json
+    from trainbench.report.formats import to_csv
+    from trainbench.report.terminal import show
 
     if json and csv:
         raise BadInput("--json and --csv both write to standard output. Choose one.")
     results = auditor.audit(path, ruleset, bert_train_samples=bert_train_samples)
     if json or csv:
-        sys.stdout.write(report.as_json(results) if json else report.as_csv(results))
+        sys.stdout.write(audit_json(results) if json else to_csv(audit_document(path, results)))
     else:
-        out = console()
-        out.print(report.as_table(results), soft_wrap=False)
-        for line in report.findings_and_summary(results):
-            out.print(line)
+        show(audit_document(path, results))
     if any(result.verdict != "valid" for result in results):
         raise typer.Exit(1)

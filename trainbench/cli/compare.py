@@ -23,15 +23,15 @@ def compare(
     Example: trainbench compare results/before results/after --tolerance 3%
     """
     from trainbench.compare import comparison as comparing
-    from trainbench.compare.show import parts
-    from trainbench.report.terminal import print_all
+    from trainbench.compare.document import comparison_document
+    from trainbench.report.terminal import show
 
     fraction = None if tolerance is None else _fraction(tolerance)
     found = comparing.compare(a, b, tolerance=fraction, ruleset=ruleset)
     if json:
         print(found.model_dump_json(indent=2))
     else:
-        print_all(parts(found))
+        show(comparison_document(found))
     raise typer.Exit(found.exit_code)
 
 

@@ -16,9 +16,10 @@ def list_() -> None:
     Example: trainbench rcp list
     """
     from trainbench.jobs.rcp_tables import stored_tables
-    from trainbench.report.rcp import show_list
+    from trainbench.report import terminal
+    from trainbench.series.rcp_document import rcp_list_document
 
-    show_list(stored_tables())
+    terminal.show(rcp_list_document(stored_tables()))
 
 
 @app.command()
@@ -33,13 +34,14 @@ def show(
     Example: trainbench rcp show llama31_8b --ruleset 5.1.0
     """
     from trainbench.jobs.rcp_tables import find_table
-    from trainbench.report.rcp import show_table
+    from trainbench.report import terminal
+    from trainbench.series.rcp_document import rcp_table_document
 
     found = find_table(name.removeprefix("benchmark="), version, ruleset)
     if json:
         print(found.table.model_dump_json(indent=2))
     else:
-        show_table(found)
+        terminal.show(rcp_table_document(found))
 
 
 @app.command()
@@ -57,9 +59,12 @@ def generate(
     Example: trainbench rcp generate benchmark.global_batch_size=16,32,64
     """
     from trainbench.jobs.rcp_tables import generate_table
-    from trainbench.report.rcp import show_table
+    from trainbench.report import terminal
+    from trainbench.series.rcp_document import rcp_table_document
 
-    show_table(generate_table(overrides or [], config_dir or [], replace=replace))
+    terminal.show(
+        rcp_table_document(generate_table(overrides or [], config_dir or [], replace=replace))
+    )
 
 
 @app.command("import")
@@ -76,6 +81,9 @@ def import_(
     Example: trainbench rcp import results/reference/rcp.json
     """
     from trainbench.jobs.rcp_tables import import_table
-    from trainbench.report.rcp import show_table
+    from trainbench.report import terminal
+    from trainbench.series.rcp_document import rcp_table_document
 
-    show_table(import_table(file, overrides or [], config_dir or [], replace=replace))
+    terminal.show(
+        rcp_table_document(import_table(file, overrides or [], config_dir or [], replace=replace))
+    )

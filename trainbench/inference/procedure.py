@@ -8,6 +8,7 @@ from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, sha256_of, write_atomically
 from trainbench.core.findings import Finding, error, has_error, warning
 from trainbench.inference.bench import Bench
+from trainbench.inference.display import Narrator
 from trainbench.inference.loadgen import checks
 from trainbench.inference.loadgen.checks import Answers
 from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
@@ -23,9 +24,8 @@ from trainbench.inference.result import (
     load_result,
     require_checks_passed,
 )
-from trainbench.inference.show import Narrator
 from trainbench.inference.traffic import read_samples, read_trace
-from trainbench.report.sheet import sheet_of
+from trainbench.report.formats import csv_text
 from trainbench.report.terminal import finding_line
 
 PROBE_SHARE, SHORTEST_PROBE_S = 0.1, 2.0
@@ -260,7 +260,7 @@ class Procedure:
             findings.append(error("unfinished", str(interruption)))
         if self._steps and self._steps.services:
             rows = [service._asdict() for service in self._steps.services]
-            write_atomically(self.folder / SERVICES, sheet_of(rows))
+            write_atomically(self.folder / SERVICES, csv_text(rows))
         if self._is_short:
             message = f"The run was shortened from MLPerf's {OFFICIAL_DURATION_S} s."
             findings.append(warning("shortened", message))

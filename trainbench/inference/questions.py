@@ -1,16 +1,27 @@
-"""The commands that only read: rank, what-if and published."""
+"""The inference commands that measure nothing: `rank`, `what-if` and `published`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from pydantic_core import to_json
+
 from trainbench.core.errors import BadInput
-from trainbench.inference.analysis.cost import priced, ranked, results_under, row_of
+from trainbench.inference.analysis.cost import priced, ranked, results_under
 from trainbench.inference.analysis.published import Row, comparable_rows, read_rows
-from trainbench.inference.analysis.what_if import predict
+from trainbench.inference.analysis.what_if import Prediction, predict
+from trainbench.inference.document import (
+    basis_text,
+    cost_lines,
+    plot_latency,
+    ranking_document,
+    tails_line,
+)
 from trainbench.inference.loadgen.logs import SUMMARY, read_summary
-from trainbench.inference.show import cost_lines, plot_latency, show_lines, show_rows, tails_line
-from trainbench.report.sheet import sheet_of
-from trainbench.report.terminal import console, figure, printable
+from trainbench.report.document import Document, Sections, Table, Text, summary_of
+from trainbench.report.formats import to_csv
+from trainbench.report.terminal import console, show
+from trainbench.report.text import figure
 
 
 def rank(
@@ -19,7 +30,8 @@ def rank(
     prices: Path | None,
     plot: Path | None,
     *,
-    as_csv: bool,
+    as_csv: bool = False,
+    as_json: bool = False,
 ) -> None:
     if not folders:
         raise BadInput("Name the folders of the benchmarks to rank.")
@@ -28,15 +40,19 @@ def rank(
         if plot.suffix not in (".svg", ".png") or not results[0].config.has_arrivals:
             raise BadInput("--plot writes an .svg or a .png of Server or Interactive benchmarks.")
         plot_latency(results, plot)
-    _print(list(map(row_of, results)), as_csv, results[0].basis)
+    _print(ranking_document(results), as_csv, as_json)
 
 
 def what_if(source: Path, overrides: Sequence[str], *, as_json: bool) -> None:
     prediction = predict(source, overrides)
     if as_json:
-        return print(prediction.model_dump_json(indent=2))
+        print(prediction.model_dump_json(indent=2))
+    else:
+        show(prediction_document(prediction))
+
+
+def prediction_document(prediction: Prediction) -> Document:
     given, limit = prediction.given, prediction.given.limit
-    console().print("A prediction by simulation, and not a measurement.", style="yellow")
     lines = {"Workers": f"{given.workers:,} on each of {given.replicas:,} replicas, with one queue"}
     lines["Offline"] = f"{figure(prediction.offline_qps)} queries/s"
     if limit.seconds:
@@ -45,38 +61,47 @@ def what_if(source: Path, overrides: Sequence[str], *, as_json: bool) -> None:
     if given.qps:
         tails = tails_line(prediction.tails_s, limit) if prediction.tails_s else "overloaded"
         lines["Latency"] = f"at {given.qps:,g} queries/s: {tails}"
-    if prediction.cost:
-        lines |= dict(cost_lines(prediction.cost))
+    lines |= cost_lines(prediction.cost)
     if prediction.measured_qps:
         measured, simulated = figure(prediction.measured_qps), figure(prediction.simulated_qps or 0)
         lines["Check"] = f"where {measured} queries/s were measured, it predicts {simulated}"
-    return show_lines(lines)
+    caution = Text("A prediction by simulation, and not a measurement.", "warning")
+    return Document("What if", key_figures=lines, sections={"Method": [caution]})
 
 
-def published(path: Path, words: Sequence[str], *, as_csv: bool) -> int:
-    """The exit code."""
+def published(
+    path: Path, filters: Sequence[str], *, as_csv: bool = False, as_json: bool = False
+) -> int:
+    """Print a results table or LoadGen's logs. Return the exit code: 1 if any log is invalid."""
     if not path.exists():
         raise BadInput(f"{path} does not exist.")
     if path.is_dir() or path.name.endswith(SUMMARY):
-        if words:
+        if filters:
             raise BadInput("Filters apply to a results table, and not to logs.")
-        return _summaries(path, as_csv)
-    if odd := [word for word in words if "=" not in word]:
-        raise BadInput(f"Cannot use `{odd[0]}`. Filters look like scenario=server.")
-    rows = comparable_rows(read_rows(path), dict(word.split("=", 1) for word in words))
-    listed = [
-        row.labels
-        | {
-            "used_model": row.labels["used_model"] * (row.basis["division"] == "open"),
+        document = _logs_document(path)
+    else:
+        document = _table_document(path, filters)
+    _print(document, as_csv, as_json)
+    return int(document.headline.tone == "invalid")
+
+
+def _table_document(path: Path, filters: Sequence[str]) -> Document:
+    if malformed := [word for word in filters if "=" not in word]:
+        raise BadInput(f"Cannot use `{malformed[0]}`. Filters look like scenario=server.")
+    found = comparable_rows(read_rows(path), dict(word.split("=", 1) for word in filters))
+    rows = [
+        {
+            **row.labels,
+            "used_model": row.labels["used_model"] if row.basis["division"] == "open" else "",
             "accelerators": row.accelerators,
             "result": row.result,
             "per_accelerator_(derived)": row.per_accelerator,
             "note": _note_on(row),
         }
-        for row in rows
+        for row in found
     ]
-    _print(listed, as_csv, rows[0].basis)
-    return 0
+    sections: Sections = {"Results": [basis_text(found[0].basis), Table(rows)]}
+    return Document("Published results", sections=sections, csv_rows=lambda: rows)
 
 
 def _note_on(row: Row) -> str:
@@ -86,42 +111,51 @@ def _note_on(row: Row) -> str:
     return "; ".join(notes)
 
 
-def _summaries(path: Path, as_csv: bool) -> int:
+def _logs_document(path: Path) -> Document:
     files = sorted(path.rglob(f"*{SUMMARY}")) if path.is_dir() else [path]
-    timed = [file for file in files if not (path.is_dir() and _is_untimed(file))]
+    timed = [file for file in files if not (path.is_dir() and _is_accuracy_log(file))]
     if not timed:
         raise BadInput(f"There is no {SUMMARY} of a performance run under {path}.")
     if skipped := len(files) - len(timed):
-        console(stderr=True).print(
-            f"Logs of accuracy runs have no metric, and are left out: {skipped}."
+        message = f"Logs of accuracy runs have no metric, and are left out: {skipped}."
+        console(stderr=True).print(message)
+    rows, parts = [], []
+    for file in timed:
+        summary = read_summary(file)
+        name = str(file.parent.relative_to(path) if path.is_dir() else file)
+        verdict = "valid" if summary.valid else "invalid"
+        problems = "; ".join([*summary.unmet, *summary.errors[:3]])
+        parts.append(Document(name, verdict, summary=problems))
+        rows.append(
+            {
+                "log": name,
+                "scenario": summary.scenario,
+                "verdict": verdict,
+                "metric": summary.metric.name,
+                "value": summary.metric.value,
+                "unit": summary.metric.unit,
+                "problems": problems,
+            }
         )
-    summaries = {file: read_summary(file) for file in timed}
-    rows = [
-        {
-            "log": str(file.parent.relative_to(path) if path.is_dir() else file),
-            "scenario": summary.scenario,
-            "verdict": "valid" if summary.valid else "invalid",
-            "metric": summary.metric.name,
-            "value": summary.metric.value,
-            "unit": summary.metric.unit,
-            "problems": "; ".join([*summary.unmet, *summary.errors[:3]]),
-        }
-        for file, summary in summaries.items()
-    ]
-    _print(rows, as_csv, {})
-    return int(not all(summary.valid for summary in summaries.values()))
+    document = summary_of("LoadGen logs", parts)
+    return replace(document, sections={"Logs": [Table(rows)]}, csv_rows=lambda: rows)
 
 
-def _is_untimed(summary: Path) -> bool:
-    """That of an accuracy run only counts its warnings and errors."""
+def _is_accuracy_log(summary: Path) -> bool:
+    """The summary of an accuracy run has no results. It only counts warnings and errors."""
     with summary.open("rb") as file:
         start = file.read(1000)
     return b"encountered" in start and b"Results Summary" not in start
 
 
-def _print(rows: Sequence[Mapping[str, object]], as_csv: bool, basis: Mapping[str, str]) -> None:
-    if as_csv:
-        return print(sheet_of(rows), end="")
-    if basis:
-        console().print(printable("; ".join(f"{k} {v}" for k, v in basis.items() if v)))
-    return show_rows(rows)
+def _print(document: Document, as_csv: bool, as_json: bool) -> None:
+    """JSON is a list with an object for each row of the CSV."""
+    if as_csv and as_json:
+        raise BadInput("--json and --csv both write to standard output. Choose one.")
+    if as_json:
+        assert document.csv_rows
+        print(to_json(document.csv_rows(), indent=2, inf_nan_mode="null").decode())
+    elif as_csv:
+        print(to_csv(document), end="")
+    else:
+        show(document)

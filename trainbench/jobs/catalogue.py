@@ -14,7 +14,8 @@ from trainbench.core.extras import extra_of, is_installed
 from trainbench.core.files import expanded
 from trainbench.core.importing import TARGET
 from trainbench.data.cache import folder_of
-from trainbench.report.terminal import console, printable
+from trainbench.report.terminal import console
+from trainbench.report.text import printable
 
 LEGEND = """
 * Missing here. An extra is installed with `pip install '.[NAME]'` in the checkout.

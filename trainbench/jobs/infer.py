@@ -9,16 +9,23 @@ from pathlib import Path
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.core.files import write_atomically
-from trainbench.inference.analysis.cost import ranked, row_of
+from trainbench.inference.analysis.cost import ranked
 from trainbench.inference.bench import Bench, allocation_of
+from trainbench.inference.display import Narrator
+from trainbench.inference.document import (
+    has_curve,
+    inference_document,
+    plot_latency,
+    ranking_document,
+)
 from trainbench.inference.plan import DRIVER_LOG, PLAN, PLOT, SCRIPT, Benchmark, Plan
 from trainbench.inference.procedure import Procedure
 from trainbench.inference.record import inference_record
 from trainbench.inference.result import RESULT, InferenceResult, load_result
-from trainbench.inference.show import Narrator, has_curve, plot_latency, show_result, show_rows
 from trainbench.jobs.publishing import publishing, quietly
 from trainbench.jobs.stopping import Stopped, stop_requests
 from trainbench.launch import sbatch
+from trainbench.report.terminal import show
 from trainbench.series.handover import TRAINBENCH, needs_ray_job, needs_sbatch
 from trainbench.tracking import record
 from trainbench.tracking.store import is_writable_here, store_uri
@@ -48,7 +55,7 @@ def run_all(benchmarks: Sequence[Benchmark]) -> int:
         except BadInput as problem:
             is_alike = False
             print(problem, file=sys.stderr)
-        show_rows([row_of(result) for result in results])
+        show(ranking_document(results, comparable=is_alike))
         if is_alike and (curves := list(filter(has_curve, results))):
             plot_latency(curves, benchmarks[0].folder.parent / PLOT)
     return code or int(any(result.verdict == "invalid" for result in results))
@@ -88,7 +95,7 @@ def _run(benchmark: Benchmark, procedure: Procedure) -> InferenceResult:
         if not (benchmark.folder / RESULT).exists():
             benchmark.discard()
         raise
-    show_result(result)
+    show(inference_document(result, benchmark.plan))
     if config.tracking:
         with quietly(benchmark.folder):
             publish(benchmark.folder)

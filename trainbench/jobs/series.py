@@ -2,12 +2,12 @@
 
 from trainbench.config.benchmark import BuiltIn
 from trainbench.jobs.publishing import publish_series, quietly
-from trainbench.report.live import SeriesDisplay, current_line, overall_line
-from trainbench.report.result import show_result
+from trainbench.report import terminal
 from trainbench.series import drive as driver
+from trainbench.series.display import Observer, SeriesDisplay, current_line, overall_line
+from trainbench.series.document import series_document
 from trainbench.series.job import Series
 from trainbench.series.pool import NodePool
-from trainbench.series.progress import Observer
 
 opened, display, publish = Series, SeriesDisplay, publish_series
 
@@ -25,7 +25,7 @@ def finish(folder: Series) -> None:
 
 def show(folder: Series) -> int:
     result = folder.result()
-    show_result(result)
+    terminal.show(series_document(folder, result))
     return int(result.verdict == "invalid")
 
 

@@ -31,7 +31,8 @@ from trainbench.jobs.request import Request, refuse_cpus_by_oversight
 from trainbench.launch import sbatch
 from trainbench.launch.devices import usable_cores
 from trainbench.launch.launchers import launcher_of
-from trainbench.report.terminal import console, printable
+from trainbench.report.terminal import console
+from trainbench.report.text import printable
 from trainbench.rules.rcp import prune, references
 from trainbench.rules.rcp_table import VersionedTable
 from trainbench.scaling.plan import Point, StudyPlan, name_of

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from trainbench.jobs.publishing import publishing, quietly
 from trainbench.network.result import NetResult
-from trainbench.report import net, scale, scale_files
-from trainbench.report.study_live import StudyDisplay, doing
+from trainbench.report import terminal
+from trainbench.scaling.display import StudyDisplay, doing
+from trainbench.scaling.document import study_document, write_files
 from trainbench.scaling.drive import drive_study
 from trainbench.scaling.record import study_record
 from trainbench.scaling.result import ScaleResult
@@ -48,10 +49,7 @@ def advice(folder: Study) -> str:
 
 
 def deliver(path: Path, result: AnyResult, series: Mapping[int, Record]) -> None:
-    if isinstance(result, NetResult):
-        net.write_files(result, path)
-    else:
-        scale_files.write_files(result, path)
+    write_files(result, path)
     if result.store:
         with quietly(path):
             publish_result(path, result, series)
@@ -63,10 +61,7 @@ def publish_result(path: Path, result: AnyResult, series: Mapping[int, Record]) 
 
 
 def show_result(result: AnyResult) -> int:
-    if isinstance(result, NetResult):
-        net.show(result)
-    else:
-        scale.show(result)
+    terminal.show(study_document(result))
     return result.exit_code
 
 

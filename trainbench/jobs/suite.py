@@ -20,10 +20,11 @@ from trainbench.jobs.carry_on import carry_on, conclude
 from trainbench.jobs.dry_run import describe, dry_run
 from trainbench.jobs.request import Request, request_from
 from trainbench.jobs.start import start
-from trainbench.report.suite import SUMMARY, Entry, Summary, show_summary
-from trainbench.report.terminal import console
+from trainbench.report.terminal import console, show
+from trainbench.series.document import suite_document
 from trainbench.series.handover import needs_sbatch
 from trainbench.series.job import Series
+from trainbench.series.suite_summary import SUMMARY, Entry, Summary
 
 KEY, SAVE = "benchmark", "benchmark.save"
 
@@ -86,7 +87,7 @@ class Suite:
                 entries[name] = _entry(request, detach)
                 Summary(series=list(entries.values())).save(self.out / SUMMARY)
         finally:
-            show_summary(Summary(series=list(entries.values())))
+            show(suite_document(Summary(series=list(entries.values()))))
             if any(entry.result is None for entry in entries.values()):
                 again = shlex.quote(f"out={self.out}")
                 console(stderr=True).print(f"The same command with {again} carries on.")

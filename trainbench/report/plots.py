@@ -1,12 +1,14 @@
-"""Plots as SVG or PNG files, in one style."""
+"""Draws plots as SVG or PNG files, all in the same style."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainbench.core.files import write_atomically
+from trainbench.report.document import Drawing
+from trainbench.report.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,11 +25,9 @@ STYLE: dict[Any, Any] = {
     "legend.fontsize": "small",
     "lines.markersize": 4,
     "svg.fonttype": "none",  # text stays text, in the reader's fonts
-    "svg.hashsalt": "trainbench",  # the same plot is the same file
-    "text.parse_math": False,  # a name with $ in it is no formula
+    "svg.hashsalt": "trainbench",  # so that the same plot always gives the same bytes
+    "text.parse_math": False,  # a $ in a name must not start a formula
 }
-
-Drawing = tuple[str, Callable[[Path], None]]  # a file's name without its ending, and what draws it
 
 
 def save_all(drawings: Iterable[Drawing], folder: Path) -> None:
@@ -40,17 +40,18 @@ def save_all(drawings: Iterable[Drawing], folder: Path) -> None:
 def plot(
     path: Path, title: str, x: str, y: str, size: tuple[float, float] = (5.4, 3.9)
 ) -> Iterator["Axes"]:
-    """Axes to draw on. What has a label gets a legend, and the file is written on leaving."""
+    """Yield axes to draw on, then add a legend for whatever has a label and write the file."""
     import matplotlib.style
     from matplotlib.figure import Figure
 
     with matplotlib.style.context(["default", "tableau-colorblind10", STYLE]):
         figure = Figure(figsize=size, layout="constrained")
-        axes = figure.add_subplot(title=title, xlabel=x, ylabel=y)
+        axes = figure.add_subplot(title=printable(title), xlabel=x, ylabel=printable(y))
         yield axes
-        if labels := axes.get_legend_handles_labels()[1]:
+        handles, labels = axes.get_legend_handles_labels()
+        if labels := [printable(label) for label in labels]:
             columns = min(max(LEGEND_CHARACTERS // (max(map(len, labels)) + 6), 1), 4)
-            figure.legend(loc="outside lower center", ncols=columns)
+            figure.legend(handles, labels, loc="outside lower center", ncols=columns)
         image = io.BytesIO()
         figure.savefig(image, format=path.suffix[1:], dpi=130, metadata={"Date": None})
     write_atomically(path, image.getvalue())

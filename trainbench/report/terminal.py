@@ -1,18 +1,29 @@
-"""Figures, findings and tables as text."""
+"""Prints a document in the terminal."""
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterator, Sequence
 
-from rich.console import Console, RenderableType
-from rich.table import Column, Table
-from rich.text import Text
+from rich import table as rich_table
+from rich.console import Console
+from rich.text import Text as RichText
 
 from trainbench.core.findings import Finding
-from trainbench.core.statistics import Estimate
+from trainbench.report.document import (
+    Block,
+    Command,
+    Document,
+    Facts,
+    Plots,
+    Table,
+    Text,
+    finding_text,
+)
+from trainbench.report.text import printable
 
 PIPED_WIDTH = 240
 STYLES = {
+    None: "",
     "valid": "green",
     "provisional": "yellow",
     "warning": "yellow",
@@ -21,15 +32,17 @@ STYLES = {
     "note": "dim",
 }
 
+Printable = RichText | rich_table.Table
+
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """A reader that has gone must not stop a series, or turn its exit code into 1."""
+        """Discard further output. A closed pipe must not stop a job or change its exit code."""
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 def console(*, stderr: bool = False) -> Console:
-    """One that prints text as it stands: names and logs are never markup."""
+    """Return a console that prints text literally, so that names and logs are never markup."""
     piped = not (sys.stderr if stderr else sys.stdout).isatty()
     width = PIPED_WIDTH if piped else None
     return _Console(
@@ -37,62 +50,91 @@ def console(*, stderr: bool = False) -> Console:
     )
 
 
-def printable(text: str) -> str:
-    """Names come from logs and folders, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else "?" for char in text)
-
-
-def finding_line(finding: Finding) -> Text:
-    place = ":".join(str(part) for part in (finding.file, finding.line) if part)
-    return Text.assemble(
-        (finding.level, STYLES[finding.level]),
-        printable(f" {finding.code}: {f'{place}: ' if place else ''}{finding.message}"),
-    )
-
-
-def figure(count: float | None) -> str:
-    """A convergence count, be it millions of samples or a fraction of an epoch."""
-    return "-" if count is None else f"{count:,.0f}" if count >= 1000 else f"{count:.4g}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
-
-
-def seconds_text(seconds: float) -> str:
-    """To four figures, in the unit that suits it."""
-    units = [(5400, 3600, "h"), (120, 60, "min"), (1, 1, "s"), (1e-3, 1e-3, "ms"), (0, 1e-6, "us")]
-    _, size, unit = next(unit for unit in units if abs(seconds) >= unit[0])
-    return f"{figure(seconds / size)} {unit}" if abs(seconds) > 1e-10 else "0 s"
-
-
-def with_interval(estimate: Estimate, text: Callable[[float], str]) -> str:
-    """The ends leave out a unit that they share with the value."""
-    value = text(estimate.value)
-    if estimate.low is None or estimate.high is None:
-        return value
-    unit = value.lstrip("0123456789.,-")
-    low, high = text(estimate.low), text(estimate.high)
-    if all(end.lstrip("0123456789.,-") == unit for end in (low, high)):
-        low, high = low.removesuffix(unit), high.removesuffix(unit)
-    return f"{value} ({low} to {high})"
-
-
-def table_of(rows: Iterable[Mapping[str, object]]) -> Table:
-    """The first column is text and the others are figures. An empty column is left out."""
-    rows = list(rows)
-    keys = dict.fromkeys(key for row in rows for key in row)
-    first, *others = [key for key in keys if any(row.get(key) for row in rows)]
-    columns = (Column(key, justify="right") for key in others)
-    table = Table(Column(first, overflow="fold"), *columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(printable(str(row.get(key) or "-")) for key in (first, *others)))
-    return table
-
-
-def print_all(parts: Iterable[RenderableType]) -> None:
+def show(document: Document) -> None:
+    """Print the sections, the findings and then the result. Details and plots are left out."""
     out = console()
-    for part in parts:
-        out.print(part, soft_wrap=not isinstance(part, Table))
+    paragraphs = [*_sections(document), *_part_findings(document), list(_conclusion(document))]
+    for index, paragraph in enumerate(filter(None, paragraphs)):
+        # A job's result also begins with an empty line, which sets it off from the progress.
+        if index or (document.verdict and not document.parts):
+            out.print()
+        for item in paragraph:
+            out.print(item, soft_wrap=isinstance(item, RichText))
+
+
+def finding_line(finding: Finding) -> RichText:
+    line = _line(finding_text(finding))
+    line.stylize(STYLES[finding.level], 0, len(finding.level))
+    return line
+
+
+def _line(text: str, style: str = "") -> RichText:
+    return RichText(printable(text), style)
+
+
+def _sections(document: Document) -> Iterator[list[Printable]]:
+    """Yield paragraphs. A new one begins at each section, each heading and after each table."""
+    printed = {
+        heading: shown
+        for heading, blocks in document.sections.items()
+        if (shown := [block for block in blocks if block and not isinstance(block, Plots)])
+    }
+    for heading, blocks in printed.items():
+        paragraph: list[Printable] = [_line(heading, "bold")] if len(printed) > 1 else []
+        for previous, block in zip([None, *blocks], blocks, strict=False):
+            is_heading = isinstance(block, Text) and block.is_heading
+            if previous and (is_heading or isinstance(previous, Table)):
+                yield paragraph
+                paragraph = []
+            paragraph += _block(block)
+        yield paragraph
+
+
+def _block(block: Block) -> Sequence[Printable]:
+    match block:
+        case Text(text, tone, is_heading):
+            return [_line(text, f"{'bold' if is_heading else ''} {STYLES[tone]}".strip())]
+        case Command(text):
+            return [_line(text)]
+        case Facts():
+            width = max(len(name) for name, _ in block.lines)
+            return [_line(f"{name:{width}}  {value}") for name, value in block.lines]
+        case Table():
+            return [_table(block)]
+    return []
+
+
+def _table(table: Table) -> rich_table.Table:
+    columns = (
+        rich_table.Column(printable(column.heading), justify=column.align, overflow="fold")
+        for column in table.columns
+    )
+    shown = rich_table.Table(*columns, box=None, pad_edge=False)
+    for index, cells in enumerate(table.cells_by_row):
+        texts = (_line(cell.text, STYLES[cell.tone]) for cell in cells)
+        shown.add_row(*texts, style="dim" if index in table.dimmed else None)
+    return shown
+
+
+def _part_findings(document: Document) -> Iterator[list[Printable]]:
+    for part in document.parts:
+        if part.findings and document.print_part_findings:
+            lines = (RichText("  ") + finding_line(finding) for finding in part.findings)
+            yield [_line(f"{part.title} {part.subtitle}".strip(), "bold"), *lines]
+
+
+def _conclusion(document: Document) -> Iterator[Printable]:
+    yield from map(finding_line, document.findings)
+    width = max(map(len, ["Result", *document.key_figures]))
+    for name, text in document.key_figures.items():
+        yield _line(f"{name:{width}} {text}", "bold" if name == "Score" else "")
+    already_said = ["", *(finding.message for finding in document.findings)]
+    if not document.key_figures and document.summary not in already_said:
+        yield _line(document.summary)
+    if document.verdict:
+        verdict, tone = document.headline
+        line = _line(f"{'Result':{width}} {document.title}: ")
+        line.append(printable(verdict), f"bold {STYLES[tone]}")
+        if document.score and not document.key_figures:
+            line.append(printable(f", {document.score}"))
+        yield line

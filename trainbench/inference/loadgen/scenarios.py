@@ -9,6 +9,7 @@ from trainbench.config.inference import OFFICIAL_DURATION_S
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import write_atomically
 from trainbench.inference.bench import Bench
+from trainbench.inference.display import Narrator
 from trainbench.inference.loadgen.logs import SUMMARY, read_summary
 from trainbench.inference.loadgen.protocol import MAX_REQUESTS, Kind, LoadTest, Outcome, ServiceTime
 from trainbench.inference.loadgen.request_log import FEWEST_FOR_GROWTH
@@ -24,8 +25,7 @@ from trainbench.inference.loadgen.slo import (
     queries_to_decide,
 )
 from trainbench.inference.result import TestRun
-from trainbench.inference.show import Narrator
-from trainbench.report.terminal import duration
+from trainbench.report.text import duration
 
 ATTEMPTS = 4  # of a run that ends too soon because the system is quicker than expected
 EXTENSION = 3  # the most by which a run grows at a time

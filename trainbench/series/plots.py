@@ -1,4 +1,4 @@
-"""The plots of one training result."""
+"""The plots of one training result: quality, convergence and time per run."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainbench.config.benchmark import Target
 from trainbench.report.plots import plot
-from trainbench.report.terminal import figure
+from trainbench.report.text import figure
 from trainbench.rules import rcp
 from trainbench.rules.mllog import Log
 from trainbench.rules.official import MAX_EPOCHS
@@ -15,7 +15,7 @@ from trainbench.rules.result import Result
 from trainbench.rules.run import evaluation_seconds, first, quality_curve, until_stop
 
 COUNTED, DROPPED, LIMIT = "#006ba4", "#ababab", "#c85200"
-MOST_POINTS = 400  # of a curve
+MAX_CURVE_POINTS = 400
 
 
 def quality(result: Result, logs: Mapping[str, Log], target: Target | None, path: Path) -> None:
@@ -23,10 +23,11 @@ def quality(result: Result, logs: Mapping[str, Log], target: Target | None, path
     marks = (event.metadata for log in logs.values() if (event := first(log, "eval_accuracy")))
     unit = "Samples" if "samples_count" in next(marks, {}) else "Epochs"
     with plot(path, "Quality against the target", unit, metric) as axes:
-        named = set()
+        labelled = set()
         for run in sorted(result.runs, key=lambda run: run.counted):
             curve = quality_curve(Log(until_stop(logs[run.log])))
-            curve = curve[:: -math.ceil(len(curve) / MOST_POINTS) or -1]
+            stride = math.ceil(len(curve) / MAX_CURVE_POINTS) or 1
+            curve = curve[::-stride]  # backwards, so that the last evaluation is always kept
             label = "counted runs" if run.counted else "runs not counted"
             axes.plot(
                 [point.samples for point in curve],
@@ -34,9 +35,9 @@ def quality(result: Result, logs: Mapping[str, Log], target: Target | None, path
                 marker="o" if len(curve) < 3 else "",
                 color=COUNTED if run.counted else DROPPED,
                 linewidth=1,
-                label=None if label in named else label,
+                label=None if label in labelled else label,
             )
-            named.add(label)
+            labelled.add(label)
         if target:
             axes.axhline(
                 target.value, color=LIMIT, linestyle="--", label=f"target {target.value:g}"
@@ -55,11 +56,11 @@ def convergence(result: Result, table: RcpTable, rules: rcp.Rules, path: Path) -
     with plot(path, title, "Global batch size", f"{unit} to the target") as axes:
         axes.plot(sizes, [point.mean for point in points], "o-", color="#595959", label="reference")
         axes.plot(sizes, limits, "--", marker="_", color=LIMIT, label="lowest acceptable mean")
-        across = [run.global_batch_size or 0 for run in runs]
-        axes.plot(across, [run.samples or 0 for run in runs], "x", color="#5f9ed1", label="runs")
-        if across and result.rcp.mean:
+        batches = [run.global_batch_size or 0 for run in runs]
+        axes.plot(batches, [run.samples or 0 for run in runs], "x", color="#5f9ed1", label="runs")
+        if batches and result.rcp.mean:
             axes.plot(
-                across[0], result.rcp.mean, "D", color=COUNTED, markersize=7, label="their mean"
+                batches[0], result.rcp.mean, "D", color=COUNTED, markersize=7, label="their mean"
             )
         axes.yaxis.set_major_formatter(lambda count, _: figure(count))
 

@@ -1,4 +1,4 @@
-"""Progress while a study runs, as plain lines."""
+"""Shows a study's progress as plain lines."""
 
 from trainbench.report.live import Display
 from trainbench.scaling.study import Study
@@ -7,25 +7,26 @@ from trainbench.scaling.study import Study
 class StudyDisplay(Display):
     def __init__(self, study: Study) -> None:
         super().__init__()
-        self._study, self._open, self._doing = study, study.remaining(), ""
+        self._study, self._pending, self._doing = study, study.remaining(), ""
 
     def refresh(self) -> None:
-        # Points are measured in this order, so only the first open one can have changed.
-        while self._open:
-            outcome = self._study.outcome(self._open[0])
+        # Points are measured in this order, so only the first pending point can have changed.
+        while self._pending:
+            outcome = self._study.outcome(self._pending[0])
             if not (outcome.done or outcome.failure):
-                if outcome.starts and (now := _doing(self._study, self._open[0])) != self._doing:
+                if outcome.starts and (now := _doing(self._study, self._pending[0])) != self._doing:
                     self._doing = now
                     self._say(now)
                 return
-            how = (
-                f"failed. {outcome.failure.message.splitlines()[0]}" if outcome.failure else "done"
-            )
-            self._say(f"{self._study.plan.points[self._open[0]].name}: {how}")
-            del self._open[0]
+            how = "done"
+            if outcome.failure:
+                how = f"failed. {outcome.failure.message.splitlines()[0]}"
+            self._say(f"{self._study.plan.points[self._pending[0]].name}: {how}")
+            del self._pending[0]
 
 
 def doing(study: Study) -> str:
+    """Say which point is being measured, and how far it is."""
     remaining = study.remaining()
     return _doing(study, remaining[0]) if remaining else "finishing"
 

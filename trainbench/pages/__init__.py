@@ -1,1 +1,0 @@
-"""A result as one HTML file that needs no network."""

@@ -53,9 +53,11 @@ def variants(value, step, key=""):
     if isinstance(value, BaseModel | dict) and dict(value):
         for name, inner in dict(value).items():
             for path, new in variants(inner, step, f"{key}.{name}".lstrip(".")):
+                # model_copy does not validate, and many of these made-up values are invalid.
+                change = {name: new}
                 yield (
                     path,
-                    value | {name: new} if type(value) is dict else value.replace(**{name: new}),
+                    value | change if type(value) is dict else value.model_copy(update=change),
                 )
     elif isinstance(value, list | tuple) and value:
         at = step % len(value)

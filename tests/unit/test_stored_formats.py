@@ -59,7 +59,7 @@ SAMPLES = {
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_every_stored_file_opens_and_a_newer_one_is_refused(name, tmp_path):
-    newer = SAMPLES[name].load(STORED / name).replace(format=99)
+    newer = SAMPLES[name].load(STORED / name).model_copy(update={"format": 99})
     newer.save(tmp_path / "newer.json")
     with pytest.raises(BadInput, match=r"has format 99.*upgrade trainbench"):
         SAMPLES[name].load(tmp_path / "newer.json")

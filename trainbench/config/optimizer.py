@@ -38,7 +38,8 @@ class Optimizer(Frozen):
 
     def given_epoch(self, steps: float) -> Self:
         """A copy whose warm-up is in steps. `steps` is the number of steps in an epoch."""
-        return self.replace(warmup_steps=self.warmup_steps or math.ceil(self.warmup_epochs * steps))
+        warmup_steps = self.warmup_steps or math.ceil(self.warmup_epochs * steps)
+        return self.replace(warmup_steps=warmup_steps, warmup_epochs=0)
 
     def lr_at(self, step: int) -> float:
         """The learning rate at a step. The first step is 1."""

@@ -1,4 +1,4 @@
-"""Base classes of every config and stored format."""
+"""The base classes of every config and stored format, and helpers for nested mappings."""
 
 import hashlib
 import json
@@ -15,12 +15,31 @@ from trainbench.core.files import write_atomically
 UPGRADE = "upgrade trainbench"
 
 
+class InvalidReplacement(Exception):
+    """A bug: our own code gave `Frozen.replace` an unknown field or an invalid value."""
+
+
 class Frozen(BaseModel):
+    """An immutable model that refuses unknown fields."""
+
     # Validators are built on first use, so that a command pays only for the models it touches.
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     def replace(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+        """A copy with some fields changed.
+
+        The new values are validated, and the checks across fields run again. Unchanged fields are
+        shared with the original. The user's input must be checked before it gets here.
+        """
+        model, copy = type(self), self.model_copy(update=changes)
+        for name in vars(copy).keys() - model.model_fields.keys():
+            del vars(copy)[name]  # a cached property, which may depend on a changed field
+        try:
+            for name, value in changes.items():
+                model.__pydantic_validator__.validate_assignment(copy, name, value)
+        except (ValidationError, BadInput) as error:
+            raise InvalidReplacement(f"{model.__name__}.replace({', '.join(changes)})") from error
+        return copy
 
 
 class Stored(Frozen):
@@ -54,6 +73,7 @@ class Stored(Frozen):
 
 
 def first_problem(error: ValidationError) -> str:
+    """The first error as `key: what is wrong`."""
     problem = error.errors()[0]
     where = ".".join(map(str, problem["loc"]))
     what = problem["msg"].removeprefix("Value error, ")

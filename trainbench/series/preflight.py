@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.launcher import Local, Slurm
 from trainbench.config.schema import Config
+from trainbench.launch.protocol import Setup
 from trainbench.series.pool import NodePool
+
+
+class _OneAgentPool(NodePool):
+    """Starts one agent, while the config keeps the job's real numbers of nodes and ranks."""
+
+    def _setup(self) -> Setup:
+        return super()._setup().replace(nodes=1)
 
 
 def stand_in(config: Config, sources: Mapping[str, str]) -> NodePool | None:
@@ -25,5 +33,4 @@ def stand_in(config: Config, sources: Mapping[str, str]) -> NodePool | None:
         # This machine's processor says nothing about the precisions that the nodes support.
         settings = config.built_in.deepspeed.replace(precision="fp32")
         config = config.replace(benchmark=config.built_in.replace(deepspeed=settings))
-    alone = config.replace(launcher=Local(kind="local"), nodes=1, procs_per_node=config.ranks)
-    return NodePool(alone.replace(device="cpu"), sources)
+    return _OneAgentPool(config.replace(launcher=Local(kind="local"), device="cpu"), sources)

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -101,6 +102,10 @@ def local_curve(tmp_path_factory, data_cache):
 def test_hosts():
     reason = why_unavailable()
     require(reason is None, reason)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all that the test files have imported
 
 
 def pytest_collection_modifyitems(items):

@@ -17,12 +17,14 @@ def cluster(test_hosts):
         yield cluster
 
 
-def test_ten_runs_with_no_shared_folder(cli, cluster, data_cache):
+def test_a_series_with_no_shared_folder(cli, cluster, data_cache, local_curve):
     cli.env["TRAINBENCH_DATA"] = shutil.copytree(data_cache, cli.cwd / "cache")
     cluster.hide("n2", cli.cwd)
-    cli.on(cluster, "n1")("run", *RAY, "seed=1", "out=out")
-    assert (cli.result()["verdict"], cli.result()["rcp"]["status"]) == ("valid", "pass")
-    assert sorted(cli.attempts()["9.1"]["hosts"]) == ["n1", "n2"]
+    words = "benchmark.runs=3", "benchmark.division=open", "tracking=on"
+    cli.on(cluster, "n1")("run", *BRIEF, *RAY, *words)
+    assert cli.result()["verdict"] == "valid"
+    assert curve_of(cli.cwd / "out/result_0.txt") == pytest.approx(local_curve, rel=2e-5)
+    assert sorted(cli.attempts()["2.1"]["hosts"]) == ["n1", "n2"]
 
 
 def test_a_job_sent_from_outside_gives_the_local_loss_curve(cli, cluster, data_cache, local_curve):

@@ -105,7 +105,7 @@ def test_settings_reach_slurm_and_text_stays_text(login, cluster):
     assert f"Comment={odd}" in shown and "TimeLimit=00:20:00" in shown and "ExcNodeList=n1" in shown
     assert login("status", out).stdout.startswith("running")
     gate.unlink()
-    assert "valid" in login("resume", out).stdout
+    assert "Result scripted: valid" in login("resume", out).stdout
     texts = [path.read_text() for path in (login.cwd / out).rglob("*") if path.is_file()]
     assert any(json.dumps({"ODD": f"{odd}\nsecond", "MY_TOKEN": "***"}) in text for text in texts)
     assert not any("tok-12345" in text for text in texts)

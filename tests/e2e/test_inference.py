@@ -1,6 +1,7 @@
 """Whole inference benchmarks on the real LoadGen, with systems whose behaviour is known."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def test_the_command_runs_every_scenario(cli):
     assert {e["qsl_idx"]: int(bytes.fromhex(e["data"])) for e in accuracy} == {
         number: 2 * number for number in range(200)
     }
-    assert "valid" in cli("infer", "published", folders[1]).stdout
+    assert re.search(r"\bvalid\b", cli("infer", "published", folders[1]).stdout)
     assert "scenario (interactive / server)" in cli("infer", "rank", "open", code=2).stderr
 
 
@@ -72,6 +73,7 @@ def test_a_result_is_published_once(out):
 def test_token_times_are_those_of_the_server(out, monkeypatch):
     monkeypatch.setenv("SCRIPTED_PASS", "k3y-0f-the-test")
     monkeypatch.setenv("OUR_WORD", "k3y-0f-the-test")
+    monkeypatch.setenv("STARTED_FOR", str(out))
     result = infer(
         out,
         *served("--ttft 0.5 --tpot 0.12 --tokens-per-chunk 2"),
@@ -90,11 +92,9 @@ def test_token_times_are_those_of_the_server(out, monkeypatch):
     assert result.qps == pytest.approx(result.final.loadgen.scheduled_qps, rel=0.001)
     assert result.tokens_per_s == pytest.approx(4 * 30)
     assert not any(b"k3y" in path.read_bytes() for path in out.rglob("*") if path.is_file())
-    assert not [
-        p
-        for p in psutil.Process().children(recursive=True)
-        if "scripted_server" in str(p.cmdline())
-    ]
+    # A server that was left running would be an orphan, so it is found by its environment.
+    environments = [p.info["environ"] or {} for p in psutil.process_iter(["environ"])]
+    assert str(out) not in [environment.get("STARTED_FOR") for environment in environments]
 
 
 def test_the_search_finds_the_peak_of_a_known_queue(out):

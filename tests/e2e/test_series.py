@@ -1,6 +1,8 @@
 """A series from start to end, and through interruptions, on the local launcher."""
 
+import hashlib
 import json
+import mmap
 import os
 import pty
 import shutil
@@ -11,8 +13,9 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import BRIEF, CONFIGS, ROOT, SCRIPTED, WARM, codes_of, finish, wait_until
+from support import BRIEF, CONFIGS, ROOT, SCRIPTED, WARM, codes_of, finish, wait_until, write_files
 
+from trainbench.data.node import is_cached
 from trainbench.rules.compliance import violations
 from trainbench.rules.mllog import read_log
 from trainbench.rules.run import value_of
@@ -48,7 +51,6 @@ def test_the_default_series_is_valid_checked_and_published(cli):
     assert "Result llama_tiny: valid" in done.stdout
     log = read_log(cli.cwd / "out/result_0.txt")
     assert not violations("result_0.txt", log, ruleset=None)
-    assert value_of(log, "cache_clear") is ("cache_clear" not in codes_of(result))
     assert json.loads(cli("audit", "out", "--json").stdout) == [result]
 
     cli("publish", "out")
@@ -193,6 +195,30 @@ def test_hooks_and_a_sites_cache_command_run_in_order(cli):
         "run", *SCRIPTED, "launcher.after_run=sleep 99", "launcher.stall_s=1", "runs=1", "out=c"
     )
     assert "went wrong after its clock had stopped. A hook is stuck on" in hung.stdout
+
+
+def test_the_data_leaves_the_page_cache_before_a_run_or_the_result_says_so(cli, request):
+    cache = request.config.cache.mkdir("page_cache")  # the temporary folder may be in memory
+    content = b"x" * 2**20
+    source = {"file": "t.bin", "path": "t.bin", "sha256": hashlib.sha256(content).hexdigest()}
+    benchmark = {"defaults": ["scripted", "_self_"], "data": {"name": "t", "sources": [source]}}
+    write_files(cli.cwd, {"benchmark/mine.yaml": json.dumps(benchmark), "t.bin": content.decode()})
+    cli.env["TRAINBENCH_DATA"] = cache
+    words = "--config-dir", ".", *SCRIPTED, "benchmark=mine", f"benchmark.command.workdir={CONFIGS}"
+    cli("data", "fetch", *words)
+    (data,) = cache.glob("t-*/t.bin")
+    assert data.read_bytes() == content and is_cached(data)
+
+    cli("run", *words, "runs=1")
+    assert not is_cached(data)  # the script never reads it
+    assert value_of(read_log(cli.cwd / "out/result_0.txt"), "cache_clear") is True
+    assert "cache_clear" not in codes_of(cli.result())
+
+    with data.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        assert mapped[:] == content  # the kernel keeps pages that a process has mapped
+        cli("run", *words, "runs=1", "out=mapped")
+    assert value_of(read_log(cli.cwd / "mapped/result_0.txt"), "cache_clear") is False
+    assert "cache_clear" in codes_of(cli.result("mapped"))
 
 
 def test_a_terminal_gets_the_live_panel(cli):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from trainbench.config.inference import Traffic
 from trainbench.inference.result import load_result
-from trainbench.inference.samples import Sample, completed
+from trainbench.inference.samples import Sample, with_defaults
 from trainbench.launch.network import free_port
 
 SERVER = Path(__file__).absolute().parents[1] / "tests/support/inference_configs/scripted_server.py"
@@ -56,7 +56,7 @@ def guidellm(url: str, seconds: int, folder: Path) -> tuple[float, int]:
 
 def main() -> None:
     port, rates = free_port(), {}
-    prompts = [sample.input for sample in completed([Sample()] * 32, Traffic(), 0)]
+    prompts = [sample.input for sample in with_defaults([Sample()] * 32, Traffic(), 0)]
     rows = "".join(
         json.dumps({"prompt": p, "output_tokens_count": OUTPUT_TOKENS}) + "\n" for p in prompts
     )

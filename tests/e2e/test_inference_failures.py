@@ -14,9 +14,9 @@ from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.inference import bench as bench_module
 from trainbench.inference.bench import Bench, allocation_of
 from trainbench.inference.display import Narrator
+from trainbench.inference.loadgen.metrics import client_bottleneck
 from trainbench.inference.loadgen.protocol import LoadTest
 from trainbench.inference.loadgen.scenarios import ScenarioRunner
-from trainbench.inference.loadgen.slo import client_bottleneck
 from trainbench.inference.plan import planned
 
 
@@ -29,7 +29,7 @@ def bench(tmp_path_factory):
 
 
 @pytest.fixture
-def steps_for(bench, tmp_path):
+def runner_for(bench, tmp_path):
     with ExitStack() as stack:
 
         def make(*overrides):
@@ -53,19 +53,19 @@ def steps_for(bench, tmp_path):
         (["system=talker", "system.most=1"], "one token"),
     ],
 )
-def test_a_faulty_system_is_invalid(steps_for, fault, reason):
-    steps = steps_for(*fault, "system.after=10", "system.max_batch=1", "scenario=offline")
-    done = steps.closed("offline", 1, 0.1)
-    assert reason in done.step.problem
+def test_a_faulty_system_is_invalid(runner_for, fault, reason):
+    runner = runner_for(*fault, "system.after=10", "system.max_batch=1", "scenario=offline")
+    done = runner.closed_loop("offline", 1, 0.1)
+    assert reason in done.run.problem
 
 
-def test_a_hang_in_the_server_scenario_is_given_up(steps_for):
-    steps = steps_for(
+def test_a_hang_in_the_server_scenario_is_given_up(runner_for):
+    runner = runner_for(
         "system=doubler", "system.fault=hang", "system.after=9", "system.timeout_s=0.5"
     )
-    done = steps.server(100, 600, 1)
-    assert done.step.measurement.given_up
-    assert "no answer within" in done.step.problem
+    done = runner.server(100, 600, 1)
+    assert done.run.measurement.given_up
+    assert "no answer within" in done.run.problem
 
 
 @pytest.mark.parametrize(
@@ -77,14 +77,14 @@ def test_a_hang_in_the_server_scenario_is_given_up(steps_for):
         ("unreadable", BadInput, "Cannot prepare a sample.*a damaged file"),
     ],
 )
-def test_a_process_that_cannot_go_on_is_explained(steps_for, monkeypatch, fault, kind, message):
+def test_a_process_that_cannot_go_on_is_explained(runner_for, monkeypatch, fault, kind, message):
     if fault == "freeze":
         monkeypatch.setattr(bench_module, "SILENCE_S", 1)
-    steps = steps_for(
+    runner = runner_for(
         "system=doubler", f"system.fault={fault}", "system.after=9", "system.timeout_s=1"
     )
     with pytest.raises(kind, match=message):
-        steps.server(1000, 0.1, 1)
+        runner.server(1000, 0.1, 1)
 
 
 @pytest.mark.parametrize(
@@ -98,50 +98,50 @@ def test_a_process_that_cannot_go_on_is_explained(steps_for, monkeypatch, fault,
         ("one_token", "one token"),
     ],
 )
-def test_failed_requests_count_against_the_limit(steps_for, fault, reason):
+def test_failed_requests_count_against_the_limit(runner_for, fault, reason):
     limit = ("limit.percentile=90", "limit.ttft_ms=300", "limit.tpot_ms=200")
     server = served(f"--fault {fault} --every 5")
-    steps = steps_for(*server, *limit, "traffic.output_tokens=3", "system.timeout_s=1")
-    step = steps.server(300, 0.2, 1e9).step
-    assert step.measurement.failed >= step.measurement.requests // 5
-    assert reason in step.problem
-    assert "performance constraints" in step.loadgen.unmet  # its own logs agree
-    assert not step.loadgen.errors
+    runner = runner_for(*server, *limit, "traffic.output_tokens=3", "system.timeout_s=1")
+    run = runner.server(300, 0.2, 1e9).run
+    assert run.measurement.failed >= run.measurement.requests // 5
+    assert reason in run.problem
+    assert "performance constraints" in run.loadgen.unmet  # its own logs agree
+    assert not run.loadgen.errors
 
 
-def test_a_connection_that_the_server_has_closed_is_no_failure(steps_for):
-    steps = steps_for(*served("--one-use"), "traffic.output_tokens=2")
-    assert steps.run("repeats", "repeats").passed
+def test_a_connection_that_the_server_has_closed_is_no_failure(runner_for):
+    runner = runner_for(*served("--one-use"), "traffic.output_tokens=2")
+    assert runner.run("repeats", "repeats").passed
 
 
-def test_a_run_too_short_to_decide_is_extended(steps_for):
+def test_a_run_too_short_to_decide_is_extended(runner_for):
     limit = ("limit.percentile=90", "limit.ttft_ms=700", "limit.tpot_ms=null")
-    steps = steps_for(*served("--fault refuse --every 30"), *limit, "traffic.output_tokens=2")
-    assert steps.server(300, 0.1, 1e9).passed
-    first, *_, last = steps.steps
+    runner = runner_for(*served("--fault refuse --every 30"), *limit, "traffic.output_tokens=2")
+    assert runner.server(300, 0.1, 1e9).passed
+    first, *_, last = runner.runs
     assert "early stopping needs" in first.problem
     assert first.measurement.requests == 44 < last.measurement.requests
     assert last.loadgen.valid
 
 
-def test_a_run_that_ends_too_soon_is_extended(steps_for):
-    steps = steps_for("system=doubler", "system.delay_s=0.002", "scenario=offline")
-    assert steps.closed("offline", 1, 1).step.measurement.seconds >= 1
-    assert steps.steps[0].loadgen.unmet == ["min duration"]
+def test_a_run_that_ends_too_soon_is_extended(runner_for):
+    runner = runner_for("system=doubler", "system.delay_s=0.002", "scenario=offline")
+    assert runner.closed_loop("offline", 1, 1).run.measurement.seconds >= 1
+    assert runner.runs[0].loadgen.unmet == ["min duration"]
 
 
-def test_an_overload_is_seen_before_it_reaches_the_bound(steps_for):
-    steps = steps_for("system=doubler", "system.delay_s=0.02", "limit.latency_ms=60000")
-    step = steps.server(600, 0.5, safe_qps=360).step
-    assert step.loadgen.valid
-    assert "backlog" in step.problem
+def test_an_overload_is_seen_before_it_reaches_the_bound(runner_for):
+    runner = runner_for("system=doubler", "system.delay_s=0.02", "limit.latency_ms=60000")
+    run = runner.server(600, 0.5, safe_qps=360).run
+    assert run.loadgen.valid
+    assert "backlog" in run.problem
 
 
-def test_a_client_that_cannot_keep_up_says_so(steps_for):
+def test_a_client_that_cannot_keep_up_says_so(runner_for):
     limit = ("limit.ttft_ms=100", "limit.tpot_ms=null", "traffic.output_tokens=2")
-    steps = steps_for(*served(), *limit)
-    measured = steps.run("flood", "server", qps=10**5, min_queries=600).step.measurement
-    assert client_bottleneck(measured, steps.base.limit)
+    runner = runner_for(*served(), *limit)
+    measured = runner.run("flood", "server", qps=10**5, min_queries=600).run.measurement
+    assert client_bottleneck(measured, runner.base.limit)
     assert measured.times["ttft"].tail >= measured.client_lag_s > 0.01
 
 

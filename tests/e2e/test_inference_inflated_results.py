@@ -7,7 +7,7 @@ from trainbench.config.compose import compose_inference
 from trainbench.core.errors import BadInput
 from trainbench.inference import procedure
 from trainbench.inference.analysis.cost import read_prices
-from trainbench.inference.loadgen.checks import score
+from trainbench.inference.loadgen.accuracy import score
 from trainbench.inference.plan import planned
 from trainbench.inference.result import load_result
 from trainbench.jobs.infer import run_all

@@ -13,12 +13,12 @@ from support.inference import errors_of, infer, message_of, served
 from trainbench.config.inference import Accuracy
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.inference.analysis.what_if import predict
-from trainbench.inference.loadgen.checks import (
+from trainbench.inference.loadgen.accuracy import (
     Answers,
     against_labels,
     agreement,
+    check_accuracy,
     final_answers,
-    gate,
 )
 from trainbench.inference.loadgen.sut import Reply
 from trainbench.inference.samples import WORDS, Sample, Usage
@@ -114,7 +114,7 @@ def test_agreement_is_of_the_answers_or_else_of_the_reasoning():
 def test_the_gate_scores_only_samples_with_an_answer_and_names_unfinished_reasoning():
     ours = Answers(data="", values=["Lyon", "x", f"<think>{DOUBT}"], tokens=[2, 2, 2])
     settings = Accuracy(metric="contains", reference_score=0.5)
-    found, (finding,) = gate(ours, None, ["Lyon", None, "Paris"], settings)
+    found, (finding,) = check_accuracy(ours, None, ["Lyon", None, "Paris"], settings)
     assert found.score == 0.5
     assert "1 of 3 outputs end before their reasoning" in finding.message
 

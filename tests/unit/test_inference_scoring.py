@@ -20,7 +20,7 @@ from trainbench.inference.analysis.cost import cost_of, read_prices
 from trainbench.inference.analysis.published import comparable_rows, read_rows
 from trainbench.inference.analysis.what_if import Queue, predict
 from trainbench.inference.loadgen import energy
-from trainbench.inference.loadgen.checks import Answers, score
+from trainbench.inference.loadgen.accuracy import Answers, score
 from trainbench.inference.loadgen.logs import read_summary
 from trainbench.inference.loadgen.protocol import ServiceTime
 from trainbench.inference.loadgen.slo import find_max_qps, queries_needed, queries_to_decide
@@ -107,16 +107,16 @@ def test_the_simulation_agrees_with_theory():
     # In M/M/1 the latency is exponential, with the rate mu - lambda.
     times = -np.log1p(-(np.arange(5000) + 0.5) / 5000) / 100
     queue = Queue([ServiceTime(1, t, t, 0) for t in times], workers=1)
-    peak = queue.peak(Limit(percentile=90, latency_ms=50))
+    peak = queue.max_qps(Limit(percentile=90, latency_ms=50))
     assert peak == pytest.approx(100 - math.log(10) / 0.05, rel=0.05)
 
 
 def test_the_simulation_batches():
     services = [ServiceTime(1, 0.1, 0.19, 10), ServiceTime(8, 0.2, 0.38, 10)]
     queue = Queue(services, workers=2, max_batch=8)
-    assert queue.ceiling() == pytest.approx(2 * 8 / 0.38)
+    assert queue.offline_qps() == pytest.approx(2 * 8 / 0.38)
     assert queue.tails(0.01, 0.5) == pytest.approx({"latency": 0.19, "ttft": 0.1, "tpot": 0.01})
-    assert queue.peak(Limit(tpot_ms=15)) < queue.peak(Limit(tpot_ms=25)) < queue.ceiling()
+    assert queue.max_qps(Limit(tpot_ms=15)) < queue.max_qps(Limit(tpot_ms=25)) < queue.offline_qps()
 
 
 def trace_of(tmp_path, text, encoding="utf-8", **settings):

@@ -10,7 +10,7 @@ from support.shell_runs import codes, message_of
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
 from trainbench.data.cache import folder_of
-from trainbench.inference.loadgen.checks import Answers
+from trainbench.inference.loadgen.accuracy import Answers
 from trainbench.inference.plan import Plan as InferencePlan
 from trainbench.inference.result import InferenceResult
 from trainbench.jobs.amendment import Amendment

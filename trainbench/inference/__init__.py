@@ -1,1 +1,1 @@
-"""Inference benchmarks on MLPerf's LoadGen, carried through to the cost of a request."""
+"""Inference benchmarks on MLPerf's LoadGen: the maximum QPS under an SLO, and its cost."""

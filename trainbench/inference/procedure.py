@@ -1,4 +1,4 @@
-"""One benchmark from start to verdict: accuracy, compliance, then the scenario."""
+"""The sequence of tests in a benchmark: the accuracy check, compliance tests, then the scenario."""
 
 import math
 from typing import Any
@@ -9,13 +9,13 @@ from trainbench.core.files import expanded, sha256_of, write_atomically
 from trainbench.core.findings import Finding, error, has_error, warning
 from trainbench.inference.bench import Bench
 from trainbench.inference.display import Narrator
-from trainbench.inference.loadgen import checks
-from trainbench.inference.loadgen.checks import Answers
+from trainbench.inference.loadgen import slo
+from trainbench.inference.loadgen.accuracy import Answers, check_accuracy
+from trainbench.inference.loadgen.compliance import check_caching, check_timed_answers
 from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
-from trainbench.inference.loadgen.metrics import SATURATED, figures_of, remarks
+from trainbench.inference.loadgen.metrics import MAX_SERVER_TO_OFFLINE, caveats, metrics_of
 from trainbench.inference.loadgen.protocol import LoadTest, Outcome
-from trainbench.inference.loadgen.scenarios import SAFE, FinishedRun, ScenarioRunner
-from trainbench.inference.loadgen.slo import breach, is_decided, is_too_slow, queries_needed
+from trainbench.inference.loadgen.scenarios import SAFE_LOAD, FinishedRun, ScenarioRunner
 from trainbench.inference.plan import TESTS, Benchmark
 from trainbench.inference.result import (
     ANSWERS,
@@ -28,11 +28,12 @@ from trainbench.inference.traffic import read_samples, read_trace
 from trainbench.report.formats import csv_text
 from trainbench.report.terminal import finding_line
 
-PROBE_SHARE, SHORTEST_PROBE_S = 0.1, 2.0
-ROUNDS = 10  # of requests in the throughput test, so that the last one does not weigh much
-BETWEEN_QUERIES_S = 0.0001  # a guess at LoadGen's own time in SingleStream
-# Warnings that leave something unproven, and with it the result provisional.
-UNPROVEN = {
+PROBE_SHARE, MIN_PROBE_S = 0.1, 2.0  # a probe lasts this share of a full run, or this long
+# A server's Offline run lasts this many request latencies, so that its ramp-down hardly counts.
+OFFLINE_ROUNDS = 10
+LOADGEN_OVERHEAD_S = 0.0001  # a guess at LoadGen's own time between SingleStream queries
+# The codes of the warnings that make a result provisional.
+PROVISIONAL = {
     "no_reference",
     "compliance_skipped",
     "too_few_requests",
@@ -42,51 +43,57 @@ UNPROVEN = {
 
 
 class Procedure:
-    """Reads the user's files when it is made, so that bad ones are refused before any wait."""
+    """Runs one benchmark. The constructor reads the user's files, so bad input fails early."""
 
     def __init__(self, benchmark: Benchmark) -> None:
         self.folder, self.config = benchmark.folder, benchmark.plan.config
         config, traffic = self.config, self.config.traffic
         self._findings: list[Finding] = []
-        tell = self._findings.append
-        self._trace = read_trace(traffic, tell) if traffic.trace else None
-        self._samples = read_samples(traffic.data, tell) if traffic.data else None
+        self._trace = read_trace(traffic, self._findings.append) if traffic.trace else None
+        self._samples = read_samples(traffic.data, self._findings.append) if traffic.data else None
         if self._samples and self._trace and self._trace.samples:
             raise BadInput(
-                "The trace has lengths, from which prompts are made up, and traffic.data has "
-                "prompts too. Drop traffic.data, or the trace's columns of lengths."
+                "The trace has token counts, from which prompts are generated, and traffic.data "
+                "has prompts too. Drop traffic.data, or the trace's columns of token counts."
             )
         self._reference: Answers | None = None
-        if earlier := config.accuracy.reference_run:
-            if not (path := expanded(earlier) / ANSWERS).is_file():
+        if reference_run := config.accuracy.reference_run:
+            if not (path := expanded(reference_run) / ANSWERS).is_file():
                 raise BadInput(f"accuracy.reference_run should be a folder with an {ANSWERS}.")
             require_checks_passed(load_result(path.parent), "be a reference")
             self._reference = Answers.load(path)
-        self._probe_s = min(
-            max(config.duration_s * PROBE_SHARE, SHORTEST_PROBE_S), config.duration_s
-        )
+        self._probe_s = min(max(config.duration_s * PROBE_SHARE, MIN_PROBE_S), config.duration_s)
         length_s = self._trace.arrivals[-1] if self._trace else config.duration_s
-        self._is_short = length_s < OFFICIAL_DURATION_S
-        self._basis = {"scenario": config.scenario, "accuracy": f"{config.accuracy.target:g}"}
-        self._basis["limit"] = "none" if config.scenario == "offline" else str(config.limit)
-        self._basis["arrivals"] = "LoadGen"
-        if config.has_arrivals and not traffic.trace:
-            self._basis["rate"] = "given" if config.qps else "searched"
-        if traffic.trace:
-            self._basis["arrivals"] = f"{sha256_of(traffic.trace)[:12]} x {traffic.trace_speed:g}"
-        if config.scenario == "multi_stream":
-            self._basis["samples_per_query"] = str(config.samples_per_query)
-        self._figures: dict[str, Any] = {}
-        self._steps: ScenarioRunner | None = None
+        self._is_shortened = length_s < OFFICIAL_DURATION_S
+        self._basis = self._basis_from_config()
+        self._fields: dict[str, Any] = {}  # the fields of the result that are known so far
+        self._runner: ScenarioRunner | None = None
         self._final: FinishedRun | None = None
+
+    def _basis_from_config(self) -> dict[str, str]:
+        config, traffic = self.config, self.config.traffic
+        basis = {
+            "scenario": config.scenario,
+            "accuracy": f"{config.accuracy.target:g}",
+            "limit": "none" if config.scenario == "offline" else str(config.limit),
+            "arrivals": "LoadGen",
+        }
+        if traffic.trace:
+            basis["arrivals"] = f"{sha256_of(traffic.trace)[:12]} x {traffic.trace_speed:g}"
+        elif config.has_arrivals:
+            basis["rate"] = "given" if config.qps else "searched"
+        if config.scenario == "multi_stream":
+            basis["samples_per_query"] = str(config.samples_per_query)
+        return basis
 
     @property
     def has_begun(self) -> bool:
-        return "style" in self._figures  # the system's accuracy run is done
+        """Whether the SUT's accuracy run has finished, so that there is a result worth keeping."""
+        return "style" in self._fields
 
     def run(self, bench: Bench, narrator: Narrator) -> None:
         config, system = self.config, self.config.system
-        for finding in self._findings:  # about the user's files, so worth knowing before the wait
+        for finding in self._findings:  # show problems with the user's files before the long wait
             narrator.say(finding_line(finding))
         base = LoadTest(
             kind="accuracy",
@@ -98,192 +105,184 @@ class Procedure:
             samples_per_query=config.samples_per_query,
             device=config.device,
             seed=config.seed,
-            is_local=bool(system.serve) or not system.options.get("url"),
+            measure_energy=bool(system.serve) or not system.options.get("url"),
         )
-        self._steps = steps = ScenarioRunner(bench, base, self.folder / TESTS, narrator)
-        self._figures["node"] = bench.describe()
-        self._basis["version"] = "LoadGen " + self._figures["node"]["loadgen"].rpartition(".")[0]
-        if system.reference is not None and not (
-            self._reference or config.accuracy.reference_score
-        ):
+        self._runner = runner = ScenarioRunner(bench, base, self.folder / TESTS, narrator)
+        self._fields["node"] = node = bench.describe()
+        self._basis["version"] = "LoadGen " + node["loadgen"].rpartition(".")[0]
+        has_reference = self._reference or config.accuracy.reference_score
+        if system.reference is not None and not has_reference:
             with bench.serving(system.as_reference()) as reference:
-                done = steps.run("reference", "accuracy", system=reference, limit=Limit())
+                done = runner.run("reference", "accuracy", system=reference, limit=Limit())
             if not done.passed:
-                raise BadInput(f"The reference does not work: {done.step.problem}.")
+                raise BadInput(f"The reference does not work: {done.run.problem}.")
             self._reference = Answers.of(done.outcome)
         with bench.serving(system) as served:
-            steps.base = base.replace(system=served)
-            # The user's samples cannot always be made new, and a cache may outlive a process.
-            unloaded = self._test_caching(steps) if self._samples else None
-            untimed = self._gate(steps)
-            if not self._samples and self._is_clean():
-                unloaded = self._test_caching(steps)
-            if self._is_clean():
-                self._measure(steps, untimed, unloaded)
+            runner.base = base.replace(system=served)
+            # The user's own samples are tested for caching first, because the accuracy run could
+            # put them into a cache that outlives the process.
+            unloaded = self._test_caching(runner) if self._samples else None
+            accuracy_run = self._check_accuracy(runner)
+            if not self._samples and not has_error(self._findings):
+                unloaded = self._test_caching(runner)
+            if not has_error(self._findings):
+                self._run_scenario(runner, accuracy_run, unloaded)
 
-    def _is_clean(self) -> bool:
-        return not has_error(self._findings)
-
-    def _gate(self, steps: ScenarioRunner) -> Outcome:
-        step, outcome = steps.run("accuracy", "accuracy")
-        self._figures["style"], self._basis["traffic"] = outcome.style, outcome.data[:12]
-        if step.problem:
-            advice = " If the server is overloaded, lower system.concurrency."
-            message = f"In the accuracy run {step.problem}.{advice * (outcome.style == 'stream')}"
+    def _check_accuracy(self, runner: ScenarioRunner) -> Outcome:
+        run, outcome = runner.run("accuracy", "accuracy")
+        self._fields["style"], self._basis["traffic"] = outcome.style, outcome.samples_digest[:12]
+        if run.problem:
+            message = f"In the accuracy run {run.problem}."
+            if outcome.style == "stream":
+                message += " If the server is overloaded, lower system.concurrency."
             self._findings.append(error("failed_requests", message))
             return outcome
-        (answers := Answers.of(outcome)).save(self.folder / ANSWERS)
-        gate, findings = checks.gate(answers, self._reference, outcome.labels, self.config.accuracy)
-        self._figures["accuracy"] = gate
+        answers, settings = Answers.of(outcome), self.config.accuracy
+        answers.save(self.folder / ANSWERS)
+        check, findings = check_accuracy(answers, self._reference, outcome.labels, settings)
+        self._fields["accuracy"] = check
         self._findings += findings
-        if gate.percent is None:
+        if check.percent is None:
             message = (
-                "There is no reference, so accuracy is not gated. Set system.reference, "
+                "There is no reference, so accuracy is not checked. Set system.reference, "
                 "accuracy.reference_run or accuracy.reference_score."
             )
             self._findings.append(warning("no_reference", message))
         return outcome
 
-    def _test_caching(self, steps: ScenarioRunner) -> FinishedRun | None:
+    def _test_caching(self, runner: ScenarioRunner) -> FinishedRun | None:
+        """The test sends one request at a time, so it also measures the latency without load."""
         if not self.config.compliance:
             self._findings.append(warning("compliance_skipped", "No compliance test was run."))
             return None
-        step, outcome = done = steps.run("repeats", "repeats")
-        if step.problem:
-            self._findings.append(error("failed_requests", f"One at a time, {step.problem}."))
+        done = runner.run("repeats", "repeats")
+        if done.passed:
+            self._findings += check_caching(done.outcome)
         else:
-            self._findings += checks.caching(outcome)
+            message = f"In the test for caching, {done.run.problem}."
+            self._findings.append(error("failed_requests", message))
         return done
 
-    def _measure(
-        self, steps: ScenarioRunner, untimed: Outcome, unloaded: FinishedRun | None
+    def _run_scenario(
+        self, runner: ScenarioRunner, accuracy_run: Outcome, unloaded: FinishedRun | None
     ) -> None:
-        config, qps = self.config, untimed.measurement.throughput
-        timed: list[FinishedRun] = []
+        config, qps = self.config, accuracy_run.measurement.throughput
+        timed: list[FinishedRun] = []  # the runs whose answers must match the accuracy run's
         if config.has_arrivals or self._probe_s < config.duration_s / 2:
-            quickest = min(service.seconds for service in untimed.services)
-            searches = config.has_arrivals and not (config.qps or self._trace)
-            rounds = ROUNDS if searches and untimed.style == "stream" else 0
-            length_s = max(self._probe_s, rounds * quickest)
-            timed.append(steps.throughput(qps, length_s))
-            self._figures["offline_qps"] = qps = timed[0].step.measurement.throughput
+            length_s = self._probe_s
+            if accuracy_run.style == "stream" and slo.searches_for_qps(config):
+                fastest_s = min(request.seconds for request in accuracy_run.service_times)
+                length_s = max(length_s, OFFLINE_ROUNDS * fastest_s)
+            timed.append(runner.estimate_throughput(qps, length_s))
+            self._fields["offline_qps"] = qps = timed[0].measured.throughput
         if self._trace:
-            final = self._replay(steps, qps)
-        elif config.has_arrivals:
-            final = self._serve(steps, qps, untimed, unloaded)
+            final = self._replay_trace(runner, qps)
+        elif config.qps:
+            final = runner.server(config.qps, config.duration_s, SAFE_LOAD * qps, is_user_qps=True)
+        elif config.scenario == "server" or config.scenario == "interactive":
+            final = self._search(runner, qps, accuracy_run, unloaded)
         else:
-            assert config.scenario not in ("server", "interactive")
             if config.scenario == "single_stream":
-                # This rate sets the run's length, and Offline's is far higher. Without a
-                # measurement of single requests, the first attempt is the shortest possible.
+                # The expected QPS sets the length of the run, and Offline's is far too high. If
+                # single requests were not timed, start with the shortest possible run.
                 qps = 1 / config.duration_s
                 if unloaded:
-                    qps = 1 / (unloaded.step.measurement.times["latency"].mean + BETWEEN_QUERIES_S)
-            final = steps.closed(config.scenario, qps, config.duration_s)
+                    qps = 1 / (unloaded.measured.times["latency"].mean + LOADGEN_OVERHEAD_S)
+            final = runner.closed_loop(config.scenario, qps, config.duration_s)
         self._final = final
-        if final.step.problem:
-            self._findings.append(error("scenario", f"In {final.step.name}, {final.step.problem}."))
-        if not (self._trace and self._trace.samples):  # its prompts are not the accuracy run's
+        if not final.passed:
+            self._findings.append(error("scenario", f"In {final.run.name}, {final.run.problem}."))
+        if not (self._trace and self._trace.samples):  # such a trace has prompts of its own
             timed.append(final)
         if config.compliance:
-            least, metric = config.system.agreement, config.accuracy.metric
-            found = (
-                checks.timed_answers(
-                    d.outcome.answers, Answers.of(untimed), untimed.labels, least, metric
-                )
-                for d in timed
-            )
-            self._findings += next(filter(None, found), [])
+            for done in timed:
+                if findings := check_timed_answers(done.outcome.answers, accuracy_run, config):
+                    self._findings += findings
+                    break
 
-    def _serve(
+    def _search(
         self,
-        steps: ScenarioRunner,
+        runner: ScenarioRunner,
         offline_qps: float,
-        untimed: Outcome,
+        accuracy_run: Outcome,
         unloaded: FinishedRun | None,
     ) -> FinishedRun:
-        config = self.config
-
-        def full_run(qps: float) -> FinishedRun:
-            return steps.server(qps, config.duration_s, SAFE * offline_qps, insist=bool(config.qps))
-
-        if config.qps:
-            return full_run(config.qps)
-        if unloaded and (problem := is_too_slow(unloaded.step.measurement, config.limit)):
-            done = FinishedRun(unloaded.step.replace(problem=problem), unloaded.outcome)
+        limit = self.config.limit
+        if unloaded and (problem := slo.violation_without_load(unloaded.measured, limit)):
+            done = FinishedRun(unloaded.run.replace(problem=problem), unloaded.outcome)
         else:
-            # Offline holds only so many requests open, and a server may do better with more.
-            # In a short run, though, an overload would pass for that.
+            # Offline caps the requests in flight, so a server may exceed its throughput. A short
+            # run cannot tell that from an overload, so only a full-length search may go far above.
             ceiling = offline_qps
-            if untimed.style == "stream":
-                ceiling *= SATURATED if self._is_short else math.inf
-            done = steps.peak(offline_qps, ceiling, self._probe_s, full_run)
+            if accuracy_run.style == "stream":
+                ceiling *= MAX_SERVER_TO_OFFLINE if self._is_shortened else math.inf
+            done = runner.search(offline_qps, ceiling, self._probe_s, self.config.duration_s)
         if not done.passed:
-            self._findings.append(error("no_rate", f"No rate was found that holds {config.limit}."))
+            self._findings.append(error("no_rate", f"No QPS was found that meets the SLO {limit}."))
         return done
 
-    def _replay(self, steps: ScenarioRunner, offline_qps: float) -> FinishedRun:
+    def _replay_trace(self, runner: ScenarioRunner, offline_qps: float) -> FinishedRun:
         assert self._trace
         limit, (arrivals, samples) = self.config.limit, self._trace
-        # With lengths of its own, the trace is other work than the Offline run did.
-        safe_qps = 0 if samples else SAFE * offline_qps
-        if not self._is_short and limit.seconds.keys() != {"tpot"}:
-            safe_qps = math.inf  # in a long trace, a backlog that matters breaks the bound
-        done = steps.run(
+        # The Offline throughput says nothing about a trace that has its own token counts.
+        safe_qps = 0 if samples else SAFE_LOAD * offline_qps
+        if not self._is_shortened and limit.seconds.keys() != {"tpot"}:
+            safe_qps = math.inf  # in a long trace, any backlog that matters violates the bound
+        done = runner.run(
             "trace",
             "trace",
-            lambda step: breach(step.measurement, limit, safe_qps),
+            lambda run: slo.slo_violation(run.measurement, limit, safe_qps),
             arrivals=arrivals,
             samples=samples or self._samples,
             min_queries=len(arrivals),
-            tolerated_failures=len(arrivals) // 2,
+            max_failures=len(arrivals) // 2,
         )
-        message = "The arrivals are the trace's and not LoadGen's, so this is no MLPerf scenario."
-        for length in ("prompt_tokens", "output_tokens") if done.outcome.style != "predict" else ():
-            if not (samples and getattr(samples[0], length)):
-                message += f" The trace has no {length}, so those are the traffic's."
+        message = "The arrivals come from the trace and not LoadGen, so this is no MLPerf scenario."
+        for length in ("prompt_tokens", "output_tokens"):
+            if done.outcome.style != "predict" and not (samples and getattr(samples[0], length)):
+                message += f" The trace has no {length}, so they come from the traffic settings."
         self._findings.append(Finding(level="note", code="not_loadgen", message=message))
-        if done.passed and not is_decided(measured := done.step.measurement, limit):
-            needed = queries_needed(max(measured.over.values()), limit.fraction)
+        if done.passed and (needed := slo.too_few_queries(done.measured, limit)):
             message = (
-                f"The trace has {measured.requests:,} requests, and it takes {needed:,} to show "
-                f"with confidence that p{limit.percentile:g} holds."
+                f"The trace has {done.measured.requests:,} requests, and it takes {needed:,} to "
+                f"show with confidence that p{limit.percentile:g} meets the SLO."
             )
             self._findings.append(warning("too_few_requests", message))
         return done
 
     def result(self, interruption: BaseException | None = None) -> InferenceResult:
-        """Also writes the files that stand beside it."""
-        config, steps = self.config, self._steps.steps if self._steps else []
-        findings, figures = list(self._findings), dict(self._figures)
+        """Return the result so far, and write the service times and the final LoadGen logs."""
+        config, runs = self.config, self._runner.runs if self._runner else []
+        findings, fields = list(self._findings), dict(self._fields)
         if interruption:
             findings.append(error("unfinished", str(interruption)))
-        if self._steps and self._steps.services:
-            rows = [service._asdict() for service in self._steps.services]
+        if self._runner and self._runner.service_times:
+            rows = [request._asdict() for request in self._runner.service_times]
             write_atomically(self.folder / SERVICES, csv_text(rows))
-        if self._is_short:
+        if self._is_shortened:
             message = f"The run was shortened from MLPerf's {OFFICIAL_DURATION_S} s."
             findings.append(warning("shortened", message))
         if final := self._final:
             for name in final.outcome.logs.keys() & {SUMMARY, DETAIL}:
                 write_atomically(self.folder / name, final.outcome.logs[name])
-            findings += remarks(config, final.step, steps)
-            figures["client_bottleneck"] = any(f.code == "client_bottleneck" for f in findings)
-        verdict = "provisional" if UNPROVEN & {f.code for f in findings} else "valid"
+            findings += caveats(config, final.run, runs)
+        codes = {finding.code for finding in findings}
         if not final or has_error(findings):
             verdict = "invalid"
         else:
-            figures |= figures_of(config, final.step, figures.get("offline_qps"))
+            verdict = "provisional" if codes & PROVISIONAL else "valid"
+            fields |= metrics_of(config, final.run, fields.get("offline_qps"))
         return InferenceResult(
             name=config.name,
             scenario=config.scenario,
             verdict=verdict,
             source="trace" if self._trace else "loadgen",
-            shortened=self._is_short,
+            shortened=self._is_shortened,
+            client_bottleneck="client_bottleneck" in codes,
             findings=findings,
             basis=self._basis,
-            final=final and final.step,
-            steps=steps,
+            final=final.run if final else None,
+            steps=runs,
             config=config,
-            **figures,
+            **fields,
         )

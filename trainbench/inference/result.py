@@ -1,4 +1,4 @@
-"""What `result.json` of an inference benchmark holds."""
+"""The result of an inference benchmark, as stored in result.json, and when results compare."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,39 +14,41 @@ from trainbench.inference.loadgen.logs import Metric, Summary
 from trainbench.inference.loadgen.protocol import Measurement, Style
 
 RESULT, ANSWERS, SERVICES = "result.json", "answers.json", "service_times.csv"
+# As in MLPerf's rules for language models, answers must be 90% as long as the reference's.
+MIN_LENGTH_RATIO = 0.9
 
 
 class AccuracyCheck(Frozen):
-    target: float
-    measure: str  # the metric against the right answers, or "agreement" with the reference's
+    target: float  # in percent of the reference's score
+    measure: str  # accuracy.metric, or "agreement" with the reference if there are no labels
     score: float | None = None
     reference: float | None = None
 
     @property
     def percent(self) -> float | None:
-        return (
-            100 * self.score / self.reference if self.reference and self.score is not None else None
-        )
+        if self.score is None or not self.reference:
+            return None
+        return 100 * self.score / self.reference
 
 
 class Cost(Frozen):
-    """In the currency of the price. Tokens are output tokens."""
+    """The cost of serving, in the currency of the price. Tokens are output tokens."""
 
     price: Price
     per_request: float | None = None
     per_million_tokens: float | None = None
     gross_margin: float | None = None  # as a share of the selling price
-    replicas: int | None = None  # for price.target_qps
+    replicas: int | None = None  # how many it takes to serve price.target_qps
     fleet_hourly: float | None = None
 
 
 class TestRun(Frozen):
-    """One test of a benchmark."""
+    """One of the test runs of a benchmark, such as the accuracy run or a probe."""
 
-    name: str  # of its folder under tests/
+    name: str  # also the name of its folder under tests/
     measurement: Measurement
     loadgen: Summary | None = None
-    problem: str | None = None  # why it does not hold
+    problem: str | None = None  # why it failed, or None if it passed
 
 
 class InferenceResult(Stored):
@@ -54,9 +56,9 @@ class InferenceResult(Stored):
     name: str
     scenario: Scenario
     verdict: Verdict
-    source: Literal["loadgen", "trace"]  # of the arrivals
-    shortened: bool  # under MLPerf's 600 s
-    metric: Metric | None = None  # like the figures below, only if the verdict is not invalid
+    source: Literal["loadgen", "trace"]  # where the arrival times came from
+    shortened: bool  # whether it ran for less than MLPerf's 600 s
+    metric: Metric | None = None  # an invalid result has no metric, QPS or cost
     qps: float | None = None  # samples a second
     tokens_per_s: float | None = None
     offline_qps: float | None = None
@@ -66,9 +68,9 @@ class InferenceResult(Stored):
     accuracy: AccuracyCheck | None = None
     client_bottleneck: bool = False
     findings: list[Finding]
-    basis: dict[str, str] = Field(default_factory=dict)  # what must be equal for a comparison
-    final: TestRun | None = None
-    steps: list[TestRun] = Field(default_factory=list)
+    basis: dict[str, str] = Field(default_factory=dict)  # conditions that a comparison must share
+    final: TestRun | None = None  # the run that the metric comes from
+    steps: list[TestRun] = Field(default_factory=list)  # all test runs, in order
     style: Style | None = None
     node: dict[str, str] = Field(default_factory=dict)
     config: Inference
@@ -85,28 +87,25 @@ def is_inference(folder: Path) -> bool:
 
 def load_result(folder: Path) -> InferenceResult:
     if not is_inference(folder):
-        raise BadInput(f"{folder} holds no result of `trainbench infer`, or it is unfinished.")
+        raise BadInput(f"{folder} has no result of `trainbench infer`, or it is unfinished.")
     return InferenceResult.load(folder / RESULT)
 
 
 def require_checks_passed(result: InferenceResult, purpose: str) -> None:
-    """One that only missed its bound still did the work that it was timed at."""
+    """Refuse a result that failed its accuracy or compliance checks. Missing the SLO is fine."""
     for finding in result.findings:
         if finding.level == "error" and finding.code in ("accuracy", "caching", "timed_answers"):
             raise BadInput(f"{result.name} cannot {purpose}. {finding.message}")
 
 
-Basis = Mapping[str, str]  # the conditions under which a figure was taken
-
-
-def differences(bases: Sequence[Basis]) -> dict[str, list[str]]:
-    """Each condition that is not the same for all, with the values that it takes."""
+def differences(bases: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
+    """Return each condition in which the results differ, with the values that it has."""
     names = dict.fromkeys(name for basis in bases for name in basis)
     values = {name: sorted({basis.get(name, "unknown") for basis in bases}) for name in names}
     return {name: found for name, found in values.items() if len(found) > 1}
 
 
-def require_comparable(bases: Sequence[Basis], advice: str) -> None:
+def require_comparable(bases: Sequence[Mapping[str, str]], advice: str) -> None:
     if found := differences(bases):
         named = "; ".join(f"{name} ({' / '.join(values)})" for name, values in found.items())
         raise BadInput(f"These results cannot be compared. They differ in {named}. {advice}")

@@ -1,4 +1,4 @@
-"""What a system is asked, and made-up prompts for when the user has no data."""
+"""The samples that are sent to a system, and synthetic prompts for when the user has no data."""
 
 import os
 import random
@@ -7,7 +7,7 @@ from typing import Any
 
 from trainbench.config.inference import Traffic
 
-# Each is one token in the common vocabularies, so a word count is a token count.
+# Each of these words is one token in common tokenizers, so a word count is a token count.
 _COMMON = """the of and to in is was for on that with as by at from this be are have not had they
 which one all were when there can use each how their will other about out many then them some make
 like into time has look two more write see number way could people first water been call who now
@@ -25,15 +25,15 @@ SALT_WORDS = 3
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    input: Any = None  # None stands for a made-up prompt of prompt_tokens
-    answer: Any = None  # the right one, if it is known
+    input: Any = None  # None asks for a synthetic prompt that is prompt_tokens long
+    answer: Any = None  # the correct answer, if it is known
     prompt_tokens: int | None = None
-    output_tokens: int | None = None  # exact for a made-up prompt, else at most
+    output_tokens: int | None = None  # exact for a synthetic prompt, and otherwise a maximum
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """A server's own count, which a stream may yield at its end."""
+    """A server's own token counts, which stream() may yield besides the tokens."""
 
     prompt_tokens: int | None
     output_tokens: int
@@ -41,14 +41,14 @@ class Usage:
     cached_tokens: int = 0  # prompt tokens that came from a cache
 
 
-def completed(samples: list[Sample], traffic: Traffic, seed: int) -> list[Sample]:
-    """With a prompt and an output length wherever one is lacking."""
+def with_defaults(samples: list[Sample], traffic: Traffic, seed: int) -> list[Sample]:
+    """Give each sample a synthetic prompt and an output length, unless it has them."""
     rng = random.Random(seed)
 
     def complete(sample: Sample) -> Sample:
         if sample.input is None:
             length = sample.prompt_tokens or rng.randint(*traffic.prompt_tokens)
-            sample = replace(sample, input=words(length, rng), prompt_tokens=length)
+            sample = replace(sample, input=_random_words(length, rng), prompt_tokens=length)
         return replace(
             sample, output_tokens=sample.output_tokens or rng.randint(*traffic.output_tokens)
         )
@@ -57,27 +57,32 @@ def completed(samples: list[Sample], traffic: Traffic, seed: int) -> list[Sample
 
 
 def is_prompt(value: Any) -> bool:
-    """Text that is no file's name, or chat messages that begin with text."""
+    """Whether the value is text other than a file name, or a chat that begins with text."""
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return isinstance(value[0].get("content"), str)
     return isinstance(value, str) and not os.path.exists(value)  # noqa: PTH110
 
 
 def as_text(prompt: Any) -> Any:
-    """For a model without a chat template: the messages of a chat, one paragraph each."""
+    """Join a chat's messages into paragraphs, for a model without a chat template."""
     if isinstance(prompt, list) and is_prompt(prompt):
         return "\n\n".join(str(message.get("content") or "") for message in prompt)
     return prompt
 
 
+def as_chat(prompt: Any) -> Any:
+    """Turn plain text into a chat with one message from the user."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def salted(sample: Sample) -> Sample:
-    """With a start that no cache has seen."""
-    salt = words(SALT_WORDS, random.SystemRandom())
+    """Put random words before the prompt, so that no cache can have seen it."""
+    salt = _random_words(SALT_WORDS, random.SystemRandom())
     if isinstance(sample.input, str):
         return replace(sample, input=f"{salt} {sample.input}")
     first, *rest = sample.input
     return replace(sample, input=[first | {"content": f"{salt} {first['content']}"}, *rest])
 
 
-def words(count: int, rng: random.Random) -> str:
+def _random_words(count: int, rng: random.Random) -> str:
     return " ".join(rng.choices(WORDS, k=count))

@@ -1,4 +1,4 @@
-"""Tables as people save them: CSV from any spreadsheet, JSON Lines, or a JSON list."""
+"""Reading the user's tables: CSV as any spreadsheet saves it, JSON Lines, or a JSON list."""
 
 import codecs
 import csv
@@ -18,19 +18,19 @@ from trainbench.report.terminal import console, finding_line
 
 MAX_BYTES = 2**30
 MAX_ROWS = 2_000_000
-MOST_LISTED = 30
-TITLE_ROWS = 30  # that may stand above the header
+MAX_LISTED = 30
+MAX_HEADER_LINE = 30  # the header must be within this many lines from the top
 DELIMITERS = ",;\t|"
-NO_DELIMITER = "\x1f"
+NO_DELIMITER = "\x1f"  # never occurs in text, so it reads a line as a single column
 CURRENCY = re.compile(r"[$€£¥₹]|^[A-Z]{3}|[A-Z]{3}$")
 CODES = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
-DECORATION = re.compile(rf"[\s'\u2019]|{CURRENCY.pattern}")  # also grouping spaces
+DECORATION = re.compile(rf"[\s'\u2019]|{CURRENCY.pattern}")  # includes thousands separators
 PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # a thousand and more, or one and a bit
+AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,250 may mean 1250 or 1.25
 GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?")
 
-Columns = Mapping[str, Sequence[str]]  # our name: the other names it goes by
-Tell = Callable[[Finding], None]  # hears of every row and column that is not used
+Columns = Mapping[str, Sequence[str]]  # the accepted aliases of each column name
+Report = Callable[[Finding], None]  # receives a finding about each unused row or column
 
 
 def print_finding(finding: Finding) -> None:
@@ -40,31 +40,31 @@ def print_finding(finding: Finding) -> None:
 @dataclass(frozen=True)
 class Table:
     path: Path
-    lines: list[int]
-    rows: list[dict[str, Any]]  # without the empty cells
-    point_is_decimal: bool  # as in JSON, and in CSV with commas between the cells
-    headers: dict[str, str | None]  # each column with a value, as it is written: our name for it
-    tell: Tell
+    lines: list[int]  # the line number of each row
+    rows: list[dict[str, Any]]  # the cells that are not empty, by our column names
+    point_is_decimal: bool  # True except in semicolon-separated CSV, where 1.250 may mean 1250
+    headers: dict[str, str | None]  # our name, if any, for each of the file's non-empty columns
+    report: Report
 
     def has(self, column: str) -> bool:
         return any(column in row for row in self.rows)
 
     def has_header(self, name: str) -> bool:
-        """Whether a column has this name, even one that is not used."""
+        """Whether the file has a column of this name, used or not."""
         return _key(name) in map(_key, self.headers)
 
     def refuse(self, index: int, problem: str) -> NoReturn:
         raise BadInput(f"{self.path}, line {self.lines[index]}: {problem}.")
 
     def note(self, code: str, message: str) -> None:
-        self.tell(Finding(level="note", code=code, message=message, file=str(self.path)))
+        self.report(Finding(level="note", code=code, message=message, file=str(self.path)))
 
     def report_unused(self, used: Collection[str]) -> None:
         if unused := [name for name, ours in self.headers.items() if ours not in used]:
             self.note("unused_columns", f"These columns are not used: {_listed(unused)}.")
 
     def without(self, indices: Collection[int], reason: str) -> "Table":
-        """The other rows. `reason` completes "rows that ..."."""
+        """Drop these rows with a warning. `reason` continues the sentence "Rows that ..."."""
         if not (dropped := set(indices)):
             return self
         if len(dropped) == len(self.rows):
@@ -74,7 +74,7 @@ class Table:
             f"Rows that {reason} are left out: {len(dropped):,} of {len(self.rows):,} "
             f"(line {lines})."
         )
-        self.tell(warning("rows_left_out", message, str(self.path)))
+        self.report(warning("rows_left_out", message, str(self.path)))
         kept = [index for index in range(len(self.rows)) if index not in dropped]
         return replace(
             self, lines=[self.lines[at] for at in kept], rows=[self.rows[at] for at in kept]
@@ -89,7 +89,7 @@ class Table:
         return [str(row.get(column, "")).replace("\xa0", " ").strip() for row in self.rows]
 
     def numbers(self, column: str, *, whole: bool = False) -> list[float | None]:
-        """Not negative. The column as a whole shows whether 1,250 has a decimal comma."""
+        """Parse non-negative numbers. The other cells decide if 1,250 means 1250 or 1.25."""
         signs = {sign for text in self.texts(column) for sign in CURRENCY.findall(text)}
         if len({CODES.get(sign, sign) for sign in signs}) > 1:
             raise BadInput(f"{self.path} mixes {' and '.join(sorted(signs))} in {column}. Use one.")
@@ -100,12 +100,10 @@ class Table:
             if column not in self.rows[index]:
                 numbers.append(None)
                 continue
-            digits, shown = (
-                cell.removesuffix("%"),
-                f"{column} is {str(self.rows[index][column])[:40]!r}",
-            )
+            digits = cell.removesuffix("%")
+            shown = f"{column} is {str(self.rows[index][column])[:40]!r}"
             mark = _decimal_mark(digits) or "."
-            if EITHER.fullmatch(digits):
+            if AMBIGUOUS.fullmatch(digits):
                 if len(marks) == 1:
                     mark = next(iter(marks))
                 elif whole:
@@ -118,20 +116,21 @@ class Table:
             number = float(digits) if PLAIN.fullmatch(digits) else math.nan
             number /= 100 if cell.endswith("%") else 1
             if not 0 <= number < math.inf or (whole and not number.is_integer()):
-                self.refuse(index, f"{shown}, and not a {'whole ' * whole}number of 0 or more")
+                kind = "whole number" if whole else "number"
+                self.refuse(index, f"{shown}, and not a {kind} of 0 or more")
             numbers.append(number)
         return numbers
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else ""
-    return ", ".join(name[:40] for name in names[:MOST_LISTED]) + more
+    more = f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
+    return ", ".join(name[:40] for name in names[:MAX_LISTED]) + more
 
 
 def _decimal_mark(cell: str) -> str | None:
-    """The one that this cell proves."""
+    """Return the decimal separator that this cell must be using, or None if it is ambiguous."""
     marks = re.findall(r"[.,]", cell)
-    if not marks or EITHER.fullmatch(cell):
+    if not marks or AMBIGUOUS.fullmatch(cell):
         return None
     if marks.count(marks[-1]) > 1:
         return "," if marks[-1] == "." else "."
@@ -139,9 +138,12 @@ def _decimal_mark(cell: str) -> str | None:
 
 
 def read_table(
-    path: Path, columns: Columns, one_of: Collection[str], tell: Tell = print_finding
+    path: Path, columns: Columns, one_of: Collection[str], report: Report = print_finding
 ) -> Table:
-    """Of the `columns`, the table must have `one_of`. The caller ends with `report_unused`."""
+    """Read the `columns`, of which `one_of` lists those that the file must have at least one of.
+
+    The caller should call `report_unused` once it knows which columns it uses.
+    """
     names = {_key(name): ours for ours, others in columns.items() for name in (ours, *others)}
     text, header_line = _text_of(path), 1
     is_json = bool(path.suffix in (".json", ".jsonl") or re.match(r"\s*(\{|\[\s*[{\]])", text))
@@ -151,7 +153,7 @@ def read_table(
         header_line, delimiter, header = _header_of(path, text, names, one_of)
         records = _csv_records(path, text, header_line, delimiter, header)
         point_is_decimal = delimiter != ";"
-    table = Table(path, [], [], point_is_decimal, {}, tell)
+    table = Table(path, [], [], point_is_decimal, {}, report)
     for line, cells in records:
         filled = [(name, cell) for name, cell in cells if cell is not None and str(cell).strip()]
         for name, _ in filled:
@@ -159,7 +161,7 @@ def read_table(
                 table.headers[name] = names.get(_key(name))
         known = [(ours, cell) for name, cell in filled if (ours := table.headers[name])]
         if len(row := dict(known)) < len(known):
-            _refuse_doubles(path, line, [name for name, _ in filled], names)
+            _refuse_duplicates(path, line, [name for name, _ in filled], names)
         if filled:
             table.lines.append(line)
             table.rows.append(row)
@@ -172,13 +174,14 @@ def read_table(
         )
     if header_line > 1:
         table.note("title_rows", f"Line {header_line} is the header. Those above it are not used.")
-    if is_json:  # an object with none of our fields is no remark, and the caller refuses it
+    if is_json:  # JSON has no comment rows, so the caller refuses an object without our fields
         return table
-    remarks = [index for index, row in enumerate(table.rows) if not row]
-    return table.without(remarks, "have values only in unused columns")
+    comments = [index for index, row in enumerate(table.rows) if not row]
+    return table.without(comments, "have values only in unused columns")
 
 
 def _key(name: str) -> str:
+    """Normalise a column name, so that case, spaces and punctuation do not matter."""
     return re.sub(r"[^a-z0-9#]", "", name.lower())
 
 
@@ -187,8 +190,8 @@ def _text_of(path: Path) -> str:
         if path.stat().st_size > MAX_BYTES:
             raise BadInput(f"{path} is larger than {MAX_BYTES:,} bytes. Use a part of it.")
         data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_wide else "utf-8-sig")
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadInput(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
     except OSError as error:
@@ -211,10 +214,10 @@ def _json_records(path: Path, text: str) -> Records:
             raise BadInput(f"{path}, line {line}: expected an object with named fields.")
         yield line, list(record.items())
     if text.lstrip().startswith("[") and not text.rstrip().endswith("]"):
-        raise BadInput(f"{path} breaks off before the end of its list.")
+        raise BadInput(f"{path} is cut off before the end of its list.")
 
 
-def _refuse_doubles(path: Path, line: int, header: list[str], names: Mapping[str, str]) -> None:
+def _refuse_duplicates(path: Path, line: int, header: list[str], names: Mapping[str, str]) -> None:
     seen: dict[str, str] = {}
     for name in header:
         if (ours := names.get(_key(name))) in seen:
@@ -229,11 +232,15 @@ def _refuse_doubles(path: Path, line: int, header: list[str], names: Mapping[str
 def _header_of(
     path: Path, text: str, names: Mapping[str, str], one_of: Collection[str]
 ) -> tuple[int, str, list[str]]:
+    """Find the line number, delimiter and cells of the row that names the most known columns."""
+
     def known(cells: list[str]) -> set[str]:
         return {names[key] for key in map(_key, cells) if key in names}
 
     found = []
-    for line, content in enumerate(islice(io.StringIO(text, newline=None), TITLE_ROWS), start=1):
+    for line, content in enumerate(
+        islice(io.StringIO(text, newline=None), MAX_HEADER_LINE), start=1
+    ):
         for delimiter in NO_DELIMITER + DELIMITERS:
             cells = next(csv.reader([content[:10_000]], delimiter=delimiter), [])
             if known(cells) & set(one_of):
@@ -241,7 +248,7 @@ def _header_of(
     if not found:
         raise BadInput(f"{path} has no header row with a column named {' or '.join(one_of)}.")
     best = max(found, key=lambda entry: (len(known(entry[2])), -entry[0], len(entry[2])))
-    _refuse_doubles(path, best[0], best[2], names)
+    _refuse_duplicates(path, best[0], best[2], names)
     return best
 
 
@@ -257,9 +264,9 @@ def _csv_records(
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise BadInput(
                     f"{path}, line {line}: there are more cells than the header has. Put a cell "
-                    f"that holds {delimiter!r} in double quotes."
+                    f"that contains {delimiter!r} in double quotes."
                 )
             yield line, list(zip(header, cells, strict=False))
     except csv.Error as error:
         line = header_line + reader.line_num
-        raise BadInput(f"{path}, line {line}: a quotation mark is astray ({error}).") from error
+        raise BadInput(f"{path}, line {line}: a quotation mark is misplaced ({error}).") from error

@@ -1,4 +1,4 @@
-"""The prompts and answers of a table, in the layouts of common public data sets."""
+"""Reading the user's samples and arrival traces, in the layouts of common public data sets."""
 
 import json
 import re
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from trainbench.config.inference import MAX_TOKENS, Traffic
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded
-from trainbench.inference.samples import Sample
-from trainbench.inference.tables import Table, Tell, print_finding, read_table
+from trainbench.inference.samples import Sample, as_chat
+from trainbench.inference.tables import Report, Table, print_finding, read_table
 
-COLUMNS = {
+PROMPT_COLUMNS = {
     "messages": ("conversations", "conversation"),
     "turns": (),
     "instruction": (),
@@ -34,15 +34,15 @@ Message = dict[str, Any]
 
 
 class Prompt(NamedTuple):
-    input: Any  # None for a conversation that asks nothing
+    input: Any  # None for a conversation without a turn by the user
     answer: Any
-    columns: set[str]  # that it was made from
+    columns: set[str]  # the columns that it was built from
 
 
-def prompt_of(table: Table, index: int) -> Prompt:
+def _prompt_of(table: Table, index: int) -> Prompt:
     row = table.rows[index]
     row = row | {name: _decoded(table, index, name) for name in CONVERSATIONS if name in row}
-    # A whole conversation says more than the first question, which some data sets repeat.
+    # Prefer a conversation to a text column, in which some data sets repeat its first question.
     lists = [name for name in CONVERSATIONS if isinstance(row.get(name), list)]
     source = next((name for name in (*lists, *SOURCES) if name in row), None)
     if source is None:
@@ -56,14 +56,14 @@ def prompt_of(table: Table, index: int) -> Prompt:
         parts = _parts_of(row, source)
         value = "\n\n".join(str(row[name]) for name in parts)
         used.update(parts)
-    # Elsewhere these plain names may well mean something else.
+    # In other layouts, columns named output, response or system may mean something else.
     answers = ("answer", "output", "response") if source == "instruction" else ("answer",)
     systems = ("system_prompt",) if source in ("input", "text") else ("system_prompt", "system")
     if column := next((name for name in answers if name in row), None):
         answer = row[column]
         used.add(column)
     if column := next((name for name in systems if name in row), None):
-        value = [{"role": "user", "content": value}] if isinstance(value, str) else value
+        value = as_chat(value)
         if _is_chat(value) and value[0]["role"] != "system":
             value = [{"role": "system", "content": str(row[column])}, *value]
             used.add(column)
@@ -71,7 +71,7 @@ def prompt_of(table: Table, index: int) -> Prompt:
 
 
 def _parts_of(row: dict[str, Any], source: str) -> list[str]:
-    """The columns that make up a prompt, in order, without one that the input already quotes."""
+    """List the columns that make up a prompt, except those that `input` already quotes."""
     names = ("instruction", "input", "context") if source == "instruction" else ("context", source)
     whole = str(row.get("input", ""))
     return [
@@ -80,7 +80,7 @@ def _parts_of(row: dict[str, Any], source: str) -> list[str]:
 
 
 def _decoded(table: Table, index: int, column: str) -> Any:
-    """In CSV, a list is a cell that holds JSON."""
+    """Return a cell's value, decoding a list that a CSV file stores as JSON text."""
     value = table.rows[index][column]
     if not (isinstance(value, str) and re.match(r"""\s*\[\s*[{"'\]]""", value)):
         return value
@@ -96,26 +96,26 @@ def _is_chat(value: Any) -> bool:
 
 
 def _message(table: Table, index: int, turn: Any) -> Message:
-    """In OpenAI's form, from that or from ShareGPT's."""
+    """Convert a turn in OpenAI's or ShareGPT's format to an OpenAI message."""
     if not _is_chat([turn]):
         table.refuse(index, "each message needs role and content, or from and value")
     message = turn if "role" in turn else {"role": turn["from"], "content": turn["value"]}
     role = str(message["role"]).strip().lower()
     role = ROLES.get(role, role)
     if role == "user" and message.get("content") is None:
-        table.refuse(index, "a message of the user's has no content")
+        table.refuse(index, "a user message has no content")
     return message | {"role": role}
 
 
 def _split(messages: list[Message]) -> tuple[list[Message] | None, Any]:
-    """The conversation up to the assistant's last turn, and that turn's text."""
+    """Split a conversation into the prompt and the expected answer, the assistant's last turn."""
     end = len(messages)
     while end and messages[end - 1]["role"] == "assistant":
         end -= 1
     if not any(message["role"] == "user" for message in messages[:end]):
         return None, None
     answer = messages[-1].get("content") if end < len(messages) else None
-    if isinstance(answer, list):  # typed parts
+    if isinstance(answer, list):  # content in OpenAI's form of typed parts
         answer = "".join(part.get("text", "") for part in answer if isinstance(part, dict))
     return messages[:end], answer or None
 
@@ -130,30 +130,30 @@ LENGTHS = {
         *("generated_tokens", "response_tokens", "num_decode_tokens"),
     ),
 }
-DATA = COLUMNS | {"file": ("path", "image", "audio")} | LENGTHS
+SAMPLE_COLUMNS = PROMPT_COLUMNS | {"file": ("path", "image", "audio")} | LENGTHS
 ARRIVALS = {
     "arrival_s": ("time_s", "timestamp_s", "seconds", "arrived_at"),
     "arrival_ms": ("time_ms", "timestamp_ms"),
     "timestamp": ("time", "arrival", "arrival_time"),
 }
-# Public traces whose timestamps name no unit, by a column that only they have.
+# Public traces that do not name their time unit, each recognised by a column that only it has.
 KNOWN_TRACES = {"Log Type": ("BurstGPT", "s"), "hash_ids": ("Mooncake", "ms")}
 SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
-MAX_PROMPT_TOKENS = 500_000_000  # in all, since the prompts are made before the test
+MAX_PROMPT_TOKENS = 500_000_000  # in total, since all prompts are generated before the test
 MAX_TRACE_S = 7 * 86_400
 
 
 class Trace(NamedTuple):
-    arrivals: list[float]  # seconds since the first
-    samples: list[Sample] | None  # one for each arrival, where the trace has lengths
+    arrivals: list[float]  # seconds since the first arrival
+    samples: list[Sample] | None  # a sample for each arrival, if the trace has token counts
 
 
-def read_samples(path: Path, tell: Tell = print_finding) -> list[Sample]:
-    table = read_table(path, DATA, (*SOURCES, "file", "prompt_tokens"), tell)
+def read_samples(path: Path, report: Report = print_finding) -> list[Sample]:
+    table = read_table(path, SAMPLE_COLUMNS, (*SOURCES, "file", "prompt_tokens"), report)
     has_prompts = any(map(table.has, SOURCES))
-    is_made_up = not (has_prompts or table.has("file"))
-    # A real prompt is as long as it is, whatever a column says.
-    lengths = list(LENGTHS) if is_made_up else ["output_tokens"]
+    is_synthetic = not (has_prompts or table.has("file"))
+    # The column prompt_tokens applies only to synthetic prompts.
+    lengths = list(LENGTHS) if is_synthetic else ["output_tokens"]
     table, used = _without_empty_requests(table, lengths), {"file", "answer", *lengths}
     if table.has("answer"):
         table.require("answer")
@@ -163,24 +163,26 @@ def read_samples(path: Path, tell: Tell = print_finding) -> list[Sample]:
         table.require("file")
         inputs = [str(path.parent / expanded(name)) for name in table.texts("file")]
     elif has_prompts:
-        found = [prompt_of(table, index) for index in range(len(table.rows))]
+        found = [_prompt_of(table, index) for index in range(len(table.rows))]
         unasked = [index for index, prompt in enumerate(found) if prompt.input is None]
-        table = table.without(unasked, "have no turn of the user's")
+        table = table.without(unasked, "have no user message")
         found = [prompt for prompt in found if prompt.input is not None]
         inputs, answers = [p.input for p in found], [p.answer for p in found]
         used.update(*(prompt.columns for prompt in found))
     table.report_unused(used)
     if "turns" in used:
-        table.note("first_turn", "Of a list of questions in turns, only the first is asked.")
+        table.note(
+            "first_turn", "The column turns lists several questions, and only the first is sent."
+        )
     if 0 < (missing := answers.count(None)) < len(answers):
         table.note("no_answer", f"Rows without an answer are sent but not scored: {missing:,}.")
-    prompt_tokens = _lengths(table, "prompt_tokens") if is_made_up else [None] * len(inputs)
+    prompt_tokens = _lengths(table, "prompt_tokens") if is_synthetic else [None] * len(inputs)
     return list(map(Sample, inputs, answers, prompt_tokens, _lengths(table, "output_tokens")))
 
 
-def read_trace(traffic: Traffic, tell: Tell = print_finding) -> Trace:
+def read_trace(traffic: Traffic, report: Report = print_finding) -> Trace:
     assert traffic.trace
-    table = read_table(traffic.trace, ARRIVALS | LENGTHS, ARRIVALS, tell)
+    table = read_table(traffic.trace, ARRIVALS | LENGTHS, ARRIVALS, report)
     column = next(filter(table.has, ARRIVALS))
     table.report_unused([column, *LENGTHS])
     table = _without_empty_requests(table, LENGTHS)
@@ -189,7 +191,7 @@ def read_trace(traffic: Traffic, tell: Tell = print_finding) -> Trace:
     arrivals = [(times[index] - times[order[0]]) / traffic.trace_speed for index in order]
     if not 0 < arrivals[-1] <= MAX_TRACE_S:
         raise BadInput(
-            f"{table.path} spans {arrivals[-1]:,g} s, and a trace must span more than nothing and "
+            f"{table.path} spans {arrivals[-1]:,g} s, and a trace must span more than 0 s and "
             "at most a week. Check the unit of its times, or set traffic.trace_speed."
         )
     if not any(map(table.has, LENGTHS)):
@@ -199,7 +201,7 @@ def read_trace(traffic: Traffic, tell: Tell = print_finding) -> Trace:
 
 
 def _without_empty_requests(table: Table, columns: Iterable[str]) -> Table:
-    """A log shows a request that failed as one of 0 tokens, and no server can be asked for that."""
+    """Drop requests of 0 tokens, which is how logs record failures. They cannot be replayed."""
     lengths = zip(*(table.numbers(name, whole=True) for name in columns), strict=True)
     empty = [index for index, counts in enumerate(lengths) if 0 in counts]
     return table.without(empty, "have 0 tokens")

@@ -1,4 +1,4 @@
-"""From a rate and a price to the cost of a request."""
+"""The cost of a request, and the ranking of finished benchmarks by that cost."""
 
 import math
 import re
@@ -10,9 +10,9 @@ from trainbench.config.compose import compose_settings
 from trainbench.config.inference import Price, Pricing
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.findings import warning
-from trainbench.inference.loadgen.checks import SHORTEST_ANSWERS
 from trainbench.inference.plan import PLAN
 from trainbench.inference.result import (
+    MIN_LENGTH_RATIO,
     Cost,
     InferenceResult,
     is_inference,
@@ -25,14 +25,17 @@ HOUR_S = 3600
 PRICE_COLUMNS = {
     "name": ("configuration", "system"),
     "hourly": ("hourly_price", "price_per_hour", "per_hour", "usd_per_hour"),
-    "utilisation": tuple(f"utili{s}ation{end}" for s in "sz" for end in ("", "_rate", "_percent")),
+    "utilisation": (
+        *("utilization", "utilization_rate", "utilization_percent"),
+        *("utilisation_rate", "utilisation_percent"),
+    ),
 }
 
 
 def cost_of(price: Price, qps: float, tokens: float | None) -> Cost:
-    """For a replica that holds `qps` requests of so many output tokens each."""
+    """Price a replica that serves `qps` requests a second, with `tokens` output tokens each."""
     sold_qps = qps * price.utilisation
-    per_request = price.hourly and price.hourly / (sold_qps * HOUR_S)
+    per_request = price.hourly / (sold_qps * HOUR_S) if price.hourly else None
     income = price.sell_per_request or (price.sell_per_million_tokens or 0) * (tokens or 0) / 1e6
     replicas = math.ceil(round(price.target_qps / sold_qps, 9)) if price.target_qps else None
     return Cost(
@@ -46,7 +49,7 @@ def cost_of(price: Price, qps: float, tokens: float | None) -> Cost:
 
 
 def read_prices(path: Path) -> dict[str, dict[str, Any]]:
-    """The fields of a Price, by the name of a configuration in lower case."""
+    """Read a price table into the fields of a Price for each benchmark name, in lower case."""
     table = read_table(path, PRICE_COLUMNS, ["hourly"])
     table.report_unused(PRICE_COLUMNS)
     table.require("name")
@@ -69,13 +72,13 @@ def read_prices(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def results_under(folders: Sequence[Path]) -> list[InferenceResult]:
-    """A folder is one benchmark's, or holds those of several."""
+    """Load the result in each folder, or else the results in its subfolders."""
     results: list[InferenceResult] = []
     for folder in folders:
         inner = [] if is_inference(folder) else sorted(filter(is_inference, folder.glob("*")))
         results += map(load_result, inner or [folder])
-        for plan in sorted(folder.glob(f"*/{PLAN}")) if inner else ():
-            if plan.parent not in inner:
+        for plan in sorted(folder.glob(f"*/{PLAN}")):
+            if inner and plan.parent not in inner:
                 message = "This benchmark has not finished, and is left out."
                 print_finding(warning("unfinished", message, str(plan.parent)))
     return results
@@ -84,7 +87,7 @@ def results_under(folders: Sequence[Path]) -> list[InferenceResult]:
 def priced(
     results: Sequence[InferenceResult], overrides: Sequence[str], price_table: Path | None
 ) -> list[InferenceResult]:
-    """The price that a run was given, overlaid by the table's and then by the overrides."""
+    """Recompute the costs. Overrides win over the price table, which wins over the run's price."""
     table = read_prices(price_table) if price_table else {}
     repriced = []
     for result in results:
@@ -95,50 +98,52 @@ def priced(
             raise BadInput(
                 f"{price_table} has no row named {result.name}.{did_you_mean(names[0], table)}"
             )
-        price = compose_settings(
-            Pricing, {"price": result.config.price.model_dump() | row}, overrides
-        ).price
+        defaults = {"price": result.config.price.model_dump() | row}
+        price = compose_settings(Pricing, defaults, overrides).price
         cost = cost_of(price, result.qps, result.output_tokens) if result.qps else None
         repriced.append(result.replace(cost=cost))
     return repriced
 
 
 def ranked(results: Sequence[InferenceResult]) -> list[InferenceResult]:
-    """Cheapest first, or quickest if none has a price. Invalid ones come last."""
+    """Sort by cost per request, or by QPS if there are no prices. Invalid results come last."""
     rated = [result for result in results if result.qps]
-    require_comparable([result.basis for result in rated], "Rank those that are alike.")
+    require_comparable([result.basis for result in rated], "Rank only comparable results.")
     lengths = [tokens for result in rated if (tokens := result.output_tokens)]
-    if lengths and min(lengths) < SHORTEST_ANSWERS * max(lengths):
+    if lengths and min(lengths) < MIN_LENGTH_RATIO * max(lengths):
         raise BadInput(
             f"These results cannot be ranked: their answers have from {min(lengths):.1f} to "
             f"{max(lengths):.1f} tokens on average, so a request is not the same work."
         )
-    unpriced = [result.name for result in rated if not (result.cost and result.cost.per_request)]
+    unpriced = [result.name for result in rated if not _per_request(result)]
     if 0 < len(unpriced) < len(rated):
-        raise BadInput(
-            f"{unpriced[0]} has no price, and others have. Give price.hourly or --prices."
-        )
-    rated.sort(key=lambda r: (r.cost and r.cost.per_request) or -(r.qps or 0))
+        raise BadInput(f"{unpriced[0]} has no price, but others do. Give price.hourly or --prices.")
+    if unpriced:
+        rated.sort(key=lambda result: result.qps or 0, reverse=True)
+    else:
+        rated.sort(key=_per_request)
     return rated + [result for result in results if not result.qps]
 
 
+def _per_request(result: InferenceResult) -> float:
+    return (result.cost.per_request or 0) if result.cost else 0
+
+
 def row_of(result: InferenceResult) -> dict[str, Any]:
-    cost = result.cost or cost_of(
-        result.config.price.replace(hourly=None, target_qps=None), 1, None
-    )
+    """Return the result's row in a ranking."""
+    cost = result.cost or Cost(price=Price())
+    warnings = [finding.code for finding in result.findings if finding.level == "warning"]
     return {
         "name": result.name,
-        "verdict": ", ".join(
-            [result.verdict, *(f.code for f in result.findings if f.level == "warning")]
-        ),
+        "verdict": ", ".join([result.verdict, *warnings]),
         "requests_per_s": result.qps,
         "tokens_per_s": result.tokens_per_s,
         "server_to_offline": result.server_to_offline,
         "hourly": cost.price.hourly,
-        "utilisation_percent": cost.price.hourly and cost.price.utilisation * 100,
-        "per_1000_requests": cost.per_request and cost.per_request * 1000,
+        "utilisation_percent": cost.price.utilisation * 100 if cost.price.hourly else None,
+        "per_1000_requests": cost.per_request * 1000 if cost.per_request else None,
         "per_million_tokens": cost.per_million_tokens,
-        "margin_percent": cost.gross_margin and cost.gross_margin * 100,
+        "margin_percent": None if cost.gross_margin is None else cost.gross_margin * 100,
         "replicas": cost.replicas,
         "joules_per_query": result.joules_per_query,
     }

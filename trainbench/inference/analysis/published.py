@@ -1,4 +1,4 @@
-"""MLPerf Inference's published results tables."""
+"""Reading, filtering and ranking the results tables that MLPerf Inference publishes."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from trainbench.core.models import Frozen
 from trainbench.inference.result import require_comparable
 from trainbench.inference.tables import read_table
 
+# Column names with their aliases. Rows compare only if their conditions are equal.
 CONDITIONS = {
     "version": (),
     "model": ("benchmark",),
@@ -42,8 +43,8 @@ class Row(Frozen):
     labels: dict[str, str]
     result: float
     accelerators: int | None
-    inferred: bool  # by the submitter from another scenario, and not measured
-    errors: int = 0  # that the submission checker found
+    inferred: bool  # whether the submitter derived it from another scenario instead of measuring it
+    errors: int = 0  # how many errors the submission checker found
 
     @property
     def suites(self) -> set[str]:
@@ -55,10 +56,10 @@ class Row(Frozen):
 
     @property
     def per_accelerator(self) -> float | None:
-        """Derived by us. It is no MLPerf metric, and a latency has none."""
-        return (
-            self.result / self.accelerators if self.accelerators and not self.is_latency else None
-        )
+        """The throughput per accelerator, which is not an official MLPerf metric."""
+        if self.is_latency or not self.accelerators:
+            return None
+        return self.result / self.accelerators
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -74,20 +75,20 @@ def read_rows(path: Path) -> list[Row]:
     for column in ("result", *(name for name in CONDITIONS if name != "suite")):
         table.require(column)
     texts = {column: table.texts(column) for column in (*CONDITIONS, *LABELS, "inferred")}
-    results, nodes, each, errors = (
+    results, nodes, per_node, errors = (
         table.numbers(name, whole=name != "result") for name in ("result", "nodes", "a#", "errors")
     )
     rows = []
     for at in range(len(table.rows)):
         basis = {name: texts[name][at].lower() for name in CONDITIONS}
-        # A name such as llama2-70b-99.9 holds the accuracy target.
+        # A name such as llama2-70b-99.9 ends with the accuracy target.
         model, *target = re.split(r"-(99(?:\.9)?)$", basis["model"])
         rows.append(
             Row(
                 basis=basis | {"model": model, "accuracy": target[0] if target else "standard"},
                 labels={name: texts[name][at] for name in LABELS},
                 result=results[at] or 0,
-                accelerators=int((nodes[at] or 1) * (each[at] or 0)) or None,
+                accelerators=int((nodes[at] or 1) * (per_node[at] or 0)) or None,
                 inferred=texts["inferred"][at].lower() in ("1", "true"),
                 errors=int(errors[at] or 0),
             )
@@ -96,7 +97,7 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def comparable_rows(rows: Sequence[Row], filters: Mapping[str, str]) -> list[Row]:
-    """Best first. A condition must equal its filter, and a label must contain it."""
+    """Filter the rows and sort them best first. Labels match by substring, conditions exactly."""
     for name, text in filters.items():
         if name not in FILTERS:
             raise BadInput(f"There is no filter {name}. Choose from {', '.join(FILTERS)}.")
@@ -110,7 +111,9 @@ def comparable_rows(rows: Sequence[Row], filters: Mapping[str, str]) -> list[Row
     # A row that is in both suites compares with the rows of either.
     if common := set.intersection(*(row.suites for row in rows)):
         rows = [row.replace(basis=row.basis | {"suite": ",".join(sorted(common))}) for row in rows]
-    require_comparable([row.basis for row in rows], "Add a filter for each, as in scenario=server.")
+    require_comparable(
+        [row.basis for row in rows], "Add a filter for per_node, as in scenario=server."
+    )
     return sorted(rows, key=lambda row: row.result, reverse=not rows[0].is_latency)
 
 
@@ -123,12 +126,9 @@ def _matches(row: Row, name: str, text: str) -> bool:
         return text in row.labels[name].lower()
     if name == "suite":
         return _suites(text) <= row.suites
-    if name == "model" and text == f"{row.basis['model']}-{row.basis['accuracy']}":
-        return True
-    if (
-        name == "model"
-        and row.basis["division"] == "closed"
-        and text == row.labels["used_model"].lower()
-    ):
-        return True
+    if name == "model":
+        if text == f"{row.basis['model']}-{row.basis['accuracy']}":
+            return True
+        if row.basis["division"] == "closed" and text == row.labels["used_model"].lower():
+            return True
     return row.basis[name].lstrip("v") == text.replace("_", "").rstrip("%").lstrip("v")

@@ -1,4 +1,4 @@
-"""The only importer of LoadGen."""
+"""The calls into MLPerf's LoadGen. No other module imports it."""
 
 import ctypes
 import math
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pydantic_core import to_json
 
 from trainbench.inference.loadgen.protocol import LoadTest
-from trainbench.inference.loadgen.request_log import Sink, Tokens
+from trainbench.inference.loadgen.request_log import Listener, Tokens
 
 SCENARIOS = {
     "accuracy": "Offline",
@@ -22,26 +22,27 @@ SCENARIOS = {
     "single_stream": "SingleStream",
     "multi_stream": "MultiStream",
 }
-OFFLINE_SAMPLES = 24_576
+OFFLINE_SAMPLES = 24_576  # MLPerf's minimum, unless the data set is smaller
 UNBOUNDED_S = 10**6
-HEADROOM = 4  # a stream's queries are made beforehand, and must not run out
-MARGIN = 1.15  # by which a stream of whole passes is planned to outlast its duration
+# LoadGen generates the queries of SingleStream and MultiStream in advance, from the expected QPS.
+QPS_HEADROOM = 4  # so that it does not run out of them
+DURATION_MARGIN = 1.15  # so that a run of whole passes does not end before its duration
 
 
-class LoadGen(Sink):
-    """One test. A process may hold only one, since LoadGen reads its own rules only once."""
+class LoadGen(Listener):
+    """One LoadGen test. Create only one per process, because LoadGen reads its rules only once."""
 
-    def __init__(self, trial: LoadTest, samples: int, has_tokens: bool) -> None:
-        self._samples, self._loaded = samples, min(samples, trial.system.loaded_samples or samples)
-        self._logs_answers = trial.kind == "accuracy"
-        # With tokens LoadGen judges TTFT and TPOT in place of the whole latency.
-        bounds_tokens = trial.kind == "server" and trial.limit.seconds.keys() != {"latency"}
-        self._with_tokens = has_tokens and (trial.kind == "offline" or bounds_tokens)
-        self._is_offline = trial.kind == "offline"
-        self.settings = _settings_of(trial, samples)
+    def __init__(self, test: LoadTest, samples: int, has_tokens: bool) -> None:
+        self._samples, self._loaded = samples, test.loaded_samples(samples)
+        self._logs_answers = test.kind == "accuracy"
+        # When it is given token counts, LoadGen judges TTFT and TPOT instead of the latency.
+        bounds_tokens = test.kind == "server" and test.limit.seconds.keys() != {"latency"}
+        self._with_tokens = has_tokens and (test.kind == "offline" or bounds_tokens)
+        self._is_offline = test.kind == "offline"
+        self.settings = _settings_of(test, samples)
         self.settings.use_token_latencies = self._with_tokens
-        if trial.kind == "server":
-            self.schedule = _arrange_arrivals(self.settings, trial, self._loaded)
+        if test.kind == "server":
+            self.schedule = _schedule_arrivals(self.settings, test, self._loaded)
 
     def run(
         self,
@@ -49,14 +50,15 @@ class LoadGen(Sink):
         load: Callable[[list[int]], None],
         folder: Path,
     ) -> None:
-        """An exception in `issue` or `load` would abort the process."""
+        """Run the test. `issue` and `load` must not raise, since that would abort the process."""
         logging = lg.LogSettings()
         logging.log_output.outdir = str(folder)
         logging.enable_trace = False
-        system = lg.ConstructFastSUT(issue, lambda: None)
-        library = lg.ConstructQSL(self._samples, self._loaded, load, lambda _: None)
-        no_audit = str(folder / "audit.config")  # or one in the working directory would apply
-        lg.StartTestWithLogSettings(system, library, self.settings, logging, no_audit)
+        sut = lg.ConstructFastSUT(issue, lambda: None)
+        qsl = lg.ConstructQSL(self._samples, self._loaded, load, lambda _: None)
+        # Name a file that does not exist, or an audit.config in the working directory would apply.
+        no_audit = str(folder / "audit.config")
+        lg.StartTestWithLogSettings(sut, qsl, self.settings, logging, no_audit)
 
     def first_tokens(self, ids: Sequence[int]) -> None:
         if self._with_tokens:
@@ -73,7 +75,7 @@ class LoadGen(Sink):
                 [response(i, ctypes.addressof(b), len(b) - 1) for i, b in pairs]
             )
         elif self._with_tokens:
-            # Offline counts throughput and Server TPOT. LoadGen takes no count under 2.
+            # The count gives tokens/s in Offline and TPOT in Server. LoadGen needs at least 2.
             counts = (max(n.generated if self._is_offline else n.streamed, 2) for n in tokens)
             lg.QuerySamplesComplete(
                 [response(i, 0, 0, n) for i, n in zip(ids, counts, strict=True)]
@@ -82,53 +84,54 @@ class LoadGen(Sink):
             lg.QuerySamplesComplete([response(id_, 0, 0) for id_ in ids])
 
 
-def _arrange_arrivals(settings: Any, trial: LoadTest, loaded: int) -> NDArray[np.float64]:
-    """When Server will want each query to arrive, which it never tells.
+def _schedule_arrivals(settings: Any, test: LoadTest, loaded: int) -> NDArray[np.float64]:
+    """Set Server's query count and target QPS, and return the arrival times that will result.
 
-    It draws exponential gaps from a Mersenne Twister, two 32-bit words to a gap. A few hundred of
-    them miss their mean by several percent, so the target is set to make the offered rate exact.
+    LoadGen does not expose its schedule, so this repeats its draws: exponential gaps from a
+    Mersenne Twister, two 32-bit words for each gap. The mean of a few hundred gaps is off by
+    several percent, so the target QPS is corrected to make the offered QPS exact.
     """
-    shortest_gap = 1 / trial.qps - 1e-9  # on average, since each is cut to whole nanoseconds
-    count = max(trial.min_queries, math.ceil(trial.duration_s / shortest_gap) + 2)
-    if trial.whole_passes:
+    min_mean_gap = 1 / test.qps - 1e-9  # LoadGen rounds each gap down to whole nanoseconds
+    count = max(test.min_queries, math.ceil(test.duration_s / min_mean_gap) + 2)
+    if test.whole_passes:
         count = math.ceil(count / loaded) * loaded
     twister = np.random.RandomState(settings.schedule_rng_seed % 2**32)
     words = twister.randint(0, 2**32, 2 * (count - 1), dtype=np.uint32).astype(np.float64)
     gaps = -np.log1p(-(words[0::2] + words[1::2] * 2**32) / 2**64)
     settings.min_query_count = count
-    settings.server_target_qps = trial.qps * gaps.mean()
+    settings.server_target_qps = test.qps * gaps.mean()
     nanoseconds = np.floor(gaps / settings.server_target_qps * 1e9)
     return np.concatenate([[0], np.cumsum(nanoseconds) / 1e9])
 
 
-def _settings_of(trial: LoadTest, samples: int) -> Any:
-    settings, scenario = lg.TestSettings(), SCENARIOS[trial.kind]
-    settings.FromConfig(os.devnull, "trainbench", scenario)  # for the official seeds
-    if trial.seed is not None:
-        settings.qsl_rng_seed = trial.seed
-        settings.sample_index_rng_seed = trial.seed + 1
-        settings.schedule_rng_seed = trial.seed + 2
+def _settings_of(test: LoadTest, samples: int) -> Any:
+    settings, scenario = lg.TestSettings(), SCENARIOS[test.kind]
+    settings.FromConfig(os.devnull, "trainbench", scenario)  # loads the official seeds
+    if test.seed is not None:
+        settings.qsl_rng_seed = test.seed
+        settings.sample_index_rng_seed = test.seed + 1
+        settings.schedule_rng_seed = test.seed + 2
     settings.scenario = getattr(lg.TestScenario, scenario)
-    is_timed = trial.kind != "accuracy"
+    is_timed = test.kind != "accuracy"
     settings.mode = lg.TestMode.PerformanceOnly if is_timed else lg.TestMode.AccuracyOnly
-    settings.min_duration_ms = round(trial.duration_s * 1000)
-    settings.min_query_count = trial.min_queries
+    settings.min_duration_ms = round(test.duration_s * 1000)
+    settings.min_query_count = test.min_queries
     if scenario == "Offline":
         settings.min_query_count = min(samples, OFFLINE_SAMPLES)
-    settings.sample_concatenate_permutation = trial.whole_passes
-    settings.offline_expected_qps = trial.qps
+    settings.sample_concatenate_permutation = test.whole_passes
+    settings.offline_expected_qps = test.qps
     settings.server_coalesce_queries = True
-    settings.multi_stream_samples_per_query = trial.samples_per_query
-    expected_ns = max(round(1e9 / trial.qps / HEADROOM), 1)
-    if trial.whole_passes and scenario == "SingleStream":
+    settings.multi_stream_samples_per_query = test.samples_per_query
+    expected_ns = max(round(1e9 / test.qps / QPS_HEADROOM), 1)
+    if test.whole_passes and scenario == "SingleStream":
         # LoadGen makes queries for twice the duration, and with whole passes it sends them all.
-        expected_ns = max(round(2e9 / trial.qps / MARGIN), 1)
+        expected_ns = max(round(2e9 / test.qps / DURATION_MARGIN), 1)
     settings.single_stream_expected_latency_ns = expected_ns
     settings.multi_stream_expected_latency_ns = expected_ns
-    settings.single_stream_target_latency_percentile = trial.limit.fraction
-    settings.multi_stream_target_latency_percentile = trial.limit.fraction
-    settings.server_target_latency_percentile = trial.limit.fraction
-    bounds = trial.limit.seconds
+    settings.single_stream_target_latency_percentile = test.limit.fraction
+    settings.multi_stream_target_latency_percentile = test.limit.fraction
+    settings.server_target_latency_percentile = test.limit.fraction
+    bounds = test.limit.seconds
     settings.server_target_latency_ns = round(bounds.get("latency", UNBOUNDED_S) * 1e9)
     settings.ttft_latency = round(bounds.get("ttft", UNBOUNDED_S) * 1e9)
     settings.tpot_latency = round(bounds.get("tpot", UNBOUNDED_S) * 1e9)

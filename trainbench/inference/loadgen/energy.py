@@ -11,7 +11,7 @@ POWERCAP = Path("/sys/class/powercap")
 
 
 class Meter:
-    """Counts from its making. RAPL wraps within minutes, so `read` it every few seconds."""
+    """Counts joules since its creation. Call `read` often, as RAPL wraps around within minutes."""
 
     def __init__(self, with_gpus: bool, powercap: Path = POWERCAP) -> None:
         self._gpus = _visible_gpus() if with_gpus else []

@@ -1,7 +1,7 @@
-"""One test, in a process of its own on the node.
+"""The harness, which runs one test in a process of its own on the node.
 
-The traffic runs on a thread, and the main thread is its watchdog: LoadGen cannot be stopped, so a
-test is given up by returning, which ends the process.
+The traffic runs on a thread, and the main thread is its watchdog. LoadGen cannot be stopped, so
+the watchdog aborts a test by returning, which ends the process.
 """
 
 import gc
@@ -30,220 +30,41 @@ from trainbench.core.models import digest
 from trainbench.inference.loadgen.bindings import LoadGen
 from trainbench.inference.loadgen.energy import Meter
 from trainbench.inference.loadgen.protocol import PROGRESS, Answer, LoadTest, Outcome
-from trainbench.inference.loadgen.request_log import RequestLog, Sink, Timings
+from trainbench.inference.loadgen.request_log import Listener, RequestLog, Timings
 from trainbench.inference.loadgen.sut import (
-    Batching,
-    Serving,
-    Streaming,
-    reason_of,
+    SUT,
+    BatchingSUT,
+    StreamingSUT,
+    failure_reason,
     style_of,
-    timed_out,
+    timeout_reason,
 )
-from trainbench.inference.samples import Sample, completed, is_prompt, salted
+from trainbench.inference.samples import Sample, is_prompt, salted, with_defaults
 from trainbench.launch import devices
 from trainbench.launch.inventory import inventory
 
-TICK_S = 0.05
-REPORT_S = 1
-GRACE_S = 1  # for LoadGen to end by itself, and write its summary
-SWITCH_S = 0.0005  # how long a Python thread may keep an arrival waiting
-KEPT_ANSWERS = 400
-REPEATS = 16
+POLL_S = 0.05
+HEARTBEAT_S = 1
+GRACE_S = 1  # lets LoadGen end by itself and write its summary
+SWITCH_INTERVAL_S = 0.0005  # how long a busy Python thread can delay an arrival
+MAX_TIMED_ANSWERS = 400  # kept from a timed run, to be compared with the accuracy run
+CACHING_TEST_SAMPLES = 16
 
 
-def run(trial: LoadTest) -> Outcome | str:
-    """A text tells how the infrastructure failed."""
-    sys.setswitchinterval(SWITCH_S)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket per request
+def run(test: LoadTest) -> Outcome | str:
+    """Run the test. An infrastructure failure is returned as its message."""
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # a socket per request
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            return _Test(trial, Path(folder)).outcome()
+            return _Harness(test).run(Path(folder))
     except InfrastructureError as error:
         return str(error)
 
 
-class _Test:
-    def __init__(self, trial: LoadTest, folder: Path) -> None:
-        self.trial, self.folder = trial, folder
-        system = system_of(trial)
-        self.samples, self.style = samples_of(trial, system), style_of(system)
-        if self.style == "predict" and trial.limit.seconds.keys() - {"latency"}:
-            raise BadInput(
-                "This system gives whole answers, so it has no TTFT or TPOT. Bound "
-                "limit.latency_ms instead."
-            )
-        is_open_loop = trial.kind in ("server", "trace")
-        concurrency = None if is_open_loop else trial.system.concurrency
-        self.serving: Serving = (
-            Streaming(system, trial.system, list(self.samples), concurrency)
-            if self.style == "stream"
-            else Batching(system, trial.system, list(self.samples))
-        )
-        self.meter: Meter | None = None
-        self.crash: BaseException | None = None
-
-    def outcome(self) -> Outcome:
-        trial, serving = self.trial, self.serving
-        self._warm_up()
-        gc.freeze()
-        loadgen = None
-        if trial.kind not in ("repeats", "trace"):
-            loadgen = LoadGen(trial, len(self.samples), self.style != "predict")
-        most_kept = math.inf if trial.kind == "accuracy" else KEPT_ANSWERS
-        hold_s = 1.05 * max(trial.limit.seconds.values(), default=0)
-        serving.ledger = ledger = RequestLog(loadgen or Sink(), most_kept, hold_s)
-        cpu_before = serving.cpu_seconds()
-        traffic: Callable[[], None] = self._repeat if trial.kind == "repeats" else self._replay
-        if loadgen:
-            traffic = partial(loadgen.run, self._issue, self._load, self.folder)
-        ended = self._watch(traffic, trial.tolerated_failures)
-        cpu, joules = serving.cpu_seconds(), self.meter.read() if self.meter else {}
-        timings, schedule = Timings(ledger), None
-        if trial.kind == "trace":
-            schedule = np.array(trial.arrivals[: timings.count])
-        elif loadgen and trial.kind == "server":
-            schedule = loadgen.schedule[: timings.count]
-        measurement = timings.measure(trial.limit, schedule, self.style == "stream")
-        answered = (serving.samples[ledger.samples[at]] for at in [*ledger.tokens])
-        made_up = [(s.prompt_tokens, s.output_tokens or 0) for s in answered if s.prompt_tokens]
-        asked_prompt, asked_output = np.mean(made_up, axis=0).tolist() if made_up else (None, None)
-        return Outcome(
-            measurement=measurement.replace(
-                given_up=not ended,
-                joules=joules,
-                client_cpu=cpu and (cpu - (cpu_before or 0)) / measurement.seconds,
-                asked_tokens=asked_output,
-                asked_prompt_tokens=asked_prompt,
-            ),
-            style=self.style,
-            data=self._digest() if trial.kind == "accuracy" else "",
-            samples=len(self.samples),
-            labels=[s.answer for s in self.samples] if trial.kind == "accuracy" else [],
-            answers=[
-                Answer(sample=ledger.samples[at], value=value, tokens=ledger.tokens.get(at, 0))
-                for at, value in sorted(ledger.answers.items())
-            ],
-            services=timings.services(),
-            logs={log.name: log.read_text() for log in self.folder.iterdir() if log.stat().st_size},
-        )
-
-    def _digest(self) -> str:
-        def content(value: object) -> object:
-            return value.tobytes().hex() if isinstance(value, np.ndarray) else str(value)
-
-        has_tokens = self.style != "predict"
-        return digest(
-            [digest([content(s.input), has_tokens and s.output_tokens]) for s in self.samples]
-        )
-
-    def _warm_up(self) -> None:
-        """Single requests and a full batch. A system that cannot work at all says why here."""
-        serving, settings, last = self.serving, self.trial.system, len(self.samples) - 1
-        serving.ledger = ledger = RequestLog(Sink())
-
-        def traffic() -> None:
-            self._load([last])
-            for count in (1, 1, settings.max_batch * settings.workers):
-                if timed_out(settings) not in ledger.reasons:
-                    self._ask([last] * count)
-            if self.trial.kind == "repeats" and self._has_prompts and self.style != "stream":
-                # The first input of each length is slow, which would look like a cache.
-                self._load(alike := self._unseen())
-                for index in alike if not ledger.failed else ():
-                    self._ask([index])
-
-        self._watch(traffic, tolerated=sys.maxsize)
-        if timed_out(settings) in ledger.reasons:
-            raise InfrastructureError(f"The warm-up failed: {timed_out(settings)}.")
-        if not ledger.served:
-            kind = (
-                InfrastructureError if isinstance(serving.error, InfrastructureError) else BadInput
-            )
-            raise kind(f"The warm-up failed: {next(iter(ledger.reasons))}.")
-
-    def _load(self, indices: Sequence[int]) -> None:
-        try:
-            self.serving.load(indices)
-            self.meter = Meter(self.trial.device != "cpu") if self.trial.is_local else None
-        except BaseException as error:
-            self.crash = error
-            threading.Event().wait()  # never back into LoadGen
-
-    def _issue(self, ids: Sequence[int], indices: Sequence[int]) -> None:
-        self.serving.submit(self.serving.ledger.issue(ids, indices))
-
-    def _ask(self, indices: Sequence[int]) -> None:
-        self._issue(indices, indices)
-        self._await_answers()
-
-    def _await_answers(self) -> None:
-        ledger = self.serving.ledger
-        while ledger.ended < len(ledger.samples):
-            time.sleep(0.002)
-
-    def _repeat(self) -> None:
-        self._load(chosen := self._unseen())
-        for index in chosen:
-            self._ask([index])
-            self._ask([index])
-
-    def _unseen(self) -> range:
-        """Samples that are new to the system. A server remembers, so prompts are made new."""
-        samples = self.serving.samples
-        if not self._has_prompts:
-            return range(min(REPEATS, len(samples) - 1))  # the last one has warmed it up
-        for sample in islice(cycle(self.samples), REPEATS):
-            samples.append(salted(sample))
-        return range(len(samples) - REPEATS, len(samples))
-
-    @property
-    def _has_prompts(self) -> bool:
-        first = self.samples[0]
-        is_prose = self.style != "predict" or " " in str(first.input)  # and not some key
-        return bool(first.prompt_tokens) or (is_prose and is_prompt(first.input))
-
-    def _replay(self) -> None:
-        arrivals = self.trial.arrivals
-        self._load(range(len(self.samples)))
-        start = perf_counter()
-        for position, due in enumerate(arrivals):
-            if (early := start + due - perf_counter()) > 0:
-                time.sleep(early)
-            self._issue([position], [position % len(self.samples)])
-        self._await_answers()
-
-    def _watch(self, traffic: Callable[[], None], tolerated: int) -> bool:
-        """Whether the traffic came to its end."""
-        ledger, settings = self.serving.ledger, self.trial.system
-        # A stream times out by itself, unless it blocks the event loop.
-        patience = settings.timeout_s + GRACE_S * (self.style == "stream")
-        thread = threading.Thread(target=traffic, daemon=True)
-        thread.start()
-        idle, reported, stalls, deadline = perf_counter(), 0.0, 0, float("inf")
-        while thread.is_alive() and (now := perf_counter()) < deadline:
-            if self.crash:
-                raise BadInput(f"Cannot prepare a sample: {reason_of(self.crash)}.")
-            if now - self.serving.preparing_since > settings.timeout_s:
-                raise InfrastructureError(f"Cannot prepare a sample: {timed_out(settings)}.")
-            if not ledger.open:
-                idle = now
-            elif now - max(idle, ledger.last_ending) > patience:
-                ledger.fail(list(ledger.open), timed_out(settings))
-                stalls += 1
-            if len(ledger.failed) > tolerated or stalls > 1:
-                deadline = min(deadline, now + GRACE_S)
-            ledger.release_failed()
-            if now > reported + REPORT_S:
-                reported = now
-                print(f"{PROGRESS}{ledger.ended}", flush=True)
-                if self.meter:
-                    self.meter.read()
-            thread.join(TICK_S)
-        return not thread.is_alive()
-
-
 def describe() -> dict[str, str]:
+    """Describe this node's software and hardware."""
     facts = {"trainbench": __version__, "loadgen": version("mlcommons-loadgen")}
     for library in ("torch", "transformers"):
         with suppress(PackageNotFoundError):
@@ -251,33 +72,223 @@ def describe() -> dict[str, str]:
     return facts | {"cores": str(devices.usable_cores())} | devices.describe_gpus() | inventory()
 
 
-def system_of(trial: LoadTest) -> Any:
-    settings = trial.system
-    maker, options = resolve({TARGET: settings.target} | settings.options)
-    parameters = inspect.signature(maker).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for name in sorted(options.keys() - parameters.keys()):
-            hint = did_you_mean(name, [*parameters, *type(settings).model_fields])
-            raise BadInput(f"Unknown key system.{name}: {settings.target} does not take it.{hint}")
+def _build_system(test: LoadTest) -> Any:
+    settings = test.system
+    factory, options = resolve({TARGET: settings.target} | settings.options)
+    parameters = inspect.signature(factory).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if not takes_any and (unknown := options.keys() - parameters.keys()):
+        name = min(unknown)
+        hint = did_you_mean(name, [*parameters, *type(settings).model_fields])
+        raise BadInput(f"Unknown key system.{name}: {settings.target} does not take it.{hint}")
     if "device" in parameters:
-        options.setdefault("device", trial.device)
+        options.setdefault("device", test.device)
     try:
-        return maker(**options)
+        return factory(**options)
     except TrainbenchError:
         raise
     except Exception as error:
-        raise BadInput(f"Cannot make {settings.target}: {reason_of(error)}.") from error
+        raise BadInput(f"Cannot create {settings.target}: {failure_reason(error)}.") from error
 
 
-def samples_of(trial: LoadTest, system: Any) -> list[Sample]:
-    seed = trial.seed or 0
-    if trial.samples is not None:
-        samples = trial.samples
+def _build_samples(test: LoadTest, system: Any) -> list[Sample]:
+    if test.samples is not None:
+        samples = test.samples
     elif hasattr(system, "samples"):
-        own = system.samples(trial.traffic.samples)
+        own = system.samples(test.traffic.samples)
         samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in own]
     else:
-        samples = [Sample()] * trial.traffic.samples
+        samples = [Sample()] * test.traffic.samples
     if len(samples) < 2:
         raise BadInput(f"A benchmark needs 2 samples or more, and there are {len(samples)}.")
-    return completed(samples, trial.traffic, seed)
+    return with_defaults(samples, test.traffic, test.seed or 0)
+
+
+class _Harness:
+    def __init__(self, test: LoadTest) -> None:
+        self.test = test
+        system = _build_system(test)
+        self.samples, self.style = _build_samples(test, system), style_of(system)
+        if self.style == "predict" and test.limit.seconds.keys() - {"latency"}:
+            raise BadInput(
+                "This system gives whole answers, so it has no TTFT or TPOT. Set "
+                "limit.latency_ms instead."
+            )
+        is_open_loop = test.kind in ("server", "trace")
+        concurrency = None if is_open_loop else test.system.concurrency
+        self.sut: SUT = (
+            StreamingSUT(system, test.system, list(self.samples), concurrency)
+            if self.style == "stream"
+            else BatchingSUT(system, test.system, list(self.samples))
+        )
+        self.meter: Meter | None = None
+        self.load_error: BaseException | None = None
+
+    def run(self, log_folder: Path) -> Outcome:
+        test, sut, is_accuracy_run = self.test, self.sut, self.test.kind == "accuracy"
+        self._warm_up()
+        gc.freeze()
+        loadgen = None
+        traffic: Callable[[], None]
+        if test.kind == "repeats":
+            traffic = self._send_each_twice
+        elif test.kind == "trace":
+            traffic = self._replay_trace
+        else:
+            loadgen = LoadGen(test, len(self.samples), has_tokens=self.style != "predict")
+            traffic = partial(loadgen.run, self._issue, self._load, log_folder)
+        sut.log = log = RequestLog(
+            loadgen or Listener(),
+            max_answers=math.inf if is_accuracy_run else MAX_TIMED_ANSWERS,
+            failure_delay_s=1.05 * max(test.limit.seconds.values(), default=0),
+        )
+        cpu_before = sut.client_cpu_seconds() or 0
+        finished = self._supervise(traffic, test.max_failures)
+        cpu, joules = sut.client_cpu_seconds(), self.meter.read() if self.meter else {}
+
+        timings, schedule = Timings(log), None
+        if test.kind == "trace":
+            schedule = np.array(test.arrivals[: timings.count])
+        elif loadgen and test.kind == "server":
+            schedule = loadgen.schedule[: timings.count]
+        measurement = timings.measure(test.limit, schedule, is_client=self.style == "stream")
+        answered = map(sut.sample_at, list(log.tokens))
+        lengths = [(s.prompt_tokens, s.output_tokens or 0) for s in answered if s.prompt_tokens]
+        asked_prompt, asked_output = np.mean(lengths, axis=0).tolist() if lengths else (None, None)
+        return Outcome(
+            measurement=measurement.replace(
+                given_up=not finished,
+                joules=joules,
+                client_cpu=None if cpu is None else (cpu - cpu_before) / measurement.seconds,
+                asked_tokens=asked_output,
+                asked_prompt_tokens=asked_prompt,
+            ),
+            style=self.style,
+            sample_count=len(self.samples),
+            samples_digest=self._samples_digest() if is_accuracy_run else "",
+            labels=[sample.answer for sample in self.samples] if is_accuracy_run else [],
+            answers=[
+                Answer(sample=log.samples[at], value=value, tokens=log.tokens.get(at, 0))
+                for at, value in sorted(log.answers.items())
+            ],
+            service_times=timings.service_times(),
+            logs={f.name: f.read_text() for f in log_folder.iterdir() if f.stat().st_size},
+        )
+
+    def _samples_digest(self) -> str:
+        """Results store this digest, so the way in which it is computed must not change."""
+
+        def digest_of(sample: Sample) -> str:
+            value = sample.input
+            content = value.tobytes().hex() if isinstance(value, np.ndarray) else str(value)
+            return digest([content, False if self.style == "predict" else sample.output_tokens])
+
+        return digest([digest_of(sample) for sample in self.samples])
+
+    def _warm_up(self) -> None:
+        """Send two single requests and a full batch. Raise if the SUT does not work at all."""
+        sut, settings, last = self.sut, self.test.system, len(self.samples) - 1
+        sut.log = log = RequestLog(Listener())
+        timeout = timeout_reason(settings)
+
+        def traffic() -> None:
+            self._load([last])
+            for count in (1, 1, settings.max_batch * settings.workers):
+                if timeout not in log.reasons:
+                    self._send_and_wait([last] * count)
+            if self.test.kind == "repeats" and self._has_prompts and self.style != "stream":
+                # The first input of each length is slow, which would look like a cache miss.
+                self._load(same_lengths := self._unseen_samples())
+                if not log.failed:
+                    for index in same_lengths:
+                        self._send_and_wait([index])
+
+        self._supervise(traffic, max_failures=sys.maxsize)
+        if timeout in log.reasons:
+            raise InfrastructureError(f"The warm-up failed: {timeout}.")
+        if not log.batches:
+            is_outage = isinstance(sut.first_error, InfrastructureError)
+            kind = InfrastructureError if is_outage else BadInput
+            raise kind(f"The warm-up failed: {next(iter(log.reasons))}.") from sut.first_error
+
+    def _load(self, indices: Sequence[int]) -> None:
+        try:
+            self.sut.load(indices)
+            self.meter = Meter(self.test.device != "cpu") if self.test.measure_energy else None
+        except BaseException as error:
+            # An exception would abort the process in LoadGen, so leave it to the watchdog.
+            self.load_error = error
+            threading.Event().wait()
+
+    def _issue(self, ids: Sequence[int], indices: Sequence[int]) -> None:
+        self.sut.submit(self.sut.log.issue(ids, indices))
+
+    def _send_and_wait(self, indices: Sequence[int]) -> None:
+        self._issue(indices, indices)
+        self._wait_for_answers()
+
+    def _wait_for_answers(self) -> None:
+        log = self.sut.log
+        while log.ended < len(log.samples):
+            time.sleep(0.002)
+
+    def _send_each_twice(self) -> None:
+        """The traffic of the compliance test for caching."""
+        self._load(indices := self._unseen_samples())
+        for index in indices:
+            self._send_and_wait([index])
+            self._send_and_wait([index])
+
+    def _unseen_samples(self) -> range:
+        """Choose samples that no cache has seen. Prompts are copied with a random prefix."""
+        samples = self.sut.samples
+        if not self._has_prompts:
+            return range(min(CACHING_TEST_SAMPLES, len(samples) - 1))  # the warm-up used the last
+        samples.extend(map(salted, islice(cycle(self.samples), CACHING_TEST_SAMPLES)))
+        return range(len(samples) - CACHING_TEST_SAMPLES, len(samples))
+
+    @property
+    def _has_prompts(self) -> bool:
+        first = self.samples[0]
+        # A single word given to predict() may be a lookup key, which a prefix would break.
+        is_prose = self.style != "predict" or " " in str(first.input)
+        return bool(first.prompt_tokens) or (is_prose and is_prompt(first.input))
+
+    def _replay_trace(self) -> None:
+        self._load(range(len(self.samples)))
+        start = perf_counter()
+        for position, due in enumerate(self.test.arrivals):
+            if (early := start + due - perf_counter()) > 0:
+                time.sleep(early)
+            self._issue([position], [position % len(self.samples)])
+        self._wait_for_answers()
+
+    def _supervise(self, traffic: Callable[[], None], max_failures: int) -> bool:
+        """Run the traffic under the watchdog. Return False if it had to be aborted."""
+        log, settings = self.sut.log, self.test.system
+        timeout_s, timeout = settings.timeout_s, timeout_reason(settings)
+        # A stream times out by itself, so only step in if it blocks the event loop.
+        stall_s = timeout_s + GRACE_S if self.style == "stream" else timeout_s
+        thread = threading.Thread(target=traffic, daemon=True)
+        thread.start()
+        last_idle, last_heartbeat, stalls, deadline = perf_counter(), 0.0, 0, math.inf
+        while thread.is_alive() and (now := perf_counter()) < deadline:
+            if error := self.load_error:
+                raise BadInput(f"Cannot prepare a sample: {failure_reason(error)}.") from error
+            if now - self.sut.preparing_since > timeout_s:
+                raise InfrastructureError(f"Cannot prepare a sample: {timeout}.")
+            if not log.pending:
+                last_idle = now
+            elif now - max(last_idle, log.last_ended_at) > stall_s:
+                log.fail(list(log.pending), timeout)
+                stalls += 1
+            if len(log.failed) > max_failures or stalls > 1:
+                deadline = min(deadline, now + GRACE_S)
+            log.report_failures()
+            if now > last_heartbeat + HEARTBEAT_S:
+                last_heartbeat = now
+                print(f"{PROGRESS}{log.ended}", flush=True)
+                if self.meter:
+                    self.meter.read()
+            thread.join(POLL_S)
+        return not thread.is_alive()

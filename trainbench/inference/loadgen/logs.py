@@ -1,4 +1,4 @@
-"""Reading LoadGen's logs, be they ours or published ones."""
+"""Reading LoadGen's summary and detail logs, from our own runs or from MLPerf submissions."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from trainbench.rules.mllog import read_log
 SUMMARY, DETAIL = "mlperf_log_summary.txt", "mlperf_log_detail.txt"
 MAX_SUMMARY_BYTES = 2**20
 NUMBER = r"\s*:\s*([\d.]+(?:e[+-]?\d+)?)\s*$"
-# The first that a summary has is its metric, as in the published tables.
+# The first of these that a summary has is its metric, as in MLPerf's results tables.
 THROUGHPUTS = [
     (r"(?:Completed tokens|Tokens) per second(?: \(inferred\))?", "tokens/s"),
     (r"Samples per second", "samples/s"),
@@ -26,17 +26,17 @@ class Metric(Frozen):
 
 class Summary(Frozen):
     scenario: str
-    valid: bool  # by LoadGen's word, and with no error logged
+    valid: bool  # LoadGen says VALID and logged no error
     metric: Metric
     samples_per_s: float | None
     scheduled_qps: float | None
-    unmet: list[str]
+    unmet: list[str]  # the constraints that LoadGen marks as not satisfied
     errors: list[str]
     version: str | None = None
 
 
 def read_summary(path: Path) -> Summary:
-    """With the detail log beside it, if that is there."""
+    """Read a summary, and the errors in the detail log next to it if there is one."""
     if path.stat().st_size > MAX_SUMMARY_BYTES:
         raise BadInput(f"{path} is too large to be a LoadGen summary.")
     text = path.read_text(encoding="utf-8-sig", errors="replace")
@@ -49,21 +49,21 @@ def read_summary(path: Path) -> Summary:
     verdict = re.search(r"(?m)^Result is\s*:\s*(VALID|INVALID)\s*$", text)
     ending = re.search(r"(?im)^(No|\d+) errors? encountered", text)
     if not (scenario and verdict and ending):
-        raise BadInput(f"{path} is not the whole summary of a LoadGen performance run.")
+        raise BadInput(f"{path} is not a complete summary of a LoadGen performance run.")
     metrics = [
         Metric(name="throughput", value=value, unit=unit)
         for label, unit in THROUGHPUTS
         if (value := number(label)) is not None
     ]
     if stream := re.search(rf"(?m)^([\d.]+)th percentile latency \(ns\){NUMBER}", text):
-        # With tokens, LoadGen's estimates are of TTFT and TPOT, and the plain percentile counts.
+        # With tokens, the early-stopping estimates are of TTFT and TPOT, so use the percentile.
         estimate = number(rf" \* Early stopping {re.escape(stream[1])}th percentile estimate")
         nanoseconds = estimate if estimate and "TTFT" not in text else float(stream[2])
         metrics = [
             Metric(name=f"p{float(stream[1]):g} latency", value=nanoseconds / 1e6, unit="ms")
         ]
     if not metrics:
-        raise BadInput(f"{path} holds no throughput or latency.")
+        raise BadInput(f"{path} has no throughput or latency.")
     detail = path.with_name(path.name.replace("summary", "detail"))
     events = read_log(detail).events if detail.is_file() and detail != path else []
     errors = [str(event.value) for event in events if event.metadata.get("is_error")]

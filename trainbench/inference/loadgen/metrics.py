@@ -1,108 +1,122 @@
-"""What the final test of a benchmark says: its figures, and what to know when reading them."""
+"""The metrics of a benchmark, taken from its final test run, and the warnings that go with them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainbench.config.inference import Inference, Price
+from trainbench.config.inference import Inference, Limit, Price
 from trainbench.core.findings import Finding, warning
 from trainbench.inference.analysis.cost import cost_of
-from trainbench.inference.loadgen.checks import SHORTEST_ANSWERS
 from trainbench.inference.loadgen.logs import Metric
 from trainbench.inference.loadgen.protocol import Measurement
-from trainbench.inference.loadgen.slo import client_bottleneck, failures_in
-from trainbench.inference.result import TestRun
+from trainbench.inference.loadgen.slo import describe_failures, searches_for_qps
+from trainbench.inference.result import MIN_LENGTH_RATIO, TestRun
 
-STEADY = 0.75
-MOSTLY_STREAMED = 0.9
-SATURATED = 1.05
+MAX_SERVER_TO_OFFLINE = 1.05  # a higher ratio means that Offline did not saturate the SUT
+MIN_FULL_TO_PROBE = 0.75  # a full run that reaches less of the best probe's QPS is unsteady
+MIN_STREAMED_SHARE = 0.9
+MAX_CLIENT_LAG = 0.1  # as a share of the tightest bound on latency or TTFT
+MAX_CLIENT_CPU = 0.9
 
 
-def figures_of(config: Inference, final: TestRun, offline_qps: float | None) -> dict[str, Any]:
-    """Fields of the result."""
+def metrics_of(config: Inference, final: TestRun, offline_qps: float | None) -> dict[str, Any]:
+    """Return the fields of an InferenceResult that only a result that is not invalid has."""
     measured, summary = final.measurement, final.loadgen
-    answered = measured.requests - measured.failed
-    qps, figures = measured.throughput, dict[str, Any]()
+    answered, tokens = measured.requests - measured.failed, measured.output_tokens
+    qps, fields = measured.throughput, dict[str, Any]()
     if measured.offered_qps:
-        # Nobody pays for a request that failed.
         qps = measured.offered_qps * answered / measured.requests
-        figures["metric"] = Metric(name="rate", value=qps, unit="queries/s")
-        # Beyond that, Offline was too short or too narrow to saturate the system.
-        if offline_qps and qps <= SATURATED * offline_qps and not config.traffic.trace:
-            figures["server_to_offline"] = qps / offline_qps
+        fields["metric"] = Metric(name="rate", value=qps, unit="queries/s")
+        if offline_qps and qps <= MAX_SERVER_TO_OFFLINE * offline_qps and not config.traffic.trace:
+            fields["server_to_offline"] = qps / offline_qps
     elif summary:
-        figures["metric"] = summary.metric
+        fields["metric"] = summary.metric
         if config.scenario == "offline":
-            figures["offline_qps"] = qps = summary.samples_per_s or qps
-            if measured.one_token_answers and measured.output_tokens:  # LoadGen counted 2 for each
-                figures["metric"] = summary.metric.replace(value=qps * measured.output_tokens)
+            fields["offline_qps"] = qps = summary.samples_per_s or qps
+            if measured.one_token_answers and tokens:  # LoadGen counted 2 tokens for each of them
+                fields["metric"] = summary.metric.replace(value=qps * tokens)
     if measured.joules:
-        figures["joules_per_query"] = sum(measured.joules.values()) / answered
+        fields["joules_per_query"] = sum(measured.joules.values()) / answered
     if config.price != Price():
-        figures["cost"] = cost_of(config.price, qps, measured.output_tokens)
-    return figures | {
-        "qps": qps,
-        "tokens_per_s": measured.output_tokens and qps * measured.output_tokens,
-    }
+        fields["cost"] = cost_of(config.price, qps, tokens)
+    return fields | {"qps": qps, "tokens_per_s": qps * tokens if tokens else None}
 
 
-def remarks(config: Inference, final: TestRun, steps: Sequence[TestRun]) -> Iterator[Finding]:
-    measured = final.measurement
-    above = [
-        step
-        for step in steps
-        if step.problem and (step.measurement.offered_qps or 0) > (measured.offered_qps or 1e18)
-    ]
-    nearest = sorted(above, key=lambda step: step.measurement.offered_qps or 0)[:1]
-    for step in (final, *nearest):  # the one that kept the search from going higher counts too
-        if strain := client_bottleneck(step.measurement, config.limit):
+def caveats(config: Inference, final: TestRun, runs: Sequence[TestRun]) -> Iterator[Finding]:
+    """Yield what a reader of the metrics should know about how they were measured."""
+    final_qps = _offered_qps(final)
+    # The slowest run that failed above the final QPS is what kept the search from going higher.
+    failed_above = [r for r in runs if r.problem and _offered_qps(r) > (final_qps or math.inf)]
+    for run in (final, *sorted(failed_above, key=_offered_qps)[:1]):
+        if cause := client_bottleneck(run.measurement, config.limit):
             message = (
-                f"In {step.name} the client was the bottleneck: {strain}. That time is in the "
-                "figures, so the system may do better. Give the client a free core."
+                f"In {run.name} the client was the bottleneck: {cause}. That delay counts as "
+                "latency, so the system may do better. Give the client a free core."
             )
             yield warning("client_bottleneck", message)
             break
-    best = max((step.measurement.offered_qps or 0 for step in steps if not step.problem), default=0)
-    if not final.problem and (measured.offered_qps or best) < STEADY * best:
+    if not final.problem:
+        yield from _qps_caveats(config, final, runs, is_at_ceiling=not failed_above)
+    yield from _token_caveats(final.measurement)
+
+
+def _offered_qps(run: TestRun) -> float:
+    return run.measurement.offered_qps or 0
+
+
+def client_bottleneck(measured: Measurement, limit: Limit) -> str | None:
+    """Say how the client, and not the SUT, delayed the requests."""
+    if (measured.client_cpu or 0) > MAX_CLIENT_CPU:
+        return f"its event loop used {measured.client_cpu:.0%} of a core"
+    bounds = [seconds for name, seconds in limit.seconds.items() if name != "tpot"]
+    if bounds and measured.client_lag_s > MAX_CLIENT_LAG * min(bounds):
+        lag_ms = measured.client_lag_s * 1000
+        return f"it sent requests {lag_ms:,.1f} ms late at p{limit.percentile:g}"
+    return None
+
+
+def _qps_caveats(
+    config: Inference, final: TestRun, runs: Sequence[TestRun], is_at_ceiling: bool
+) -> Iterator[Finding]:
+    qps = _offered_qps(final)
+    best = max((_offered_qps(run) for run in runs if not run.problem), default=0)
+    if 0 < qps < MIN_FULL_TO_PROBE * best:
         message = (
-            f"A short probe held {best:,.1f} queries/s, and full runs only "
-            f"{measured.offered_qps:,.1f}. The system is unsteady, or something else is running."
+            f"A short probe met the SLO at {best:,.1f} queries/s, but a full run only at "
+            f"{qps:,.1f}. The system is unsteady, or something else is running on the node."
         )
         yield warning("unsteady", message)
-    offline = [step.measurement.throughput for step in steps if step.name.endswith("throughput")]
-    if offline and not final.problem and (measured.offered_qps or 0) > SATURATED * offline[-1]:
+    offline = [run.measurement.throughput for run in runs if run.name.endswith("throughput")]
+    if offline and qps > MAX_SERVER_TO_OFFLINE * offline[-1]:
         message = (
-            f"The rate is above the Offline throughput of {offline[-1]:,.1f}. Either "
-            "system.concurrency held Offline back, or duration_s is too short to trust."
+            f"The QPS is above the Offline throughput of {offline[-1]:,.1f}. Either "
+            "system.concurrency limited the Offline run, or duration_s is too short to trust."
         )
         yield warning("above_offline", message)
-    elif (
-        offline
-        and config.has_arrivals
-        and not (final.problem or config.qps or nearest or config.traffic.trace)
-    ):
+    elif offline and is_at_ceiling and searches_for_qps(config):
         message = (
-            "Every rate held, up to the Offline throughput, where the search ends. For a server, "
-            "a higher system.concurrency may raise that."
+            "The SLO was met at every QPS up to the Offline throughput, where the search ends. "
+            "For a server, a higher system.concurrency may raise that throughput."
         )
         yield Finding(level="note", code="at_ceiling", message=message)
-    if measured.failed and not final.problem:
-        yield warning("failed_requests", f"{failures_in(measured)}, and count against the limit.")
-    yield from _token_remarks(measured)
+    if final.measurement.failed:
+        message = f"{describe_failures(final.measurement)}. They count as missing the SLO."
+        yield warning("failed_requests", message)
 
 
-def _token_remarks(measured: Measurement) -> Iterator[Finding]:
+def _token_caveats(measured: Measurement) -> Iterator[Finding]:
     tokens, asked = measured.output_tokens, measured.asked_tokens
-    if tokens and asked and tokens < SHORTEST_ANSWERS * asked:
+    if tokens and asked and tokens < MIN_LENGTH_RATIO * asked:
         message = (
-            f"Answers have {tokens:.1f} tokens on average, and the traffic asks for {asked:.1f}. "
-            "Most servers keep to the length with system.extra.ignore_eos=true."
+            f"Answers have {tokens:.1f} tokens on average, but the traffic asks for {asked:.1f}. "
+            "Most servers generate the full length with system.extra.ignore_eos=true."
         )
         yield warning("short_answers", message)
     seen, sent = measured.prompt_tokens, measured.asked_prompt_tokens
-    if seen and sent and seen < SHORTEST_ANSWERS * sent:
+    if seen and sent and seen < MIN_LENGTH_RATIO * sent:
         message = (
-            f"The server counts {seen:.1f} tokens in a prompt on average, and {sent:.1f} were "
-            "sent. It seems to truncate them: raise its context length."
+            f"The server counts {seen:.1f} tokens in a prompt on average, but {sent:.1f} were "
+            "sent. It seems to truncate prompts, so raise its context length."
         )
         yield warning("short_prompts", message)
     if measured.buffered_answers:
@@ -113,9 +127,9 @@ def _token_remarks(measured: Measurement) -> Iterator[Finding]:
         )
         yield warning("buffered_answers", message)
     streamed = measured.streamed_tokens
-    if tokens and streamed and streamed < MOSTLY_STREAMED * tokens and not measured.is_buffered:
+    if tokens and streamed and streamed < MIN_STREAMED_SHARE * tokens and not measured.is_buffered:
         message = (
-            f"The server counts {tokens:.1f} tokens in an answer on average, and {streamed:.1f} "
-            "were streamed one after another. TPOT is taken over those, and tokens/s over all."
+            f"The server counts {tokens:.1f} tokens in an answer on average, but only "
+            f"{streamed:.1f} were streamed. TPOT counts the streamed tokens, and tokens/s all."
         )
         yield warning("unstreamed_tokens", message)

@@ -1,4 +1,4 @@
-"""One test, as the driver orders it and as the node reports it."""
+"""What the driver sends to the node to run one test, and what the node sends back."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -9,68 +9,68 @@ from trainbench.core.models import Frozen
 from trainbench.inference.samples import Sample
 
 MAX_REQUESTS = 50_000_000
-PROGRESS = "@progress "  # starts the lines by which a test shows that it is alive
+PROGRESS = "@progress "  # starts a heartbeat line, and is followed by the count of ended requests
 
+# "repeats" is the compliance test for caching. It and "trace" run without LoadGen.
 Kind = Literal["accuracy", "repeats", "offline", "server", "single_stream", "multi_stream", "trace"]
-Style = Literal["predict", "generate", "stream"]  # the method that a system has
-
-
-class ServiceTime(NamedTuple):
-    """One request, from when work on it began."""
-
-    load: int  # the size of its batch, or how many requests a server had in hand
-    first_token_s: float
-    seconds: float
-    tokens: int  # those that were streamed, and 0 for a system without tokens
+Style = Literal["predict", "generate", "stream"]  # the method that the SUT implements
 
 
 class LoadTest(Frozen):
+    """The settings of one test run."""
+
     kind: Kind
     system: System
     traffic: Traffic
-    samples: list[Sample] | None = None  # else the system's own, or made-up ones
-    arrivals: list[float] = Field(default_factory=list)  # of a trace, one for each sample
-    limit: Limit = Limit()
+    samples: list[Sample] | None = None  # None means the SUT's own samples, or synthetic prompts
+    arrivals: list[float] = Field(default_factory=list)  # a trace's arrival times in seconds
+    limit: Limit = Limit()  # the SLO
     duration_s: float = 0
-    qps: float = 1  # the rate to offer in Server, and the one to expect elsewhere
+    qps: float = 1  # the target QPS in Server, and the expected QPS in the other scenarios
     min_queries: int = 1
     whole_passes: bool = False  # whether each sample is sent equally often
     samples_per_query: int = 8
-    tolerated_failures: int = 0  # beyond these the test is given up
+    max_failures: int = 0  # the test is aborted when more requests fail
     device: str = "auto"
     seed: int | None = None
-    is_local: bool = True  # whether this node's energy is the system's
+    measure_energy: bool = True  # False if the SUT runs on another machine
+
+    def loaded_samples(self, total: int) -> int:
+        """How many of `total` samples are in memory at once: LoadGen's performance sample count."""
+        return min(total, self.system.loaded_samples or total)
 
 
-class Spread(Frozen):
-    """Of the requests that succeeded, in seconds."""
+class LatencyStats(Frozen):
+    """Latency, TTFT or TPOT of the successful requests, in seconds."""
 
     mean: float
     median: float
-    tail: float  # at the limit's percentile
+    tail: float  # at the SLO's percentile
     max: float
 
 
 class Measurement(Frozen):
+    """What was measured in one test run. Token counts are means per request."""
+
     requests: int
     failed: int = 0
-    failures: dict[str, int] = Field(default_factory=dict)  # by reason
-    given_up: bool = False
+    failures: dict[str, int] = Field(default_factory=dict)  # counts by reason
+    given_up: bool = False  # whether the test was aborted
     seconds: float  # from the first arrival to the last answer
-    offered_qps: float | None = None
-    times: dict[Bound, Spread] = Field(default_factory=dict)
-    over: dict[Bound, int] = Field(default_factory=dict)  # failed requests included
-    growth: float = 0  # seconds of latency gained with each second of the test
-    client_lag_s: float = 0  # from the scheduled arrival to the hand-over, at the percentile
-    client_cpu: float | None = None  # the share of a core that the event loop used
-    output_tokens: float | None = None  # means
-    streamed_tokens: float | None = None  # the output tokens that TPOT is taken over
-    asked_tokens: float | None = None  # only of made-up prompts, whose lengths are meant exactly
-    prompt_tokens: float | None = None
-    asked_prompt_tokens: float | None = None
+    offered_qps: float | None = None  # only in Server runs and traces
+    times: dict[Bound, LatencyStats] = Field(default_factory=dict)
+    over: dict[Bound, int] = Field(default_factory=dict)  # requests that failed or missed a bound
+    growth: float = 0  # seconds that the latency rose by in each second of the test
+    client_lag_s: float = 0  # how late the client sent requests, at the SLO's percentile
+    client_cpu: float | None = None  # the share of a core that the client's event loop used
+    output_tokens: float | None = None
+    streamed_tokens: float | None = None  # the output tokens that TPOT is computed from
+    asked_tokens: float | None = None  # the output length that synthetic prompts asked for
+    prompt_tokens: float | None = None  # as counted by the server
+    asked_prompt_tokens: float | None = None  # the intended length of synthetic prompts
     cached_tokens: float | None = None  # prompt tokens that the server took from a cache
     one_token_answers: int = 0
-    buffered_answers: int = 0  # that arrived all at once
+    buffered_answers: int = 0  # answers whose tokens all arrived at once
     joules: dict[str, float] = Field(default_factory=dict)
 
     @property
@@ -82,6 +82,15 @@ class Measurement(Frozen):
         return self.buffered_answers > self.requests / 2
 
 
+class ServiceTime(NamedTuple):
+    """How long the SUT worked on one request, without the time in the harness's queue."""
+
+    load: int  # the size of its batch, or the number of requests in flight at a server
+    first_token_s: float
+    seconds: float
+    tokens: int  # the streamed tokens, or 0 if the SUT generates none
+
+
 class Answer(Frozen):
     sample: int
     value: Any
@@ -89,11 +98,13 @@ class Answer(Frozen):
 
 
 class Outcome(Frozen):
+    """Everything that a test run sends back to the driver."""
+
     measurement: Measurement
     style: Style
-    data: str  # a digest of the samples
-    samples: int
+    sample_count: int
+    samples_digest: str = ""  # only an accuracy run has this and the labels
     labels: list[Any] = Field(default_factory=list)
     answers: list[Answer] = Field(default_factory=list)
-    services: list[ServiceTime] = Field(default_factory=list)
-    logs: dict[str, str] = Field(default_factory=dict)  # LoadGen's, by file name
+    service_times: list[ServiceTime] = Field(default_factory=list)
+    logs: dict[str, str] = Field(default_factory=dict)  # LoadGen's logs by file name

@@ -1,13 +1,9 @@
-"""The record of a test's requests. It sees to it that each one ends, and ends once.
-
-A request is known by its position in the order of arrival. Threads share the ledger without a
-lock: whoever pops a position from `open` owns its ending.
-"""
+"""The log of every request in a test run, and the latency statistics computed from it."""
 
 import math
 import secrets
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -17,18 +13,22 @@ from numpy.typing import NDArray
 from pydantic_core import to_jsonable_python
 
 from trainbench.config.inference import Bound, Limit
-from trainbench.inference.loadgen.protocol import Measurement, ServiceTime, Spread
+from trainbench.inference.loadgen.protocol import LatencyStats, Measurement, ServiceTime
 
+Times = NDArray[np.float64]
+ALREADY_ENDED = -1  # in place of LoadGen's id of a request
 MAX_REASONS = 20
+MAX_SERVICE_TIMES = 2000
+MIN_REQUESTS_FOR_GROWTH = 30
 
 
 class Tokens(NamedTuple):
     generated: int
-    streamed: int  # the first, and those that were generated after it arrived
+    streamed: int  # the first token, and those that were generated after it arrived
 
 
-class Sink:
-    """Who is told of the answers. This one is nobody; the other is LoadGen."""
+class Listener:
+    """Is told when requests end. LoadGen overrides this, and tests without LoadGen use it as is."""
 
     def first_tokens(self, ids: Sequence[int]) -> None:
         pass
@@ -39,7 +39,9 @@ class Sink:
         pass
 
 
-class Served(NamedTuple):
+class Batch(NamedTuple):
+    """Requests that succeeded together."""
+
     positions: Sequence[int]
     started: float
     done: float
@@ -47,37 +49,47 @@ class Served(NamedTuple):
 
 
 class RequestLog:
-    def __init__(self, sink: Sink, most_kept: float = math.inf, hold_s: float = 0) -> None:
-        self._sink, self._most_kept, self._hold_s = sink, most_kept, hold_s
-        self._keep_every, self._keep_at = 1, secrets.randbits(30)
-        self._held: deque[tuple[float, int, int]] = deque()
-        self.open: dict[int, int] = {}  # position: LoadGen's id
-        self.samples: list[int] = []
-        self.arrivals: list[tuple[float, int]] = []  # when, how many
-        self.served: list[Served] = []
-        self.first_token: dict[int, float] = {}
+    """Records each request, and makes sure that the listener hears of its end exactly once.
+
+    A request is identified by its position in the order of arrival. Threads share the log without
+    a lock: only the thread that pops a position from `pending` may end that request.
+    """
+
+    def __init__(
+        self, listener: Listener, max_answers: float = math.inf, failure_delay_s: float = 0
+    ) -> None:
+        self._listener, self._max_answers = listener, max_answers
+        self._failure_delay_s = failure_delay_s
+        # Every n-th answer is kept, from a random offset that the SUT cannot predict.
+        self._keep_every, self._keep_offset = 1, secrets.randbits(30)
+        self._unreported_failures: deque[tuple[float, int, int]] = deque()  # due, position, id
+        self.pending: dict[int, int] = {}  # LoadGen's id by position
+        self.samples: list[int] = []  # the sample index by position
+        self.arrivals: list[tuple[float, int]] = []  # the time, and how many requests arrived
+        self.batches: list[Batch] = []
+        self.first_token_at: dict[int, float] = {}
         self.tokens: dict[int, int] = {}
         self.streamed_tokens: dict[int, int] = {}
         self.prompt_tokens: list[int] = []
         self.cached_tokens = 0
-        self.answers: dict[int, Any] = {}  # of some positions that the system cannot know
+        self.answers: dict[int, Any] = {}
         self.failed: list[int] = []
         self.reasons: Counter[str] = Counter()
         self.ended = 0
-        self.last_ending = 0.0
+        self.last_ended_at = 0.0
 
     def issue(self, ids: Sequence[int], samples: Sequence[int]) -> range:
+        """Record the arrival of requests, and return their positions."""
         self.arrivals.append((perf_counter(), len(ids)))
         positions = range(len(self.samples), len(self.samples) + len(ids))
         self.samples += samples
-        self.open.update(zip(positions, ids, strict=True))
+        self.pending.update(zip(positions, ids, strict=True))
         return positions
 
-    def begin(self, position: int) -> None:
-        """The first token has come."""
-        if (id_ := self.open.get(position)) is not None:
-            self.first_token[position] = perf_counter()
-            self._sink.first_tokens([id_])
+    def first_token(self, position: int) -> None:
+        if (id_ := self.pending.get(position)) is not None:
+            self.first_token_at[position] = perf_counter()
+            self._listener.first_tokens([id_])
 
     def finish(
         self,
@@ -87,158 +99,155 @@ class RequestLog:
         load: int,
         tokens: Sequence[Tokens] = (),
     ) -> None:
-        done, pop, every = perf_counter(), self.open.pop, self._keep_every
-        at = self._keep_at % every
-        kept = {p: plain(a) for p, a in zip(positions, answers, strict=True) if p % every == at}
-        ids = [pop(position, -1) for position in positions]
-        if -1 in ids:  # too late: it was taken for dead
+        """Record a batch that succeeded. `tokens` is empty for a SUT that generates none."""
+        done, pop, every = perf_counter(), self.pending.pop, self._keep_every
+        offset = self._keep_offset % every
+        kept = {
+            position: _jsonable(answer)
+            for position, answer in zip(positions, answers, strict=True)
+            if position % every == offset
+        }
+        ids = [pop(position, ALREADY_ENDED) for position in positions]
+        if ALREADY_ENDED in ids:
             for position, id_ in zip(positions, ids, strict=True):
-                self._condemn(position, id_, "another request of its batch timed out")
+                self._record_failure(position, id_, "another request of its batch timed out")
             return
         self.answers |= kept
-        for position, count in zip(positions, tokens, strict=False):  # none for whole answers
+        for position, count in zip(positions, tokens, strict=False):
             self.streamed_tokens[position], self.tokens[position] = count.streamed, count.generated
-        self.served.append(Served(positions, started, done, load))
-        self.last_ending = done
+        self.batches.append(Batch(positions, started, done, load))
+        self.last_ended_at = done
         self.ended += len(ids)
-        self._sink.complete(ids, tokens, list(kept.values()))
-        if len(self.answers) > self._most_kept:
-            self._keep_every = every = 3 * every  # odd, so that it meets every place in a batch
-            for position in list(self.answers):
-                if position % every != self._keep_at % every:
-                    self.answers.pop(position, None)
+        self._listener.complete(ids, tokens, list(kept.values()))
+        if len(self.answers) > self._max_answers:
+            self._thin_out_answers(3 * every)  # an odd stride reaches every slot of a batch
+
+    def _thin_out_answers(self, every: int) -> None:
+        self._keep_every = every
+        for position in list(self.answers):
+            if position % every != self._keep_offset % every:
+                self.answers.pop(position, None)
 
     def fail(self, positions: Sequence[int], reason: str) -> None:
         for position in positions:
-            self._condemn(position, self.open.pop(position, -1), reason)
+            self._record_failure(position, self.pending.pop(position, ALREADY_ENDED), reason)
 
-    def _condemn(self, position: int, id_: int, reason: str) -> None:
-        if id_ != -1:
-            self.last_ending = perf_counter()
-            self.failed.append(position)
-            is_listed = reason in self.reasons or len(self.reasons) < MAX_REASONS
-            self.reasons[reason if is_listed else "other reasons"] += 1
-            self._held.append((self.last_ending + self._hold_s, position, id_))
-            self.ended += 1
+    def _record_failure(self, position: int, id_: int, reason: str) -> None:
+        if id_ == ALREADY_ENDED:
+            return
+        self.last_ended_at = now = perf_counter()
+        self.failed.append(position)
+        is_listed = reason in self.reasons or len(self.reasons) < MAX_REASONS
+        self.reasons[reason if is_listed else "other reasons"] += 1
+        self._unreported_failures.append((now + self._failure_delay_s, position, id_))
+        self.ended += 1
 
-    def release_failed(self) -> None:
-        """LoadGen knows no failure, so it hears of one only when the bound has passed."""
-        while self._held and self._held[0][0] <= perf_counter():
-            _, position, id_ = self._held.popleft()
-            if position not in self.first_token:
-                self._sink.first_tokens([id_])
-            self._sink.complete([id_], [Tokens(2, 2)], [None])
+    def report_failures(self) -> None:
+        """LoadGen cannot count a failure, so complete each failed request after its SLO bound."""
+        while self._unreported_failures and self._unreported_failures[0][0] <= perf_counter():
+            _, position, id_ = self._unreported_failures.popleft()
+            if position not in self.first_token_at:
+                self._listener.first_tokens([id_])
+            self._listener.complete([id_], [Tokens(2, 2)], [None])
 
 
-def plain(answer: Any) -> Any:
-    """A copy in JSON's types. Arrays and tensors become lists."""
+def _jsonable(answer: Any) -> Any:
+    """Copy an answer into JSON's types. Arrays and tensors become lists."""
     return to_jsonable_python(answer, bytes_mode="base64", fallback=lambda array: array.tolist())
 
 
-Times = NDArray[np.float64]
-MAX_SERVICES = 2000
-FEWEST_FOR_GROWTH = 30
-
-
-def tail(values: Times, fraction: float) -> float:
-    """The percentile as LoadGen takes it: a value that occurred, and rather the higher."""
-    rank = min(int(len(values) * fraction), len(values) - 1)
-    return float(np.partition(values, rank)[rank])
-
-
-def growth(arrivals: Times, latencies: Times) -> float:
-    """How fast a backlog builds: the lesser slope between the medians of three thirds."""
-    if len(arrivals) < FEWEST_FOR_GROWTH:
-        return 0
-    when, taken = (
-        [np.median(part) for part in np.array_split(v, 3)] for v in (arrivals, latencies)
-    )
-    return float(np.min(np.diff(taken) / np.maximum(np.diff(when), 1e-9)))
-
-
 class Timings:
-    """An array for each moment in the life of a request, with NaN where it never came."""
+    """A request log as arrays by position, with NaN for an event that never happened."""
 
-    def __init__(self, ledger: RequestLog) -> None:
-        # Copies, because a test that was given up may still be running.
-        served, arrivals = list(ledger.served), list(ledger.arrivals)
-        self._ledger = ledger
+    def __init__(self, log: RequestLog) -> None:
+        # Work on copies, because the threads of an aborted test may still be writing.
+        batches, arrivals = list(log.batches), list(log.arrivals)
+        self._log = log
         self.issued = np.repeat([when for when, _ in arrivals], [count for _, count in arrivals])
         self.count = len(self.issued)
         self.started, self.done, self.load = np.full((3, self.count), np.nan)
-        sizes = [len(entry.positions) for entry in served]
-        positions = np.fromiter(chain.from_iterable(e.positions for e in served), int, sum(sizes))
-        self.started[positions] = np.repeat([entry.started for entry in served], sizes)
-        self.done[positions] = np.repeat([entry.done for entry in served], sizes)
-        self.load[positions] = np.repeat([entry.load for entry in served], sizes)
-        self.first = self._spread_out(dict(ledger.first_token))
-        self.tokens = self._spread_out(dict(ledger.tokens))
-        self.streamed = self._spread_out(dict(ledger.streamed_tokens))
-        self.good = ~np.isnan(self.done)
+        sizes = [len(batch.positions) for batch in batches]
+        positions = np.fromiter(chain.from_iterable(b.positions for b in batches), int, sum(sizes))
+        self.started[positions] = np.repeat([batch.started for batch in batches], sizes)
+        self.done[positions] = np.repeat([batch.done for batch in batches], sizes)
+        self.load[positions] = np.repeat([batch.load for batch in batches], sizes)
+        self.first = self._by_position(log.first_token_at.copy())
+        self.tokens = self._by_position(log.tokens.copy())
+        self.streamed = self._by_position(log.streamed_tokens.copy())
+        self.succeeded = ~np.isnan(self.done)
 
-    def _spread_out(self, values: dict[int, float] | dict[int, int]) -> Times:
-        array = np.full(len(self._ledger.samples), np.nan)
+    def _by_position(self, values: Mapping[int, float]) -> Times:
+        array = np.full(len(self._log.samples), np.nan)
         array[list(values)] = list(values.values())
         return array[: self.count]
 
     def measure(self, limit: Limit, schedule: Times | None, is_client: bool) -> Measurement:
-        """Latency runs from the `schedule`, if there is one, and not from the actual sending."""
-        # No request is issued early, so the most punctual one shows when the schedule began.
+        """With a `schedule`, latency counts from the scheduled arrival and not from the sending."""
+        # No request is issued early, so the most punctual request shows when the schedule began.
         due = self.issued if schedule is None else schedule + np.min(self.issued - schedule)
-        good, failed = self.good, int(np.sum(~self.good))
+        succeeded, failed = self.succeeded, int(np.sum(~self.succeeded))
         tpot = (self.done - self.first) / np.where(self.streamed > 1, self.streamed - 1, np.nan)
-        # An answer that arrives all at once hides when its decoding began. It can have taken no
-        # longer than the whole request.
+        # If all tokens arrive at once, the time of the whole request gives an upper bound on TPOT.
         is_buffered = (self.streamed == 1) & (self.tokens > 1)
+        buffered_tpot = (self.done - self.started) / (np.fmax(self.tokens, 2) - 1)
         times: dict[Bound, Times] = {
             "latency": self.done - due,
             "ttft": self.first - due,
-            "tpot": np.where(
-                is_buffered, (self.done - self.started) / (np.fmax(self.tokens, 2) - 1), tpot
-            ),
+            "tpot": np.where(is_buffered, buffered_tpot, tpot),
         }
-        times = {name: values[good & ~np.isnan(values)] for name, values in times.items()}
-        handed_over = np.fmax(self.started, self.issued) if is_client else self.issued
+        times = {name: values[succeeded & ~np.isnan(values)] for name, values in times.items()}
         tokens = self.tokens[~np.isnan(self.tokens)]
-        prompts = self._ledger.prompt_tokens
+        prompts = self._log.prompt_tokens
         measurement = Measurement(
             requests=self.count,
             failed=failed,
-            failures=dict(self._ledger.reasons.most_common()),
-            seconds=max(self._ledger.last_ending - due[0], 1e-9),
-            times={
-                name: Spread(
-                    mean=values.mean(),
-                    median=tail(values, 0.5),
-                    tail=tail(values, limit.fraction),
-                    max=values.max(),
-                )
-                for name, values in times.items()
-                if len(values)
-            },
+            failures=dict(self._log.reasons.most_common()),
+            seconds=max(self._log.last_ended_at - due[0], 1e-9),
+            times={name: _stats(values, limit) for name, values in times.items() if len(values)},
             over={name: failed + int(np.sum(times[name] > s)) for name, s in limit.seconds.items()},
             output_tokens=tokens.mean() if len(tokens) else None,
             streamed_tokens=np.nanmean(self.streamed) if len(tokens) else None,
             prompt_tokens=np.mean(prompts) if prompts else None,
-            cached_tokens=self._ledger.cached_tokens / len(prompts) if prompts else None,
+            cached_tokens=self._log.cached_tokens / len(prompts) if prompts else None,
             one_token_answers=int(np.sum(tokens == 1)),
             buffered_answers=int(np.sum(is_buffered)),
         )
         if schedule is None or self.count < 2:
             return measurement
+        sent = np.fmax(self.started, self.issued) if is_client else self.issued
         return measurement.replace(
             offered_qps=float((self.count - 1) / max(schedule[-1], 1e-9)),
-            growth=growth(due[good], times["latency"]),
-            client_lag_s=tail(handed_over - due, limit.fraction),
+            growth=_latency_growth(due[succeeded], times["latency"]),
+            client_lag_s=percentile(sent - due, limit.fraction),
         )
 
-    def services(self) -> list[ServiceTime]:
-        """An even sample of the requests that succeeded, without their time in our queue."""
+    def service_times(self) -> list[ServiceTime]:
+        """Return the service times of an evenly spaced sample of the successful requests."""
         total = self.done - self.started
         first = np.where(np.isnan(self.first), total, self.first - self.started)
-        good = np.flatnonzero(self.good)
+        positions = np.flatnonzero(self.succeeded)
         tokens = np.fmax(self.streamed, 0)
         return [
             ServiceTime(int(self.load[at]), float(first[at]), float(total[at]), int(tokens[at]))
-            for at in good[:: len(good) // MAX_SERVICES + 1]
+            for at in positions[:: len(positions) // MAX_SERVICE_TIMES + 1]
         ]
+
+
+def percentile(values: Times, fraction: float) -> float:
+    """Pick a percentile at the same rank as LoadGen does, without interpolation."""
+    rank = min(int(len(values) * fraction), len(values) - 1)
+    return float(np.partition(values, rank)[rank])
+
+
+def _stats(values: Times, limit: Limit) -> LatencyStats:
+    median, tail = percentile(values, 0.5), percentile(values, limit.fraction)
+    return LatencyStats(mean=values.mean(), median=median, tail=tail, max=values.max())
+
+
+def _latency_growth(arrivals: Times, latencies: Times) -> float:
+    """Split the test into thirds, and return the smaller slope between their median latencies."""
+    if len(arrivals) < MIN_REQUESTS_FOR_GROWTH:
+        return 0
+    times = [np.median(third) for third in np.array_split(arrivals, 3)]
+    medians = [np.median(third) for third in np.array_split(latencies, 3)]
+    return float(np.min(np.diff(medians) / np.maximum(np.diff(times), 1e-9)))

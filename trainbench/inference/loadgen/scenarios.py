@@ -1,4 +1,4 @@
-"""The tests of one benchmark: each is run, stored in its folder, and extended until it decides."""
+"""Running MLPerf's scenarios from the driver, and repeating a test that was too short to count."""
 
 import math
 from collections.abc import Callable
@@ -10,209 +10,218 @@ from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import write_atomically
 from trainbench.inference.bench import Bench
 from trainbench.inference.display import Narrator
+from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.logs import SUMMARY, read_summary
-from trainbench.inference.loadgen.protocol import MAX_REQUESTS, Kind, LoadTest, Outcome, ServiceTime
-from trainbench.inference.loadgen.request_log import FEWEST_FOR_GROWTH
-from trainbench.inference.loadgen.slo import (
-    ProbeResult,
-    breach,
-    failures_in,
-    find_max_qps,
-    is_decided,
-    is_no_better,
-    objection,
-    queries_needed,
-    queries_to_decide,
+from trainbench.inference.loadgen.protocol import (
+    MAX_REQUESTS,
+    Kind,
+    LoadTest,
+    Measurement,
+    Outcome,
+    ServiceTime,
 )
+from trainbench.inference.loadgen.request_log import MIN_REQUESTS_FOR_GROWTH
 from trainbench.inference.result import TestRun
 from trainbench.report.text import duration
 
-ATTEMPTS = 4  # of a run that ends too soon because the system is quicker than expected
-EXTENSION = 3  # the most by which a run grows at a time
+ATTEMPTS = 4  # at a run that ends too soon because the SUT is faster than expected
+MAX_EXTENSION = 3  # the largest factor by which a Server run is lengthened at a time
 FIRST_PROBE = 0.8  # of the Offline throughput
-SAFE = 0.9  # of the Offline throughput: below this no backlog lasts
-PROBE_LATE = 2  # a probe has enough queries to expect so many beyond the percentile
-RETREATS = (0.95, 0.93, 0.9, 0.8, 0.7, 0.5)  # after each full run that fails
+SAFE_LOAD = 0.9  # below this share of the Offline throughput, any backlog drains again
+LATE_PER_PROBE = 2  # a probe is long enough to expect this many queries beyond the percentile
+BACKOFFS = (0.95, 0.93, 0.9, 0.8, 0.7, 0.5)  # factors on the QPS after each full run that fails
+NO_IMPROVEMENT = 0.95  # a latency or failure rate must fall below this ratio to count as better
+
+Judge = Callable[[TestRun], str | None]  # returns why a test run failed, or None if it passed
 
 
 class FinishedRun(NamedTuple):
-    step: TestRun
+    run: TestRun  # what result.json stores
     outcome: Outcome
 
     @property
     def passed(self) -> bool:
-        return self.step.problem is None
+        return self.run.problem is None
+
+    @property
+    def measured(self) -> Measurement:
+        return self.run.measurement
+
+
+def _failed_requests(run: TestRun) -> str | None:
+    return slo.describe_failures(run.measurement) if run.measurement.failed else None
+
+
+def _loadgen_problem(run: TestRun) -> str | None:
+    if run.loadgen is None:
+        return "LoadGen left no summary"
+    if run.loadgen.errors:  # LoadGen may log an error and still say VALID
+        return f"LoadGen logged an error: {run.loadgen.errors[0]}"
+    return None if run.loadgen.valid else f"LoadGen says INVALID ({', '.join(run.loadgen.unmet)})"
 
 
 class ScenarioRunner:
+    """Runs variations of the `base` test on the node, and saves the logs of each in `folder`."""
+
     def __init__(self, bench: Bench, base: LoadTest, folder: Path, narrator: Narrator) -> None:
         self.base, self._bench, self._folder, self._narrator = base, bench, folder, narrator
-        self.steps: list[TestRun] = []
-        self.services: list[ServiceTime] = []
-        self._samples = 0  # known after the first test
+        self.runs: list[TestRun] = []
+        self.service_times: list[ServiceTime] = []
+        self._sample_count = 0  # known after the first test
 
     def run(
-        self,
-        name: str,
-        kind: Kind,
-        judge: Callable[[TestRun], str | None] | None = None,
-        **changes: Any,
+        self, name: str, kind: Kind, judge: Judge = _failed_requests, **changes: Any
     ) -> FinishedRun:
-        trial = self.base.replace(kind=kind, **changes)
-        if max(trial.qps * trial.duration_s, trial.min_queries) > MAX_REQUESTS:
+        """Run one test, which is the base test with `changes` to its settings."""
+        test = self.base.replace(kind=kind, **changes)
+        if max(test.qps * test.duration_s, test.min_queries) > MAX_REQUESTS:
             raise BadInput(
-                f"{trial.qps:,.0f} requests a second for {trial.duration_s:g} s are more than the "
+                f"{test.qps:,.0f} requests a second for {test.duration_s:g} s are more than the "
                 f"{MAX_REQUESTS:,} that a test can record. Lower duration_s."
             )
-        name = f"{len(self.steps) + 1:02}-{name}"
-        self._warn_of_long_pass(trial)
+        name = f"{len(self.runs) + 1:02}-{name}"
+        self._warn_of_long_pass(test)
         with self._narrator.during(name) as progress:
-            outcome = self._bench.run(trial, progress)
+            outcome = self._bench.run(test, progress)
         (folder := self._folder / name).mkdir()
         for file, text in outcome.logs.items():
             write_atomically(folder / file, text)
-        step = TestRun(name=name, measurement=outcome.measurement)
-        if kind != "accuracy" and SUMMARY in outcome.logs and not step.measurement.given_up:
-            step = step.replace(loadgen=read_summary(folder / SUMMARY))
-        step = step.replace(problem=(judge or _failures)(step))
-        self.steps.append(step)
+        run = TestRun(name=name, measurement=outcome.measurement)
+        if kind != "accuracy" and SUMMARY in outcome.logs and not run.measurement.given_up:
+            run = run.replace(loadgen=read_summary(folder / SUMMARY))
+        run = run.replace(problem=judge(run))
+        self.runs.append(run)
         if kind == "repeats":
-            self.services += outcome.services[::2]
+            self.service_times += outcome.service_times[::2]  # a repeat may have been cached
         elif kind != "accuracy":
-            self.services += outcome.services
-        self._narrator.after(step, trial.limit)
-        self._samples = outcome.samples
-        return FinishedRun(step, outcome)
+            self.service_times += outcome.service_times
+        self._narrator.after(run, test.limit)
+        self._sample_count = outcome.sample_count
+        return FinishedRun(run, outcome)
 
-    def _warn_of_long_pass(self, trial: LoadTest) -> None:
-        if not (trial.whole_passes and trial.kind in ("server", "single_stream")):
+    def _warn_of_long_pass(self, test: LoadTest) -> None:
+        if not (test.whole_passes and test.kind in ("server", "single_stream")):
             return
-        samples = min(self._samples, trial.system.loaded_samples or self._samples)
-        if samples / trial.qps > max(2 * trial.duration_s, OFFICIAL_DURATION_S):
+        samples = test.loaded_samples(self._sample_count)
+        if samples / test.qps > max(2 * test.duration_s, OFFICIAL_DURATION_S):
             self._narrator.say(
                 f"Each of the {samples:,} samples is sent at least once, which may take "
-                f"{duration(samples / trial.qps)}. system.loaded_samples=N times only N of them."
+                f"{duration(samples / test.qps)}. Set system.loaded_samples=N to use only N."
             )
 
-    def throughput(self, expected_qps: float, duration_s: float) -> FinishedRun:
-        """For a rate to start from. What a server refuses here is not held against it."""
+    def estimate_throughput(self, expected_qps: float, duration_s: float) -> FinishedRun:
+        """Do a short Offline run. A server may refuse some requests without aborting it."""
+        settings: dict[str, Any] = {"duration_s": duration_s, "max_failures": MAX_REQUESTS}
         for _ in range(ATTEMPTS):
-            sizes = {"duration_s": duration_s, "tolerated_failures": MAX_REQUESTS}
-            done = self.run("throughput", "offline", None, qps=expected_qps, **sizes)
-            measured = done.step.measurement
-            if not measured.throughput:
-                raise InfrastructureError(f"The system has stopped working: {done.step.problem}.")
-            if measured.failed or measured.seconds > 0.75 * duration_s:
+            done = self.run("throughput", "offline", qps=expected_qps, **settings)
+            if not done.measured.throughput:
+                raise InfrastructureError(f"The system has stopped working: {done.run.problem}.")
+            if done.measured.failed or done.measured.seconds > 0.75 * duration_s:
                 break
-            expected_qps = measured.throughput
+            expected_qps = done.measured.throughput
         return done
 
-    def closed(self, kind: Kind, expected_qps: float, duration_s: float) -> FinishedRun:
-        """Offline or a stream. LoadGen sizes them by the expected rate, and never extends them."""
-        size = self.base.samples_per_query if kind == "multi_stream" else 1
-        least = 1 if kind == "offline" else queries_needed(1, self.base.limit.fraction)
+    def closed_loop(self, kind: Kind, expected_qps: float, duration_s: float) -> FinishedRun:
+        """Run Offline, SingleStream or MultiStream.
+
+        LoadGen fixes the number of queries from the expected QPS, so a run that ends too soon is
+        repeated with a higher one.
+        """
+        query_size = self.base.samples_per_query if kind == "multi_stream" else 1
+        min_queries = 1 if kind == "offline" else slo.queries_needed(1, self.base.limit.fraction)
         for _ in range(ATTEMPTS):
             done = self.run(
                 kind,
                 kind,
-                lambda step: _failures(step) or objection(step.loadgen),
-                qps=expected_qps / size,
+                lambda run: _failed_requests(run) or _loadgen_problem(run),
+                qps=expected_qps / query_size,
                 duration_s=duration_s,
-                min_queries=least,
+                min_queries=min_queries,
             )
-            measured = done.step.measurement
-            if done.passed or measured.failed or measured.seconds > 1.05 * duration_s:
+            if done.passed or done.measured.failed or done.measured.seconds > 1.05 * duration_s:
                 break
-            expected_qps = max(expected_qps, measured.throughput) * 1.2
+            expected_qps = max(expected_qps, done.measured.throughput) * 1.2
         return done
 
     def server(
-        self, qps: float, duration_s: float, safe_qps: float, *, insist: bool = False
+        self, qps: float, duration_s: float, safe_qps: float, *, is_user_qps: bool = False
     ) -> FinishedRun:
-        """A full run, made longer while early stopping can neither pass it nor fail it.
+        """Do a full Server run, and lengthen it until early stopping passes it or it fails.
 
-        Unless we `insist` on this rate, a lower one soon becomes the quicker way to an answer.
+        A search stops lengthening sooner, because trying a lower QPS is quicker.
         """
         limit = self.base.limit
 
-        def judge(step: TestRun) -> str | None:
-            if problem := breach(step.measurement, limit, safe_qps):
-                return problem
-            if not is_decided(step.measurement, limit):
-                late = max(step.measurement.over.values())
-                needed = queries_needed(late, limit.fraction)
+        def judge(run: TestRun) -> str | None:
+            if violation := slo.slo_violation(run.measurement, limit, safe_qps):
+                return violation
+            if needed := slo.too_few_queries(run.measurement, limit):
+                late = max(run.measurement.over.values())
                 return f"with {late:,} late, early stopping needs {needed:,} requests"
-            return objection(step.loadgen)
+            return _loadgen_problem(run)
 
-        count = max(queries_needed(0, limit.fraction), math.ceil(qps * duration_s))
-        longest = min(max(EXTENSION * count, int(qps * OFFICIAL_DURATION_S)), MAX_REQUESTS)
-        longest = longest if insist else min(longest, EXTENSION**2 * count)
+        count = max(slo.queries_needed(0, limit.fraction), math.ceil(qps * duration_s))
+        longest = min(max(MAX_EXTENSION * count, int(qps * OFFICIAL_DURATION_S)), MAX_REQUESTS)
+        if not is_user_qps:
+            longest = min(longest, MAX_EXTENSION**2 * count)
         while True:
-            done = self._arrivals("server", qps, duration_s, count, count // 2, judge)
-            measured = done.step.measurement
-            if breach(measured, limit, safe_qps) or is_decided(measured, limit):
+            done = self.run(
+                "server",
+                "server",
+                judge,
+                qps=qps,
+                duration_s=duration_s,
+                min_queries=max(count, MIN_REQUESTS_FOR_GROWTH),
+                max_failures=count // 2,
+            )
+            measured = done.measured
+            if slo.slo_violation(measured, limit, safe_qps) or measured.requests >= longest:
                 return done
-            if measured.requests >= longest:
+            if not slo.too_few_queries(measured, limit):
                 return done
-            late, most = max(measured.over.values()), min(EXTENSION * measured.requests, longest)
-            count = queries_to_decide(late, measured.requests, limit.fraction, most)
+            late = max(measured.over.values())
+            most = min(MAX_EXTENSION * measured.requests, longest)
+            count = slo.queries_to_decide(late, measured.requests, limit.fraction, most)
 
-    def peak(
-        self,
-        offline_qps: float,
-        ceiling: float,
-        probe_s: float,
-        confirm: Callable[[float], FinishedRun],
+    def search(
+        self, offline_qps: float, ceiling: float, probe_s: float, duration_s: float
     ) -> FinishedRun:
-        """Short probes find the rate, and only a full run can confirm it."""
-        limit, probes = self.base.limit, list[FinishedRun]()
+        """Find the maximum QPS under the SLO with short probes, and confirm it with a full run."""
+        limit, safe_qps = self.base.limit, SAFE_LOAD * offline_qps
+        probes: list[FinishedRun] = []
 
-        def probe(qps: float) -> ProbeResult:
-            count = max(round(PROBE_LATE / (1 - limit.fraction)), math.ceil(qps * probe_s))
-            tolerated = math.ceil(count * (1 - limit.fraction)) + count // 10
-            done = self._arrivals(
+        def probe(qps: float) -> slo.ProbeResult:
+            count = max(round(LATE_PER_PROBE / (1 - limit.fraction)), math.ceil(qps * probe_s))
+            done = self.run(
                 "probe",
-                qps,
-                probe_s,
-                count,
-                tolerated,
-                lambda step: breach(step.measurement, limit, SAFE * offline_qps),
+                "server",
+                lambda run: slo.slo_violation(run.measurement, limit, safe_qps),
+                qps=qps,
+                duration_s=probe_s,
+                min_queries=max(count, MIN_REQUESTS_FOR_GROWTH),
+                max_failures=math.ceil(count * (1 - limit.fraction)) + count // 10,
+                whole_passes=False,  # a pass over a large data set would make the probe long
             )
             probes.append(done)
             if done.passed:
                 return "pass"
-            stuck = len(probes) > 2 and is_no_better(
-                done.step.measurement, probes[-3].step.measurement
-            )
-            return "hopeless" if stuck else "fail"
+            if len(probes) > 2 and _is_no_better(done.measured, probes[-3].measured):
+                return "hopeless"
+            return "fail"
 
-        qps = find_max_qps(probe, FIRST_PROBE * offline_qps, ceiling)
+        qps = slo.find_max_qps(probe, FIRST_PROBE * offline_qps, ceiling)
         if qps is None:
             return probes[-1]
-        for retreat in RETREATS:
-            if (done := confirm(qps)).passed:
+        for backoff in BACKOFFS:
+            if (done := self.server(qps, duration_s, safe_qps)).passed:
                 break
-            qps *= retreat
+            qps *= backoff
         return done
 
-    def _arrivals(
-        self,
-        name: str,
-        qps: float,
-        duration_s: float,
-        count: int,
-        tolerated: int,
-        judge: Callable[[TestRun], str | None],
-    ) -> FinishedRun:
-        sizes = {
-            "duration_s": duration_s,
-            "min_queries": max(count, FEWEST_FOR_GROWTH),
-            "tolerated_failures": tolerated,
-            # A probe gives no figure, and a pass over a large data set would make it long.
-            "whole_passes": self.base.whole_passes and name != "probe",
-        }
-        return self.run(name, "server", judge, qps=qps, **sizes)
 
-
-def _failures(step: TestRun) -> str | None:
-    return failures_in(step.measurement) if step.measurement.failed else None
+def _is_no_better(lower: Measurement, higher: Measurement) -> bool:
+    """Whether a lower QPS did no better than a higher one, so that load is not the problem."""
+    if lower.failed or higher.failed:
+        return lower.failed / lower.requests >= NO_IMPROVEMENT * higher.failed / higher.requests > 0
+    now, before = lower.times["latency"], higher.times["latency"]
+    return now.mean >= NO_IMPROVEMENT * before.mean and now.tail >= NO_IMPROVEMENT * before.tail

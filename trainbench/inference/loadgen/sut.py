@@ -1,4 +1,4 @@
-"""Driving a system: dynamic batching on threads, or many streams on one event loop."""
+"""Sending requests to the system under test (SUT): in batches on threads, or as async streams."""
 
 import asyncio
 import math
@@ -22,7 +22,7 @@ from trainbench.inference.loadgen.request_log import RequestLog, Tokens
 from trainbench.inference.samples import Sample, Usage
 
 STYLES: tuple[Style, ...] = get_args(Style)
-REASON_CHARACTERS = 300
+MAX_REASON_LENGTH = 300
 
 
 def style_of(system: object) -> Style:
@@ -35,20 +35,32 @@ def style_of(system: object) -> Style:
     return found[0]
 
 
-class Serving:
-    """A system with its samples. `ledger` is replaced after the warm-up."""
+def failure_reason(error: BaseException) -> str:
+    """Describe an error in one short line, without secrets."""
+    text = str(error)
+    if not isinstance(error, TrainbenchError):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        text = f"{type(error).__name__} in {Path(frame.filename).name}, line {frame.lineno}: {text}"
+    return " ".join(redact(text).split())[:MAX_REASON_LENGTH].rstrip(".")
 
-    ledger: RequestLog
+
+def timeout_reason(settings: System) -> str:
+    return f"no answer within {settings.timeout_s:g} s (system.timeout_s)"
+
+
+class SUT:
+    """The user's system object, together with its samples (LoadGen's QSL)."""
+
+    log: RequestLog  # the harness sets one for the warm-up and another for the test
 
     def __init__(self, system: Any, settings: System, samples: list[Sample]) -> None:
         self.system, self.settings, self.samples = system, settings, samples
-        self.style = style_of(system)
-        self.inputs: dict[int, Any] = {}
-        self.preparing_since = math.inf
-        self.error: BaseException | None = None  # the first
+        self.inputs: dict[int, Any] = {}  # the prepared samples by index
+        self.preparing_since = math.inf  # lets the watchdog notice a prepare() that hangs
+        self.first_error: BaseException | None = None
 
     def load(self, indices: Sequence[int]) -> None:
-        """Untimed, like LoadGen's own loading of samples."""
+        """Prepare the inputs of these samples. As in MLPerf, this is not timed."""
         prepare = getattr(self.system, "prepare", lambda sample: sample.input)
         self.inputs = {}
         for index in indices:
@@ -57,122 +69,118 @@ class Serving:
         self.preparing_since = math.inf
 
     def submit(self, positions: range) -> None:
+        """Queue the requests at these positions of the log, without waiting for them."""
         raise NotImplementedError
 
-    def cpu_seconds(self) -> float | None:
-        """Spent on driving a system that runs elsewhere."""
+    def client_cpu_seconds(self) -> float | None:
+        """The CPU time of the client, or None if the system computes in this process."""
         return None
 
+    def sample_at(self, position: int) -> Sample:
+        return self.samples[self.log.samples[position]]
+
     def _fail(self, positions: Sequence[int], error: BaseException) -> None:
-        self.error = self.error or error
-        self.ledger.fail(positions, reason_of(error))
+        self.first_error = self.first_error or error
+        self.log.fail(positions, failure_reason(error))
 
     def _finish_text(
         self, position: int, pieces: list[Any], tokens: Tokens, started: float, load: int
     ) -> None:
-        asked = self.samples[self.ledger.samples[position]].output_tokens or 2
+        asked = self.sample_at(position).output_tokens or 2
         if not pieces or tokens.generated < min(asked, 2):
             reason = f"the answer has {'one token' if pieces else 'no tokens'}, so it has no TPOT"
-            return self.ledger.fail([position], reason)
-        answer = getattr(self.system, "decode", "".join)(pieces)
-        return self.ledger.finish([position], [answer], started, load, [tokens])
+            self.log.fail([position], reason)
+        else:
+            answer = getattr(self.system, "decode", "".join)(pieces)
+            self.log.finish([position], [answer], started, load, [tokens])
 
 
-def reason_of(error: BaseException) -> str:
-    text = str(error)
-    if not isinstance(error, TrainbenchError):
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        name = Path(place.filename).name
-        text = f"{type(error).__name__} in {name}, line {place.lineno}: {text}"
-    return " ".join(redact(text).split())[:REASON_CHARACTERS].rstrip(".")
-
-
-class Batching(Serving):
-    """A free worker takes all that waits, up to max_batch, and lingers up to max_wait_ms."""
+class BatchingSUT(SUT):
+    """Dynamic batching: a free worker waits up to max_wait_ms for up to max_batch requests."""
 
     def __init__(self, system: Any, settings: System, samples: list[Sample]) -> None:
         super().__init__(system, settings, samples)
+        self._serve = self._predict if style_of(system) == "predict" else self._generate
         self._arrived: SimpleQueue[range] = SimpleQueue()
         self._waiting: deque[int] = deque()
-        self._taking = threading.Lock()
+        self._lock = threading.Lock()
         for _ in range(settings.workers):
             threading.Thread(target=self._work, daemon=True).start()
 
     def submit(self, positions: range) -> None:
         self._arrived.put(positions)
 
-    def _take(self) -> list[int]:
-        waiting, most = self._waiting, self.settings.max_batch
-        with self._taking:
+    def _next_batch(self) -> list[int]:
+        waiting, max_batch = self._waiting, self.settings.max_batch
+        with self._lock:
             if not waiting:
                 waiting += self._arrived.get()
             deadline = perf_counter() + self.settings.max_wait_ms / 1000
             with suppress(Empty):
-                while len(waiting) < most:
+                while len(waiting) < max_batch:
                     waiting += self._arrived.get(timeout=max(deadline - perf_counter(), 0))
-            return [waiting.popleft() for _ in range(min(len(waiting), most))]
+            return [waiting.popleft() for _ in range(min(len(waiting), max_batch))]
 
     def _work(self) -> None:
-        serve = self._predict if self.style == "predict" else self._generate
         while True:
-            positions = self._take()
+            positions = self._next_batch()
             try:
-                inputs, samples = self.inputs, self.ledger.samples
-                serve(positions, [inputs[samples[position]] for position in positions])
+                inputs, samples = self.inputs, self.log.samples
+                self._serve(positions, [inputs[samples[position]] for position in positions])
             except BaseException as error:
                 self._fail(positions, error)
 
     def _predict(self, positions: list[int], inputs: list[Any]) -> None:
         started = perf_counter()
         answers = self.system.predict(inputs)
-        # On a GPU this copy is also what waits for the work to be done.
+        # Copying a tensor from a GPU also waits until it has been computed.
         answers = answers.tolist() if hasattr(answers, "tolist") else list(answers)
         if len(answers) != len(inputs):
             raise BadInput(f"predict gave {len(answers)} answers to {len(inputs)} inputs")
-        _wait_for(answers)
-        self.ledger.finish(positions, answers, started, len(positions))
+        _synchronize(answers)
+        self.log.finish(positions, answers, started, len(positions))
 
     def _generate(self, positions: list[int], inputs: list[Any]) -> None:
-        started, ledger, load = perf_counter(), self.ledger, len(positions)
-        asked = [self.samples[ledger.samples[position]].output_tokens for position in positions]
-        running: dict[int, list[Any]] = {row: [] for row in range(load)}
+        started, size = perf_counter(), len(positions)
+        asked = [self.sample_at(position).output_tokens for position in positions]
+        running: dict[int, list[Any]] = {row: [] for row in range(size)}
+
+        def finish(row: int) -> None:
+            pieces = running.pop(row)
+            tokens = Tokens(generated=len(pieces), streamed=len(pieces))
+            self._finish_text(positions[row], pieces, tokens, started, size)
+
         for step in self.system.generate(inputs):
-            if len(step) != load:
-                raise BadInput(f"generate gave {len(step)} tokens in a step of {load} inputs")
-            _wait_for(step)
+            if len(step) != size:
+                raise BadInput(f"generate gave {len(step)} tokens in a step of {size} inputs")
+            _synchronize(step)
             for row, pieces in list(running.items()):
                 if step[row] is not None:
                     if not pieces:
-                        ledger.begin(positions[row])
+                        self.log.first_token(positions[row])
                     pieces.append(step[row])
                 if step[row] is None or len(pieces) == asked[row]:
-                    self._finish_text(
-                        positions[row], running.pop(row), _all_of(pieces), started, load
-                    )
+                    finish(row)
             if not running:
                 break
-        for row, pieces in running.items():
-            self._finish_text(positions[row], pieces, _all_of(pieces), started, load)
+        for row in list(running):
+            finish(row)
 
 
-def _all_of(pieces: list[Any]) -> Tokens:
-    return Tokens(generated=len(pieces), streamed=len(pieces))
-
-
-def _wait_for(values: Any) -> None:
-    """A GPU returns tensors before it has computed them. Copying the last one waits for all."""
+def _synchronize(values: Any) -> None:
+    """A GPU returns tensors before it has computed them. Copying the last tensor waits for all."""
     if len(values) and hasattr(last := values[-1], "tolist"):
         last.tolist()
 
 
-class Streaming(Serving):
-    """Each request is a task. With a concurrency, no more than so many are under way."""
+class StreamingSUT(SUT):
+    """Runs each request as an asyncio task. `concurrency` caps the requests in flight."""
 
     def __init__(
         self, system: Any, settings: System, samples: list[Sample], concurrency: int | None
     ) -> None:
         super().__init__(system, settings, samples)
-        self._concurrency = concurrency
+        self._concurrency = concurrency or math.inf
         self._waiting: deque[int] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.new_event_loop()
@@ -181,46 +189,42 @@ class Streaming(Serving):
 
     def submit(self, positions: range) -> None:
         self._waiting += positions
-        self._loop.call_soon_threadsafe(self._admit)
+        self._loop.call_soon_threadsafe(self._start_waiting)
 
-    def cpu_seconds(self) -> float:
+    def client_cpu_seconds(self) -> float:
         return time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident or 0))
 
-    def _admit(self, ended: asyncio.Task[None] | None = None) -> None:
+    def _start_waiting(self, ended: asyncio.Task[None] | None = None) -> None:
         if ended:
             self._tasks.discard(ended)
-        while self._waiting and len(self._tasks) != self._concurrency:
-            task = self._loop.create_task(self._ask(self._waiting.popleft()))
+        while self._waiting and len(self._tasks) < self._concurrency:
+            task = self._loop.create_task(self._request(self._waiting.popleft()))
             self._tasks.add(task)
-            task.add_done_callback(self._admit)
+            task.add_done_callback(self._start_waiting)
 
-    async def _ask(self, position: int) -> None:
-        started, ledger, load = perf_counter(), self.ledger, len(self._tasks)
+    async def _request(self, position: int) -> None:
+        started, log, load = perf_counter(), self.log, len(self._tasks)
         reply = Reply()
         try:
-            stream = self.system.stream(self.inputs[ledger.samples[position]])
+            stream = self.system.stream(self.inputs[log.samples[position]])
             async with asyncio.timeout(self.settings.timeout_s), aclosing(stream):
                 async for piece in stream:
                     if reply.add(piece, perf_counter()):
-                        ledger.begin(position)
+                        log.first_token(position)
             if reply.usage and reply.usage.prompt_tokens:
-                ledger.prompt_tokens.append(reply.usage.prompt_tokens)
-                ledger.cached_tokens += reply.usage.cached_tokens
+                log.prompt_tokens.append(reply.usage.prompt_tokens)
+                log.cached_tokens += reply.usage.cached_tokens
             tokens = Tokens(reply.tokens, reply.streamed_tokens)
             self._finish_text(position, reply.chunks, tokens, started, load)
         except TimeoutError:
-            ledger.fail([position], timed_out(self.settings))
+            log.fail([position], timeout_reason(self.settings))
         except (Exception, SystemExit) as error:
             self._fail([position], error)
 
 
-def timed_out(settings: System) -> str:
-    return f"no answer within {settings.timeout_s:g} s (system.timeout_s)"
-
-
-FASTEST_STEP_S = 0.0002  # chunks that follow each other more closely came out of a buffer
-SHORTEST_BUFFERED = 4  # fewer tokens also arrive together when the client is briefly busy
-# Tokens without text, such as the end of the sequence and the tags around reasoning.
+FASTEST_DECODE_STEP_S = 0.0002  # chunks that arrive faster than this came out of a buffer
+MIN_BUFFERED_TOKENS = 4  # fewer tokens may arrive together just because the client was busy
+# An allowance for tokens without text, such as the end of the sequence and reasoning tags.
 CONTROL_TOKENS, CONTROL_SHARE = 2, 0.05
 ONE_WORD = re.compile(r"\s?[A-Za-z]+")
 # Tokenizers rarely cut UTF-8 text into smaller pieces than these.
@@ -228,18 +232,25 @@ SMALLEST_TOKENS = re.compile(rb"[A-Za-z]{1,4}|[\x80-\xff]{1,2}|[^ ]| (?![A-Za-z]
 
 
 class Reply:
+    """One streamed answer, and how many of its tokens count for TPOT.
+
+    TPOT is the time after the first chunk, divided by the tokens generated in that time. The
+    server's own count can be higher: it includes hidden reasoning, and the tokens that were
+    buffered and sent with the first chunk.
+    """
+
     def __init__(self) -> None:
         self.chunks: list[Any] = []
         self.usage: Usage | None = None
         self._arrivals: list[float] = []
-        self._counts: dict[int, int] = {}  # chunks so far: the server's count of tokens by then
+        self._tokens_after: dict[int, int] = {}  # the server's token count after n chunks
 
     def add(self, piece: Any, now: float) -> bool:
-        """Whether this piece is the first token."""
+        """Add a chunk or a Usage, and return whether it is the first token."""
         if isinstance(piece, Usage):
-            self.usage, self._counts[len(self.chunks)] = piece, piece.output_tokens
+            self.usage, self._tokens_after[len(self.chunks)] = piece, piece.output_tokens
             return False
-        if not self.chunks and _is_empty(piece):  # sent before any work is done
+        if not self.chunks and _is_empty(piece):  # servers send this before they do any work
             return False
         self.chunks.append(piece)
         self._arrivals.append(now)
@@ -247,40 +258,40 @@ class Reply:
 
     @property
     def tokens(self) -> int:
-        """All that were generated."""
+        """The number of generated tokens, hidden or not."""
         if self.usage:
             return self.usage.output_tokens
         return sum(not _is_empty(chunk) for chunk in self.chunks)
 
     @property
     def streamed_tokens(self) -> int:
-        """The first token and those generated after it arrived. In doubt, the lower number."""
+        """Count the first token and those generated after it arrived. An estimate errs low."""
         tokens, chunks = self.tokens, self.chunks
-        if tokens < SHORTEST_BUFFERED or not chunks:
+        if tokens < MIN_BUFFERED_TOKENS or not chunks:
             return tokens
-        together = self._first_burst()
-        if together == len(chunks):
+        burst = self._first_burst()
+        if burst == len(chunks):
             return 1
         if not self.usage:
-            return 1 + sum(not _is_empty(chunk) for chunk in chunks[together:])
-        if together in self._counts:
-            return max(1 + tokens - self._counts[together], 1)
+            return 1 + sum(not _is_empty(chunk) for chunk in chunks[burst:])
+        if burst in self._tokens_after:
+            return max(1 + tokens - self._tokens_after[burst], 1)
         visible = max(tokens - self.usage.hidden_tokens, min(len(chunks), tokens))
         fewest = list(map(_fewest_tokens, chunks))
-        if not _could_hold(chunks, visible):
+        if not _could_contain(chunks, visible):
             visible = sum(fewest)
-        early = sum(fewest[:together])
-        if early > 1:
-            early = round(visible * early / sum(fewest))
-        return min(1 + visible - early, tokens)
+        in_burst = sum(fewest[:burst])
+        if in_burst > 1:
+            in_burst = round(visible * in_burst / sum(fewest))
+        return min(1 + visible - in_burst, tokens)
 
     def _first_burst(self) -> int:
-        """How many chunks arrived together with the first, itself included."""
+        """Count the first chunk and those that arrived together with it."""
         first = self._arrivals[0]
         return 1 + max(
             index
             for index, arrival in enumerate(self._arrivals)
-            if arrival - first <= index * FASTEST_STEP_S
+            if arrival - first <= index * FASTEST_DECODE_STEP_S
         )
 
 
@@ -298,6 +309,7 @@ def _most_tokens(chunk: Any) -> int:
     return max(len(SMALLEST_TOKENS.findall(chunk.encode(errors="replace"))), 1)
 
 
-def _could_hold(chunks: list[Any], tokens: int) -> bool:
+def _could_contain(chunks: list[Any], tokens: int) -> bool:
+    """Whether the text of these chunks is long enough to consist of this many tokens."""
     with_text = (1 - CONTROL_SHARE) * tokens - CONTROL_TOKENS
     return with_text <= len(chunks) or with_text <= sum(map(_most_tokens, chunks))

@@ -1,1 +1,1 @@
-"""Systems under test. They are imported only in the process of a test."""
+"""The built-in systems under test (SUTs), and the starting and stopping of a user's server."""

@@ -1,7 +1,4 @@
-"""Sentence embeddings: the mean of an encoder's last states."""
-
-from functools import cached_property
-from typing import Any
+"""Sentence embeddings: the mean of an encoder's last hidden states."""
 
 import torch
 
@@ -11,10 +8,6 @@ from trainbench.inference.systems.pretrained import Pretrained
 
 class Embedding(Pretrained):
     loader = "AutoModel"
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        return self.part("AutoTokenizer")
 
     def prepare(self, sample: Sample) -> list[int]:
         return list(self.tokenizer(as_text(sample.input), truncation=True).input_ids)

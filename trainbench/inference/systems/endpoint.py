@@ -1,4 +1,4 @@
-"""A server with OpenAI's streaming API."""
+"""A client for any server with OpenAI's streaming API, such as vLLM, SGLang or llama.cpp."""
 
 import asyncio
 import os
@@ -12,8 +12,7 @@ from pydantic_core import from_json, to_json
 
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.redaction import MASK
-from trainbench.inference.loadgen.checks import CLOSE, OPEN
-from trainbench.inference.samples import Sample, Usage, as_text
+from trainbench.inference.samples import Sample, Usage, as_chat, as_text
 
 PATHS = {"chat": "chat/completions", "completions": "completions"}
 # With any other finish_reason, such as abort, error or content_filter, the server gave up.
@@ -22,8 +21,8 @@ NORMAL_ENDINGS = {
     *("eos", "eos_token", "stop_sequence", "end_turn", "max_tokens", "model_length"),
 }
 MAX_EVENT_BYTES = 2**24
-LISTING_S = 30
-OUR_FAULT = {400, 401, 403, 404, 405, 413, 422}
+MODELS_TIMEOUT_S = 30
+BAD_REQUEST_STATUSES = {400, 401, 403, 404, 405, 413, 422}
 
 
 class Reasoning(str):
@@ -74,13 +73,11 @@ class Endpoint:
         } | extra
 
     def prepare(self, sample: Sample) -> bytes:
-        asked = {"prompt": as_text(sample.input)}
         if self._api == "chat":
-            is_text = isinstance(sample.input, str)
-            asked = {
-                "messages": [{"role": "user", "content": sample.input}] if is_text else sample.input
-            }
-        body = asked | {"max_tokens": sample.output_tokens} | self._fields
+            prompt = {"messages": as_chat(sample.input)}
+        else:
+            prompt = {"prompt": as_text(sample.input)}
+        body = prompt | {"max_tokens": sample.output_tokens} | self._fields
         return to_json({key: value for key, value in body.items() if value is not None})
 
     async def stream(self, body: bytes) -> AsyncIterator[str | Usage]:
@@ -113,9 +110,9 @@ class Endpoint:
             raise InfrastructureError("The stream broke off before the answer's end")
 
     def decode(self, chunks: list[str]) -> str:
-        """Reasoning is kept in think tags, as a server without a reasoning parser sends it."""
+        """Put reasoning in <think> tags, as a server without a reasoning parser would."""
         return "".join(
-            f"{OPEN}{''.join(texts)}{CLOSE}" if kind is Reasoning else "".join(texts)
+            f"<think>{''.join(texts)}</think>" if kind is Reasoning else "".join(texts)
             for kind, texts in groupby(filter(None, chunks), type)
         )
 
@@ -123,7 +120,7 @@ class Endpoint:
         """Whether the event ends the answer. Raises if it says that the request failed."""
         if event.get("error") or event.get("object") == "error":
             problem = event.get("error") or event.get("message")
-            raise InfrastructureError(self._masked(f"The stream says: {problem}"))
+            raise InfrastructureError(self._masked(f"The stream reports an error: {problem}"))
         for choice in event.get("choices") or ():
             if reason := choice.get("finish_reason"):
                 self._sends_finish_reason = True
@@ -135,7 +132,7 @@ class Endpoint:
         return False
 
     async def _post(self, body: bytes) -> aiohttp.ClientResponse:
-        """A server may close an idle connection just as we use it again. That is no refusal."""
+        """Send a request. Retry if the server closed an idle connection just as we reused it."""
         self._session = self._session or self._connect()
         while True:  # each try uses up one of the idle connections
             connection = {"reused": False}
@@ -153,7 +150,7 @@ class Endpoint:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers=self._headers,
-            timeout=aiohttp.ClientTimeout(),  # the harness has its own
+            timeout=aiohttp.ClientTimeout(),  # no timeout, since the harness enforces its own
             trace_configs=[tracing],
             cookie_jar=aiohttp.DummyCookieJar(),
         )
@@ -161,7 +158,7 @@ class Endpoint:
     async def _first_model(self) -> str:
         try:
             async with (
-                asyncio.timeout(LISTING_S),
+                asyncio.timeout(MODELS_TIMEOUT_S),
                 self._connect() as session,
                 session.get(f"{self._base}/models", allow_redirects=False) as response,
             ):
@@ -175,16 +172,13 @@ class Endpoint:
     async def _check(self, response: aiohttp.ClientResponse, content_type: str) -> None:
         if response.status == 200 and response.content_type == content_type:
             return
-        said = " ".join((await response.text(errors="replace")).split())
+        body = " ".join((await response.text(errors="replace")).split())
         what = f"HTTP {response.status}"
         if response.status == 200:
             what = f"{response.content_type} instead of {content_type}"
-        kind = (
-            BadInput
-            if response.status in OUR_FAULT or response.status < 400
-            else InfrastructureError
-        )
-        raise kind(f"{response.url.path} answered {what}: {self._masked(said)[:200]}")
+        is_bad_input = response.status in BAD_REQUEST_STATUSES or response.status < 400
+        kind = BadInput if is_bad_input else InfrastructureError
+        raise kind(f"{response.url.path} answered {what}: {self._masked(body)[:200]}")
 
     def _unreachable(self, error: Exception) -> InfrastructureError:
         reason = self._masked(str(error)) or "no answer"
@@ -199,7 +193,7 @@ async def _note_reuse(_: object, context: Any, __: object) -> None:
 
 
 def _texts_of(choice: dict[str, Any]) -> Iterator[str]:
-    """An empty text stands for a token that has none, such as a special token."""
+    """Yield the texts in an event's choice. A special token, which has no text, gives ''."""
     delta = choice.get("delta") or {}
     if reasoning := delta.get("reasoning_content") or delta.get("reasoning"):
         yield Reasoning(reasoning)
@@ -215,7 +209,7 @@ def _texts_of(choice: dict[str, Any]) -> Iterator[str]:
     elif content or (content == "" and not (reasoning or functions or choice.get("finish_reason"))):
         yield str(content)
     for function in functions:
-        # Without the call's id, which is random.
+        # Leave out the call's id, which is random and would make equal answers differ.
         name = function.get("name")
         yield (f" {name} " if name else "") + str(function.get("arguments") or "")
 

@@ -1,9 +1,11 @@
-"""What the systems on Transformers share."""
+"""The base class of the systems that run a Transformers model in the test's own process."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
-import transformers.modeling_utils  # slow to import, so it is done once and before the fork
+import transformers.modeling_utils  # slow, so import it once before tests are forked
+from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import logging
 
 from trainbench.core.errors import BadInput
@@ -13,6 +15,8 @@ DTYPES = ("float32", "bfloat16", "float16")
 
 
 class Pretrained:
+    """A subclass names its `loader`, and implements prepare() and predict() or generate()."""
+
     loader: str  # the name of one of Transformers' Auto classes
 
     def __init__(
@@ -24,14 +28,19 @@ class Pretrained:
             device = "cuda" if torch.cuda.is_available() else "cpu"
         elif device == "cuda" and not torch.cuda.is_available():
             raise BadInput("device is cuda, and torch sees no GPU on the node.")
-        # One core stays free for LoadGen: threads that share a core spin while they wait.
+        # Leave one core for LoadGen, because torch's threads busy-wait when they share a core.
         torch.set_num_threads(threads or max(torch.get_num_threads() - 1, 1))
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         self.name, self.device, self.dtype = str(expanded(model)), device, getattr(torch, dtype)
-        self.model = self.part(self.loader, dtype=self.dtype).to(device).eval()
+        self.model = self.load_part(self.loader, dtype=self.dtype).to(device).eval()
 
-    def part(self, loader: str, **options: Any) -> Any:
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.load_part("AutoTokenizer")
+
+    def load_part(self, loader: str, **options: Any) -> Any:
+        """Load the model, its tokenizer or its processor with the Auto class of this name."""
         try:
             return getattr(transformers, loader).from_pretrained(self.name, **options)
         except (OSError, ValueError) as error:
@@ -42,12 +51,7 @@ class Pretrained:
             ) from error
 
     def padded(self, rows: list[list[int]], side: str) -> tuple[torch.Tensor, torch.Tensor]:
-        """Token ids and their attention mask."""
-        ids, mask = (
-            torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side)
-            for tensors in (
-                [torch.tensor(row) for row in rows],
-                [torch.ones(len(row), dtype=torch.long) for row in rows],
-            )
-        )
-        return ids.to(self.device), mask.to(self.device)
+        """Pad the rows to one length, and return the token ids and their attention mask."""
+        tensors = [torch.tensor(row) for row in rows]
+        ids = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side)
+        return ids.clamp(min=0).to(self.device), (ids >= 0).long().to(self.device)

@@ -1,4 +1,4 @@
-"""Starting and stopping the user's server on the node. Its agent ends it in any case."""
+"""Starting and stopping the user's server on the node. If `stop` never runs, the agent kills it."""
 
 import os
 import subprocess
@@ -18,8 +18,8 @@ from trainbench.launch.network import free_port
 from trainbench.launch.protocol import SCRATCH
 
 PORT = "{port}"
-ASK_S = 0.2
-STOP_S = 20
+POLL_S = 0.2
+STOP_TIMEOUT_S = 20
 LOG_BYTES = 2**22
 TAIL_LINES = 15
 
@@ -36,14 +36,12 @@ class Running(Frozen):
     log: Path
 
 
-def start(order: Start) -> Running | str:
-    """A text tells how the server failed."""
+def start(request: Start) -> Running | str:
+    """Start the server and wait until it answers. A failure is returned as its message."""
     port = str(free_port())
-    command, url = (
-        [word.replace(PORT, port) for word in order.command],
-        order.url.replace(PORT, port),
-    )
-    if _answers(url):
+    command = [word.replace(PORT, port) for word in request.command]
+    url = request.url.replace(PORT, port)
+    if _is_up(url):
         raise BadInput(
             f"Something answers at {url} already, and would be measured in place of "
             f"system.serve. Stop it, or use {PORT} in the command for a free port."
@@ -57,36 +55,36 @@ def start(order: Start) -> Running | str:
                 f"Cannot start {command[0]} (system.serve): {error.strerror}."
             ) from error
     running = Running(pid=process.pid, url=url, log=Path(log.name))
-    deadline = time.monotonic() + order.limit_s
-    while not _answers(url):
+    deadline = time.monotonic() + request.limit_s
+    while not _is_up(url):
         if (code := process.poll()) is not None or time.monotonic() > deadline:
-            late = f"did not answer at {url} within {order.limit_s:g} s (launcher.start_s)"
-            said = "\n".join(stop(running).splitlines()[-TAIL_LINES:])
-            return f"The server {late if code is None else ending_of(code)}. Last output:\n{said}"
-        time.sleep(ASK_S)
+            late = f"did not answer at {url} within {request.limit_s:g} s (launcher.start_s)"
+            tail = "\n".join(stop(running).splitlines()[-TAIL_LINES:])
+            return f"The server {late if code is None else ending_of(code)}. Last output:\n{tail}"
+        time.sleep(POLL_S)
     return running
 
 
-def _answers(url: str) -> bool:
+def _is_up(url: str) -> bool:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         direct.open(f"{url.rstrip('/')}/models", timeout=5).close()
     except urllib.error.HTTPError as error:
-        return error.code != 503  # still loading its model
+        return error.code != 503  # 503 means that it is still loading its model
     except OSError:
         return False
     return True
 
 
 def stop(running: Running) -> str:
-    """Returns the end of what it printed."""
+    """Stop the server and its child processes, and return the end of its output."""
     with suppress(psutil.NoSuchProcess):
         server = psutil.Process(running.pid)
-        family = [server, *server.children(recursive=True)]
-        for process in family:
+        processes = [server, *server.children(recursive=True)]
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.terminate()
-        for process in psutil.wait_procs(family, STOP_S)[1]:
+        for process in psutil.wait_procs(processes, STOP_TIMEOUT_S)[1]:
             process.kill()
     with running.log.open("rb") as log:
         log.seek(max(running.log.stat().st_size - LOG_BYTES, 0))

@@ -29,7 +29,7 @@ class Speech(Pretrained):
 
     @cached_property
     def processor(self) -> Any:
-        return self.part("AutoProcessor")
+        return self.load_part("AutoProcessor")
 
     def samples(self, count: int) -> list[Sample]:
         sentences = [" ".join(phrases) for phrases in itertools.product(*PHRASES)]

@@ -12,7 +12,7 @@ from PIL import Image
 from trainbench.inference.samples import Sample
 from trainbench.inference.systems.pretrained import Pretrained
 
-# They come with libraries that trainbench depends on.
+# These photographs ship with libraries that trainbench depends on.
 PHOTOGRAPHS = [
     ("sklearn", "datasets/images/china.jpg"),
     ("sklearn", "datasets/images/flower.jpg"),
@@ -26,7 +26,7 @@ class Vision(Pretrained):
 
     @cached_property
     def processor(self) -> Any:
-        return self.part("AutoImageProcessor", backend="pil")
+        return self.load_part("AutoImageProcessor", backend="pil")
 
     def samples(self, count: int) -> list[Sample]:
         rng = random.Random(0)

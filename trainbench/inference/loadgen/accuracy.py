@@ -1,0 +1,205 @@
+"""The accuracy check: scoring a system's answers against labels or against a reference's."""
+
+import re
+from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
+from statistics import fmean
+from typing import Any, Self
+
+import numpy as np
+
+from trainbench.config.inference import Accuracy
+from trainbench.core.errors import BadInput
+from trainbench.core.findings import Finding, error, warning
+from trainbench.core.models import Stored
+from trainbench.inference.loadgen.protocol import Outcome
+from trainbench.inference.result import MIN_LENGTH_RATIO, AccuracyCheck
+
+# The tags around reasoning: the usual ones, then those of Magistral, Kimi-VL, Seed-OSS and GPT-OSS.
+OPENING_TAG = re.compile(
+    r"<think(?:ing)?>|\[THINK\]|◁think▷|<seed:think>|<\|channel\|>analysis<\|message\|>"
+)
+CLOSING_TAG = re.compile(
+    r"</think(?:ing)?>|\[/THINK\]|◁/think▷|</seed:think>|<\|channel\|>final<\|message\|>"
+)
+MAX_STRAY_TAGS = 0.05  # the share of outputs that may contain a closing tag by accident
+
+
+class Answers(Stored):
+    """The outputs of an accuracy run in the order of the samples, as stored in answers.json."""
+
+    data: str  # the digest of the samples
+    values: list[Any]
+    tokens: list[int]
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> Self:
+        answers = sorted(outcome.answers, key=lambda answer: answer.sample)
+        values, tokens = [a.value for a in answers], [a.tokens for a in answers]
+        return cls(data=outcome.samples_digest, values=values, tokens=tokens)
+
+
+def check_accuracy(
+    ours: Answers, reference: Answers | None, labels: Sequence[Any], settings: Accuracy
+) -> tuple[AccuracyCheck, list[Finding]]:
+    """Score against the labels if there are any, and otherwise against the reference's answers."""
+    if reference and reference.data != ours.data:
+        raise BadInput("The reference answered other samples. Give both the same traffic and seed.")
+    check = AccuracyCheck(target=settings.target, measure="agreement")
+    findings = []
+    if any(label is not None for label in labels):
+        reference_score = settings.reference_score
+        if reference:
+            reference_score = against_labels(reference.values, labels, settings.metric)
+        if reference_score == 0:
+            raise BadInput(
+                "The reference scores 0, so any system would pass. Check the answers in "
+                f"traffic.data, and accuracy.metric. {_unfinished_reasoning(reference)}".strip()
+            )
+        our_score = against_labels(ours.values, labels, settings.metric)
+        check = check.replace(measure=settings.metric, score=our_score, reference=reference_score)
+        if message := _unfinished_reasoning(ours):
+            findings.append(warning("unanswered", message))
+    elif settings.reference_score:
+        raise BadInput("accuracy.reference_score needs a traffic.data with a column of answers.")
+    elif reference:
+        check = check.replace(score=agreement(ours.values, reference.values), reference=1.0)
+    if check.percent is not None and round(check.percent, 9) < settings.target:
+        message = (
+            f"The system reaches {check.percent:.2f}% of the reference ({check.measure} "
+            f"{check.score:.4f} against {check.reference:.4f}), and needs {settings.target:g}%."
+        )
+        findings.append(error("accuracy", message))
+    if reference and (lengths := too_short(ours.tokens, reference.tokens)):
+        findings.append(error("accuracy", f"The answers have {lengths} of the reference."))
+    return check, findings
+
+
+def too_short(tokens: Sequence[int], expected: Sequence[int]) -> str | None:
+    """If the answers are too short on average, give both lengths as part of a message."""
+    if fmean(tokens) >= MIN_LENGTH_RATIO * fmean(expected):
+        return None
+    return f"{fmean(tokens):.1f} tokens on average, against the {fmean(expected):.1f}"
+
+
+def against_labels(outputs: Sequence[Any], labels: Sequence[Any], metric: str) -> float:
+    """The mean score of the final answers, over the samples that have a label."""
+    return fmean(
+        score(answer, _without_reasoning(label), metric)
+        for answer, label in zip(final_answers(outputs), labels, strict=True)
+        if label is not None
+    )
+
+
+def agreement(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
+    """The mean similarity of the final answers, or of the reasoning where no answer is expected."""
+    rows = zip(outputs, expected, final_answers(outputs), final_answers(expected), strict=True)
+    return fmean(
+        score(output, expected_output) if _is_blank(theirs) else score(ours, theirs)
+        for output, expected_output, ours, theirs in rows
+    )
+
+
+def score(answer: Any, expected: Any, metric: str = "similarity") -> float:
+    """Score one answer from 0 to 1."""
+    return float(METRICS[metric](answer, expected))
+
+
+def _similarity(answer: Any, expected: Any) -> float:
+    if isinstance(answer, list | float):
+        if answer == expected:
+            return 1
+        if (similarity := _numeric_similarity(answer, expected)) is not None:
+            return similarity
+    ours, theirs = _words(answer), _words(expected)
+    return 1 if ours == theirs else SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
+
+
+def _numeric_similarity(answer: Any, expected: Any) -> float | None:
+    """Compute 2ab / (aa + bb), which is the cosine lowered by any difference in vector length.
+
+    Return None for names and integer ids, for which being numerically close means nothing.
+    """
+    try:
+        ours, theirs = np.array(answer), np.array(expected)
+        a, b = ours.astype(float).ravel(), theirs.astype(float).ravel()
+    except (ValueError, TypeError):
+        return None
+    if "f" not in (ours.dtype.kind, theirs.dtype.kind):
+        return None
+    if a.shape != b.shape or not np.isfinite(total := a @ a + b @ b):
+        return 0
+    if a.size == 1:
+        return float(max(1 - abs(a[0] - b[0]) / max(abs(a[0]), abs(b[0]), 1e-300), 0))
+    return float(max(2 * (a @ b) / total, 0)) if total else 1
+
+
+def _exact(answer: Any, expected: Any) -> bool:
+    return _words(answer) == _words(expected)
+
+
+def _contains(answer: Any, expected: Any) -> bool:
+    return f" {' '.join(_words(expected))} " in f" {' '.join(_words(answer))} "
+
+
+def _same_last_number(answer: Any, expected: Any) -> bool:
+    number = _last_number(answer)
+    return number is not None and number == _last_number(expected)
+
+
+# The choices of accuracy.metric.
+METRICS: dict[str, Callable[[Any, Any], float]] = {
+    "similarity": _similarity,
+    "exact": _exact,
+    "contains": _contains,
+    "last_number": _same_last_number,
+}
+
+
+def _words(value: Any) -> list[str]:
+    """Split into lower-case words. Punctuation is dropped, unless the text has nothing else."""
+    text = str(value).casefold()
+    return re.findall(r"-?\d+(?:\.\d+)?|\w+", text) or text.split()
+
+
+def _last_number(value: Any) -> float | None:
+    text = str(value).replace("\N{MINUS SIGN}", "-")
+    numbers = re.findall(r"-?(?:\d[\d,]*(?:\.\d+)?|(?<![\w.])\.\d+)", text)
+    return float(numbers[-1].replace(",", "")) if numbers else None
+
+
+def final_answers(outputs: Sequence[Any]) -> list[Any]:
+    """Strip the reasoning from one system's outputs. Unfinished reasoning leaves an empty text."""
+    # Some chat templates put the opening tag in the prompt, so outputs have only the closing tag.
+    texts = (output for output in outputs if isinstance(output, str))
+    unopened = sum(1 for text in texts if CLOSING_TAG.search(text) and not OPENING_TAG.search(text))
+    starts_in_reasoning = unopened > MAX_STRAY_TAGS * len(outputs)
+    return [_without_reasoning(output, starts_in_reasoning) for output in outputs]
+
+
+def _without_reasoning(output: Any, starts_in_reasoning: bool = False) -> Any:
+    if not isinstance(output, str):
+        return output
+    *closed, rest = CLOSING_TAG.split(output)
+    if starts_in_reasoning and not closed:
+        return ""
+    # In a part that ends with a closing tag, only the text before the opening tag is answer.
+    answer = [part[: tag.start()] for part in closed if (tag := OPENING_TAG.search(part))]
+    return "".join([*answer, OPENING_TAG.split(rest)[0]])
+
+
+def _is_blank(answer: Any) -> bool:
+    return isinstance(answer, str) and not answer.strip()
+
+
+def _unfinished_reasoning(answers: Answers | None) -> str:
+    """Return advice if some outputs consist only of reasoning, and otherwise an empty string."""
+    outputs = answers.values if answers else []
+    pairs = zip(outputs, final_answers(outputs), strict=True)
+    count = sum(_is_blank(answer) and answer != output for output, answer in pairs)
+    if not count:
+        return ""
+    return (
+        f"{count:,} of {len(outputs):,} outputs end before their reasoning does, and score 0. "
+        "Raise traffic.output_tokens."
+    )

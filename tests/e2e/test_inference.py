@@ -70,7 +70,7 @@ def test_a_result_is_published_once(out):
     assert run.data.metrics["cost.per_request"] == pytest.approx(3 / 3600 / result.qps)
 
 
-def test_token_times_are_those_of_the_server(out, monkeypatch):
+def test_ttft_and_tpot_match_the_servers_known_delays(out, monkeypatch):
     monkeypatch.setenv("SCRIPTED_PASS", "k3y-0f-the-test")
     monkeypatch.setenv("OUR_WORD", "k3y-0f-the-test")
     monkeypatch.setenv("STARTED_FOR", str(out))
@@ -88,7 +88,7 @@ def test_token_times_are_those_of_the_server(out, monkeypatch):
     assert loadgen["result_time_per_output_token_50.00_percentile_ns"] == pytest.approx(
         1.2e8, rel=0.05
     )
-    # This holds only if we know LoadGen's schedule.
+    # These agree only if the harness reproduces LoadGen's arrival schedule.
     assert result.qps == pytest.approx(result.final.loadgen.scheduled_qps, rel=0.001)
     assert result.tokens_per_s == pytest.approx(4 * 30)
     assert not any(b"k3y" in path.read_bytes() for path in out.rglob("*") if path.is_file())
@@ -97,8 +97,8 @@ def test_token_times_are_those_of_the_server(out, monkeypatch):
     assert str(out) not in [environment.get("STARTED_FOR") for environment in environments]
 
 
-def test_the_search_finds_the_peak_of_a_known_queue(out):
-    # 40 slots of 0.4 s serve 100 a second. With 0.2 s to wait, M/D/40 holds p90 up to about 95.
+def test_the_search_finds_the_max_qps_of_a_known_queue(out):
+    # 40 slots of 0.4 s serve 100 a second. If p90 may wait 0.2 s, M/D/40 allows about 95 QPS.
     result = infer(
         out,
         *served("--ttft 0.3 --tpot 0.1 --slots 40"),
@@ -113,7 +113,7 @@ def test_the_search_finds_the_peak_of_a_known_queue(out):
     ElementTree.parse(out / "latency.svg")
 
 
-def test_a_degraded_system_gets_no_figure(out):
+def test_a_system_below_the_accuracy_target_gets_no_metric(out):
     overrides = (
         "system=doubler",
         "scenario=offline",
@@ -133,7 +133,7 @@ def test_a_degraded_system_gets_no_figure(out):
     assert (strict.metric, [step.name for step in strict.steps]) == (None, ["01-accuracy"])
 
 
-def test_answers_that_are_cut_short_fail_the_gate(out):
+def test_short_answers_fail_the_accuracy_check(out):
     result = infer(out, "system=talker", "system.most=8", "accuracy.target=80")
     assert "8.0 tokens on average, against the 10.0" in message_of(result, "accuracy")
 
@@ -150,7 +150,7 @@ def test_a_cache_is_caught(out, system):
     assert errors_of(infer(out, *system)) == ["caching"]
 
 
-def test_other_answers_when_timed_are_caught(out):
+def test_answering_differently_when_timed_is_caught(out):
     careless = ("system.fault=careless", "system.after=40", "system.delay_s=0.001")
     result = infer(out, "system=doubler", "scenario=single_stream", *careless)
     assert result.final.loadgen.valid
@@ -171,13 +171,13 @@ def test_a_trace_is_replayed_with_its_lengths(out):
     assert not (out / "mlperf_log_summary.txt").exists()
 
 
-def test_no_rate_is_sought_where_one_request_is_too_slow(out):
+def test_no_search_runs_if_a_single_request_misses_the_slo(out):
     result = infer(out, "system=doubler", "system.delay_s=0.01", "limit.latency_ms=5")
     assert errors_of(result) == ["no_rate", "scenario"]
     assert not any("probe" in step.name for step in result.steps)
 
 
-def test_a_wrong_key_is_named_and_never_shown(out, monkeypatch):
+def test_a_wrong_api_key_is_reported_but_never_printed(out, monkeypatch):
     monkeypatch.setenv("SCRIPTED_PASS", "the-right-0ne")
     monkeypatch.setenv("OUR_WORD", "Wr0ng-k3y")
     with pytest.raises(BadInput, match=r"HTTP 401.*Bearer \*\*\*"):
@@ -185,7 +185,7 @@ def test_a_wrong_key_is_named_and_never_shown(out, monkeypatch):
     assert not out.exists()
 
 
-def test_a_server_that_dies_at_its_start_is_quoted(out):
+def test_the_output_of_a_server_that_fails_to_start_is_shown(out):
     with pytest.raises(InfrastructureError, match=r"(?s)exited with code 2.*--gpus"):
         infer(out, *served("--gpus 9"))
     assert errors_of(load_result(out)) == ["unfinished"]
@@ -222,7 +222,7 @@ def test_a_server_that_is_already_there_is_not_mistaken_for_ours(out):
         (["system=doubler", "limit.ttft_ms=100"], "no TTFT"),
     ],
 )
-def test_bad_input_is_named_and_leaves_nothing(out, overrides, message):
+def test_bad_input_is_explained_and_leaves_no_folder(out, overrides, message):
     with pytest.raises(BadInput, match=message):
         infer(out, *overrides)
     assert not out.exists()
@@ -248,7 +248,7 @@ def test_a_used_folder_is_refused(out):
 
 
 @pytest.mark.parametrize("scenario", [["scenario=offline"], ["qps=300", "limit.percentile=90"]])
-def test_lengths_with_a_one_token_answer_run(tmp_path, scenario):
+def test_a_data_set_may_ask_for_one_token_answers(tmp_path, scenario):
     (data := tmp_path / "d.csv").write_text("input_length,output_length\n5,1\n6,0\n7,3\n")
     words = ("system=talker", "system.step_s=0.005", f"traffic.data={data}", *scenario)
     result = infer(tmp_path / "out", *words)

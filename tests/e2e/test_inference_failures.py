@@ -1,4 +1,4 @@
-"""Single tests on one agent: what makes LoadGen hang, abort or say VALID when it should not."""
+"""Single test runs against faulty systems, which could make LoadGen hang or wrongly say VALID."""
 
 import subprocess
 import sys
@@ -59,7 +59,7 @@ def test_a_faulty_system_is_invalid(runner_for, fault, reason):
     assert reason in done.run.problem
 
 
-def test_a_hang_in_the_server_scenario_is_given_up(runner_for):
+def test_a_server_run_that_hangs_is_aborted(runner_for):
     runner = runner_for(
         "system=doubler", "system.fault=hang", "system.after=9", "system.timeout_s=0.5"
     )
@@ -77,7 +77,9 @@ def test_a_hang_in_the_server_scenario_is_given_up(runner_for):
         ("unreadable", BadInput, "Cannot prepare a sample.*a damaged file"),
     ],
 )
-def test_a_process_that_cannot_go_on_is_explained(runner_for, monkeypatch, fault, kind, message):
+def test_a_test_process_that_crashes_or_hangs_is_explained(
+    runner_for, monkeypatch, fault, kind, message
+):
     if fault == "freeze":
         monkeypatch.setattr(bench_module, "SILENCE_S", 1)
     runner = runner_for(
@@ -98,7 +100,7 @@ def test_a_process_that_cannot_go_on_is_explained(runner_for, monkeypatch, fault
         ("one_token", "one token"),
     ],
 )
-def test_failed_requests_count_against_the_limit(runner_for, fault, reason):
+def test_failed_requests_count_as_missing_the_slo(runner_for, fault, reason):
     limit = ("limit.percentile=90", "limit.ttft_ms=300", "limit.tpot_ms=200")
     server = served(f"--fault {fault} --every 5")
     runner = runner_for(*server, *limit, "traffic.output_tokens=3", "system.timeout_s=1")
@@ -114,7 +116,7 @@ def test_a_connection_that_the_server_has_closed_is_no_failure(runner_for):
     assert runner.run("repeats", "repeats").passed
 
 
-def test_a_run_too_short_to_decide_is_extended(runner_for):
+def test_a_run_too_short_for_early_stopping_is_extended(runner_for):
     limit = ("limit.percentile=90", "limit.ttft_ms=700", "limit.tpot_ms=null")
     runner = runner_for(*served("--fault refuse --every 30"), *limit, "traffic.output_tokens=2")
     assert runner.server(300, 0.1, 1e9).passed
@@ -137,7 +139,7 @@ def test_an_overload_is_seen_before_it_reaches_the_bound(runner_for):
     assert "backlog" in run.problem
 
 
-def test_a_client_that_cannot_keep_up_says_so(runner_for):
+def test_a_client_bottleneck_is_detected(runner_for):
     limit = ("limit.ttft_ms=100", "limit.tpot_ms=null", "traffic.output_tokens=2")
     runner = runner_for(*served(), *limit)
     measured = runner.run("flood", "server", qps=10**5, min_queries=600).run.measurement
@@ -145,7 +147,7 @@ def test_a_client_that_cannot_keep_up_says_so(runner_for):
     assert measured.times["ttft"].tail >= measured.client_lag_s > 0.01
 
 
-def test_the_presets_are_those_of_loadgen():
+def test_the_presets_match_loadgens_built_in_slos():
     presets = [name.split("/")[1] for name in config_files([]) if name.startswith("preset/")]
     script = (
         "import mlperf_loadgen as lg, os, sys\n"

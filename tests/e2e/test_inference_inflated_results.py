@@ -1,4 +1,4 @@
-"""Ways to a figure that is too good, other than LoadGen's own traps."""
+"""Systems and inputs that would get a better result than they deserve if nothing checked."""
 
 import pytest
 from support.inference import errors_of, infer, message_of
@@ -26,14 +26,14 @@ def test_a_short_trace_that_overloads_the_system_is_invalid(tmp_path):
     ]
 
 
-def test_a_degraded_run_is_no_reference(tmp_path):
+def test_a_run_that_failed_its_accuracy_check_cannot_be_a_reference(tmp_path):
     words = *DOUBLER, "scenario=offline", "system.wrong_every=2"
     assert errors_of(infer(tmp_path / "bad", *words)) == ["accuracy"]
     with pytest.raises(BadInput, match="cannot be a reference"):
         infer(tmp_path / "again", *words, f"accuracy.reference_run={tmp_path / 'bad'}")
 
 
-def test_the_key_itself_is_refused_wherever_it_stands(monkeypatch):
+def test_an_api_key_anywhere_in_the_config_is_refused(monkeypatch):
     monkeypatch.setenv("MINE", "sk-abc123def")
     with pytest.raises(BadInput, match="the API key itself"):
         compose_inference(
@@ -47,14 +47,14 @@ def test_prices_in_two_currencies_are_refused(tmp_path):
         read_prices(prices)
 
 
-def test_the_last_number_keeps_its_point_and_its_sign():
+def test_last_number_reads_a_leading_point_and_a_unicode_minus():
     same = [
         score(ours, theirs, "last_number") for ours, theirs in ((".5", "0.5"), ("\u22125", "5"))
     ]
     assert same == [1, 0]
 
 
-REMEMBERING = """
+DISK_CACHE_SYSTEM = """
 import pathlib, time
 class OnDisk:
     def predict(self, inputs):
@@ -70,7 +70,7 @@ class OnDisk:
 def test_a_cache_that_outlives_its_process_is_caught(tmp_path, sample):
     (configs := tmp_path / "configs/system").mkdir(parents=True)
     (configs / "disk.yaml").write_text("_target_: remembering.OnDisk\n")
-    (configs.parent / "remembering.py").write_text(REMEMBERING.format(folder=str(tmp_path)))
+    (configs.parent / "remembering.py").write_text(DISK_CACHE_SYSTEM.format(folder=str(tmp_path)))
     (data := tmp_path / "d.csv").write_text("\n".join(["input", *map(sample.format, range(20))]))
     words = ["system=disk", f"traffic.data={data}", "scenario=offline", "duration_s=1"]
     run_all(planned([*words, "tracking=off", f"out={tmp_path / 'out'}"], [configs.parent]))

@@ -8,7 +8,7 @@ import pytest
 from support import BRIEF, require
 from support.inference import errors_of, infer
 
-BRISK = ("duration_s=1", "limit.percentile=80")
+QUICK = ("duration_s=1", "limit.percentile=80")
 SCENARIOS = [
     ("offline",),
     ("single_stream",),
@@ -18,7 +18,7 @@ SCENARIOS = [
 ]
 
 
-def test_a_batch_of_a_language_model_says_what_transformers_says(tmp_path):
+def test_batched_decoding_matches_transformers_generate(tmp_path):
     import torch
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
@@ -52,7 +52,7 @@ def test_the_default_model_runs(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda words: words[0])
 def test_a_real_model_runs_in_every_scenario(tmp_path, scenario):
-    result = infer(tmp_path, *BRISK, "traffic.samples=16", f"scenario={scenario[0]}", *scenario[1:])
+    result = infer(tmp_path, *QUICK, "traffic.samples=16", f"scenario={scenario[0]}", *scenario[1:])
     assert result.verdict == "valid"
     assert result.final.loadgen.valid
 
@@ -61,7 +61,7 @@ def test_a_real_model_runs_in_every_scenario(tmp_path, scenario):
 @pytest.mark.parametrize("system", ["language", "vision", "speech"])
 def test_the_examples_run(tmp_path, system):
     require(system != "speech" or shutil.which("espeak-ng"), "needs espeak-ng")
-    result = infer(tmp_path, f"system={system}", "scenario=offline", *BRISK, "traffic.samples=8")
+    result = infer(tmp_path, f"system={system}", "scenario=offline", *QUICK, "traffic.samples=8")
     assert result.verdict == "valid"
     assert result.accuracy.score > 0.7
 
@@ -73,7 +73,7 @@ def test_a_trained_model_is_served_and_a_damaged_copy_is_caught(cli):
 
     cli("run", *BRIEF, "runs=1", "benchmark.save=model")
     model, damaged = cli.cwd / "model", shutil.copytree(cli.cwd / "model", cli.cwd / "damaged")
-    common = ("system=language", *BRISK, "qps=20", "traffic.samples=32")
+    common = ("system=language", *QUICK, "qps=20", "traffic.samples=32")
     result = infer(cli.cwd / "good", *common, f"system.model={model}")
     assert (result.verdict, result.output_tokens) == ("valid", 8)
     weights = AutoModelForCausalLM.from_pretrained(model)

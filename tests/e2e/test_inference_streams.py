@@ -1,4 +1,4 @@
-"""What a server's stream means: its answer, its ending, and the tokens that TPOT is taken over."""
+"""Reading a server's stream: the answer, the finish reason, and the tokens that count for TPOT."""
 
 import asyncio
 import json
@@ -67,19 +67,29 @@ def ask(*streams):
     return asyncio.run(read())
 
 
-DOUBT = "Could it be Paris? No."
+REASONING = "Could it be Paris? No."
 
 
 @pytest.mark.parametrize(
     "events",
     [
-        [delta(reasoning_content=DOUBT), delta(content="It is Lyon")],
-        [delta(reasoning=DOUBT, content=""), delta(content="It is Lyon")],
-        [delta(reasoning=DOUBT, reasoning_content=DOUBT, content="It is"), delta(content=" Lyon")],
-        [delta(content=text) for text in ("<th", "ink>", DOUBT, "</think", ">It is Lyon")],
-        [delta(content=DOUBT), delta(content="</think>It is Lyon")],
-        [delta(content=f"[THINK]{DOUBT}[/THINK]It is Lyon")],
-        [delta(content=[{"thinking": [{"text": DOUBT}]}, {"type": "text", "text": "It is Lyon"}])],
+        [delta(reasoning_content=REASONING), delta(content="It is Lyon")],
+        [delta(reasoning=REASONING, content=""), delta(content="It is Lyon")],
+        [
+            delta(reasoning=REASONING, reasoning_content=REASONING, content="It is"),
+            delta(content=" Lyon"),
+        ],
+        [delta(content=text) for text in ("<th", "ink>", REASONING, "</think", ">It is Lyon")],
+        [delta(content=REASONING), delta(content="</think>It is Lyon")],
+        [delta(content=f"[THINK]{REASONING}[/THINK]It is Lyon")],
+        [
+            delta(
+                content=[
+                    {"thinking": [{"text": REASONING}]},
+                    {"type": "text", "text": "It is Lyon"},
+                ]
+            )
+        ],
     ],
 )
 def test_reasoning_is_not_the_answer(events):
@@ -89,11 +99,11 @@ def test_reasoning_is_not_the_answer(events):
 
 
 def test_reasoning_that_is_cut_off_is_no_answer():
-    assert final_answers([f"<think>{DOUBT}", "Lyon"]) == ["", "Lyon"]
-    assert final_answers([DOUBT, f"{DOUBT}</think>Lyon"]) == ["", "Lyon"]
+    assert final_answers([f"<think>{REASONING}", "Lyon"]) == ["", "Lyon"]
+    assert final_answers([REASONING, f"{REASONING}</think>Lyon"]) == ["", "Lyon"]
 
 
-def test_one_stray_tag_does_not_void_the_other_answers():
+def test_one_stray_closing_tag_does_not_erase_the_other_answers():
     assert final_answers(["Lyon"] * 40 + ["</think>Lyon"]) == ["Lyon"] * 41
 
 
@@ -103,7 +113,7 @@ def test_only_text_outside_the_tags_is_left(parts):
     assert final_answers([output]) == ["".join(said for _, said in parts)]
 
 
-def test_agreement_is_of_the_answers_or_else_of_the_reasoning():
+def test_agreement_compares_reasoning_only_if_there_is_no_answer():
     long = "<think>" + "so " * 500 + "</think>"
     assert agreement([f"{long}Paris"], [f"{long}Lyon"]) == 0
     assert agreement(["<think>a</think>Lyon"], ["<think>b</think>Lyon"]) == 1
@@ -111,8 +121,8 @@ def test_agreement_is_of_the_answers_or_else_of_the_reasoning():
     assert agreement(["<think>a b c"], ["<think>d e f"]) == 0.25
 
 
-def test_the_gate_scores_only_samples_with_an_answer_and_names_unfinished_reasoning():
-    ours = Answers(data="", values=["Lyon", "x", f"<think>{DOUBT}"], tokens=[2, 2, 2])
+def test_the_accuracy_check_skips_unlabelled_samples_and_reports_unfinished_reasoning():
+    ours = Answers(data="", values=["Lyon", "x", f"<think>{REASONING}"], tokens=[2, 2, 2])
     settings = Accuracy(metric="contains", reference_score=0.5)
     found, (finding,) = check_accuracy(ours, None, ["Lyon", None, "Paris"], settings)
     assert found.score == 0.5
@@ -120,12 +130,12 @@ def test_the_gate_scores_only_samples_with_an_answer_and_names_unfinished_reason
 
 
 @pytest.mark.parametrize("reason", ["abort", "error", "content_filter", "cancelled"])
-def test_an_answer_that_the_server_gave_up_is_a_failure(reason):
+def test_an_abnormal_finish_reason_is_a_failure(reason):
     with pytest.raises(InfrastructureError, match=f"finish_reason {reason}"):
         ask([delta(content="It"), delta(content=" is"), delta(reason), usage(2), DONE])
 
 
-def test_done_alone_ends_a_stream_only_of_a_server_that_never_gives_a_reason():
+def test_done_without_finish_reason_fails_once_the_server_has_sent_one():
     cut = [delta(content="It"), delta(content=" is"), DONE]
     assert ask(cut, cut)[1] == "It is"
     with pytest.raises(InfrastructureError, match="broke off"):
@@ -144,35 +154,39 @@ def test_a_tool_call_is_an_answer():
     assert (reply.tokens, reply.streamed_tokens) == (9, 9)
 
 
-EIGHT = [delta(content=f" {word}") for word in WORDS[:8]]
+EIGHT_WORDS = [delta(content=f" {word}") for word in WORDS[:8]]
 THOUGHTS = [delta(reasoning=" hm")] * 3
 
 
 @pytest.mark.parametrize(
     ("events", "tokens", "streamed"),
     [
-        (EIGHT, 8, 8),
-        ([*EIGHT, usage(9)], 9, 9),  # with the token that ends the sequence
-        ([*EIGHT, usage(55)], 55, 8),
-        ([*EIGHT, usage(10, completion_tokens_details={"reasoning_tokens": 2})], 10, 8),
-        ([*EIGHT, usage(10, reasoning_tokens=2)], 10, 8),
-        ([*THOUGHTS, *EIGHT, usage(12, reasoning_tokens=3)], 12, 12),
-        ([*THOUGHTS, *EIGHT, usage(90, reasoning_tokens=82)], 90, 11),  # only a summary is shown
-        ([*EIGHT, *[delta(content="")] * 20, usage(28)], 28, 28),  # special tokens
-        ([EIGHT[0], *[delta(content=" a b c d")] * 3, usage(13)], 13, 13),
+        (EIGHT_WORDS, 8, 8),
+        ([*EIGHT_WORDS, usage(9)], 9, 9),  # with the token that ends the sequence
+        ([*EIGHT_WORDS, usage(55)], 55, 8),
+        ([*EIGHT_WORDS, usage(10, completion_tokens_details={"reasoning_tokens": 2})], 10, 8),
+        ([*EIGHT_WORDS, usage(10, reasoning_tokens=2)], 10, 8),
+        ([*THOUGHTS, *EIGHT_WORDS, usage(12, reasoning_tokens=3)], 12, 12),
+        (
+            [*THOUGHTS, *EIGHT_WORDS, usage(90, reasoning_tokens=82)],
+            90,
+            11,
+        ),  # only a summary is shown
+        ([*EIGHT_WORDS, *[delta(content="")] * 20, usage(28)], 28, 28),  # special tokens
+        ([EIGHT_WORDS[0], *[delta(content=" a b c d")] * 3, usage(13)], 13, 13),
         ([*[delta(content=" a b c d")] * 3, usage(12)], 12, 9),
-        ([EIGHT[0], *[delta(content="你好世界")] * 3, usage(13)], 13, 13),
+        ([EIGHT_WORDS[0], *[delta(content="你好世界")] * 3, usage(13)], 13, 13),
         ([delta(content="a b c d e f"), usage(6)], 6, 1),
-        ([EIGHT[0], usage(21), EIGHT[1], usage(24), EIGHT[2], usage(27)], 27, 7),
+        ([EIGHT_WORDS[0], usage(21), EIGHT_WORDS[1], usage(24), EIGHT_WORDS[2], usage(27)], 27, 7),
     ],
 )
-def test_tpot_is_over_the_tokens_that_followed_the_first_chunk(events, tokens, streamed):
+def test_tpot_counts_only_the_tokens_after_the_first_chunk(events, tokens, streamed):
     reply, _ = ask([*events, delta("stop"), DONE])
     assert (reply.tokens, reply.streamed_tokens) == (tokens, streamed)
 
 
 @given(st.lists(st.sampled_from(WORDS), min_size=4), st.integers(0, 10**4), st.integers(1, 4))
-def test_hidden_tokens_and_buffering_never_add_much_to_the_streamed_ones(words, hidden, burst):
+def test_hidden_and_buffered_tokens_barely_inflate_the_streamed_count(words, hidden, burst):
     reply = Reply()
     for index, word in enumerate(words):
         reply.add(f" {word}", max(index, burst - 1) * STEP_S)
@@ -182,7 +196,7 @@ def test_hidden_tokens_and_buffering_never_add_much_to_the_streamed_ones(words, 
     assert hidden or reply.streamed_tokens == true
 
 
-def test_the_request_keeps_usage_and_asks_for_one_answer():
+def test_the_request_includes_usage_and_refuses_n_above_one():
     url, chat = "http://127.0.0.1:1", [{"role": "user", "content": "Hi"}]
     options = {"stream_options": {"continuous_usage_stats": True}}
     body = json.loads(Endpoint(url, "m", "completions", extra=options).prepare(Sample(chat)))
@@ -192,14 +206,14 @@ def test_the_request_keeps_usage_and_asks_for_one_answer():
         Endpoint(url, "m", extra={"n": 4})
 
 
-BRISK = ("traffic.samples=20", "traffic.output_tokens=8", "duration_s=0.3", "limit.percentile=80")
-SERVER = (*BRISK, "qps=40", "compliance=off")
+QUICK = ("traffic.samples=20", "traffic.output_tokens=8", "duration_s=0.3", "limit.percentile=80")
+SERVER = (*QUICK, "qps=40", "compliance=off")
 
 
 @pytest.mark.parametrize(
     ("flag", "code"), [("--hidden 47", "unstreamed_tokens"), ("--buffer", "buffered_answers")]
 )
-def test_a_server_cannot_flatter_its_tpot(tmp_path, flag, code):
+def test_hidden_or_buffered_tokens_do_not_lower_tpot(tmp_path, flag, code):
     result = infer(tmp_path, *served(f"--tpot {STEP_S} {flag}"), *SERVER, "limit.tpot_ms=30")
     assert errors_of(result) == ["scenario"]
     assert "TPOT bound" in message_of(result, "scenario")
@@ -226,14 +240,14 @@ def test_a_benchmark_does_not_score_reasoning(tmp_path):
 @pytest.mark.parametrize(
     ("flag", "code"), [("", None), ("--most 3", "short_answers"), ("--context 2", "short_prompts")]
 )
-def test_less_work_than_the_traffic_asks_for_is_not_valid(tmp_path, flag, code):
-    words = (*served(f"--tpot 0.005 {flag}"), *BRISK, "scenario=offline")
+def test_truncated_prompts_or_answers_make_the_result_provisional(tmp_path, flag, code):
+    words = (*served(f"--tpot 0.005 {flag}"), *QUICK, "scenario=offline")
     result = infer(tmp_path, *words, "system.reference.api=chat")
     assert result.verdict == ("provisional" if code else "valid")
     assert not code or message_of(result, code)
 
 
 def test_a_cache_that_the_server_reports_is_caught(tmp_path):
-    result = infer(tmp_path, *served("--reports-cache"), *BRISK)
+    result = infer(tmp_path, *served("--reports-cache"), *QUICK)
     assert "50% of the prompt tokens" in message_of(result, "caching")
     assert result.verdict == "invalid"

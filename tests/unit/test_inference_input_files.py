@@ -1,4 +1,4 @@
-"""Prompts, traces and results tables in the layouts that people bring."""
+"""Prompts, traces and results tables in the layouts of common public data sets."""
 
 import csv
 import io
@@ -22,16 +22,16 @@ def chat(*turns):
     return [{"role": role, "content": text} for role, text in turns]
 
 
-def shared(*turns):
+def sharegpt(*turns):
     return [{"from": role, "value": text} for role, text in turns]
 
 
 def read(folder, rows):
-    """The prompts with their answers, and what was said about the file."""
+    """Return the prompts with their answers, and the messages of the findings about the file."""
     (path := folder / "data.json").write_text(json.dumps(rows))
-    said = []
-    samples = read_samples(path, said.append)
-    return [(s.input, s.answer) for s in samples], " ".join(f.message for f in said)
+    findings = []
+    samples = read_samples(path, findings.append)
+    return [(s.input, s.answer) for s in samples], " ".join(f.message for f in findings)
 
 
 WHY = ("user", "Why?")
@@ -54,24 +54,24 @@ TALK = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), WHY]
         ({"messages": chat(*TALK), "prompt": "Hi"}, chat(*TALK), None, ": prompt."),
         ({"messages": json.dumps(chat(WHY, ("assistant", "So.")))}, chat(WHY), "So.", ""),
         ({"prompt": chat(WHY), "answer": "So."}, chat(WHY), "So.", ""),
-        ({"conversations": shared(("human", "Why?"), ("gpt", "So."))}, chat(WHY), "So.", ""),
+        ({"conversations": sharegpt(("human", "Why?"), ("gpt", "So."))}, chat(WHY), "So.", ""),
         ({"turns": ["Why?", "Say it again."]}, "Why?", None, "only the first"),
         ({"input": [1, 2]}, [1, 2], None, ""),
     ],
 )
 def test_each_layout_gives_its_prompt_and_answer(tmp_path, row, prompt, answer, said):
-    found, told = read(tmp_path, [row])
+    found, messages = read(tmp_path, [row])
     assert found == [(prompt, answer)]
-    assert said in told if said else not told
+    assert said in messages if said else not messages
 
 
-def test_chats_without_a_question_or_an_answer_are_named(tmp_path):
+def test_chats_without_a_question_or_an_answer_are_reported(tmp_path):
     asked, said = ("human", "Why?"), ("gpt", "So.")
     chats = [[asked, said], [], [said], [asked]]
-    found, told = read(tmp_path, [{"conversations": shared(*turns)} for turns in chats])
+    found, messages = read(tmp_path, [{"conversations": sharegpt(*turns)} for turns in chats])
     assert found == [(chat(WHY), "So."), (chat(WHY), None)]
-    assert "left out: 2 of 4" in told
-    assert "not scored: 1" in told
+    assert "left out: 2 of 4" in messages
+    assert "not scored: 1" in messages
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_chats_without_a_question_or_an_answer_are_named(tmp_path):
         ([{"input_length": 0}], "only rows that have 0 tokens"),
     ],
 )
-def test_a_doubtful_prompt_is_refused(tmp_path, rows, message):
+def test_a_malformed_prompt_is_refused(tmp_path, rows, message):
     with pytest.raises(BadInput, match=message):
         read(tmp_path, rows)
 
@@ -96,19 +96,23 @@ def test_each_row_is_used_or_counted_as_left_out(tmp_path_factory, lengths):
     rows = [(1, 1), *lengths]
     path = tmp_path_factory.getbasetemp() / "lengths.csv"
     path.write_text("input_length,output_length\n" + "".join(f"{a},{b}\n" for a, b in rows))
-    said = []
-    kept = [(s.prompt_tokens, s.output_tokens) for s in read_samples(path, said.append)]
+    findings = []
+    kept = [(s.prompt_tokens, s.output_tokens) for s in read_samples(path, findings.append)]
     assert kept == [row for row in rows if all(row)]
-    counts = [f"left out: {len(rows) - len(kept)} of {len(rows)}" in f.message for f in said]
+    counts = [f"left out: {len(rows) - len(kept)} of {len(rows)}" in f.message for f in findings]
     assert counts == [True] * (kept != rows)
 
 
-def test_titles_and_remarks_are_named(tmp_path):
+def test_title_and_comment_rows_are_reported(tmp_path):
     (path := tmp_path / "d.csv").write_text("My prompts\nprompt,note\na,\n,checked\nb,\n")
-    said = []
-    assert [sample.input for sample in read_samples(path, said.append)] == ["a", "b"]
-    assert [finding.code for finding in said] == ["title_rows", "rows_left_out", "unused_columns"]
-    assert "(line 4)" in said[1].message
+    findings = []
+    assert [sample.input for sample in read_samples(path, findings.append)] == ["a", "b"]
+    assert [finding.code for finding in findings] == [
+        "title_rows",
+        "rows_left_out",
+        "unused_columns",
+    ]
+    assert "(line 4)" in findings[1].message
 
 
 @pytest.mark.parametrize(
@@ -154,7 +158,7 @@ def test_the_checkers_summary_is_read_and_a_row_may_be_in_both_suites(tmp_path, 
         ranked()
 
 
-def test_a_ranking_names_an_unfinished_benchmark(tmp_path, capsys):
+def test_a_ranking_warns_of_an_unfinished_benchmark(tmp_path, capsys):
     for name in ("done", "cut"):
         shutil.copytree(ROOT / "tests/stored/inference_1", tmp_path / name)
     (tmp_path / "cut/result.json").unlink()
@@ -178,10 +182,10 @@ def test_the_sample_prompts_and_trace_are_read(cases):
         assert ends == [("user", True)] * 2
     lengths = [s.output_tokens for s in read_samples(cases / "prompts_lengths_only.jsonl")]
     assert (len(lengths), min(lengths)) == (3, 1)
-    said = []
-    trace = read_trace(Traffic(trace=cases / "trace_with_failed_request.csv"), said.append)
+    findings = []
+    trace = read_trace(Traffic(trace=cases / "trace_with_failed_request.csv"), findings.append)
     assert trace.arrivals == [0, 2, 3]
-    assert any("0 tokens are left out: 1 of 4" in finding.message for finding in said)
+    assert any("0 tokens are left out: 1 of 4" in finding.message for finding in findings)
 
 
 def test_the_sample_results_tables_are_read(cases):

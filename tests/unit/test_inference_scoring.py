@@ -36,12 +36,12 @@ STORED = ROOT / "tests/stored/inference_1"
     ("fraction", "needed"),
     [(0.9, {0: 44, 1: 64}), (0.95, {0: 90, 1: 130, 10: 398}), (0.99, {0: 459, 1: 662, 10: 2010})],
 )
-def test_early_stopping_matches_the_check_values(fraction, needed):
+def test_early_stopping_matches_known_query_counts(fraction, needed):
     assert {late: queries_needed(late, fraction) for late in needed} == needed
 
 
 @given(st.integers(0, 10**5), st.floats(0.5, 0.9999))
-def test_the_count_is_the_least_that_suffices(late, fraction):
+def test_early_stopping_needs_the_fewest_queries_that_give_confidence(late, fraction):
     count = queries_needed(late, fraction)
     assert binom.cdf(late, count, 1 - fraction) <= 0.01 < binom.cdf(late, count - 1, 1 - fraction)
 
@@ -53,12 +53,12 @@ def test_an_extension_allows_for_more_late_queries():
 
 
 @given(st.floats(0.05, 50))
-def test_the_search_ends_just_under_the_peak(peak):
+def test_the_search_ends_just_under_the_max_qps(peak):
     found = find_max_qps(lambda rate: "pass" if rate <= peak else "fail", 1)
     assert peak / 1.04 <= found <= peak
 
 
-def test_the_search_ends_where_nothing_holds():
+def test_the_search_gives_up_if_no_qps_passes():
     assert find_max_qps(lambda rate: "fail", 1) is None
 
 
@@ -93,7 +93,7 @@ def test_cost():
     assert (cost.replicas, cost.fleet_hourly) == (21, pytest.approx(75.6))
 
 
-def test_the_simulation_reproduces_the_known_case(tmp_path):
+def test_the_simulation_of_lognormal_service_times_gives_the_known_qps(tmp_path):
     times = lognorm.ppf((np.arange(5000) + 0.5) / 5000, 0.5, scale=math.exp(-2.3))
     (table := tmp_path / "times.csv").write_text("seconds\n" + "\n".join(map(str, times)))
     tight = predict(table, ["workers=8", "limit.latency_ms=300"])
@@ -155,7 +155,7 @@ def test_a_trace_reads_the_same_however_it_is_saved(tmp_path, text, encoding):
         ('{"arrival_s": 0}\n{"arrival_s": 1', "line 2: this is not JSON"),
     ],
 )
-def test_a_doubtful_trace_is_refused(tmp_path, text, message):
+def test_an_ambiguous_or_malformed_trace_is_refused(tmp_path, text, message):
     with pytest.raises(BadInput, match=message):
         trace_of(tmp_path, text)
 
@@ -183,7 +183,7 @@ def test_prompts_keep_their_text(tmp_path):
     ]
 
 
-def test_rapl_is_counted_across_a_wrap(tmp_path):
+def test_rapl_energy_is_counted_across_a_counter_overflow(tmp_path):
     for zone, name in (("intel-rapl:0", "package-0"), ("intel-rapl:0:0", "core")):
         (tmp_path / zone).mkdir()
         for file, text in {"name": name, "energy_uj": 9e6, "max_energy_range_uj": 1e7 - 1}.items():
@@ -233,7 +233,7 @@ def test_published_summaries_give_their_metric_and_verdict(published):
         assert summary.metric.value == pytest.approx(expected, rel=1e-5), name
 
 
-def test_a_logged_error_outweighs_the_word_valid(published, tmp_path):
+def test_a_logged_error_makes_a_valid_summary_invalid(published, tmp_path):
     shutil.copytree(published / "v5.1_Vultr_llama2-70b-99_Server", tmp_path, dirs_exist_ok=True)
     detail = tmp_path / "mlperf_log_detail.txt"
     detail.write_text(detail.read_text().replace('"is_error": false', '"is_error": true', 1))

@@ -1,6 +1,8 @@
 """Every kind of report, in a real browser."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -83,3 +85,15 @@ def test_a_suite_with_a_failed_series_is_not_called_valid(browser, tmp_path):
     Summary(series=entries).save(tmp_path / "suite.json")
     text, _ = looked_at(browser, report(tmp_path))
     assert "0 of 2 results valid 1 invalid" in text and "No nodes." in text
+
+
+@pytest.mark.parametrize(
+    ("command", "sample"),
+    [("status", "wrapped_1/series"), ("status", "study_1/net"), ("audit", "wrapped_1")],
+)
+def test_the_terminal_loads_no_library_for_plots_or_pages(command, sample):
+    words = [sys.executable, "-X", "importtime", "-m", "trainbench", command, STORED / sample]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "Result " in done.stdout and "rich" in imported
+    assert not imported & {"matplotlib", "jinja2", "scipy"}

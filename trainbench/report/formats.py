@@ -2,13 +2,13 @@
 
 import base64
 import csv
-import html
 import io
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from xml.etree import ElementTree as ET
+from typing import NamedTuple
 
 from trainbench import __version__
 from trainbench.report.document import (
@@ -38,6 +38,7 @@ MARKDOWN_SYNTAX = re.compile(
     """,
     re.VERBOSE,
 )
+HTML_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 LIST_NUMBER = re.compile(r"^(\d+)([.)](?:\s|$))")
 
 
@@ -135,7 +136,7 @@ def _bullets(lines: Iterable[str]) -> str:
 
 def _escaped(text: str) -> str:
     text = MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text).strip())
-    return html.escape(LIST_NUMBER.sub(r"\1\\\2", text), quote=False)
+    return LIST_NUMBER.sub(r"\1\\\2", text).translate(HTML_ENTITIES)
 
 
 def to_csv(document: Document) -> str:
@@ -182,40 +183,48 @@ def to_junit(document: Document) -> str:
     Only a green headline passes. A result that stands with a caveat is marked as skipped, and an
     invalid or provisional result fails.
     """
-    cases = list(_test_cases(document))
+    from xml.etree import ElementTree as ET
+
+    title, cases = printable(document.title), list(_test_cases(document))
+    outcomes = Counter(case.outcome for case in cases)
     counts = {
-        "name": printable(document.title),
+        "name": title,
         "tests": str(len(cases)),
-        "failures": str(sum(case.find("failure") is not None for case in cases)),
+        "failures": str(outcomes["failure"]),
         "errors": "0",
-        "skipped": str(sum(case.find("skipped") is not None for case in cases)),
+        "skipped": str(outcomes["skipped"]),
     }
     root = ET.Element("testsuites", counts)
-    ET.SubElement(root, "testsuite", counts).extend(cases)
+    suite = ET.SubElement(root, "testsuite", counts)
+    for case in cases:
+        element = ET.SubElement(suite, "testcase", classname=title, name=printable(case.name))
+        if case.outcome == "passed":
+            body = ET.SubElement(element, "system-out")
+        else:
+            body = ET.SubElement(element, case.outcome, message=printable(case.message))
+        body.text = "\n".join(printable(line) for line in case.lines if line)
     ET.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ET.tostring(root, encoding="unicode")}\n'
 
 
-def _test_cases(document: Document) -> Iterator[ET.Element]:
-    def test_case(name: str, outcome: str | None, message: str, lines: list[str]) -> ET.Element:
-        case = ET.Element("testcase", classname=printable(document.title), name=printable(name))
-        text = "\n".join(printable(line) for line in lines if line)
-        if outcome:
-            ET.SubElement(case, outcome, message=printable(message)).text = text
-        else:
-            ET.SubElement(case, "system-out").text = text
-        return case
+class _TestCase(NamedTuple):
+    name: str
+    outcome: str  # "passed", or the name of JUnit's element: "skipped" or "failure"
+    message: str
+    lines: list[str]
 
-    outcomes = {"valid": None, "warning": "skipped", "note": "skipped"}
+
+def _test_cases(document: Document) -> Iterator[_TestCase]:
+    outcomes = {"valid": "passed", "warning": "skipped", "note": "skipped"}
     for name, result in [("verdict", document), *((part.title, part) for part in document.parts)]:
         verdict, tone = result.headline
         lines = [result.score, result.summary, *map(finding_text, result.all_findings)]
         lines += [f"{label}: {text}" for label, text in result.key_figures.items()]
-        yield test_case(name, outcomes.get(tone, "failure"), verdict or "no verdict", lines)
+        yield _TestCase(name, outcomes.get(tone, "failure"), verdict or "no verdict", lines)
     errors = [finding for finding in document.all_findings if finding.level == "error"]
     for number, error in enumerate(errors, start=1):  # CI systems merge cases that share a name
         name = f"error {number}: {error.code}"
-        yield test_case(name, "failure", error.message, [finding_text(error)])
+        yield _TestCase(name, "failure", error.message, [finding_text(error)])
 
 
 FORMATS: dict[str, Callable[[Document], str]] = {

@@ -1,1 +1,1 @@
-"""Data sets: fetched once, pinned by SHA-256 and prepared off the clock."""
+"""Data sets: fetched once, pinned by SHA-256 and prepared before any run is timed."""

@@ -24,7 +24,7 @@ UNREADABLE = (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, Unpic
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turns a missing, cut or foreign file into bad input, which no retry can mend."""
+    """Report a missing, truncated or malformed file as bad input, so that it is not retried."""
     try:
         yield
     except UNREADABLE as error:
@@ -33,33 +33,33 @@ def reading(path: Path) -> Iterator[None]:
         raise BadInput(f"{path} is missing, incomplete or in another format: {error}.") from error
 
 
-def content_of(path: Path) -> Array:
-    """The bytes, as a plain array, since indexing a memmap costs several times more."""
+def mapped_bytes(path: Path) -> Array:
+    """Map a file's bytes as a plain array, which is several times faster to index than a memmap."""
     with reading(path):
         return np.asarray(np.memmap(path, np.uint8, "r"))
 
 
-def viewed(content: Array, dtype: Any, shape: tuple[int, ...], offset: int = 0) -> Array:
+def view_as(content: Array, dtype: Any, shape: tuple[int, ...], offset: int = 0) -> Array:
     return np.frombuffer(content.data, dtype, math.prod(shape), offset).reshape(shape)
 
 
-def parsed(content: Array) -> Array:
+def parse_npy(content: Array) -> Array:
     """The array at the start of bytes in NumPy's format, without a copy."""
     head = io.BytesIO(content[:MAX_HEADER_BYTES].tobytes())
-    is_first = npy.read_magic(head) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-    shape, by_column, dtype = read_header(head)
-    array = viewed(content, dtype, shape[::-1] if by_column else shape, head.tell())
-    return array.T if by_column else array
+    is_version_1 = npy.read_magic(head) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+    shape, is_fortran_order, dtype = read_header(head)
+    array = view_as(content, dtype, shape[::-1] if is_fortran_order else shape, head.tell())
+    return array.T if is_fortran_order else array
 
 
-def mapped(path: Path) -> Array:
+def mapped_npy(path: Path) -> Array:
     with reading(path):
-        return parsed(content_of(path))
+        return parse_npy(mapped_bytes(path))
 
 
 def zip_offsets(path: Path) -> dict[str, int]:
-    """Where the content of each member starts."""
+    """Where the content of each member of an uncompressed zip file starts."""
     offsets = {}
     with reading(path), zipfile.ZipFile(path) as archive, path.open("rb") as file:
         for member in archive.infolist():

@@ -1,4 +1,4 @@
-"""Blood cells, in the layout of the RetinaNet reference's OpenImages, and already at its size."""
+"""Prepares the BCCD images of blood cells in the layout of the RetinaNet reference's OpenImages."""
 
 import io
 import json
@@ -41,14 +41,14 @@ def as_openimages(sources: list[Path], out: Path, side: int) -> None:
         (out / split / "labels/openimages-mlperf.json").write_text(json.dumps(labels))
 
 
-def _boxes(annotation: bytes, across: float, down: float) -> list[dict[str, Any]]:
+def _boxes(annotation: bytes, x_scale: float, y_scale: float) -> list[dict[str, Any]]:
     boxes = []
     for cell in ElementTree.fromstring(annotation).iter("object"):
         left, top, right, bottom = (
             float(cell.findtext(f"bndbox/{edge}", "")) for edge in ("xmin", "ymin", "xmax", "ymax")
         )
-        box = [left * across, top * down, (right - left) * across, (bottom - top) * down]
-        if area := box[2] * box[3]:  # two are mere points
+        box = [left * x_scale, top * y_scale, (right - left) * x_scale, (bottom - top) * y_scale]
+        if area := box[2] * box[3]:  # two boxes in the data set have no area
             kind = CLASSES.index(cell.findtext("name", ""))
             boxes.append({"bbox": box, "area": area, "category_id": kind, "iscrowd": 0})
     return boxes

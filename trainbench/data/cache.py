@@ -28,11 +28,11 @@ class Manifest(Stored):
 
 
 class Prepared(Frozen):
-    """A verified data set, as a plan pins it."""
+    """A verified data set, as a job's plan records it."""
 
     folder: Path
     files: dict[str, PreparedFile]
-    supplied: Inventory | None = None  # of the user's own folder, which then has no `files`
+    supplied: Inventory | None = None  # set in place of `files` if the user supplies the data
 
 
 def cache_root() -> Path:
@@ -44,14 +44,17 @@ def folder_of(data: Data) -> Path:
     if data.supplied:
         return expanded(data.folder).absolute() if data.folder else cache_root() / data.name
     folder = cache_root() / f"{data.name}-{data.digest[:12]}"
-    # 0.2.0 did not record the other files that a preparation reads, so that one is done again.
+    # A folder that 0.2.0 prepared is reused, unless the preparation reads other files of the user:
+    # 0.2.0 did not record those, so they may have changed.
     if data.user_files and not data.user_files.files and not folder.is_dir():
         stored = cache_root() / f"{data.name}-{data.format_1_digest[:12]}"
         return stored if stored.is_dir() else folder
     return folder
 
 
-def damage(folder: Path, files: dict[str, PreparedFile], hash_below: float = 2**63) -> str | None:
+def find_damage(
+    folder: Path, files: dict[str, PreparedFile], hash_below: float = 2**63
+) -> str | None:
     """What is wrong with the first file that differs from its manifest entry."""
     for name, expected in files.items():
         path = folder / name
@@ -72,7 +75,7 @@ def verify(data: Data) -> Prepared:
         raise BadInput(f"{data.name} is not in {cache_root()}. Run `trainbench data fetch`.")
     try:
         files = Manifest.load(folder / MANIFEST).files
-        problem = damage(folder, files) or _unpinned(data, files)
+        problem = find_damage(folder, files) or _pin_mismatch(data, files)
     except (BadInput, FileNotFoundError):
         problem = f"{folder / MANIFEST} is missing or unreadable"
     if problem:
@@ -87,7 +90,8 @@ def fetch(
 ) -> Prepared:
     """The data set, prepared first if it is absent or, with `repair`, damaged.
 
-    `sources` are the user's Python files, one of which may hold the preparation.
+    `sources` are the user's Python files, which may define the preparation. `origin` is a
+    folder to copy the source files from.
     """
     folder = folder_of(data)
     if data.supplied and origin:
@@ -138,7 +142,7 @@ def _prepare(data: Data, paths: list[Path], sources: Mapping[str, str]) -> Prepa
             for path in sorted(out.rglob("*"))
             if path.is_file()
         }
-        if problem := _unpinned(data, files):
+        if problem := _pin_mismatch(data, files):
             raise BadInput(f"Preparing {data.name} went wrong: {problem}.")
         Manifest(files=files).save(out / MANIFEST)
         if folder.exists():
@@ -147,7 +151,7 @@ def _prepare(data: Data, paths: list[Path], sources: Mapping[str, str]) -> Prepa
     return Prepared(folder=folder, files=files)
 
 
-def _unpinned(data: Data, files: dict[str, PreparedFile]) -> str | None:
+def _pin_mismatch(data: Data, files: dict[str, PreparedFile]) -> str | None:
     for name, sha256 in data.prepared.items():
         if name not in files or files[name].sha256 != sha256:
             return f"{name} does not match the SHA-256 that the config pins"

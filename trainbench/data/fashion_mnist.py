@@ -1,4 +1,4 @@
-"""Fashion-MNIST in the FLUX reference's format, with fixed stand-ins for the frozen encoders."""
+"""Prepares Fashion-MNIST in the FLUX reference's format, with fixed stand-ins for the encoders."""
 
 import gzip
 import hashlib
@@ -37,32 +37,35 @@ def as_encodings(sources: list[Path], out: Path) -> None:
     # Padded to 32 pixels and halved. Each square of four pixels then becomes four channels.
     halved = np.pad(images, [(0, 0), (2, 2), (2, 2)]).reshape(-1, 8, 2, 2, 8, 2, 2).mean((3, 6))
     latents = halved.transpose(0, 2, 4, 1, 3).reshape(-1, 4, 8, 8) / 127.5 - 1
-    texts = [_encoded(caption) for caption in CAPTIONS]
+    texts = [_encode_caption(caption) for caption in CAPTIONS]
     columns = {
-        "t5_encodings": [_stored(text) for text in texts],
-        "clip_encodings": [_stored(text.mean(axis=0)) for text in texts],
-        "logvar": [_stored(np.full(latents.shape[1:], LOG_VARIANCE))] * len(texts),
+        "t5_encodings": [_as_bf16_npy(text) for text in texts],
+        "clip_encodings": [_as_bf16_npy(text.mean(axis=0)) for text in texts],
+        "logvar": [_as_bf16_npy(np.full(latents.shape[1:], LOG_VARIANCE))] * len(texts),
     }
     table = pa.table(
         {name: pa.array(by_label).take(labels) for name, by_label in columns.items()}
-        | {"mean": [_stored(latent) for latent in latents], "timestep": np.arange(len(labels)) % 8}
+        | {
+            "mean": [_as_bf16_npy(latent) for latent in latents],
+            "timestep": np.arange(len(labels)) % 8,
+        }
     )
     _save(table[:HELD_OUT], out / "validation")
     _save(table[HELD_OUT:].drop_columns("timestep"), out / "train")
     (out / "empty_encodings").mkdir()
-    empty = _encoded("")[None].astype(np.float16)
+    empty = _encode_caption("")[None].astype(np.float16)
     np.save(out / "empty_encodings/t5_empty.npy", empty)
     np.save(out / "empty_encodings/clip_empty.npy", empty.mean(axis=1))
 
 
-def _encoded(caption: str) -> Array:
+def _encode_caption(caption: str) -> Array:
     """Each word as a vector of signs, from its hash."""
     words = (caption.split() + [""] * TOKENS)[:TOKENS]
     hashes = [list(hashlib.shake_128(word.encode()).digest(WIDTH)) for word in words]
     return np.where(np.array(hashes) % 2, 1.0, -1.0)
 
 
-def _stored(values: Array) -> bytes:
+def _as_bf16_npy(values: Array) -> bytes:
     upper_halves = (values.astype(np.float32).view(np.uint32) + 0x8000) >> 16  # bf16, rounded
     np.save(file := io.BytesIO(), upper_halves.astype(np.uint16))
     return file.getvalue()

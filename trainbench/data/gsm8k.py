@@ -1,4 +1,4 @@
-"""GSM8K's questions and answers, packed as the LoRA reference packs GovReport."""
+"""Prepares GSM8K's questions and answers, packed as the LoRA reference packs GovReport."""
 
 import json
 from pathlib import Path
@@ -32,8 +32,8 @@ def pack(sources: list[Path], out: Path, sequence: int, end: str) -> None:
             answer = tokenizer.encode(f" {problem['answer']}{end}").ids
             tokens += prompt + answer
             labels += (prompt if split == "train" else [IGNORED] * len(prompt)) + answer
-        whole = len(tokens) // sequence * sequence
-        rows = np.array([tokens[:whole], labels[:whole]], np.int32).reshape(2, -1, sequence)
+        usable = len(tokens) // sequence * sequence
+        rows = np.array([tokens[:usable], labels[:usable]], np.int32).reshape(2, -1, sequence)
         rows = rows[:, (rows[1, :, 1:] != IGNORED).any(axis=1)]
         table = pa.table({"input_ids": list(rows[0]), "labels": list(rows[1])})
         parquet.write_table(table, out / "data" / f"{split}.parquet")

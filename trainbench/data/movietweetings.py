@@ -1,4 +1,4 @@
-"""Film ratings as click logs, in Criteo's multi-hot format. A rating of 8 or more is a click."""
+"""Prepares film ratings as click logs in Criteo's format. A rating of 8 or more is a click."""
 
 import zlib
 from pathlib import Path
@@ -17,7 +17,7 @@ def as_clicks(sources: list[Path], out: Path) -> None:
     known = {int(film): (int(title[-5:-1]), genres.split("|")) for film, title, genres in movies}
     years = np.array([known[film][0] for film in films])
     genres = [(known[film][1] * GENRES_PER_FILM)[:GENRES_PER_FILM] for film in films]
-    features = [_numbered(np.array(values)) for values in (users, films, genres, years)]
+    features = [_category_ids(np.array(values)) for values in (users, films, genres, years)]
     age, days = years.max() - years, (times - times.min()) / 86_400
     dense = np.log1p(np.stack([age, days], axis=1)).astype(np.float32)
     labels = (scores[:, None] >= LIKED).astype(np.int32)
@@ -32,5 +32,5 @@ def _lines(path: Path) -> list[str]:
     return [line.decode() for line in path.read_bytes().splitlines()]
 
 
-def _numbered(values: np.ndarray) -> np.ndarray:
+def _category_ids(values: np.ndarray) -> np.ndarray:
     return np.unique(values, return_inverse=True)[1].reshape(len(values), -1).astype(np.int32)

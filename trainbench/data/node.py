@@ -1,7 +1,11 @@
-"""A data set as a compute node sees it: on a shared file system, or in a copy of its own."""
+"""A data set as a compute node sees it: on a shared file system, or in a copy of its own.
+
+This also evicts its files from the page cache before a run, which needs no root.
+"""
 
 import base64
 import ctypes
+import math
 import mmap
 import os
 from pathlib import Path
@@ -10,15 +14,19 @@ import numpy as np
 import psutil
 
 from trainbench.core.models import Frozen
-from trainbench.data.cache import MANIFEST, Manifest, Prepared, cache_root, damage
+from trainbench.data.cache import MANIFEST, Manifest, Prepared, cache_root, find_damage
 from trainbench.data.supplied import matching
 
-# The driver has hashed everything. Nodes hash again only what costs them seconds.
+# The driver has hashed every file. Nodes hash again only those that take a few seconds at most.
 HASH_BELOW_BYTES = 2**30
 MAX_EVICTED_FILES = 100_000  # beyond this, opening each on every node takes longer than a run
+WINDOW_BYTES = 2**30  # how much of a file is mapped at a time to see whether it is cached
+IN_MEMORY = ("tmpfs", "ramfs")
 
 
 class Chunk(Frozen):
+    """A piece of a file that the driver sends to nodes that lack the data set."""
+
     data: Prepared
     name: str
     offset: int
@@ -26,17 +34,18 @@ class Chunk(Frozen):
 
 
 def locate(data: Prepared) -> Path:
-    """Opens no file, so that a rank may ask before the clock starts."""
+    """The data set's folder on this node. It opens no file, so it may precede the clock's start."""
     return data.folder if data.folder.is_dir() else cache_root() / data.folder.name
 
 
 def problem_with(data: Prepared) -> str | None:
     if data.supplied:
         return data.supplied.problem_in(locate(data))
-    return damage(locate(data), data.files, HASH_BELOW_BYTES)
+    return find_damage(locate(data), data.files, HASH_BELOW_BYTES)
 
 
 def clear_cache(data: Prepared) -> bool:
+    """Evict the data set from the page cache, and return whether that worked."""
     folder, names = locate(data), list(data.files)
     if data.supplied:
         if sum(part.count for part in data.supplied.parts.values()) > MAX_EVICTED_FILES:
@@ -58,11 +67,11 @@ def receive(chunk: Chunk) -> None:
 
 
 def accept(data: Prepared) -> None:
-    """Put a fully received copy in its place."""
+    """Move a completely received copy into this node's cache."""
     if data.supplied:
-        return  # nothing of it is ever sent
+        return  # supplied files are never sent
     try:
-        if not locate(data).is_dir() and not damage(_incoming(data), data.files):
+        if not locate(data).is_dir() and not find_damage(_incoming(data), data.files):
             Manifest(files=data.files).save(_incoming(data) / MANIFEST)
             _incoming(data).rename(locate(data))
     except FileNotFoundError:
@@ -73,12 +82,8 @@ def _incoming(data: Prepared) -> Path:
     return cache_root() / f"{data.folder.name}.incoming"
 
 
-WINDOW_BYTES = 2**30
-IN_MEMORY = ("tmpfs", "ramfs")
-
-
 def evict(path: Path) -> bool:
-    """Whether the file is out of the cache afterwards. Pages that another process maps stay."""
+    """Evict a file, and return whether that worked. Pages that another process maps stay cached."""
     writable = os.access(path, os.W_OK)
     with path.open("rb") as file:
         if writable:
@@ -96,7 +101,7 @@ def is_cached(path: Path) -> bool:
     for offset in range(0, size, WINDOW_BYTES):
         length = min(WINDOW_BYTES, size - offset)
         window = np.memmap(path, mode="r", offset=offset, shape=length)
-        pages = np.zeros(-(-length // mmap.PAGESIZE), dtype=np.uint8)
+        pages = np.zeros(math.ceil(length / mmap.PAGESIZE), dtype=np.uint8)
         address, flags = ctypes.c_void_p(window.ctypes.data), ctypes.c_void_p(pages.ctypes.data)
         if mincore(address, ctypes.c_size_t(length), flags) or (pages & 1).any():
             return True

@@ -162,7 +162,7 @@ def _save(client: "PyPIClient", url: str, target: Path, name: str) -> None:
 
 
 def members(archive: Path | io.BytesIO, pattern: str) -> dict[str, bytes]:
-    """The files of a tar archive that match, in name order."""
+    """The files of a tar archive that match the pattern, in name order."""
     found = {}
     with (
         archive.open("rb") if isinstance(archive, Path) else archive as file,

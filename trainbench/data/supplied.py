@@ -1,7 +1,8 @@
-"""Terabytes in the user's own folder: found, fingerprinted in seconds, and never written to."""
+"""Data sets that the user downloads. They are read in place, and are too large to hash whole."""
 
 import glob
 import hashlib
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +11,8 @@ from trainbench.config.data import Data
 from trainbench.core.errors import BadInput
 from trainbench.core.models import Frozen
 
-SIZED_FILES = 8192
-READ_FILES = 64
+SIZED_FILES = 8192  # how many files' sizes go into a fingerprint
+READ_FILES = 64  # how many files' contents go into it
 READ_BYTES = 4096  # at each end of a file
 NOT_DATA = (b"<!doctype html", b"<html", b"version https://git-lfs")  # failed downloads
 
@@ -22,14 +23,14 @@ class Part(Frozen):
 
 
 class Inventory(Frozen):
-    """What each pattern matched. It tells copies apart, and proves no content right."""
+    """What each file pattern matched. It detects a changed copy, but cannot prove one correct."""
 
     parts: dict[str, Part]
 
     def problem_in(self, folder: Path) -> str | None:
         for pattern, expected in self.parts.items():
             try:
-                found = _part(folder, matching(folder, pattern))
+                found = _fingerprint(folder, matching(folder, pattern))
             except BadInput as error:
                 return str(error)
             if found.count != expected.count:
@@ -47,9 +48,9 @@ def matching(folder: Path, pattern: str) -> list[str]:
 def take_inventory(data: Data, folder: Path) -> Inventory:
     names = {pattern: matching(folder, pattern) for pattern in data.patterns}
     lines = [
-        f"- {part.what}. {part.how}\n  Missing: {', '.join(lacking)}"
+        f"- {part.what}. {part.how}\n  Missing: {', '.join(missing)}"
         for part in data.supplied
-        if (lacking := [pattern for pattern in part.files if not names[pattern]])
+        if (missing := [pattern for pattern in part.files if not names[pattern]])
     ]
     if lines:
         raise BadInput(
@@ -57,18 +58,20 @@ def take_inventory(data: Data, folder: Path) -> Inventory:
             "or link it there, or name its folder with benchmark.data.folder=.\n" + "\n".join(lines)
         )
     try:
-        return Inventory(parts={pattern: _part(folder, found) for pattern, found in names.items()})
+        return Inventory(
+            parts={pattern: _fingerprint(folder, found) for pattern, found in names.items()}
+        )
     except BadInput as error:
         raise BadInput(f"The data set {data.name} is damaged: {error}.") from error
 
 
-def _part(folder: Path, names: Sequence[str]) -> Part:
-    """Of every name, and the sizes and ends of a bounded number of files: there may be millions."""
+def _fingerprint(folder: Path, names: Sequence[str]) -> Part:
+    """Hash every name, but the sizes and ends of only some files, since there may be millions."""
     fingerprint = hashlib.sha256(os.fsencode("\n".join(names)))
     try:
-        for name in _spread(names, SIZED_FILES):
+        for name in _evenly_spaced(names, SIZED_FILES):
             fingerprint.update(b" %d" % (folder / name).stat().st_size)
-        for name in _spread(names, READ_FILES):
+        for name in _evenly_spaced(names, READ_FILES):
             with (folder / name).open("rb") as file:
                 fingerprint.update(start := file.read(READ_BYTES))
                 if start.lstrip().lower().startswith(NOT_DATA) and not name.endswith("html"):
@@ -80,5 +83,6 @@ def _part(folder: Path, names: Sequence[str]) -> Part:
     return Part(count=len(names), fingerprint=fingerprint.hexdigest())
 
 
-def _spread(names: Sequence[str], most: int) -> Sequence[str]:
-    return names[:: -(-len(names) // most) or 1]
+def _evenly_spaced(names: Sequence[str], limit: int) -> Sequence[str]:
+    stride = max(math.ceil(len(names) / limit), 1)
+    return names[::stride]

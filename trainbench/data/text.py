@@ -1,4 +1,4 @@
-"""Preparation of text as byte tokens."""
+"""Prepares text as byte tokens."""
 
 import tarfile
 from fnmatch import fnmatch

@@ -1,4 +1,4 @@
-"""WordNet's verbs as a graph in IGBH's layout. A verb's class is its lexicographer's file."""
+"""Prepares WordNet's verbs as a graph in IGBH's layout, with lexicographer files as the classes."""
 
 import re
 import zlib

@@ -1,1 +1,1 @@
-"""Measuring the network. Only `collectives` and `pairs` import torch, and they run in ranks."""
+"""Benchmarking the network: collectives, links between pairs of nodes, and nccl-tests' output."""

@@ -1,4 +1,4 @@
-"""Timing and checking collectives over a range of sizes."""
+"""What the ranks of a network benchmark run: collectives by size, and transfers between pairs."""
 
 import time
 import warnings
@@ -20,9 +20,23 @@ from trainbench.network.links import Pair, round_robin, slow_links
 from trainbench.network.spec import ROW_MARK, Link, PairsJob, Row, SweepJob, row_of
 from trainbench.training.group import join
 
+VALUE_BYTES = 4
+PERIOD = 127  # test values repeat with this period, so sums over 65,536 ranks are exact in fp32
+MIN_ITERATIONS, MAX_ITERATIONS = 4, 200
+MIN_HEADLINE_ITERATIONS = 16  # so that a single TCP stall does not decide the headline busbw
+# Without a max_size, a sweep goes at least to this size, and on until one call takes this long.
+ALWAYS_SWEPT_BYTES, STOP_ABOVE_S = 2**22, 0.1
+MAX_BYTES = {"cpu": 2**26, "cuda": 2**32}
+COPIES = 8  # how many buffers of a message's size are needed to run and check it
+CHECKED_AT_ONCE = 2**24  # counting wrong values needs eight bytes of memory for each
+
+PAIR_BYTES = {"cpu": 2**22, "cuda": 2**28}
+PAIR_MESSAGES = 3
+MAX_PAIR_REPEATS, PAIR_BUDGET_S = 12, 8
+
 
 class Stopwatch:
-    """On a GPU the marks are events in the stream, so that taking one holds nothing up."""
+    """Times work on a device. On a GPU its marks are CUDA events, which do not block the host."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -46,21 +60,10 @@ class Stopwatch:
         return laps
 
 
-VALUE_BYTES = 4
-PERIOD = 127  # sums of such values over 65,536 ranks are still exact in fp32
-FEWEST, MOST = 4, 200  # iterations
-FEWEST_FOR_HEADLINE = 16  # so that one of TCP's pauses does not decide the bus bandwidth
-ALWAYS_REACHED = 2**22
-LARGEST = {"cpu": 2**26, "cuda": 2**32}
-LONG_S = 0.1
-COPIES = 8
-CHECKED_AT_ONCE = 2**24  # counting them takes eight bytes for each
-
-
 class Operation(NamedTuple):
     run: Callable[[], object]
     output: torch.Tensor
-    expected: Callable[[], torch.Tensor]  # after the first run
+    expected: Callable[[], torch.Tensor]  # what `output` must be after the first run
 
 
 def sweep(job: SweepJob) -> None:
@@ -70,7 +73,7 @@ def sweep(job: SweepJob) -> None:
     for collective in settings.collectives:
         for size in sizes:
             try:
-                row = _measure(collective, size, settings, config.nodes, device)
+                row = _measure_collective(collective, size, settings, config.nodes, device)
             except torch.OutOfMemoryError as error:
                 raise BadInput(
                     f"{size_text(size)} do not fit on the GPU. Sweep smaller sizes."
@@ -78,7 +81,7 @@ def sweep(job: SweepJob) -> None:
             if dist.get_rank() == 0:
                 print(ROW_MARK + row.model_dump_json(), flush=True)
             is_open_ended = not settings.sizes and not settings.max_size
-            if is_open_ended and size >= ALWAYS_REACHED and row.seconds > LONG_S:
+            if is_open_ended and size >= ALWAYS_SWEPT_BYTES and row.seconds > STOP_ABOVE_S:
                 break
 
 
@@ -94,14 +97,14 @@ def _sizes(settings: Sweep, device: torch.device) -> Iterator[int]:
 
 
 def _largest(device: torch.device) -> int:
-    """A power of two that every rank has room for, with the copies that checking it takes."""
+    """The largest message size, a power of two, that fits in the memory of every rank."""
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 2**62
     least = torch.tensor(free // COPIES, device=device)
     dist.all_reduce(least, dist.ReduceOp.MIN)
-    return min(LARGEST[device.type], 1 << int(least).bit_length() - 1)
+    return min(MAX_BYTES[device.type], 1 << int(least).bit_length() - 1)
 
 
-def _measure(
+def _measure_collective(
     collective: Collective, size: int, settings: Sweep, nodes: int, device: torch.device
 ) -> Row:
     ranks = dist.get_world_size()
@@ -112,12 +115,14 @@ def _measure(
     differing = (operation.output != operation.expected()).split(CHECKED_AT_ONCE)
     wrong = torch.stack([part.sum() for part in differing]).sum()
     dist.all_reduce(wrong)
-    # Every rank must arrive at the same number, so it comes from the slowest one's time.
-    warm = _laps(operation, max(settings.warmups - 1, 1), device)[1].min()
-    is_headline = collective == "all_reduce" and size >= ALWAYS_REACHED and warm < 1
-    fewest = FEWEST_FOR_HEADLINE if is_headline else FEWEST
-    iterations = settings.iterations or int(np.clip(settings.budget_s / warm, fewest, MOST))
-    total, laps = _laps(operation, iterations, device)
+    # All ranks must run the same number of iterations, so it comes from the slowest rank's time.
+    warm = _time_calls(operation, max(settings.warmups - 1, 1), device)[1].min()
+    is_headline = collective == "all_reduce" and size >= ALWAYS_SWEPT_BYTES and warm < 1
+    minimum = MIN_HEADLINE_ITERATIONS if is_headline else MIN_ITERATIONS
+    iterations = settings.iterations or int(
+        np.clip(settings.budget_s / warm, minimum, MAX_ITERATIONS)
+    )
+    total, laps = _time_calls(operation, iterations, device)
     p50, p90, p99 = np.percentile(laps, [50, 90, 99]).tolist()
     row = row_of(collective, nodes, ranks, count * VALUE_BYTES, total / iterations)
     return row.replace(
@@ -125,8 +130,8 @@ def _measure(
     )
 
 
-def _laps(operation: Operation, count: int, device: torch.device) -> tuple[float, np.ndarray]:
-    """Back to back: the slowest rank's time for them all, and the slowest's for each."""
+def _time_calls(operation: Operation, count: int, device: torch.device) -> tuple[float, np.ndarray]:
+    """Run the operation back to back. Returns the total and each call's time, maxed over ranks."""
     watch, pulse = Stopwatch(device), Pulse()
     dist.all_reduce(torch.zeros(1, device=device))
     watch.mark()
@@ -137,7 +142,7 @@ def _laps(operation: Operation, count: int, device: torch.device) -> tuple[float
     pulse()
     slowest = torch.tensor([sum(laps), *laps], dtype=torch.float64, device=device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    times = slowest.cpu().numpy().clip(min=1e-9)  # on one GPU an operation may be nothing at all
+    times = slowest.cpu().numpy().clip(min=1e-9)  # on one GPU, a collective can take no time
     return float(times[0]), times[1:]
 
 
@@ -146,14 +151,14 @@ def _operation(collective: Collective, count: int, device: torch.device) -> Oper
     share = count // ranks
 
     def values(owner: float, length: int, start: int = 0) -> torch.Tensor:
-        """They differ by rank and by place, so that lost, doubled and misplaced ones all show."""
+        """Values that differ by rank and position, so that lost or misplaced data is noticed."""
         period = (torch.arange(PERIOD, device=device) + start) % PERIOD
         return period.float().repeat(length // PERIOD + 1)[:length].add_(owner)
 
     def summed(length: int, start: int = 0) -> torch.Tensor:
         return values(0, length, start).mul_(ranks).add_(sum(r % PERIOD for r in range(ranks)))
 
-    def joined(start: int) -> torch.Tensor:
+    def concatenated(start: int) -> torch.Tensor:
         owners = torch.arange(ranks, device=device) % PERIOD
         return (values(0, share, start) + owners[:, None]).flatten()
 
@@ -164,18 +169,20 @@ def _operation(collective: Collective, count: int, device: torch.device) -> Oper
         return Operation(lambda: dist.broadcast(sent, 0), sent, lambda: values(0, count))
     out = torch.full([share if collective == "reduce_scatter" else count], -1.0, device=device)
     if collective == "all_gather":
-        return Operation(lambda: dist.all_gather_into_tensor(out, sent), out, lambda: joined(0))
+        return Operation(
+            lambda: dist.all_gather_into_tensor(out, sent), out, lambda: concatenated(0)
+        )
     if collective == "reduce_scatter":
         return Operation(
             lambda: dist.reduce_scatter_tensor(out, sent), out, lambda: summed(share, rank * share)
         )
     if collective == "all_to_all":
         return Operation(
-            lambda: dist.all_to_all_single(out, sent), out, lambda: joined(rank * share)
+            lambda: dist.all_to_all_single(out, sent), out, lambda: concatenated(rank * share)
         )
     before, after = (rank - 1) % ranks, (rank + 1) % ranks
 
-    def pass_on() -> None:
+    def send_receive() -> None:
         if ranks == 1:
             out.copy_(sent)
             return
@@ -183,51 +190,56 @@ def _operation(collective: Collective, count: int, device: torch.device) -> Oper
         for work in dist.batch_isend_irecv(both):
             work.wait()
 
-    return Operation(pass_on, out, lambda: values(before % PERIOD, count))
-
-
-SIZES = {"cpu": 2**22, "cuda": 2**28}
-MESSAGES = 3
-MOST_LOOKS, LOOKING_S = 12, 8
+    return Operation(send_receive, out, lambda: values(before % PERIOD, count))
 
 
 def measure(job: PairsJob) -> list[Link] | None:
-    """While some link seems slow, all are looked at again, so that they meet the same weather."""
+    """Measure the links between pairs of nodes, many pairs at a time, in one direction at a time.
+
+    While any link seems slow, all are measured again, so that all see the same conditions.
+    """
     config, net, device = job.config, job.net, join(job.config)
-    # Between nodes, each rank talks to its like on the other, so that every adapter is in use.
-    width = config.local_ranks if config.nodes > 1 else 1
-    size = net.pair_size or SIZES[device.type] // (width if device.type == "cpu" else 1)
+    # Each rank sends to the same local rank of the other node, so that every adapter is in use.
+    ranks_per_end = config.local_ranks if config.nodes > 1 else 1
+    size = net.pair_size or PAIR_BYTES[device.type] // (
+        ranks_per_end if device.type == "cpu" else 1
+    )
     buffer = torch.zeros(size, dtype=torch.uint8, device=device)
-    turns = [
+    rounds = [
         [(b, a) if back else (a, b) for a, b in pairs]
-        for pairs in round_robin(config.ranks // width, net.pair_rounds)
+        for pairs in round_robin(config.ranks // ranks_per_end, net.pair_rounds)
         for back in (False, True)
     ]
     rates: defaultdict[Pair, list[float]] = defaultdict(list)
-    spent = 0.0  # from what all ranks know, so that all stop together
-    for look in range(1, MOST_LOOKS + 1):
-        for turn in turns:
-            for pair, rate in (found := _rates(turn, buffer, width)).items():
+    spent = 0.0  # computed from shared results, so that all ranks stop together
+    for repeat in range(1, MAX_PAIR_REPEATS + 1):
+        for pairs in rounds:
+            found = _measure_round(pairs, buffer, ranks_per_end)
+            for pair, rate in found.items():
                 rates[pair].append(rate)
-            spent += (1 + MESSAGES) * width * size / min(found.values())
+            spent += (1 + PAIR_MESSAGES) * ranks_per_end * size / min(found.values())
         links = [
-            Link(sender=a, receiver=b, bytes_per_s=median(looks), best_bytes_per_s=max(looks))
-            for (a, b), looks in sorted(rates.items())
+            Link(sender=a, receiver=b, bytes_per_s=median(repeats), best_bytes_per_s=max(repeats))
+            for (a, b), repeats in sorted(rates.items())
         ]
-        if not slow_links(links, net.slow) or (look > 1 and spent > LOOKING_S):
+        if not slow_links(links, net.slow) or (repeat > 1 and spent > PAIR_BUDGET_S):
             break
     return links if dist.get_rank() == 0 else None
 
 
-def _rates(turn: list[Pair], buffer: torch.Tensor, width: int) -> dict[Pair, float]:
-    """Timed by the receiver, since a send may return when its data has only been buffered."""
-    end, place = divmod(dist.get_rank(), width)
-    seconds = torch.zeros(dist.get_world_size() // width, device=buffer.device)
+def _measure_round(
+    pairs: list[Pair], buffer: torch.Tensor, ranks_per_end: int
+) -> dict[Pair, float]:
+    """Each pair's bytes per second. The receiver times it, as a send may only buffer its data."""
+    end, local_rank = divmod(dist.get_rank(), ranks_per_end)
+    seconds = torch.zeros(dist.get_world_size() // ranks_per_end, device=buffer.device)
     watch = Stopwatch(buffer.device)
-    for sender, receiver in (pair for pair in turn if end in pair):
+    for sender, receiver in (pair for pair in pairs if end in pair):
         call, peer = (dist.isend, receiver) if end == sender else (dist.irecv, sender)
-        for _ in range(1 + MESSAGES):  # the first makes the connection
-            for work in dist.batch_isend_irecv([dist.P2POp(call, buffer, peer * width + place)]):
+        for _ in range(1 + PAIR_MESSAGES):  # the first only opens the connection
+            for work in dist.batch_isend_irecv(
+                [dist.P2POp(call, buffer, peer * ranks_per_end + local_rank)]
+            ):
                 work.wait()
             watch.mark()
         if end == receiver:
@@ -235,4 +247,4 @@ def _rates(turn: list[Pair], buffer: torch.Tensor, width: int) -> dict[Pair, flo
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     Pulse()()
     slowest = seconds.tolist()
-    return {pair: width * len(buffer) / slowest[pair[1]] for pair in turn}
+    return {pair: ranks_per_end * len(buffer) / slowest[pair[1]] for pair in pairs}

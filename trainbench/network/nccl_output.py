@@ -1,4 +1,4 @@
-"""Parses what the programs of nccl-tests and rccl-tests write: their text, and the JSON of -J."""
+"""Parsing the output of nccl-tests and rccl-tests: their text, and the JSON that -J writes."""
 
 import re
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ MAX_BYTES = 2**28
 MAX_LINE = 2000
 MAX_GPUS_PER_PROCESS = 1024
 
-# Every pattern is searched for, since launchers and CI systems put anything before a line.
+# No pattern is anchored, because launchers and CI systems put prefixes before lines.
 STARTING = re.compile(r"Collective test starting: ([\w./-]+)")
 CONCLUDED = re.compile(r"Collective test concluded: ([\w./-]+)")
 COMMAND = re.compile(r"\b(\w+_perf)(?:_mpi)?(?![\w(\[.])")  # but not in a backtrace or a file name
@@ -94,7 +94,7 @@ class PrintedTest:
     headless_row: int | None = None  # the line of a timing that belongs to no row
     has_cpu_times: bool = False
     out_of_bounds: int = 0
-    footers: int = 0  # one if the test finished
+    footers: int = 0  # 1 if the test finished, and more if several jobs wrote to the file
     missed_check: bool = False  # the footer says FAILED, and every process then reports a failure
     failure: str | None = None  # the first error that nccl-tests printed
 
@@ -239,11 +239,17 @@ def _ranks_of(config: dict[str, Any]) -> list[Rank]:
         for device in config.get("devices", [])
         if "hostname" in device
     ]
-    # Of a process with several GPUs, nccl-tests lists only the first.
-    each = int(config.get("nthreads", 1)) * int(config.get("ngpus", 1))
-    if each > MAX_GPUS_PER_PROCESS or any(rank.number % each for rank in listed):
+    # If a process has several GPUs, nccl-tests lists only the first.
+    gpus_per_process = int(config.get("nthreads", 1)) * int(config.get("ngpus", 1))
+    if gpus_per_process > MAX_GPUS_PER_PROCESS or any(
+        rank.number % gpus_per_process for rank in listed
+    ):
         return listed
-    return [rank._replace(number=rank.number + gpu) for rank in listed for gpu in range(each)]
+    return [
+        rank._replace(number=rank.number + gpu)
+        for rank in listed
+        for gpu in range(gpus_per_process)
+    ]
 
 
 def _row_of(result: dict[str, Any]) -> PrintedRow:

@@ -1,4 +1,4 @@
-"""Turns the tests in a file of nccl-tests into rows, and refuses figures that cannot be trusted."""
+"""`net --from`: turning nccl-tests logs into a result, and refusing figures that are not sound."""
 
 import re
 from collections import Counter
@@ -31,6 +31,7 @@ SPELLINGS = {
 }
 ANY_SPELLING = "|".join(f"(?P<{name}>{spelling})" for name, spelling in SPELLINGS.items())
 COLLECTIVE = re.compile(rf"(?<![a-z])(?:[nr]ccl)?(?:{ANY_SPELLING})(?:perf)?(?![a-z])")
+MAX_FILES = 10_000  # in one folder
 MAX_HOSTS_NAMED = 4
 MAX_QUOTED = 200
 NOT_ONE_JOB = (
@@ -41,7 +42,7 @@ NOT_ONE_JOB = (
 
 @dataclass
 class ImportedTest:
-    """It has rows if it finished, and a failure if not. One of an unknown program has neither."""
+    """A test has rows if it finished, a failure if not, and neither if its program is unknown."""
 
     collective: str | None
     hosts: list[str]
@@ -52,11 +53,11 @@ class ImportedTest:
 
 
 def read(path: Path, collective: str | None = None) -> list[ImportedTest]:
-    """Every test in a file. `collective` is that of tests which do not name their program."""
+    """Every test in a file. `collective` is assumed for tests that do not name their program."""
     tests = parse(path)
     _check_one_job_at_a_time(tests, path)
     in_name = collective_in(path.name)
-    # A file of several tests may be named after one of them, so there the figures come first.
+    # A file with several tests may be named after just one of them, so its name is a last resort.
     alone = len(tests) == 1
     return [_import(test, path, collective or (in_name if alone else None)) for test in tests]
 
@@ -118,7 +119,7 @@ def _failure(test: PrintedTest, name: str | None, hosts: list[str]) -> FailedTes
 
 
 def _check_one_job_at_a_time(tests: list[PrintedTest], path: Path) -> None:
-    """Processes that never met each print a test of their own, into one another or in turn."""
+    """Without working MPI, each process prints a test of its own, interleaved or in turn."""
     if any(test.footers > 1 for test in tests):
         raise BadInput(f"{path} shows several jobs at once. {NOT_ONE_JOB}")
     on_one_host = {
@@ -164,13 +165,13 @@ def _check_rows(test: PrintedTest, path: Path) -> None:
 
 
 def _checked_collective(test: PrintedTest, path: Path, name: str | None) -> str:
-    name = name or _only_fit(test) or collective_in(path.name)
+    name = name or _infer_collective(test) or collective_in(path.name)
     if not name:
         raise BadInput(
             f"{path} does not say which collective it timed. Add net.collectives=NAME, or name "
             "the file after the program, as in all_gather_perf.log."
         )
-    if not _fits(name, test):
+    if not _busbw_matches(name, test):
         raise BadInput(
             f"The bus bandwidths in {path} are not those of {name} on {len(test.ranks)} ranks. "
             "Either it timed another collective, or its ranks were not one job."
@@ -178,7 +179,7 @@ def _checked_collective(test: PrintedTest, path: Path, name: str | None) -> str:
     return name
 
 
-def _only_fit(test: PrintedTest) -> str | None:
+def _infer_collective(test: PrintedTest) -> str | None:
     """Older releases do not print the program's name, but the columns and figures may tell it."""
     reduces = test.rows[0].operation not in (None, "", "none")
     if test.rows[0].has_root:
@@ -187,11 +188,11 @@ def _only_fit(test: PrintedTest) -> str | None:
         candidates = ["all_reduce", "reduce_scatter", "send_receive"]
     else:
         candidates = ["all_gather", "all_to_all"]
-    fitting = [name for name in candidates if _fits(name, test)]
+    fitting = [name for name in candidates if _busbw_matches(name, test)]
     return fitting[0] if len(fitting) == 1 else None
 
 
-def _fits(name: str, test: PrintedTest) -> bool:
+def _busbw_matches(name: str, test: PrintedTest) -> bool:
     """Whether the printed bus bandwidths follow from the printed sizes and times."""
     for row in filter(_is_timed, test.rows):
         timing = row.timings[0]
@@ -217,7 +218,7 @@ def _row(name: str, nodes: int, ranks: int, row: PrintedRow) -> Row:
 
 
 def _seconds(size: int, timing: Timing, factor: float) -> float:
-    """From 10 s on, a time is printed with two digits, and the bandwidths narrow it down."""
+    """The row's time. From 10 s on it is printed with two digits, so the bandwidths refine it."""
     shortest, longest = _before_rounding(timing.microseconds)
     if longest - shortest <= 1 or not timing.microseconds:
         return float(timing.microseconds) / 1e6
@@ -236,9 +237,6 @@ def _before_rounding(printed: Decimal) -> tuple[float, float]:
     """The lowest and the highest value that would be printed like this."""
     half_digit = Decimal("0.5").scaleb(int(printed.as_tuple().exponent))
     return float(printed - half_digit), float(printed + half_digit)
-
-
-MAX_FILES = 10_000  # in one folder
 
 
 @dataclass
@@ -260,13 +258,13 @@ class Group:
 def imported(heading: Heading, paths: Sequence[Path], collective: str | None) -> NetResult:
     groups: list[Group] = []
     findings: list[Finding] = []
-    for path, name in _named(_files(paths)).items():
+    for path, name in _display_names(_files(paths)).items():
         try:
             tests = read(path, collective)
-        except BadInput as refusal:
+        except BadInput as problem:
             if path in paths:
                 raise
-            findings.append(_left_out(refusal))  # one file must not stop a whole folder
+            findings.append(_skipped_file(problem))  # one file must not stop a whole folder
             continue
         findings += [finding.replace(file=name) for test in tests for finding in test.findings]
         groups += _merged(Group([name], [test]) for test in tests if test.rows or test.failure)
@@ -280,7 +278,7 @@ def imported(heading: Heading, paths: Sequence[Path], collective: str | None) ->
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:
-    """Each file once, with a folder standing for all that lies under it."""
+    """The files at or under these paths, without duplicates."""
     files: dict[Path, Path] = {}
     for path in paths:
         found = list(islice(_visible_files(path), MAX_FILES + 1)) if path.is_dir() else [path]
@@ -302,26 +300,27 @@ def _visible_files(folder: Path) -> Iterator[Path]:
         yield from _visible_files(entry) if entry.is_dir() and not entry.is_symlink() else [entry]
 
 
-def _named(files: list[Path]) -> dict[Path, str]:
-    """A file goes by its name or, if another has the same name, by its path."""
+def _display_names(files: list[Path]) -> dict[Path, str]:
+    """A file is shown by its name or, if another file has the same name, by its path."""
     uses = Counter(file.name for file in files)
     return {file: as_text(file.name if uses[file.name] == 1 else str(file)) for file in files}
 
 
-def _left_out(refusal: BadInput) -> Finding:
-    message = as_text(f"Left out: {refusal}")
-    is_other_file = isinstance(refusal, NoTests)
+def _skipped_file(problem: BadInput) -> Finding:
+    message = as_text(f"Left out: {problem}")
+    is_other_file = isinstance(problem, NoTests)
     return warning("not_a_log", message) if is_other_file else error("refused_file", message)
 
 
 def _merged(groups: Iterable[Group]) -> list[Group]:
-    """Each group joins the first one on the same ranks that has none of its collectives."""
+    """Merge each group into the first group on the same ranks that has none of its collectives."""
     merged: list[Group] = []
     by_ranks: dict[tuple[object, ...], list[Group]] = {}
     for group in groups:
         first = group.tests[0]
         peers = by_ranks.setdefault((first.ranks, *first.hosts), []) if first.hosts else []
-        if peer := next((one for one in peers if not one.collectives & group.collectives), None):
+        disjoint = (peer for peer in peers if not peer.collectives & group.collectives)
+        if peer := next(disjoint, None):
             peer.files = list(dict.fromkeys(peer.files + group.files))
             peer.tests += group.tests
         else:

@@ -1,4 +1,4 @@
-"""What `net.json` holds."""
+"""The result of a network sweep, as it is stored in `net.json`."""
 
 from collections.abc import Sequence
 
@@ -10,23 +10,23 @@ from trainbench.core.models import Frozen
 from trainbench.network.links import diagnose
 from trainbench.network.spec import FailedTest, Link, Row, bus_bandwidth
 from trainbench.scaling.plan import Outcome, StudyPlan, name_of
-from trainbench.scaling.result import StudyResult, findings_about, standing_of
+from trainbench.scaling.result import StudyResult, outcome_findings, status_fields
 from trainbench.series.attempt import System
 from trainbench.series.probe import ends_of
 
 
 class NetPoint(Frozen):
     name: str
-    values: dict[str, str] = Field(default_factory=dict)  # of the axes
+    values: dict[str, str] = Field(default_factory=dict)  # the value of each axis
     nodes: int
     ranks: int
     backend: str
     hosts: list[str]
     system: System | None = None
     busbw_bytes_per_s: float | None  # of the largest all-reduce
-    ends: list[str] = Field(default_factory=list)  # what the links' numbers stand for
+    ends: list[str] = Field(default_factory=list)  # the hosts or ranks that the links index
     links: list[Link] = Field(default_factory=list)
-    files: list[str] = Field(default_factory=list)  # the output of nccl-tests that it was read from
+    files: list[str] = Field(default_factory=list)  # the nccl-tests logs that it was read from
     failed_tests: list[FailedTest] = Field(default_factory=list)
 
 
@@ -38,7 +38,7 @@ class NetResult(StudyResult):
 
 def net_result(plan: StudyPlan, outcomes: Sequence[Outcome]) -> NetResult:
     assert plan.net
-    points, findings = [], list(findings_about(plan, outcomes))
+    points, findings = [], list(outcome_findings(plan, outcomes))
     for point, outcome in zip(plan.points, outcomes, strict=True):
         config, name = point.config, name_of(point.values)
         ends = ends_of(outcome.hosts, config.ranks) if outcome.links else []
@@ -63,6 +63,6 @@ def net_result(plan: StudyPlan, outcomes: Sequence[Outcome]) -> NetResult:
                 links=outcome.links,
             )
         )
-    rows = [row.replace(point=index) for index, one in enumerate(outcomes) for row in one.rows]
+    rows = [row.replace(point=i) for i, outcome in enumerate(outcomes) for row in outcome.rows]
     fields = {"rows": rows, "points": points, "findings": findings}
-    return NetResult.model_validate(plan.heading() | standing_of(outcomes) | fields)
+    return NetResult.model_validate(plan.heading() | status_fields(outcomes) | fields)

@@ -1,4 +1,4 @@
-"""What the driver hands to the ranks, and the measurements that come back."""
+"""The arguments and results of network benchmarks. The driver imports this, so it has no torch."""
 
 from typing import Literal
 
@@ -35,7 +35,7 @@ class Row(Frozen):
     p50_seconds: float | None = None
     p90_seconds: float | None = None
     p99_seconds: float | None = None
-    wrong: int | None = None  # values, on all ranks together; None if they were not checked
+    wrong: int | None = None  # the number of wrong values on all ranks; None if not checked
     point: int = 0
     in_place_seconds: float | None = None  # only from nccl-tests, whose `seconds` are out of place
 
@@ -49,16 +49,16 @@ class FailedTest(Frozen):
 
 
 class Link(Frozen):
-    """From one node to another or, where there is only one node, between two of its ranks."""
+    """The bandwidth from one node to another or, on a single node, from one rank to another."""
 
     sender: int
     receiver: int
-    bytes_per_s: float  # the median of the looks at it
+    bytes_per_s: float  # the median of the repeats
     best_bytes_per_s: float
 
 
 def bus_factor(collective: Collective | str, ranks: int) -> float:
-    """How many times the message passes through each rank's link, as nccl-tests counts it."""
+    """The ratio of busbw to algbw, as nccl-tests defines it."""
     if collective in ("broadcast", "reduce", "send_receive"):
         return 1.0
     return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
@@ -77,6 +77,6 @@ def row_of(collective: str, nodes: int, ranks: int, size: int, seconds: float) -
 
 
 def bus_bandwidth(rows: list[Row]) -> float | None:
-    """The fabric's one figure: that of the largest all-reduce. Small ones can beat a rate cap."""
+    """The headline busbw, which is the largest all-reduce's. Small ones can exceed a rate limit."""
     reduced = [row for row in rows if row.collective == "all_reduce" and row.ranks > 1]
     return max(reduced, key=lambda row: row.bytes).busbw_bytes_per_s if reduced else None

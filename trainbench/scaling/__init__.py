@@ -1,1 +1,1 @@
-"""Studies: network sweeps and series along some axes, and what they say about scaling."""
+"""Scaling studies: measuring at several sizes, profiling the step, and predicting larger sizes."""

@@ -1,4 +1,12 @@
-"""Predicted time to train on more nodes and at other bandwidths."""
+"""Predicting step time and time to train on more nodes and at other bandwidths.
+
+A model of the step time is fitted to the measured points:
+
+    step = compute + input + stragglers + communication - communication overlapped by compute
+    communication = latency x hops + slowdown x bytes sent / busbw
+
+A prediction keeps the settings and the collectives of one measured point, its reference point.
+"""
 
 import math
 from bisect import bisect_left
@@ -13,7 +21,14 @@ from trainbench.network.spec import bus_factor
 from trainbench.scaling.point import SIZE_AXES, ScalePoint
 from trainbench.scaling.profile import Profile, Traffic
 
-HINT = 0.02  # the weight of what is assumed: it decides only what the points leave open
+PRIOR_WEIGHT = 0.02  # so small that a prior decides only what the measured points leave open
+DEFAULT_MAX_NODES = 1024  # powers of two up to this are always predicted
+BANDWIDTH_FACTORS = (1, 2, 4)  # times the measured bandwidth, unless others are asked for
+# The relative uncertainty: its minimum, and what each doubling beyond the measured range adds.
+MIN_UNCERTAINTY, UNCERTAINTY_PER_DOUBLING = 0.05, 0.10
+UNCERTAINTY_PER_BATCH_DOUBLING = 0.20
+
+Curve = Sequence[tuple[int, float]]  # the samples needed to converge, by global batch size
 
 
 class Size(NamedTuple):
@@ -31,86 +46,105 @@ class Line(NamedTuple):
 
 
 class StepModel(Frozen):
-    points: list[str]  # what it was fitted to
-    compute: Line  # and input, by the samples of a rank
-    evaluation: Line  # by 1 / ranks
-    latency_seconds: float  # of a hop
+    points: list[str]  # the names of the points that it was fitted to
+    compute: Line  # compute and input, as a function of the samples per rank
+    evaluation: Line  # as a function of 1 / ranks
+    latency_seconds: float  # per hop
     slowdown: float  # how much longer the bytes take than the bus bandwidth allows
     overlap: float  # the share of communication that compute can hide
     straggling: float  # the share of compute that is added in waiting for the slowest rank
     residual: float = 0  # the largest relative error at a fitted point
 
-    def through(self, point: ScalePoint) -> "StepModel":
-        """With the compute line scaled to meet a point, for use near it."""
-        factor = _own(point) / self.compute.at(size_of(point).batch_size / point.ranks)
+    def calibrated_to(self, point: ScalePoint) -> "StepModel":
+        """This model with its compute scaled to match a point exactly, to predict near it."""
+        factor = _compute_and_input(point) / self.compute.at(
+            size_of(point).batch_size / point.ranks
+        )
         return self.replace(compute=Line(*(factor * term for term in self.compute)))
 
-    def step(self, like: ScalePoint, size: Size, *, hopeful: bool | None = None) -> float:
-        """With the traffic of the point `like`. Hopeful or not takes every doubt one way."""
-        assert like.profile
-        own = self.compute.at(size.batch_size / size.ranks)
-        # The slowest of many ranks is slower than the slowest of few, unless one alone is to blame.
-        growth = math.sqrt(math.log(size.ranks) / math.log(max(like.ranks, 2)))
-        waiting = own * self.straggling * (min(growth, 1) if hopeful else growth)
-        hops, sent = load_of(like, size, hopeful)
-        talking = self.latency_seconds * hops + self.slowdown * sent / size.bandwidth
-        return own + waiting + talking - min(self.overlap * talking, own)
+    def step(self, reference: ScalePoint, size: Size, *, optimistic: bool | None = None) -> float:
+        """The step time. `optimistic` picks the best or worst case of each uncertain term."""
+        assert reference.profile
+        compute = self.compute.at(size.batch_size / size.ranks)
+        # The slowest of many ranks is slower than the slowest of few, unless one bad rank is the
+        # only cause, which is the optimistic case.
+        growth = math.sqrt(math.log(size.ranks) / math.log(max(reference.ranks, 2)))
+        waiting = compute * self.straggling * (min(growth, 1) if optimistic else growth)
+        hops, sent = network_load(reference, size, optimistic)
+        communication = self.latency_seconds * hops + self.slowdown * sent / size.bandwidth
+        return compute + waiting + communication - min(self.overlap * communication, compute)
 
 
 def size_of(point: ScalePoint) -> Size:
     return Size(point.ranks, point.global_batch_size or 0, point.busbw_bytes_per_s or math.inf)
 
 
-def load_of(like: ScalePoint, size: Size, hopeful: bool | None = None) -> tuple[float, float]:
+def network_load(
+    reference: ScalePoint, size: Size, optimistic: bool | None = None
+) -> tuple[float, float]:
     """The hops of a step's collectives, and the bytes through each rank's link."""
-    assert like.profile and like.global_batch_size
-    shrink = size.batch_size / size.ranks / (like.global_batch_size / like.ranks)
-    more = math.ceil(like.profile.accumulation * shrink) - like.profile.accumulation
+    assert reference.profile and reference.global_batch_size
+    batch_ratio = size.batch_size / size.ranks / (reference.global_batch_size / reference.ranks)
+    extra_steps = (
+        math.ceil(reference.profile.accumulation * batch_ratio) - reference.profile.accumulation
+    )
     hops = sent = 0.0
-    for one in like.profile.traffic:
-        beyond = _hops(one, size.ranks, like, hopeful)
-        hops += (one.calls + more * one.repeated_calls) * beyond
-        # All-to-all carries activations. The others carry weights or their gradients.
-        amount = one.bytes + more * one.repeated_bytes
-        amount = one.bytes * shrink if one.collective == "all_to_all" else amount
-        sent += amount * bus_factor(one.collective, size.ranks) * (size.ranks > 1)
+    for traffic in reference.profile.traffic:
+        calls = traffic.calls + extra_steps * traffic.repeated_calls
+        hops += calls * _hops(traffic, size.ranks, reference, optimistic)
+        if traffic.collective == "all_to_all":  # it carries activations, which grow with the batch
+            amount = traffic.bytes * batch_ratio
+        else:  # the others carry weights or their gradients
+            amount = traffic.bytes + extra_steps * traffic.repeated_bytes
+        if size.ranks > 1:
+            sent += amount * bus_factor(traffic.collective, size.ranks)
     return hops, sent
 
 
-def _hops(traffic: Traffic, ranks: int, like: ScalePoint, hopeful: bool | None) -> float:
-    """As many as a ring has where it was measured. Beyond, they grow as in a ring or a tree."""
+def _hops(traffic: Traffic, ranks: int, reference: ScalePoint, optimistic: bool | None) -> float:
+    """The hops of one call: a ring's up to the measured size, and a ring's or a tree's beyond."""
     passes = 2 if traffic.collective == "all_reduce" else 1
-    is_tree = (like.backend == "nccl" and passes == 2) if hopeful is None else hopeful
-    if is_tree and ranks > like.ranks:
-        return passes * (like.ranks - 1) * math.log(ranks) / math.log(like.ranks)
+    is_tree = (reference.backend == "nccl" and passes == 2) if optimistic is None else optimistic
+    if is_tree and ranks > reference.ranks:
+        return passes * (reference.ranks - 1) * math.log(ranks) / math.log(reference.ranks)
     return passes * (ranks - 1)
 
 
 def fit(points: Sequence[ScalePoint]) -> StepModel:
-    """The points need profiles, and one of them more than one rank."""
-    most = max(point.nodes for point in points)
-    linked = [one for one in points if one.ranks > 1 and (one.nodes > 1 or most == 1)]
-    widest = max(linked, key=lambda point: point.ranks)
-    # The profile gives the proportions of a step, and the scored runs, if any, its length.
-    talking = [_stretch(one) * _profile(one).communication for one in linked]
-    exposed = [_stretch(one) * _profile(one).parts()["communication"] for one in linked]
+    """Fit the model. Every point needs a profile, and at least one needs several ranks."""
+    is_one_node = all(point.nodes == 1 for point in points)
+    communicating = [
+        point for point in points if point.ranks > 1 and (point.nodes > 1 or is_one_node)
+    ]
+    widest = max(communicating, key=lambda point: point.ranks)
+    communication = [
+        _profile_scale(point) * _profile(point).communication for point in communicating
+    ]
+    exposed = [
+        _profile_scale(point) * _profile(point).parts()["communication"] for point in communicating
+    ]
     rows = []
-    for point, seconds in zip(linked, talking, strict=True):
-        hops, sent = load_of(point, size_of(point))
+    for point, seconds in zip(communicating, communication, strict=True):
+        hops, sent = network_load(point, size_of(point))
         rows.append(([hops, sent / size_of(point).bandwidth], seconds, 1 / point.step_seconds))
+    # The priors: a hop takes as long as in the smallest all-reduce, and bytes flow at the busbw.
     hop = (widest.latency_seconds or 0) / (2 * (widest.ranks - 1))
-    latency, slowdown = _solved([*rows, ([1, 0], hop, HINT / (hop or 1)), ([0, 1], 1, HINT)])
+    latency, slowdown = _least_squares(
+        [*rows, ([1, 0], hop, PRIOR_WEIGHT / (hop or 1)), ([0, 1], 1, PRIOR_WEIGHT)]
+    )
     parts = _profile(widest).parts()
     model = StepModel(
         points=[point.name for point in points],
-        compute=_line((size_of(one).batch_size / one.ranks, _own(one)) for one in points),
-        evaluation=_line((1 / one.ranks, _profile(one).evaluation) for one in points),
+        compute=_fit_line(
+            (size_of(point).batch_size / point.ranks, _compute_and_input(point)) for point in points
+        ),
+        evaluation=_fit_line((1 / point.ranks, _profile(point).evaluation) for point in points),
         latency_seconds=latency,
         slowdown=slowdown,
-        overlap=1 - sum(exposed) / sum(talking) if any(talking) else 0,
+        overlap=1 - sum(exposed) / sum(communication) if any(communication) else 0,
         straggling=parts["stragglers"] / (parts["compute"] + parts["input"]),
     )
-    errors = (abs(model.step(one, size_of(one)) / one.step_seconds - 1) for one in points)
+    errors = (abs(model.step(point, size_of(point)) / point.step_seconds - 1) for point in points)
     return model.replace(residual=max(errors))
 
 
@@ -119,23 +153,24 @@ def _profile(point: ScalePoint) -> Profile:
     return point.profile
 
 
-def _stretch(point: ScalePoint) -> float:
+def _profile_scale(point: ScalePoint) -> float:
+    """The profile gives the proportions of a step, and the scored runs, if any, give its length."""
     return point.step_seconds / _profile(point).step
 
 
-def _own(point: ScalePoint) -> float:
+def _compute_and_input(point: ScalePoint) -> float:
     parts = _profile(point).parts()
-    return _stretch(point) * (parts["compute"] + parts["input"])
+    return _profile_scale(point) * (parts["compute"] + parts["input"])
 
 
-def _line(observed: Iterable[tuple[float, float]]) -> Line:
-    """From one amount alone, the time is taken to be in proportion."""
+def _fit_line(observed: Iterable[tuple[float, float]]) -> Line:
+    """Fit a line to (amount, seconds). With only one amount, the line goes through the origin."""
     rows = [([1, amount], seconds, 1 / seconds) for amount, seconds in observed]
-    return Line(*_solved([*rows, ([1, 0], 0, HINT * rows[0][2])]))
+    return Line(*_least_squares([*rows, ([1, 0], 0, PRIOR_WEIGHT * rows[0][2])]))
 
 
-def _solved(rows: Sequence[tuple[Sequence[float], float, float]]) -> list[float]:
-    """Non-negative least squares. A row has its terms, its outcome and its weight."""
+def _least_squares(rows: Sequence[tuple[Sequence[float], float, float]]) -> list[float]:
+    """Weighted non-negative least squares. A row is (terms, observed value, weight)."""
     import numpy as np
     from scipy.optimize import nnls
 
@@ -143,14 +178,6 @@ def _solved(rows: Sequence[tuple[Sequence[float], float, float]]) -> list[float]
     norms = np.linalg.norm(terms, axis=0)
     found = nnls(terms / norms, [outcome * weight for _, outcome, weight in rows])[0]
     return [float(value) for value in found / norms]
-
-
-AT_LEAST_NODES = 1024
-FASTER = (1, 2, 4)  # times the measured bandwidth, unless others are asked for
-# Relative doubt: at the least, and for each doubling away from what was measured.
-DOUBT, PER_DOUBLING, PER_BATCH_DOUBLING = 0.05, 0.10, 0.20
-
-Curve = Sequence[tuple[int, float]]
 
 
 class Prediction(Frozen):
@@ -165,10 +192,10 @@ class Prediction(Frozen):
 
 
 class Forecast(Frozen):
-    """Of one line at one bus bandwidth. Nothing in it was measured."""
+    """The predictions for one line at one bus bandwidth. Nothing in it was measured."""
 
     line: str
-    like: str = ""  # the point whose settings it keeps
+    like: str = ""  # the name of the reference point
     busbw_bytes_per_s: float
     at_measured_bandwidth: bool
     model: StepModel
@@ -178,99 +205,115 @@ class Forecast(Frozen):
 
 
 def forecasts(points: Sequence[ScalePoint], scale: Scale) -> Iterator[Forecast | Finding]:
+    """The forecasts from the largest point of each combination of settings, or why it has none."""
     usable = [point for point in points if point.samples_per_s and point.profile]
     widest = {}
     for point in sorted(usable, key=lambda point: point.ranks):
         settings = (item for item in point.values.items() if item[0] not in SIZE_AXES)
         widest[point.line, *settings] = point
-    for like in sorted(widest.values(), key=usable.index):
-        line = like.line
-        alike = [point for point in usable if point.recipe == like.recipe]
-        if reason := _obstacle(like, scale):
-            yield Finding(level="note", code="no_prediction", message=reason, file=line or None)
+    for reference in sorted(widest.values(), key=usable.index):
+        fitted = [point for point in usable if point.recipe == reference.recipe]
+        if reason := _why_unpredictable(reference, scale):
+            yield Finding(
+                level="note", code="no_prediction", message=reason, file=reference.line or None
+            )
             continue
-        model, own = fit(alike), like.busbw_bytes_per_s if like.nodes > 1 else None
-        asked = scale.bandwidths or [times * (own or 0) for times in FASTER]
-        counts = {2**power for power in range(AT_LEAST_NODES.bit_length())} | {*scale.predict}
-        if like.ranks > like.nodes and all(one.nodes > 1 or one.ranks == 1 for one in alike):
-            counts.discard(1)  # nothing is known of the links inside a node
-        for bandwidth in dict.fromkeys([own, *asked] if own else asked):
-            found = [_predict(model, like, alike, count, bandwidth) for count in sorted(counts)]
-            yield _forecast(like, bandwidth, bandwidth == own, model, found, scale.worth)
+        model = fit(fitted)
+        measured = reference.busbw_bytes_per_s if reference.nodes > 1 else None
+        asked = scale.bandwidths or [factor * (measured or 0) for factor in BANDWIDTH_FACTORS]
+        counts = {2**power for power in range(DEFAULT_MAX_NODES.bit_length())} | {*scale.predict}
+        if reference.ranks > reference.nodes and all(
+            point.nodes > 1 or point.ranks == 1 for point in fitted
+        ):
+            counts.discard(1)  # the links inside a node were not measured
+        for bandwidth in dict.fromkeys([measured, *asked] if measured else asked):
+            found = [
+                _predict(model, reference, fitted, count, bandwidth) for count in sorted(counts)
+            ]
+            yield _forecast(reference, bandwidth, bandwidth == measured, model, found, scale.worth)
 
 
-def _obstacle(like: ScalePoint, scale: Scale) -> str | None:
-    assert like.profile
-    if like.ranks == 1:
+def _why_unpredictable(reference: ScalePoint, scale: Scale) -> str | None:
+    assert reference.profile
+    if reference.ranks == 1:
         return "A prediction needs a point with more than one rank."
-    if any(traffic.ranks != like.ranks for traffic in like.profile.traffic):
+    if any(traffic.ranks != reference.ranks for traffic in reference.profile.traffic):
         return "The model knows only collectives of all ranks, and this step has smaller groups."
-    if like.nodes == 1 and not scale.bandwidths:
+    if reference.nodes == 1 and not scale.bandwidths:
         return "No link between nodes was measured. To predict anyway, set scale.bandwidths."
     return None
 
 
 def _forecast(
-    like: ScalePoint,
+    reference: ScalePoint,
     bandwidth: float,
     measured: bool,
     model: StepModel,
-    found: list[Prediction],
+    predictions: list[Prediction],
     worth: float,
 ) -> Forecast:
-    times = {one.nodes: one.seconds.value for one in found if one.seconds}
-    judged_by = "time to train" if len(times) > 2 else "throughput"
-    times = times if len(times) > 2 else {one.nodes: 1 / one.samples_per_s for one in found}
+    judged_by = "time to train"
+    times = {each.nodes: each.seconds.value for each in predictions if each.seconds}
+    if len(times) <= 2:
+        judged_by = "throughput"
+        times = {each.nodes: 1 / each.samples_per_s for each in predictions}
     return Forecast(
-        line=like.line,
-        like=like.name,
+        line=reference.line,
+        like=reference.name,
         busbw_bytes_per_s=bandwidth,
         at_measured_bandwidth=measured,
         model=model,
-        predictions=found,
-        # From there on, no larger size buys `worth` for each doubling that it takes.
+        predictions=predictions,
+        # Beyond this size, doubling the nodes speeds training up by less than the factor `worth`.
         pays_up_to_nodes=min(times, key=lambda nodes: times[nodes] * worth ** math.log2(nodes)),
         judged_by=judged_by,
     )
 
 
 def _predict(
-    model: StepModel, like: ScalePoint, alike: Sequence[ScalePoint], nodes: int, bandwidth: float
+    model: StepModel,
+    reference: ScalePoint,
+    fitted: Sequence[ScalePoint],
+    nodes: int,
+    bandwidth: float,
 ) -> Prediction:
-    assert like.profile and like.global_batch_size
-    ranks = nodes * like.ranks // like.nodes
-    share = like.global_batch_size / (like.ranks if like.weak else ranks)
+    assert reference.profile and reference.global_batch_size
+    ranks = nodes * reference.ranks // reference.nodes
+    share = reference.global_batch_size / (reference.ranks if reference.weak else ranks)
     batch_size = ranks * math.ceil(share)
-    if nodes == 1:  # the fabric has no part in it
-        inside = (one.busbw_bytes_per_s for one in alike if one.nodes == 1)
+    size = Size(ranks, batch_size, bandwidth)
+    distance = _doublings_outside(ranks, [point.ranks for point in fitted])
+    if nodes == 1:  # only the links inside the node matter
+        inside = (point.busbw_bytes_per_s for point in fitted if point.nodes == 1)
         size = Size(ranks, batch_size, next(filter(None, inside), math.inf))
-    else:
-        size = Size(ranks, batch_size, bandwidth)
-    near = min((like, *alike), key=lambda one: abs(math.log(one.ranks / ranks)))
+    elif measured := [point.busbw_bytes_per_s or 0 for point in fitted if point.nodes > 1]:
+        distance += _doublings_outside(bandwidth, measured)
+    nearest = min((reference, *fitted), key=lambda point: abs(math.log(point.ranks / ranks)))
     step, best, worst = (
-        model.through(near).step(like, size, hopeful=way) for way in (None, True, False)
+        model.calibrated_to(nearest).step(reference, size, optimistic=case)
+        for case in (None, True, False)
     )
-    rates = [one.busbw_bytes_per_s or 0 for one in alike if one.nodes > 1] or [bandwidth]
-    away = _doublings(ranks, [one.ranks for one in alike]) + _doublings(bandwidth, rates) * (
-        nodes > 1
+    noise = math.log(around(1, reference.repeats).high or 1)
+    uncertainty = math.hypot(
+        MIN_UNCERTAINTY, model.residual, noise, UNCERTAINTY_PER_DOUBLING * distance
     )
-    noise = math.log(around(1, like.repeats).high or 1)
-    doubt = math.hypot(DOUBT, model.residual, noise, PER_DOUBLING * away)
-    apart = math.ceil(like.profile.evaluation_interval / batch_size)
-    evaluating = model.evaluation.at(1 / ranks) / apart
-    curve = _curve(like, alike)
-    samples = samples_at(curve, batch_size)
-    seconds, beyond = None, _doublings(batch_size, [size for size, _ in curve] or [batch_size])
-    if samples:
-        time, least, most = (
-            (one + evaluating) * samples / batch_size for one in (step, best, worst)
+    steps_per_evaluation = math.ceil(reference.profile.evaluation_interval / batch_size)
+    evaluating = model.evaluation.at(1 / ranks) / steps_per_evaluation
+    curve = _convergence_curve(reference, fitted)
+    seconds = None
+    if samples := samples_at(curve, batch_size):
+        time, shortest, longest = (
+            (case + evaluating) * samples / batch_size for case in (step, best, worst)
         )
-        seconds = _range(time, least, most, math.hypot(doubt, PER_BATCH_DOUBLING * beyond))
+        beyond_curve = UNCERTAINTY_PER_BATCH_DOUBLING * _doublings_outside(
+            batch_size, [known for known, _ in curve]
+        )
+        seconds = _interval(time, shortest, longest, math.hypot(uncertainty, beyond_curve))
     return Prediction(
         nodes=nodes,
         ranks=ranks,
         global_batch_size=batch_size,
-        step_seconds=_range(step, best, worst, doubt),
+        step_seconds=_interval(step, best, worst, uncertainty),
         samples_per_s=batch_size / (step + evaluating),
         samples=samples,
         seconds=seconds,
@@ -278,28 +321,33 @@ def _predict(
     )
 
 
-def _range(value: float, best: float, worst: float, doubt: float) -> Estimate:
-    return Estimate(value=value, low=best / math.exp(doubt), high=worst * math.exp(doubt))
+def _interval(value: float, best: float, worst: float, uncertainty: float) -> Estimate:
+    return Estimate(
+        value=value, low=best / math.exp(uncertainty), high=worst * math.exp(uncertainty)
+    )
 
 
-def _doublings(value: float, known: Sequence[float]) -> float:
+def _doublings_outside(value: float, known: Sequence[float]) -> float:
+    """How many doublings the value lies outside the range of the known values."""
     return max(math.log2(value / max(known)), math.log2(min(known) / value), 0)
 
 
-def _curve(like: ScalePoint, alike: Sequence[ScalePoint]) -> Curve:
-    """The RCP curve, moved to where the runs converged. Without one, the study's own points."""
-    assert like.global_batch_size
-    if expected := samples_at(like.convergence, like.global_batch_size):
-        factor = (like.samples or expected) / expected
-        return [(size, samples * factor) for size, samples in like.convergence]
-    own = {one.global_batch_size: one.samples for one in (*alike, like)}
+def _convergence_curve(reference: ScalePoint, fitted: Sequence[ScalePoint]) -> Curve:
+    """The RCP curve, scaled to the samples that the runs needed, or else the study's own points."""
+    assert reference.global_batch_size
+    if expected := samples_at(reference.convergence, reference.global_batch_size):
+        factor = (reference.samples or expected) / expected
+        return [(size, samples * factor) for size, samples in reference.convergence]
+    own = {point.global_batch_size: point.samples for point in (*fitted, reference)}
     return sorted((size, samples) for size, samples in own.items() if size and samples)
 
 
 def samples_at(curve: Curve, batch_size: int) -> float | None:
-    """Interpolated as in the rules. Above the last point its line goes on, but never down."""
-    if not curve or batch_size <= curve[0][0]:
-        return curve[0][1] if curve else None
+    """Interpolate as the RCP rules do. Beyond the last point, extrapolate, but never downwards."""
+    if not curve:
+        return None
+    if batch_size <= curve[0][0]:
+        return curve[0][1]
     if len(curve) == 1:
         return None
     index = min(bisect_left([size for size, _ in curve], batch_size), len(curve) - 1)

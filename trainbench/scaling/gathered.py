@@ -1,4 +1,4 @@
-"""A scaling result from what was measured before: studies, series and published results."""
+"""`scale --from`: a scaling result from earlier studies, series and published results."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -25,18 +25,19 @@ def gathered(
     points: list[ScalePoint] = []
     audited: list[tuple[ScalePoint, Result]] = []
     findings: list[Finding] = []
-    places = list(dict.fromkeys(path.absolute() for path in paths))
-    common, worst = Path(commonpath([place.parent for place in places])), 0
-    for path in places:
+    folders = list(dict.fromkeys(path.absolute() for path in paths))
+    common, failure_code = Path(commonpath([folder.parent for folder in folders])), 0
+    for path in folders:
         if Study(path).plan_file.exists():
-            study = _of_study(Study(path), f"{path.relative_to(common)} " * (len(places) > 1))
+            prefix = f"{path.relative_to(common)} " if len(folders) > 1 else ""
+            study = _study_result(Study(path), prefix)
             points += study.points
             findings += study.findings
-            worst = max(worst, study.failure_code)
+            failure_code = max(failure_code, study.failure_code)
         else:
-            found = list(_audited(path, common, ruleset))
-            audited += [one for one in found if not isinstance(one, Finding)]
-            findings += [one for one in found if isinstance(one, Finding)]
+            found = list(_audited_points(path, common, ruleset))
+            audited += [item for item in found if not isinstance(item, Finding)]
+            findings += [item for item in found if isinstance(item, Finding)]
     sizes = Counter(line for line, _ in {(point.line, point.ranks) for point, _ in audited})
     points += [point for point, _ in audited if sizes[point.line] > 1]
     if not points:
@@ -49,16 +50,17 @@ def gathered(
         if sizes[point.line] == 1:
             message = f"Left out: there is no result of another size for {point.line}."
             findings.append(warning("left_out", message, point.name))
-        else:  # another's invalid result has no time here, and does not make the study fail
-            findings += [one.replace(level="warning") for one in findings_of_series(point, result)]
-    if len(quick := {point.status == "throughput" for point in points if point.samples_per_s}) > 1:
+        else:  # an invalid result that was measured elsewhere must not fail this command
+            findings += [f.replace(level="warning") for f in findings_of_series(point, result)]
+    quick = {point.status == "throughput" for point in points if point.samples_per_s}
+    if len(quick) > 1:
         raise BadInput("Some of these measured throughput and some time to train. Give one kind.")
     points.sort(key=lambda point: (point.line, point.ranks))
-    standing = {"findings": findings, "failure_code": worst}
-    return scale_result(heading, scale.replace(quick=any(quick)), points, standing)
+    status = {"findings": findings, "failure_code": failure_code}
+    return scale_result(heading, scale.replace(quick=any(quick)), points, status)
 
 
-def _of_study(study: Study, prefix: str) -> ScaleResult:
+def _study_result(study: Study, prefix: str) -> ScaleResult:
     result = study.result()
     if not isinstance(result, ScaleResult):
         raise BadInput(f"{study.path} is a network sweep, and has no training in it.")
@@ -69,36 +71,35 @@ def _of_study(study: Study, prefix: str) -> ScaleResult:
     findings = [
         finding.replace(file=(prefix + (finding.file or "")).strip() or None)
         for finding in result.findings
-        if finding.code != "no_prediction"  # that is decided anew
+        if finding.code != "no_prediction"  # the forecasts are made again
     ]
     return result.replace(points=points, findings=findings)
 
 
-def _audited(
+def _audited_points(
     path: Path, common: Path, ruleset: str | None
 ) -> Iterator[tuple[ScalePoint, Result] | Finding]:
     for result in audit(path, ruleset):
-        place = path / result.path
+        folder = path / result.path
         try:
+            is_series = Series(folder).plan_file.exists()
             point = (
-                _of_series(place, common)
-                if Series(place).plan_file.exists()
-                else _of_set(place, result)
+                _series_point(folder, common) if is_series else _submission_point(folder, result)
             )
         except (OSError, ValueError, KeyError, BadInput) as problem:
-            yield warning("left_out", f"Its size is not known: {problem}.", str(place))
+            yield warning("left_out", f"Its size is not known: {problem}.", str(folder))
             continue
         yield with_series(point, result), result
 
 
-def _of_series(place: Path, common: Path) -> ScalePoint:
-    series = Series(place)
+def _series_point(folder: Path, common: Path) -> ScalePoint:
+    series = Series(folder)
     config, system = series.config, next((a.system for a in series.attempts() if a.system), None)
     hardware = system.hardware if system else {}
     subject = identity_of(config).subject[:8]
     benchmark, device = config.benchmark, hardware.get("gpu") or hardware.get("cpu")
     return ScalePoint(
-        name=str(place.relative_to(common)),
+        name=str(folder.relative_to(common)),
         line=f"{benchmark.name} ({subject}) on {device}, {benchmark.division}",
         benchmark=benchmark.name,
         nodes=config.nodes,
@@ -107,19 +108,19 @@ def _of_series(place: Path, common: Path) -> ScalePoint:
     )
 
 
-def _of_set(place: Path, result: Result) -> ScalePoint:
-    if not (file := tree.system_file_of(place)):
+def _submission_point(folder: Path, result: Result) -> ScalePoint:
+    if not (file := tree.system_file_of(folder)):
         raise ValueError("it is neither a series nor in a submitter's tree")
     system = tree.read_object(file)
-    nodes, each = (int(system[key]) for key in ("number_of_nodes", "accelerators_per_node"))
+    nodes, per_node = (int(system[key]) for key in ("number_of_nodes", "accelerators_per_node"))
     if nodes < 1:
         raise ValueError(f"number_of_nodes is {nodes}")
-    who = f"{file.parents[1].name}, {system['accelerator_model_name']}"
+    label = f"{file.parents[1].name}, {system['accelerator_model_name']}"
     return ScalePoint(
         name=file.stem,
-        line=f"{result.benchmark}: {who}, {result.division}",
+        line=f"{result.benchmark}: {label}, {result.division}",
         benchmark=result.benchmark,
         nodes=nodes,
-        ranks=nodes * max(each, 1),
+        ranks=nodes * max(per_node, 1),
         status="pending",
     )

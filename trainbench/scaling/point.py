@@ -1,4 +1,4 @@
-"""One point of a scaling study, as `scale.json` holds it."""
+"""One point of a scaling study, with its speed-up, its efficiency and where its time was lost."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,21 +11,20 @@ from trainbench.scaling.profile import Profile
 from trainbench.series.attempt import System
 
 SIZE_AXES = ("nodes", "procs_per_node")
-# Where time goes. Without a profile, all but the last two are one part, `training`.
-PARTS = ["compute", "communication", "stragglers", "input", "training", "evaluation"]
-PARTS += ["convergence"]
+# Where the time goes. Without a profile, `training` stands for the four parts before it.
+PARTS = ["compute", "communication", "stragglers", "input", "training", "evaluation", "convergence"]
 
 
 class ScalePoint(Frozen):
     name: str
-    values: dict[str, str] = Field(default_factory=dict)  # of the axes
+    values: dict[str, str] = Field(default_factory=dict)  # the value of each axis
     line: str = ""  # points of one line differ only in size, and are compared with each other
-    recipe: str = ""  # points of one recipe train alike on alike hardware, and share a model
+    recipe: str = ""  # a digest of settings and hardware; one step-time model is fitted per recipe
     benchmark: str
     nodes: int
     ranks: int
     global_batch_size: int | None = None
-    weak: bool = False
+    weak: bool = False  # weak scaling: the global batch grows with the ranks
     backend: str | None = None
     status: str  # the series' verdict, or "throughput", "failed" or "pending"
     hosts: list[str] = Field(default_factory=list)
@@ -33,10 +32,10 @@ class ScalePoint(Frozen):
     seconds: float | None = None  # time to train; never set in quick mode
     samples: float | None = None  # to converge, normalised by the RCP like the time
     unit: str = "samples"  # or "epochs", where the benchmark counts those
-    samples_per_s: float | None = None  # with evaluation
-    repeats: list[float] = Field(default_factory=list)  # times whose spread gives the intervals
-    shares: dict[str, float] = Field(default_factory=dict)  # of the time, by part
-    bytes_sent_per_step: float | None = None  # by each rank
+    samples_per_s: float | None = None  # including the time of evaluations
+    repeats: list[float] = Field(default_factory=list)  # times, for the confidence intervals
+    shares: dict[str, float] = Field(default_factory=dict)  # each part's share of the time
+    bytes_sent_per_step: float | None = None  # per rank
     busbw_bytes_per_s: float | None = None
     latency_seconds: float | None = None  # of the smallest all-reduce
     profile: Profile | None = None
@@ -47,42 +46,44 @@ class ScalePoint(Frozen):
     efficiency: Estimate | None = None  # the product of the next two
     throughput_efficiency: float | None = None
     convergence_efficiency: float | None = None
-    lost: dict[str, float] = Field(default_factory=dict)  # shares of the time: 1 - efficiency
+    lost: dict[str, float] = Field(default_factory=dict)  # by part; they add up to 1 - efficiency
     lost_seconds: dict[str, float] = Field(default_factory=dict)
 
     @property
     def step_seconds(self) -> float:
-        """Without evaluation."""
+        """The time of a training step, without evaluation."""
         assert self.global_batch_size and self.samples_per_s
         return self.global_batch_size / self.samples_per_s * (1 - self.shares["evaluation"])
 
 
 def with_speedups(points: Sequence[ScalePoint]) -> list[ScalePoint]:
-    """Each against the first of the smallest points of its line that have a figure.
+    """Compare each point with the baseline of its line: the first of its smallest measured points.
 
-    A point that is the only one of its line has no speed-up and no efficiency.
+    The only measured point of a line gets no speed-up and no efficiency.
     """
-    measured = sorted((one for one in points if one.samples_per_s), key=lambda one: one.ranks)
+    measured = sorted((p for p in points if p.samples_per_s), key=lambda point: point.ranks)
     baselines = {point.line: point for point in reversed(measured)}
     counts = Counter(point.line for point in measured)
     return [
-        _against(one, baselines[one.line]) if one.samples_per_s and counts[one.line] > 1 else one
-        for one in points
+        _with_speedup(point, baselines[point.line])
+        if point.samples_per_s and counts[point.line] > 1
+        else point
+        for point in points
     ]
 
 
-def _against(point: ScalePoint, base: ScalePoint) -> ScalePoint:
+def _with_speedup(point: ScalePoint, base: ScalePoint) -> ScalePoint:
     assert point.samples_per_s and base.samples_per_s
     growth = point.ranks / base.ranks
     throughput = point.samples_per_s / base.samples_per_s / growth
-    convergence = (
-        round(base.samples / point.samples, 12) if base.samples and point.samples else None
-    )
+    convergence = None
+    if base.samples and point.samples:
+        convergence = round(base.samples / point.samples, 12)
     needed = convergence or 1  # the share of this point's samples that the baseline needs too
     speedup = around(throughput * needed * growth, point.repeats, base.repeats)
     if point is base:
         speedup = Estimate(value=1)
-    # Each part's cost per sample beyond the baseline's, over the samples that both need.
+    # A part's loss is its extra cost per sample over the baseline's, for the samples both need.
     ours, theirs = point.shares, base.shares
     if ours.keys() != theirs.keys():
         ours = theirs = {"training": 1.0}
@@ -91,6 +92,9 @@ def _against(point: ScalePoint, base: ScalePoint) -> ScalePoint:
     }
     if convergence:
         lost["convergence"] = 1 - convergence
+    lost_seconds = {}
+    if point.seconds:
+        lost_seconds = {name: share * point.seconds for name, share in lost.items()}
     return point.replace(
         baseline=base.name,
         speedup=speedup,
@@ -98,7 +102,5 @@ def _against(point: ScalePoint, base: ScalePoint) -> ScalePoint:
         throughput_efficiency=throughput,
         convergence_efficiency=convergence,
         lost=lost,
-        lost_seconds={name: share * point.seconds for name, share in lost.items()}
-        if point.seconds
-        else {},
+        lost_seconds=lost_seconds,
     )

@@ -1,4 +1,4 @@
-"""Where a step's time goes. This is what the ranks are asked for, and it imports no torch."""
+"""The profiler's arguments and result. The driver imports this, so it imports no torch."""
 
 from trainbench.config.schema import Config
 from trainbench.core.models import Frozen
@@ -20,24 +20,24 @@ class Traffic(Frozen):
     collective: str
     ranks: int
     calls: float
-    bytes: float  # of all those calls, as nccl-tests counts a message
-    # The part of both that comes again with each further accumulation step.
+    bytes: float  # summed over the calls, with message sizes as nccl-tests defines them
+    # The calls and bytes that each further gradient accumulation step adds.
     repeated_calls: float = 0
     repeated_bytes: float = 0
 
 
 class Profile(Frozen):
-    """Means over the profiled steps, in seconds."""
+    """Where a step's time goes. Times are means over the profiled steps, in seconds."""
 
-    blocks: list[float]  # a step, as it runs in training, in each block of steps
-    compute: float  # of the mean rank
-    input: float
-    stragglers: float  # how much longer the slowest rank of each step took
-    communication: float  # with nothing to overlap it
-    evaluation: float  # one
-    evaluation_interval: int  # samples
+    blocks: list[float]  # the step time in each block of untraced steps
+    compute: float  # averaged over the ranks
+    input: float  # waiting for the next batch
+    stragglers: float  # how much longer the slowest rank of each step took than the mean rank
+    communication: float  # if none of it overlapped with compute
+    evaluation: float  # one whole evaluation
+    evaluation_interval: int  # the samples between evaluations
     slowest_rank: int
-    slowest_excess: float  # over the mean rank
+    slowest_excess: float  # how much longer that rank's step is than the mean rank's
     accumulation: int
     traffic: list[Traffic]
 
@@ -47,12 +47,16 @@ class Profile(Frozen):
 
     @property
     def bytes_sent(self) -> float:
-        """By each rank in a step, if the library sends no more than it must."""
-        return sum(one.bytes * bus_factor(one.collective, one.ranks) for one in self.traffic)
+        """The bytes that each rank sends in a step, with bandwidth-optimal algorithms."""
+        return sum(
+            traffic.bytes * bus_factor(traffic.collective, traffic.ranks)
+            for traffic in self.traffic
+        )
 
     def parts(self) -> dict[str, float]:
-        """They add up to a step. Communication is exposed where the rest does not explain it."""
+        """The parts of a step, scaled to add up to it. Communication counts only if exposed."""
         rest = {"compute": self.compute, "stragglers": self.stragglers, "input": self.input}
         exposed = min(max(self.step - sum(rest.values()), 0), self.communication)
-        fit = (self.step - exposed) / sum(rest.values())
-        return {name: seconds * fit for name, seconds in rest.items()} | {"communication": exposed}
+        scale = (self.step - exposed) / sum(rest.values())
+        parts = {name: seconds * scale for name, seconds in rest.items()}
+        return parts | {"communication": exposed}

@@ -1,15 +1,15 @@
-"""Real training steps that are never scored, in blocks of two kinds.
+"""The profiler: it runs real training steps, which are never scored, and splits up their time.
 
-Plain blocks run as training does, and give the step's time. Traced blocks wait for each collective
-by itself, and give each rank's own time. What the slowest rank's own time leaves unexplained of a
-plain step is the communication that nothing overlapped.
+It alternates two kinds of block. Plain blocks run as training does, and give the step time. Traced
+blocks wait for every collective to finish, which separates each rank's compute from communication.
+Exposed communication is the plain step time minus the slowest rank's compute and input.
 """
 
 import inspect
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -22,12 +22,29 @@ from trainbench.network.collectives import Stopwatch
 from trainbench.scaling.profile import Profile, ProfileJob, Traffic
 from trainbench.training.group import join
 from trainbench.training.loop import build_workload, explain_oom
+from trainbench.training.torch_internals import wrap_collective
 from trainbench.training.trainer import Trainer, feed
 
 BLOCKS = 6
-SETTLING_STEPS = 3
-MOST_STEPS = 200  # in a block
+WARM_UP_STEPS = 3
+MAX_STEPS_PER_BLOCK = 200
 SEED = 0
+
+# The functions of torch.distributed that are traced, and the collective that each one runs.
+COLLECTIVES = {
+    "all_reduce": "all_reduce",
+    "barrier": "all_reduce",
+    "reduce": "reduce",
+    "broadcast": "broadcast",
+    "all_gather": "all_gather",
+    "all_gather_into_tensor": "all_gather",
+    "all_gather_single": "all_gather",
+    "reduce_scatter": "reduce_scatter",
+    "reduce_scatter_tensor": "reduce_scatter",
+    "reduce_scatter_single": "reduce_scatter",
+    "all_to_all": "all_to_all",
+    "all_to_all_single": "all_to_all",
+}
 
 
 def profile(job: ProfileJob) -> Profile | None:
@@ -44,46 +61,51 @@ class _Profiler:
         torch.manual_seed(SEED)
         self.trainer = Trainer(workload, job.config, self.device, folder)
         self.trainer.warm_up()
-        self.tracer.micro_step = lambda: self.trainer.engine.micro_steps % self.trainer.accumulation
+        self.tracer.micro_step = lambda: self.trainer.micro_step
         self.data = workload.open(folder)
         size, batch_size = len(self.data.train), benchmark.global_batch_size
         self.steps = feed(self.trainer, self.data.train, batch_size, SEED)
-        self.rates = map(benchmark.optimizer.given_epoch(size / batch_size).lr_at, count(1))
+        self.learning_rates = map(
+            benchmark.optimizer.given_epoch(size / batch_size).lr_at, count(1)
+        )
         first, second = islice(benchmark.evaluated_steps(size), 2)
         self.interval = (second - first) * batch_size
         self.calls: list[Call] = []
 
     def run(self) -> Profile:
-        settled = [self.plain(1)[0] for _ in range(SETTLING_STEPS)][-1]
-        length = int(np.clip(self.job.seconds / (2 * BLOCKS * settled), 1, MOST_STEPS))
-        plain, traced = [], []
-        for _ in range(BLOCKS):  # in turns, so that a drift in speed reaches both alike
-            plain.append(self.plain(length))
-            self.meet()
-            traced += [self.traced() for _ in range(length)]
-        waits = float(np.mean([wait for _, wait in plain]))
-        whole, own = np.transpose(traced)
+        for _ in range(WARM_UP_STEPS):
+            step_s, _ = self.plain_block(1)
+        length = int(np.clip(self.job.seconds / (2 * BLOCKS * step_s), 1, MAX_STEPS_PER_BLOCK))
+        blocks, steps = [], []
+        for _ in range(BLOCKS):  # alternating, so that a drift in speed affects both kinds alike
+            blocks.append(self.plain_block(length))
+            self.barrier()
+            steps += [self.traced_step() for _ in range(length)]
+        input_s = float(np.mean([wait for _, wait in blocks]))
+        total_s, compute_s = np.transpose(steps)
         by_rank = torch.zeros(dist.get_world_size(), dtype=torch.float64)
-        by_rank[dist.get_rank()] = own.mean() + waits
-        by_rank = self.reduced(by_rank, dist.ReduceOp.SUM)
-        slowest = self.reduced(own + waits).mean()
-        compute = self.reduced([own.mean()], dist.ReduceOp.SUM).item() / len(by_rank)
+        by_rank[dist.get_rank()] = compute_s.mean() + input_s
+        by_rank = self.all_reduce(by_rank, dist.ReduceOp.SUM)
+        slowest = self.all_reduce(compute_s + input_s).mean()
+        compute = self.all_reduce([compute_s.mean()], dist.ReduceOp.SUM).item() / len(by_rank)
         return Profile(
-            blocks=[step for step, _ in plain],
+            blocks=[step for step, _ in blocks],
             compute=compute,
             input=max(by_rank.mean().item() - compute, 0),
             stragglers=max((slowest - by_rank.mean()).item(), 0),
-            communication=max(self.reduced([whole.mean() + waits]).item() - slowest.item(), 0),
+            communication=max(
+                self.all_reduce([total_s.mean() + input_s]).item() - slowest.item(), 0
+            ),
             evaluation=self.timed(lambda: self.trainer.quality(self.data.eval)),
             evaluation_interval=self.interval,
             slowest_rank=int(by_rank.argmax()),
             slowest_excess=(by_rank.max() - by_rank.mean()).item(),
             accumulation=self.trainer.accumulation,
-            traffic=self.traffic(len(traced)),
+            traffic=self.traffic(len(steps)),
         )
 
-    def plain(self, length: int) -> tuple[float, float]:
-        """A step's seconds, and those in which this rank's device stood waiting for input."""
+    def plain_block(self, length: int) -> tuple[float, float]:
+        """The mean step time, and the part of it in which this rank's device waited for input."""
         watch = Stopwatch(self.device)
 
         def train() -> None:
@@ -91,55 +113,46 @@ class _Profiler:
                 watch.mark()
                 batches = next(self.steps)
                 watch.mark()
-                self.trainer.train_on(batches, next(self.rates))
+                self.trainer.train_on(batches, next(self.learning_rates))
 
         return self.timed(train) / length, sum(watch.laps()[::2]) / length
 
-    def traced(self) -> tuple[float, float]:
+    def traced_step(self) -> tuple[float, float]:
         """One step's seconds on this rank, with and without its collectives."""
         batches, calls = next(self.steps), list[Call]()
         self.tracer.calls, started = calls, self.tracer.now()
-        self.trainer.train_on(batches, next(self.rates))
+        self.trainer.train_on(batches, next(self.learning_rates))
         self.tracer.calls, seconds = None, self.tracer.now() - started
         self.calls += calls
         return seconds, seconds - sum(call.seconds for call in calls)
 
     def timed(self, work: Callable[[], object]) -> float:
-        self.meet()
+        """The seconds that the slowest rank takes for the work."""
+        self.barrier()
         started = self.tracer.now()
         work()
-        return self.reduced([self.tracer.now() - started]).item()
+        return self.all_reduce([self.tracer.now() - started]).item()
 
-    def meet(self) -> None:
-        self.reduced([0.0])
+    def barrier(self) -> None:
+        self.all_reduce([0.0])
 
-    def reduced(self, values: object, how: object = dist.ReduceOp.MAX) -> torch.Tensor:
+    def all_reduce(self, values: object, op: object = dist.ReduceOp.MAX) -> torch.Tensor:
         tensor = torch.as_tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(tensor, how)
+        dist.all_reduce(tensor, op)
         return tensor.cpu()
 
     def traffic(self, steps: int) -> list[Traffic]:
         sums: defaultdict[tuple[str, int], np.ndarray] = defaultdict(lambda: np.zeros(4))
         for call in self.calls:
-            repeats = self.trainer.accumulation > 1 and call.micro_step == 0
-            sums[call.collective, call.ranks] += [1, call.bytes, repeats, repeats * call.bytes]
+            # What the first of several micro-batches sends is sent again by each further one.
+            is_repeated = self.trainer.accumulation > 1 and call.micro_step == 0
+            repeated = [1, call.bytes] if is_repeated else [0, 0]
+            sums[call.collective, call.ranks] += [1, call.bytes, *repeated]
         names = "calls", "bytes", "repeated_calls", "repeated_bytes"
         return [
             Traffic(collective=name, ranks=ranks, **dict(zip(names, total / steps, strict=True)))
             for (name, ranks), total in sums.items()
         ]
-
-
-# torch.distributed's name, and the collective that it is.
-FUNCTIONS = {name: name for name in ("all_reduce", "reduce", "broadcast")}
-FUNCTIONS |= dict.fromkeys(
-    ["all_gather", "all_gather_into_tensor", "all_gather_single"], "all_gather"
-)
-FUNCTIONS |= dict.fromkeys(
-    ["reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"], "reduce_scatter"
-)
-FUNCTIONS |= dict.fromkeys(["all_to_all", "all_to_all_single"], "all_to_all")
-FUNCTIONS["barrier"] = "all_reduce"
 
 
 class Call(NamedTuple):
@@ -151,43 +164,43 @@ class Call(NamedTuple):
 
 
 class Tracer:
-    """Make it before the engine, which keeps some of the functions that it finds."""
+    """Counts and times the collectives of a step, by wrapping the functions of torch.distributed.
+
+    Create it before the engine, because DeepSpeed keeps references to some of those functions.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.calls: list[Call] | None = None  # a list while it traces
-        self.micro_step: Callable[[], int] = int
-        for name, collective in FUNCTIONS.items():
-            if hasattr(dist, name):
-                setattr(dist, name, self._traced(getattr(dist, name), collective))
+        self.micro_step: Callable[[], int] = lambda: 0
+        for name, collective in COLLECTIVES.items():
+            wrap_collective(name, partial(self._wrap, collective=collective))
 
     def now(self) -> float:
-        """Once the device has done all that it was given."""
+        """The time, read after the device has finished its queued work."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         return time.perf_counter()
 
-    def _traced(self, function: Callable[..., Any], collective: str) -> Callable[..., Any]:
+    def _wrap(self, function: Callable[..., Any], collective: str) -> Callable[..., Any]:
         signature = inspect.signature(function)
 
         @wraps(function)
-        def traced(*arguments: Any, **options: Any) -> Any:
+        def wrapper(*arguments: Any, **options: Any) -> Any:
             if self.calls is None:
                 return function(*arguments, **options)
             started = self.now()
             if work := function(*arguments, **options):
                 work.wait()
             given = signature.bind(*arguments, **options).arguments
-            ranks, size = (
-                dist.get_world_size(given.get("group")),
-                max(map(_size, given.values()), default=0),
-            )
+            ranks = dist.get_world_size(given.get("group"))
+            size = max(map(_size, given.values()), default=0)
             if ranks > 1:
                 seconds = self.now() - started
                 self.calls.append(Call(collective, ranks, size, seconds, self.micro_step()))
             return work
 
-        return traced
+        return wrapper
 
 
 def _size(argument: object) -> int:

@@ -1,4 +1,4 @@
-"""What the results of `net` and `scale` share: how each point fared."""
+"""The result of a scaling study (`scale.json`), and what it shares with that of a network sweep."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
@@ -20,6 +20,10 @@ from trainbench.scaling.profile import Profile
 from trainbench.series.changes import changed_files
 from trainbench.series.job import Series
 
+STRAGGLER_THRESHOLD = (
+    0.1  # a rank is reported if it is slower than the mean by this share of a step
+)
+
 
 class StudyResult(Heading):
     file_name: ClassVar[str]
@@ -32,14 +36,17 @@ class StudyResult(Heading):
         return self.failure_code or int(has_error(self.findings))
 
 
-def standing_of(outcomes: Sequence[Outcome]) -> dict[str, object]:
+def status_fields(outcomes: Sequence[Outcome]) -> dict[str, object]:
+    """The fields of a StudyResult that say whether the study finished, and how it failed."""
+    failures = [outcome.failure for outcome in outcomes if outcome.failure]
     return {
-        "complete": all(one.done or one.failure for one in outcomes),
-        "failure_code": max((one.failure.exit_code for one in outcomes if one.failure), default=0),
+        "complete": all(outcome.done or outcome.failure for outcome in outcomes),
+        "failure_code": max((failure.exit_code for failure in failures), default=0),
     }
 
 
-def findings_about(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[Finding]:
+def outcome_findings(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[Finding]:
+    """Findings for points that failed, got wrong values, or ran on another system or files."""
     first = next((outcome.system for outcome in outcomes if outcome.system), None)
     files = next((outcome.files for outcome in outcomes if outcome.files), {})
     for point, outcome in zip(plan.points, outcomes, strict=True):
@@ -71,31 +78,28 @@ class ScaleResult(StudyResult):
 
 
 def scale_result(
-    heading: Heading, scale: Scale, points: Sequence[ScalePoint], standing: dict[str, Any]
+    heading: Heading, scale: Scale, points: Sequence[ScalePoint], status: dict[str, Any]
 ) -> ScaleResult:
     points = with_speedups(points)
     predicted = list(forecasts(points, scale))
-    findings = [*standing["findings"], *(one for one in predicted if isinstance(one, Finding))]
+    findings = [*status["findings"], *(item for item in predicted if isinstance(item, Finding))]
     fields = {
         "measure": "throughput" if scale.quick else "time_to_train",
         "scale": scale,
         "points": points,
-        "forecasts": [one for one in predicted if isinstance(one, Forecast)],
+        "forecasts": [item for item in predicted if isinstance(item, Forecast)],
         "findings": findings,
     }
-    return ScaleResult.model_validate(heading.heading() | standing | fields)
-
-
-STRAGGLING = 0.1  # of a step: less is not worth a name
+    return ScaleResult.model_validate(heading.heading() | status | fields)
 
 
 def from_study(
     plan: StudyPlan, outcomes: Sequence[Outcome], all_series: Sequence[Series]
 ) -> tuple[list[ScalePoint], dict[str, Any]]:
-    """The points, and the fields of the result that say how they fared."""
-    points, findings = [], list(findings_about(plan, outcomes))
+    """A study's points, and the status fields and findings of its result."""
+    points, findings = [], list(outcome_findings(plan, outcomes))
     for index, (planned, outcome) in enumerate(zip(plan.points, outcomes, strict=True)):
-        point = _described(plan, planned, outcome)
+        point = _planned_point(plan, planned, outcome)
         if all_series and all_series[index].has_result() and not all_series[index].remaining():
             series = all_series[index]
             result = series.result()
@@ -104,12 +108,12 @@ def from_study(
         elif outcome.profile and not all_series:
             point = _with_throughput(point, outcome.profile)
         points.append(point)
-        findings += _straggler(point)
-    return points, standing_of(outcomes) | {"findings": findings}
+        findings += _straggler_findings(point)
+    return points, status_fields(outcomes) | {"findings": findings}
 
 
 def with_series(point: ScalePoint, result: Result, logs: Iterable[Log] = ()) -> ScalePoint:
-    """An invalid result has no time. One with too few runs for a score has their mean."""
+    """Add a series' time to a point: its score, else its runs' mean, and nothing if invalid."""
     timed = [run for run in result.runs if run.converged and run.compliant and run.seconds]
     counted = [run for run in timed if run.counted] or timed
     point = point.replace(status=result.verdict)
@@ -130,18 +134,18 @@ def with_series(point: ScalePoint, result: Result, logs: Iterable[Log] = ()) -> 
     )
 
 
-def _described(plan: StudyPlan, point: Point, outcome: Outcome) -> ScalePoint:
+def _planned_point(plan: StudyPlan, point: Point, outcome: Outcome) -> ScalePoint:
     config, values = point.config, point.values
     has_sizes = any(key in values for key in SIZE_AXES)
     others = {key: value for key, value in values.items() if has_sizes and key not in SIZE_AXES}
     ignored = dict.fromkeys(["global_batch_size", "runs", "optimizer"], True)
-    how = config.benchmark.model_dump(exclude=ignored | FOUND_FILES["benchmark"])
-    hardware = outcome.system and outcome.system.hardware
+    settings = config.benchmark.model_dump(exclude=ignored | FOUND_FILES["benchmark"])
+    hardware = outcome.system.hardware if outcome.system else None
     return ScalePoint(
         name=point.name,
         values=values,
         line=name_of(others),
-        recipe=digest([how, config.launcher.env, config.device, hardware])[:16],
+        recipe=digest([settings, config.launcher.env, config.device, hardware])[:16],
         benchmark=config.benchmark.name,
         nodes=config.nodes,
         ranks=config.ranks,
@@ -151,7 +155,7 @@ def _described(plan: StudyPlan, point: Point, outcome: Outcome) -> ScalePoint:
         status="failed" if outcome.failure else "pending",
         hosts=outcome.hosts,
         system=outcome.system,
-        bytes_sent_per_step=outcome.profile and outcome.profile.bytes_sent,
+        bytes_sent_per_step=outcome.profile.bytes_sent if outcome.profile else None,
         busbw_bytes_per_s=bus_bandwidth(outcome.rows),
         latency_seconds=outcome.rows[0].p50_seconds if outcome.rows else None,
         profile=outcome.profile,
@@ -171,23 +175,24 @@ def _with_throughput(point: ScalePoint, profile: Profile) -> ScalePoint:
 
 
 def _shares(profile: Profile | None, evaluating: float) -> dict[str, float]:
+    """Each part's share of the whole time, of which evaluation takes the share `evaluating`."""
     parts = profile.parts() if profile else {"training": 1.0}
     scale = (1 - evaluating) / sum(parts.values())
     return {name: seconds * scale for name, seconds in parts.items()} | {"evaluation": evaluating}
 
 
 def findings_of_series(point: ScalePoint, result: Result) -> Iterator[Finding]:
-    """The series' errors and warnings under the point's name, and why it has no time, if so."""
+    """The series' errors and warnings under the point's name, and a warning if it has no time."""
     for finding in result.findings:
         if finding.level != "note":
             yield finding.replace(file=" ".join(filter(None, [point.name, finding.file])))
     if result.verdict != "invalid" and not point.samples_per_s:
-        message = "It has no figures: that takes converged runs that log their sample counts."
+        message = "It has no figures, because no converged run logs its sample count."
         yield warning("left_out", message, point.name)
 
 
-def _straggler(point: ScalePoint) -> Iterator[Finding]:
-    if (profile := point.profile) and profile.slowest_excess > STRAGGLING * profile.step:
+def _straggler_findings(point: ScalePoint) -> Iterator[Finding]:
+    if (profile := point.profile) and profile.slowest_excess > STRAGGLER_THRESHOLD * profile.step:
         host = point.hosts[profile.slowest_rank * point.nodes // point.ranks]
         excess = profile.slowest_excess
         message = (

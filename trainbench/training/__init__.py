@@ -1,1 +1,1 @@
-"""What runs inside a rank: the clock, the DeepSpeed engine and the one training loop."""
+"""What runs inside a rank: the clock, the DeepSpeed engine and the training loop."""

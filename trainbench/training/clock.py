@@ -1,4 +1,4 @@
-"""The clock and the collective stop."""
+"""The clock that times a run, writes its MLLOG lines and stops all ranks together."""
 
 import math
 import os
@@ -17,7 +17,7 @@ from trainbench.rules.mllog import format_line
 class Clock:
     """Times one run and writes its MLLOG. Every rank makes the same calls; rank 0 prints.
 
-    Create it before the model: that starts the initialisation allowance.
+    Create it before the model, because the time allowed for initialisation starts here.
     """
 
     def __init__(self, spec: RunSpec | None = None) -> None:
@@ -28,8 +28,8 @@ class Clock:
             raise BadInput("Clock needs benchmark.target. An official benchmark logs for itself.")
         self.seed, self._target = self.spec.seed, self.spec.target
         self.stopped = False
-        self._speaks = os.environ.get("RANK", "0") == "0"
-        # One host's monotonic clock, so neither skew between hosts nor a time step can move a time.
+        self._is_rank_zero = os.environ.get("RANK", "0") == "0"
+        # All times come from rank 0's monotonic clock, so clock skew and NTP jumps change none.
         self._epoch_ns = time.time_ns() - time.monotonic_ns()
         self._init_start_ms = self._now_ms()
         self.log("init_start", time_ms=self._init_start_ms)
@@ -40,28 +40,29 @@ class Clock:
             self.log("global_batch_size", self.spec.global_batch_size)
 
     def log(self, key: str, value: Any = None, time_ms: int | None = None, **metadata: Any) -> None:
-        if self._speaks:
+        if self._is_rank_zero:
             sys.stdout.write(format_line(key, value, metadata, time_ms or self._now_ms()))
             sys.stdout.flush()
 
     def start(self) -> None:
-        """Call before anything touches the data set."""
-        _wait_for_all()
-        # Past the allowance the clock has already been running, whatever the ranks were doing.
+        """Start the timed part of the run. Call it before anything touches the data set."""
+        _barrier()
+        # Initialisation beyond the allowed time counts as training, so run_start is backdated.
         allowed_until = self._init_start_ms + round(self.spec.init_limit_s * 1000) - 1
-        overrun_ms = max((now := self._now_ms()) - allowed_until, 0)
+        now = self._now_ms()
+        overrun_ms = max(now - allowed_until, 0)
         self.log("init_stop", time_ms=now - overrun_ms, overrun_ms=overrun_ms)
         self.log("run_start", time_ms=now - overrun_ms)
-        _wait_for_all()  # no rank runs ahead of rank 0's reading
+        _barrier()  # no rank may start before rank 0 has read the time
         self.log("block_start", samples_count=0)
 
     def evaluating(self, samples: int, **metadata: Any) -> None:
-        """Optionally marks where an evaluation starts."""
+        """Log the start of an evaluation. Calling this is optional."""
         _synchronise_device()
         self.log("eval_start", samples_count=samples, **metadata)
 
     def stops_at(self, quality: float, samples: int, **metadata: Any) -> bool:
-        """Record an evaluation. True on every rank if rank 0's meets the target or is NaN."""
+        """Record an evaluation. True on all ranks if rank 0's quality is on target or NaN."""
         quality = _from_rank_zero(float(quality))
         self.log("eval_accuracy", quality, samples_count=samples, **metadata)
         self.log("eval_stop", samples_count=samples, **metadata)
@@ -77,7 +78,7 @@ class Clock:
             self._stop(samples, status="aborted", reason=reason)
 
     def _stop(self, samples: int, **metadata: Any) -> None:
-        _wait_for_all()
+        _barrier()
         self.stopped, now = True, self._now_ms()
         self.log("block_stop", time_ms=now, samples_count=samples)
         self.log("run_stop", time_ms=now, samples_count=samples, **metadata)
@@ -96,7 +97,7 @@ def _collective_tensor(value: float) -> torch.Tensor:
     return torch.tensor([value], dtype=torch.float64, device="cuda" if on_gpu else "cpu")
 
 
-def _wait_for_all() -> None:
+def _barrier() -> None:
     _synchronise_device()
     if dist.is_initialized():
         dist.all_reduce(_collective_tensor(0))

@@ -1,15 +1,20 @@
-"""Joining the process group."""
+"""Setting up a rank's process and joining the process group."""
 
+import ctypes
 import os
 import socket
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from trainbench.config.schema import Config
-from trainbench.training.cpu import tune_process
+from trainbench.training.torch_internals import set_default_nccl_timeout
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's mallopt
+LARGEST_FROM_HEAP_BYTES, KEPT_WHEN_FREED_BYTES = 2**25, 2**30
 
 
 def join(config: Config) -> torch.device:
@@ -19,11 +24,10 @@ def join(config: Config) -> torch.device:
     if on_gpu:
         torch.cuda.set_device(device)
     else:
-        tune_process()
-    # A rank that waits in NCCL keeps a core busy, which hides it from the agent's watchdog. This
-    # also reaches the groups that DeepSpeed makes, which take the default and not our timeout.
+        _tune_cpu_process()
+    # A rank that waits in NCCL keeps a core busy, so the agent's watchdog cannot see the hang.
     timeout = timedelta(seconds=config.launcher.stall_s)
-    dist.distributed_c10d.default_pg_nccl_timeout = timeout  # type: ignore[attr-defined]
+    set_default_nccl_timeout(timeout)
     if os.environ["RANK"] != "0":
         _await_listener(config.launcher.start_s)
     dist.init_process_group(config.backend, device_id=device if on_gpu else None)
@@ -34,8 +38,18 @@ def join(config: Config) -> torch.device:
     return device
 
 
+def _tune_cpu_process() -> None:
+    # Otherwise a gloo thread that wakes up preempts the thread whose lock it then spins on.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # Otherwise each step returns its activations' memory to the kernel, and faults it in again.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, LARGEST_FROM_HEAP_BYTES)
+    libc.mallopt(M_TRIM_THRESHOLD, KEPT_WHEN_FREED_BYTES)
+
+
 def _await_listener(limit_s: float) -> None:
-    """Torch waits about a second before it tries again if rank 0 is not yet listening."""
+    """Wait until rank 0 listens for the rendezvous. Torch itself retries only once a second."""
     address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     deadline, pause = time.monotonic() + limit_s, 0.002
     while time.monotonic() < deadline:

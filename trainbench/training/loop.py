@@ -22,15 +22,19 @@ from trainbench.core.importing import TARGET, resolve
 from trainbench.core.models import first_problem
 from trainbench.data.node import locate
 from trainbench.training.clock import Clock
-from trainbench.training.engine import check_settings, full_state_dict
+from trainbench.training.deepspeed_internals import full_state_dict
+from trainbench.training.engine import check_settings
 from trainbench.training.group import join
 from trainbench.training.spec import TrainSpec
 from trainbench.training.trainer import Trainer, feed
 from trainbench.workloads import Splits, Workload
 
+CPU_OOM_MESSAGE = "can't allocate memory"  # torch raises a plain RuntimeError for an OOM on the CPU
 
-def train(job: TrainSpec) -> None:
-    config, benchmark, folder = job.config, job.config.built_in, locate(job.data)
+
+def train(spec: TrainSpec) -> None:
+    """What each rank runs. The time to train starts at `clock.start()`."""
+    config, benchmark, folder = spec.config, spec.config.built_in, locate(spec.data)
     save = benchmark.save if os.environ["TRAINBENCH_RUN_INDEX"] == "0" else None
     if save and os.environ["RANK"] == "0":
         check_writable(save)
@@ -40,7 +44,7 @@ def train(job: TrainSpec) -> None:
         workload = build_workload(config)
         _seed(clock.seed)
         trainer = Trainer(workload, config, device, folder)
-        _check_size(benchmark, trainer.parameters)
+        _check_parameter_count(benchmark, trainer.parameters)
         trainer.warm_up()
         _seed(clock.seed + 1 + trainer.replica)  # dropout differs between replicas
         _log_settings(clock, config, trainer)
@@ -77,7 +81,7 @@ def _train_to_target(trainer: Trainer, data: Splits, benchmark: BuiltIn, clock: 
 
 
 def check(config: Config) -> None:
-    """Raise BadInput for what only a process with torch can find wrong in a config."""
+    """Raise BadInput for the mistakes in a config that cannot be found without torch."""
     workload = build_workload(config)
     if config.built_in.deepspeed.partitions and not workload.partitions:
         raise BadInput(
@@ -115,7 +119,7 @@ def _seed(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def _check_size(benchmark: BuiltIn, found: int) -> None:
+def _check_parameter_count(benchmark: BuiltIn, found: int) -> None:
     wanted = benchmark.parameters
     if benchmark.is_officially_closed and wanted not in (None, found):
         raise BadInput(
@@ -137,12 +141,12 @@ def _check_data(benchmark: BuiltIn, train: int, held_out: int) -> None:
 
 
 def _log_settings(clock: Clock, config: Config, trainer: Trainer) -> None:
-    of_model = {
+    model_size = {
         "model_parameters": trainer.parameters,
         "tokens_per_sample": trainer.workload.tokens_per_sample(),
         "flops_per_sample": trainer.workload.flops_per_sample(),
     }
-    settings = trainer.workload.hyperparameters() | of_model | logged_settings(config)
+    settings = trainer.workload.hyperparameters() | model_size | logged_settings(config)
     for key, value in settings.items():
         clock.log(key, value)
 
@@ -154,11 +158,8 @@ def _save(trainer: Trainer, to: Path, folder: Path) -> None:
             trainer.workload.save(weights, partial, folder)
 
 
-CPU_REFUSAL = "can't allocate memory"  # a plain RuntimeError
-
-
 def peak_bytes(device: torch.device) -> int:
-    """Of the rank that used most: what torch reserved on a GPU, or the resident size on a CPU."""
+    """The highest peak memory of any rank: reserved memory on a GPU, resident size on a CPU."""
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     used = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else resident
     peak = torch.tensor(used, device=device)
@@ -168,18 +169,18 @@ def peak_bytes(device: torch.device) -> int:
 
 @contextmanager
 def explain_oom(config: Config) -> Iterator[None]:
+    """Turn an out-of-memory error into advice. It is bad input, since a retry would not help."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not (
-            isinstance(error, MemoryError | torch.OutOfMemoryError) or CPU_REFUSAL in str(error)
-        ):
+        is_oom = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not is_oom and CPU_OOM_MESSAGE not in str(error):
             raise
         raise BadInput(f"A rank ran out of memory. {config.memory_advice()}") from error
 
 
 def check_writable(folder: Path) -> None:
-    """Before the run, on the node that will write: afterwards the model would be lost."""
+    """Check the folder of `benchmark.save` before the run, so that no trained model is lost."""
     if folder.resolve().is_mount():
         raise BadInput(f"benchmark.save names {folder}, a mount point. Name a folder inside it.")
     try:
@@ -190,10 +191,10 @@ def check_writable(folder: Path) -> None:
 
 @contextmanager
 def atomic_directory(folder: Path) -> Iterator[Path]:
-    """A folder to write into, which then takes the place of this one."""
+    """Yield a temporary folder, and rename it to `folder` once it is completely written."""
     partial = _new_partial(folder)
     yield partial
-    partial.rename(folder.resolve())  # which fails, rather than replace a folder with files in it
+    partial.rename(folder.resolve())  # this fails if `folder` has files in it
 
 
 def _new_partial(folder: Path) -> Path:

@@ -1,4 +1,4 @@
-"""The order of the training samples: set by the seed alone, in constant memory."""
+"""The order of the training samples, which depends only on the seed and needs constant memory."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -12,10 +12,10 @@ MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def shuffled(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    """Where one epoch's permutation of range(size) sends these positions.
+    """The sample indices at these positions of one epoch's permutation of range(size).
 
-    A Feistel network permutes the next even power of two. Results beyond `size` go through it
-    again until they fall inside, which keeps it a permutation.
+    A Feistel network permutes the numbers below the next power of four. Results of `size` or more
+    go through it again until they are in range (cycle walking), which keeps it a permutation.
     """
     half = ((size - 1).bit_length() + 1) // 2 or 1
     mask = (1 << half) - 1

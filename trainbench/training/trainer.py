@@ -1,4 +1,4 @@
-"""Steps and evaluations whose outcome does not depend on the number of ranks."""
+"""Training steps and evaluations whose outcome does not depend on the number of ranks."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -12,16 +12,21 @@ import torch.distributed as dist
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
 from trainbench.launch.pulse import Pulse
-from trainbench.training.cpu import use_fastest_products
-from trainbench.training.engine import build_engine, building, optimizer_for
+from trainbench.training.deepspeed_internals import full_shape, inner_optimizer
+from trainbench.training.engine import build_engine, model_context, optimizer_for
 from trainbench.training.order import global_batches
+from trainbench.training.torch_internals import OneDnnLinear
 from trainbench.workloads import Batch, Indices, Samples, Workload
-from trainbench.workloads.partitions import shape_of
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Trainer:
+    """One rank's model, optimiser and DeepSpeed engine.
+
+    A replica is a group of tensor-parallel ranks, which all get the same samples.
+    """
+
     def __init__(
         self, workload: Workload, config: Config, device: torch.device, folder: Path | None = None
     ) -> None:
@@ -29,10 +34,11 @@ class Trainer:
         self.workload, self.device = workload, device
         self.rank, self.ranks = dist.get_rank(), config.ranks
         self.micro, self.accumulation = config.batches()
+        self.micro_step = 0  # the index of the micro-batch in progress, for the profiler
         self.precision = PRECISIONS[config.built_in.deepspeed.precision]
-        self.replicas, self.peers = config.replicas, config.ranks // config.replicas
-        self.replica = self.rank // self.peers
-        with building(config):
+        self.replicas, self.ranks_per_replica = config.replicas, config.ranks // config.replicas
+        self.replica = self.rank // self.ranks_per_replica
+        with model_context(config):
             model = workload.model()
         if config.built_in.deepspeed.recompute:
             workload.recompute(model)
@@ -40,9 +46,10 @@ class Trainer:
             workload.load(model, folder)
         sharded = workload.sharded_parameters(model)
         self.shard_optimizers = [_shard_optimizer(sharded, config)] if sharded else []
-        own = torch.tensor(sum(map(torch.numel, sharded)), device=device)
-        dist.all_reduce(own)
-        self.parameters = int(own) + sum(shape_of(one).numel() for one in model.parameters())
+        sharded_count = torch.tensor(sum(map(torch.numel, sharded)), device=device)
+        dist.all_reduce(sharded_count)
+        shared_count = sum(full_shape(parameter).numel() for parameter in model.parameters())
+        self.parameters = int(sharded_count) + shared_count
         self.compiled = config.built_in.compile
         if self.compiled:
             for part in workload.compiled_parts(model):
@@ -50,20 +57,20 @@ class Trainer:
         self.engine = build_engine(model, config)
         is_plain_cpu = device.type == "cpu" and self.precision == torch.float32
         if is_plain_cpu and workload.steady_shapes and not self.compiled:
-            use_fastest_products(self.engine.module)
+            _use_fastest_cpu_matmuls(self.engine.module)
         self.pulse = Pulse()
 
     def warm_up(self) -> None:
         """Take every code path once on synthetic data, leaving model and optimiser as they were."""
         buffers = [(buffer, buffer.clone()) for buffer in self.engine.module.buffers()]
         batch = self.workload.synthetic(self.micro)
-        # With no gradient and no learning rate the weights stay, under every ZeRO stage.
+        # With no gradient and no learning rate the weights do not change, under any ZeRO stage.
         self.train_on([batch] * self.accumulation, lr=0.0, weight=0.0)
-        self._gathered(self._evaluated([batch]))
-        optimizers = [self.engine.basic_optimizer, *self.shard_optimizers]
-        for state in (state for optimizer in optimizers for state in optimizer.state.values()):
-            for tensor in state.values():
-                tensor.zero_()
+        self._gather(self._evaluate([batch]))
+        for optimizer in (inner_optimizer(self.engine), *self.shard_optimizers):
+            for state in optimizer.state.values():
+                for tensor in state.values():
+                    tensor.zero_()
         for buffer, initial in buffers:
             buffer.copy_(initial)
 
@@ -75,13 +82,14 @@ class Trainer:
         return [samples[micro_batch] for micro_batch in share]
 
     def train_on(self, batches: list[Batch], lr: float, weight: float = 1.0) -> torch.Tensor:
-        """One step of the optimiser. The loss stays on the device."""
+        """Take one optimiser step. The mean loss is left on the device, to avoid a sync."""
         for optimizer in (self.engine.optimizer, *self.shard_optimizers):
             for group in optimizer.param_groups:
                 group["lr"] = lr
         total = torch.zeros((), device=self.device)
-        for batch in batches:
-            loss = self.workload.loss(self.engine, self._moved(batch))
+        for index, batch in enumerate(batches):
+            self.micro_step = index
+            loss = self.workload.loss(self.engine, self._to_device(batch))
             self.engine.backward(loss if weight == 1 else loss * weight)
             self.engine.step()
             total += loss.detach()
@@ -93,18 +101,18 @@ class Trainer:
         return total / self.accumulation
 
     def quality(self, samples: Samples) -> float:
-        """On rank 0, since a metric may be costly. The other ranks get NaN."""
-        # ZeRO-3 needs every rank in every forward pass, so all take equal shares. The samples
-        # that fill the last share up are cut off again before the metric sees them.
+        """Evaluate the model. A metric can be slow, so rank 0 computes it and others get NaN."""
+        # ZeRO-3 needs every rank in every forward pass, so all take equal shares. The last share
+        # is padded with repeated samples, which are dropped before the metric is computed.
         share = math.ceil(len(samples) / self.replicas)
         if self.compiled:  # another batch size would be compiled on the clock
             share = math.ceil(share / self.micro) * self.micro
         indices = np.arange(self.replica * share, (self.replica + 1) * share) % len(samples)
         starts = range(0, share, self.micro)
-        rows = self._evaluated(samples[indices[start : start + self.micro]] for start in starts)
+        rows = self._evaluate(samples[indices[start : start + self.micro]] for start in starts)
         if len(rows) != share:
             raise ValueError(f"evaluate() gave {len(rows)} rows for {share} samples")
-        rows = self._gathered(rows)[: len(samples)]
+        rows = self._gather(rows)[: len(samples)]
         return self.workload.quality(rows.cpu()) if self.rank == 0 else math.nan
 
     def mean_over_ranks(self, value: torch.Tensor) -> float:
@@ -112,27 +120,41 @@ class Trainer:
         return value.item() / self.ranks
 
     @torch.no_grad()
-    def _evaluated(self, batches: Iterable[Batch]) -> torch.Tensor:
+    def _evaluate(self, batches: Iterable[Batch]) -> torch.Tensor:
         self.engine.eval()
         rows = []
         for batch in batches:
-            rows.append(torch.atleast_1d(self.workload.evaluate(self.engine, self._moved(batch))))
+            rows.append(
+                torch.atleast_1d(self.workload.evaluate(self.engine, self._to_device(batch)))
+            )
             self.pulse()
         self.engine.train()
         return torch.cat(rows).double()
 
-    def _gathered(self, rows: torch.Tensor) -> torch.Tensor:
+    def _gather(self, rows: torch.Tensor) -> torch.Tensor:
         parts = [torch.empty_like(rows) for _ in range(self.ranks)]
         dist.all_gather(parts, rows)
-        return torch.cat(parts[:: self.peers])
+        return torch.cat(parts[:: self.ranks_per_replica])
 
-    def _moved(self, batch: Batch) -> Batch:
+    def _to_device(self, batch: Batch) -> Batch:
         moved = {}
         for name, tensor in batch.items():
-            rounds = tensor.is_floating_point() and name not in self.workload.exact
-            dtype = self.precision if rounds else tensor.dtype
+            is_cast = tensor.is_floating_point() and name not in self.workload.exact
+            dtype = self.precision if is_cast else tensor.dtype
             moved[name] = tensor.to(self.device, dtype, non_blocking=True)
         return moved
+
+
+def _use_fastest_cpu_matmuls(model: torch.nn.Module) -> None:
+    """Use oneDNN for fp32 on AMD processors, where MKL leaves AVX-512 unused.
+
+    The choice depends on the processor and not on a timing, so that all runs on it round alike.
+    """
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if has_avx512 and "AuthenticAMD" in Path("/proc/cpuinfo").read_text():
+        for module in model.modules():
+            if type(module) is torch.nn.Linear and module.weight.requires_grad:
+                module.__class__ = OneDnnLinear
 
 
 def _shard_optimizer(sharded: list[torch.nn.Parameter], config: Config) -> torch.optim.Optimizer:
@@ -142,19 +164,21 @@ def _shard_optimizer(sharded: list[torch.nn.Parameter], config: Config) -> torch
             "This workload shards parameters itself. It needs benchmark.optimizer.clip=0 and "
             "fp32 or bf16, and cannot use benchmark.save."
         )
-    return optimizer_for(sharded, benchmark.optimizer, fused=False)  # for sparse gradients
+    return optimizer_for(sharded, benchmark.optimizer, fused=False)  # the gradients are sparse
 
 
 def feed(trainer: Trainer, samples: Samples, batch_size: int, seed: int) -> Iterator[list[Batch]]:
+    """This rank's micro-batches for each step, without end."""
     workload = trainer.workload
     order = global_batches(len(samples), batch_size, seed, in_order=workload.in_order)
     steps = (
         trainer.read(samples, indices, seed << 32 | step) for step, indices in enumerate(order)
     )
-    return _one_ahead(steps) if workload.read_ahead else steps
+    return _prefetch(steps) if workload.read_ahead else steps
 
 
-def _one_ahead(steps: Iterator[list[Batch]]) -> Iterator[list[Batch]]:
+def _prefetch(steps: Iterator[list[Batch]]) -> Iterator[list[Batch]]:
+    """Read each step's batches in a thread while the step before it trains."""
     with ThreadPoolExecutor(1) as thread:
         pending = thread.submit(steps.__next__)
         while True:

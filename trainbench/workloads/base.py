@@ -1,3 +1,5 @@
+"""The interface that every workload implements."""
+
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -14,7 +16,11 @@ Indices = NDArray[np.int64]
 
 
 class Samples(Protocol):
-    """Training samples with random parts may also have `drawn(indices, seed) -> Batch`."""
+    """A data set that is read by index.
+
+    If its samples are randomly augmented, also define `drawn(indices, seed) -> Batch`. Training
+    then calls that in place of indexing.
+    """
 
     def __len__(self) -> int: ...
 
@@ -33,8 +39,8 @@ class Workload(Frozen, ABC):
     # Entries of a batch that keep their floating-point type, whatever the model's precision.
     exact: ClassVar[tuple[str, ...]] = ()
     in_order: ClassVar[bool] = False  # for training samples that are stored shuffled
-    steady_shapes: ClassVar[bool] = False  # its layers see the same shapes in every step
-    read_ahead: ClassVar[bool] = False  # in a thread, for samples that are slow to read
+    steady_shapes: ClassVar[bool] = False  # whether its layers see the same shapes in every step
+    read_ahead: ClassVar[bool] = False  # prefetch in a thread, if samples are slow to read
     partitions: ClassVar[bool] = False  # whether model() works under `deepspeed.partitioned`
 
     @abstractmethod
@@ -47,25 +53,25 @@ class Workload(Frozen, ABC):
 
     @abstractmethod
     def open(self, folder: Path) -> Splits:
-        """The prepared data. This is on the clock."""
+        """Open the prepared data. This counts towards the time to train."""
 
     @abstractmethod
     def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        """The mean over the batch."""
+        """The mean loss over the batch."""
 
     @abstractmethod
     def evaluate(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         """One number, or one row of numbers, per sample."""
 
     def load(self, model: torch.nn.Module, folder: Path) -> None:
-        """Put pretrained weights into the new model. This is off the clock, so read no samples."""
+        """Put pretrained weights into the new model. This is not timed, so read no samples."""
 
     def save(self, weights: dict[str, torch.Tensor], to: Path, folder: Path) -> None:
-        """Write the trained model's state into `to`. `folder` holds the prepared data."""
+        """Write the trained model's state into `to`. `folder` has the prepared data."""
         torch.save(weights, to / "model.pt")
 
     def sharded_parameters(self, model: torch.nn.Module) -> list[torch.nn.Parameter]:
-        """Those that this rank alone holds, outside `model.parameters()` and on its device.
+        """Parameters that only this rank has, outside `model.parameters()` and on its device.
 
         Their gradients must be those of the mean loss of all ranks.
         """
@@ -76,7 +82,7 @@ class Workload(Frozen, ABC):
         raise BadInput(f"{type(self).__name__} cannot recompute its activations.")
 
     def divisible(self) -> dict[str, int]:
-        """How many parts `tensor_parallel` and `expert_parallel` can share out, if any."""
+        """The numbers that `tensor_parallel` and `expert_parallel` must divide, if supported."""
         return {}
 
     def after_step(self, model: torch.nn.Module) -> None:
@@ -95,7 +101,7 @@ class Workload(Frozen, ABC):
         return None
 
     def flops_per_sample(self) -> float | None:
-        """Of the tensor products in a forward and a backward pass, without recomputation."""
+        """The matmul FLOPs of a forward and a backward pass, without recomputation, for the MFU."""
         return None
 
     def quality(self, rows: torch.Tensor) -> float:

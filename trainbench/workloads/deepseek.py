@@ -1,7 +1,7 @@
 """DeepSeek-V3 pretraining.
 
-Transformers has the model as it is served. Its training also predicts a second token, and balances
-the experts by a loss and by biases.
+This adds to Transformers' model what only training needs: multi-token prediction (MTP) of a second
+token, and load balancing of the experts by an auxiliary loss and by router biases.
 """
 
 from collections.abc import Iterator
@@ -13,8 +13,9 @@ import torch.distributed as dist
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torch import nn
 from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
-from transformers.models.deepseek_v3 import modeling_deepseek_v3 as parts
 
+from trainbench.training import deepspeed_internals
+from trainbench.workloads import transformers_internals
 from trainbench.workloads.language import NextToken, Pretraining
 from trainbench.workloads.tokens import IGNORED
 
@@ -35,7 +36,7 @@ class DeepSeek(Pretraining):
     second_token_weight: NonNegativeFloat = 0.1
 
     @model_validator(mode="after")
-    def _groups_hold_the_experts(self) -> Self:
+    def _check_expert_groups(self) -> Self:
         size, left = divmod(self.experts, self.groups)
         if left or size < 2 or self.top_groups > self.groups or self.top_k > size * self.top_groups:
             raise ValueError("experts must form groups of 2 or more, and top_groups hold top_k")
@@ -47,7 +48,7 @@ class DeepSeek(Pretraining):
         return self.rope_dim
 
     def decoder(self) -> Any:
-        own: dict[str, Any] = {
+        settings: dict[str, Any] = {
             "q_lora_rank": self.q_rank,
             "kv_lora_rank": self.kv_rank,
             "qk_nope_head_dim": self.head_dim,
@@ -61,15 +62,15 @@ class DeepSeek(Pretraining):
             "topk_group": self.top_groups,
             "attn_implementation": "sdpa",
         }
-        return DeepseekV3ForCausalLM(DeepseekV3Config(**self.shape(), **own))
+        return DeepseekV3ForCausalLM(DeepseekV3Config(**self.shape(), **settings))
 
     def model(self) -> nn.Module:
         return TwoTokens(self.new_decoder(self._with_second_token), self)
 
     def _with_second_token(self) -> Any:
         lm = self.decoder()
-        # Checkpoints hold it as one more layer, which the model's own forward pass leaves out.
-        lm.model.layers.append(SecondTokenLayer(lm.config))
+        # Checkpoints store the MTP layer as one more decoder layer.
+        lm.model.layers.append(transformers_internals.SecondTokenLayer(lm.config))
         return lm
 
     def pretrained(self, lm: Any) -> list[tuple[str, torch.Tensor]]:
@@ -77,11 +78,11 @@ class DeepSeek(Pretraining):
         return super().pretrained(lm) + biases
 
     def after_step(self, model: Any) -> None:
-        """Make the experts that the global batch chose less than others likelier to be chosen."""
+        """Raise the router bias of under-used experts, and lower that of over-used experts."""
         dist.all_reduce(loads := model.loads)
-        nudges = self.bias_rate * (loads.sum(dim=1, keepdim=True) - self.experts * loads).sign()
-        for router, nudge in zip(model.routers(), nudges, strict=True):
-            router.e_score_correction_bias += nudge
+        updates = self.bias_rate * (loads.sum(dim=1, keepdim=True) - self.experts * loads).sign()
+        for router, update in zip(model.routers(), updates, strict=True):
+            router.e_score_correction_bias += update
         loads.zero_()
 
     def divisible(self) -> dict[str, int]:
@@ -99,34 +100,26 @@ class DeepSeek(Pretraining):
         scores = self.sequence * self.heads * (key + self.head_dim) / 2
         experts = hidden * (self.experts + (self.top_k + 1) * 3 * self.expert_ffn)
         layers = self.layers + 1
-        products = layers * (attention + scores) + (layers - self.dense_layers) * experts
-        products += hidden * (self.dense_layers * 3 * self.ffn + 2 * hidden + 2 * self.vocabulary)
-        return 6 * products * self.sequence
-
-
-class SecondTokenLayer(parts.DeepseekV3DecoderLayer):
-    def __init__(self, config: Any) -> None:
-        super().__init__(config, config.num_hidden_layers)
-        self.enorm, self.hnorm, norm = (
-            parts.DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in range(3)
-        )
-        self.eh_proj = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
-        self.shared_head = nn.ModuleDict({"norm": norm})
+        matmuls = layers * (attention + scores) + (layers - self.dense_layers) * experts
+        matmuls += hidden * (self.dense_layers * 3 * self.ffn + 2 * hidden + 2 * self.vocabulary)
+        return 6 * matmuls * self.sequence
 
 
 class TwoTokens(NextToken):
-    """In evaluation, the loss is that of the next token alone."""
+    """In training, it adds the MTP and balance losses. Evaluation uses only the next token."""
 
     def __init__(self, lm: Any, workload: DeepSeek) -> None:
         super().__init__(lm)
         self.workload = workload
         loads = torch.zeros(len(self.routers()), workload.experts, dtype=torch.int64)
-        self.loads = nn.Buffer(loads, persistent=False)  # how often each was chosen in this step
+        self.loads = nn.Buffer(loads, persistent=False)  # tokens per expert in this step
+
+    def moe_blocks(self) -> list[Any]:
+        return [layer.mlp for layer in self.lm.model.layers[self.workload.dense_layers :]]
 
     def routers(self) -> list[Any]:
-        """Expert parallelism replaces Transformers' `gate` with a `router` around a linear one."""
-        blocks = [layer.mlp for layer in self.lm.model.layers[self.workload.dense_layers :]]
-        return [block.router if hasattr(block, "router") else block.gate for block in blocks]
+        blocks = self.moe_blocks()
+        return [deepspeed_internals.expert_parallel_router(block) or block.gate for block in blocks]
 
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor | None = None) -> Any:
         if not self.training:
@@ -134,31 +127,24 @@ class TwoTokens(NextToken):
         with self._routing() as (logits, chosen):
             hidden = self.lm.model(input_ids=tokens).last_hidden_state
             first = self.losses(self.lm.lm_head(hidden), tokens, labels)
-            second = self._second_token(hidden, tokens, labels)
+            second = self._second_token_loss(hidden, tokens, labels)
         for load, experts in zip(self.loads, chosen, strict=True):
             load.index_add_(0, experts.flatten(), torch.ones_like(experts).flatten())
-        imbalance = sum(self._imbalance(layer.view(*tokens.shape, -1)) for layer in logits)
+        imbalance = sum(self._balance_loss(layer.view(*tokens.shape, -1)) for layer in logits)
         weights = self.workload
         return first + weights.second_token_weight * second + weights.balance_weight * imbalance
 
-    def _second_token(
+    def _second_token_loss(
         self, hidden: torch.Tensor, tokens: torch.Tensor, labels: torch.Tensor | None
     ) -> Any:
-        decoder, layer = self.lm.model, self.lm.model.layers[-1]
         following = tokens.roll(-1, 1)
         wanted = (following if labels is None else labels).roll(-1, 1)
         wanted[:, -2 if labels is None else -1 :] = IGNORED
-        joined = [layer.enorm(decoder.embed_tokens(following)), layer.hnorm(hidden)]
-        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        # Without a mask, the attention is causal.
-        hidden = layer(
-            layer.eh_proj(torch.cat(joined, dim=-1)),
-            position_embeddings=decoder.rotary_emb(hidden, positions),
-        )
-        return self.losses(self.lm.lm_head(layer.shared_head.norm(hidden)), tokens, wanted)
+        states = transformers_internals.second_token_states(self.lm.model, hidden, following)
+        return self.losses(self.lm.lm_head(states), tokens, wanted)
 
-    def _imbalance(self, logits: torch.Tensor) -> torch.Tensor:
-        """Per sequence: 1 if its tokens spread evenly over the experts, and more if they crowd."""
+    def _balance_loss(self, logits: torch.Tensor) -> torch.Tensor:
+        """Each sequence's auxiliary loss: 1 if its tokens use all experts evenly, and else more."""
         scores, top_k = logits.float().sigmoid(), self.workload.top_k
         best = torch.zeros_like(scores).scatter(2, scores.topk(top_k).indices, 1)
         shares = scores / scores.sum(dim=2, keepdim=True)
@@ -166,17 +152,15 @@ class TwoTokens(NextToken):
 
     @contextmanager
     def _routing(self) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
-        """Each router's logits and choices. The hooks are gone before any recomputation."""
+        """Record each router's logits and choices. The hooks are removed before recomputation."""
         logits: list[torch.Tensor] = []
         chosen: list[torch.Tensor] = []
         with ExitStack() as hooks:
-
-            def collect(module: nn.Module, into: list[torch.Tensor], part: Any) -> None:
-                handle = module.register_forward_hook(lambda _, __, out: into.append(out[part]))
-                hooks.enter_context(handle)
-
-            for router in self.routers():
-                replaced = hasattr(router, "gate")
-                collect(router.gate if replaced else router, logits, ... if replaced else 0)
-                collect(router, chosen, 1 if replaced else 2)
+            for block in self.moe_blocks():
+                if router := deepspeed_internals.expert_parallel_router(block):
+                    handles = deepspeed_internals.record_routing(router, logits, chosen)
+                else:
+                    handles = transformers_internals.record_routing(block.gate, logits, chosen)
+                for handle in handles:
+                    hooks.enter_context(handle)
             yield logits, chosen

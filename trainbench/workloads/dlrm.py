@@ -1,4 +1,7 @@
-"""Click prediction with DLRM and the low-rank cross network of DCN V2."""
+"""Click prediction with DLRM and the low-rank cross network of DCN V2.
+
+The data is in the DLRM reference's multi-hot format for Criteo, with three files for each day.
+"""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -16,9 +19,9 @@ from trainbench.core.extras import needing
 from trainbench.data.arrays import (
     Array,
     check_shape,
-    content_of,
-    mapped,
-    parsed,
+    mapped_bytes,
+    mapped_npy,
+    parse_npy,
     reading,
     zip_offsets,
 )
@@ -48,6 +51,7 @@ class Dlrm(Workload):
 
     @property
     def crossed(self) -> int:
+        """The width of the cross layers: one vector per table, and one for the dense features."""
         return (len(self.table_rows) + 1) * self.bottom[-1]
 
     def model(self) -> nn.Module:
@@ -127,16 +131,16 @@ torch.sparse.check_sparse_tensor_invariants.disable()
 
 
 class ShardedTables:
-    """Each rank holds some columns of every table, so skewed ids leave the work even.
+    """Embedding tables that are sharded by column, so that skewed ids do not unbalance the ranks.
 
     A rank looks up the ids of all ranks' samples, then sends each rank its samples' sums. This is
-    no Module, because DeepSpeed must neither broadcast the shards nor average their gradients.
+    not a Module, because DeepSpeed must neither broadcast the shards nor average their gradients.
     """
 
-    def __init__(self, rows: list[int], hot: list[int], width: int) -> None:
-        joined = dist.is_initialized()
-        rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        device = torch.device("cuda") if joined and dist.get_backend() == "nccl" else None
+    def __init__(self, rows: list[int], ids_per_table: list[int], width: int) -> None:
+        distributed = dist.is_initialized()
+        rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        device = torch.device("cuda") if distributed and dist.get_backend() == "nccl" else None
         edges = [width * number // self.ranks for number in range(self.ranks + 1)]
         self.widths = [end - start for start, end in pairwise(edges)]
         self.weight = torch.nn.Parameter(torch.empty(sum(rows), self.widths[rank], device=device))
@@ -144,22 +148,24 @@ class ShardedTables:
             _initialise(self.weight, rows, first_column=edges[rank])
 
         def per_id(values: list[int]) -> torch.Tensor:
-            spread = [value for value, n in zip(values, hot, strict=True) for _ in range(n)]
+            spread = [
+                value for value, n in zip(values, ids_per_table, strict=True) for _ in range(n)
+            ]
             return torch.tensor(spread, device=device)
 
         self.rows, self.first_rows = per_id(rows), per_id([0, *accumulate(rows[:-1])])
-        self.first_ids = torch.tensor([0, *accumulate(hot[:-1])], device=device)
+        self.first_ids = torch.tensor([0, *accumulate(ids_per_table[:-1])], device=device)
 
     def __call__(self, ids: torch.Tensor) -> torch.Tensor:
-        """From (samples, ids) to (samples, tables, width). Every rank brings as many samples."""
+        """From (samples, ids) to (samples, tables, width). All ranks need equal batch sizes."""
         if self.ranks == 1:
-            return self._summed(ids)
+            return self._pooled(ids)
         gathered = ids.new_empty(self.ranks, *ids.shape)
         dist.all_gather(list(gathered), ids.contiguous())
-        sums = self._summed(gathered.flatten(0, 1))
+        sums = self._pooled(gathered.flatten(0, 1))
         return cast(torch.Tensor, cast(Any, _ColumnsToSamples).apply(sums, self.widths))
 
-    def _summed(self, ids: torch.Tensor) -> torch.Tensor:
+    def _pooled(self, ids: torch.Tensor) -> torch.Tensor:
         starts = torch.arange(0, ids.numel(), ids.shape[1], device=ids.device)[:, None]
         if not self.weight.shape[1]:  # more ranks than columns
             return self.weight[:1].expand(len(ids), len(self.first_ids), 0)
@@ -170,7 +176,7 @@ class ShardedTables:
 
 @torch.no_grad()
 def _initialise(weight: torch.Tensor, rows: list[int], first_column: int) -> None:
-    """Uniform within 1 / sqrt(rows), with a seed per column, and so alike on any ranks."""
+    """Uniform within 1 / sqrt(rows). Each column has its own seed, so sharding changes nothing."""
     seed, generator = int(torch.randint(2**31, ())), torch.Generator(weight.device)
     for column in range(weight.shape[1]):
         generator.manual_seed(seed + first_column + column)
@@ -180,7 +186,7 @@ def _initialise(weight: torch.Tensor, rows: list[int], first_column: int) -> Non
 
 
 class _ColumnsToSamples(torch.autograd.Function):
-    """From our columns of all ranks' samples to all columns of our samples."""
+    """An all-to-all from this rank's columns of all samples to all columns of its own samples."""
 
     @staticmethod
     def forward(context: Any, sums: torch.Tensor, widths: list[int]) -> torch.Tensor:
@@ -188,7 +194,7 @@ class _ColumnsToSamples(torch.autograd.Function):
         samples, tables = len(sums) // len(widths), sums.shape[1]
         sizes = [samples * tables * width for width in widths]
         received = sums.new_empty(sum(sizes))
-        dist.all_to_all_single(received, sums.flatten(), sizes, _even(sums, len(widths)))
+        dist.all_to_all_single(received, sums.flatten(), sizes, _even_split(sums, len(widths)))
         parts = zip(received.split(sizes), widths, strict=True)
         return torch.cat([part.view(samples, tables, width) for part, width in parts], dim=2)
 
@@ -198,11 +204,13 @@ class _ColumnsToSamples(torch.autograd.Function):
         parts = [part.flatten() for part in gradient.split(context.widths, dim=2)]
         received = gradient.new_empty(context.shape)
         sizes = [len(part) for part in parts]
-        dist.all_to_all_single(received.view(-1), torch.cat(parts), _even(received, ranks), sizes)
+        dist.all_to_all_single(
+            received.view(-1), torch.cat(parts), _even_split(received, ranks), sizes
+        )
         return received / ranks, None  # each rank's loss is the mean of its own samples
 
 
-def _even(tensor: torch.Tensor, ranks: int) -> list[int]:
+def _even_split(tensor: torch.Tensor, ranks: int) -> list[int]:
     return [tensor.numel() // ranks] * ranks
 
 
@@ -223,7 +231,7 @@ class Clicks:
         return self.count
 
     def __getitem__(self, indices: Indices) -> Batch:
-        # Batches are stretches of a day, but for those at the end of one.
+        # A batch is one contiguous slice, unless it crosses the end of a day.
         days = self.starts.searchsorted(indices, side="right") - 1
         breaks = np.flatnonzero((indices[1:] != indices[:-1] + 1) | (days[1:] != days[:-1])) + 1
         dense, labels, ids = [], [], []
@@ -237,21 +245,27 @@ class Clicks:
         return {name: torch.from_numpy(np.concatenate(part)) for name, part in parts.items()}
 
 
-def open_clicks(folder: Path, days: int, dense: int, hot: list[int]) -> Splits:
+def open_clicks(folder: Path, days: int, dense: int, ids_per_table: list[int]) -> Splits:
     """The last day is held out, and its first half is the validation set."""
-    *train, last = (_day(folder, f"day_{number}", dense, hot) for number in range(days))
+    *train, last = (
+        _open_day(folder, f"day_{number}", dense, ids_per_table) for number in range(days)
+    )
     return Splits(Clicks(train), Clicks([last], (len(last.labels) + 1) // 2))
 
 
-def _day(folder: Path, stem: str, dense: int, hot: list[int]) -> Day:
+def _open_day(folder: Path, stem: str, dense: int, ids_per_table: list[int]) -> Day:
     archive = folder / f"{stem}_sparse_multi_hot.npz"
     with reading(archive):
-        content, offsets = content_of(archive), zip_offsets(archive)
-        sparse = [parsed(content[offsets[f"{feature}.npy"] :]) for feature in range(len(hot))]
-    day = Day(mapped(folder / f"{stem}_dense.npy"), mapped(folder / f"{stem}_labels.npy"), sparse)
+        content, offsets = mapped_bytes(archive), zip_offsets(archive)
+        sparse = [
+            parse_npy(content[offsets[f"{feature}.npy"] :]) for feature in range(len(ids_per_table))
+        ]
+    day = Day(
+        mapped_npy(folder / f"{stem}_dense.npy"), mapped_npy(folder / f"{stem}_labels.npy"), sparse
+    )
     rows = len(day.dense)
     check_shape(folder / f"{stem}_dense.npy", day.dense.shape, (rows, dense))
     check_shape(folder / f"{stem}_labels.npy", day.labels.shape, (rows, 1))
-    for feature, (ids, size) in enumerate(zip(sparse, hot, strict=True)):
+    for feature, (ids, size) in enumerate(zip(sparse, ids_per_table, strict=True)):
         check_shape(f"{feature}.npy in {archive}", ids.shape, (rows, size))
     return day

@@ -1,4 +1,8 @@
-"""Text to image: rectified flow with the FLUX.1 transformer, on encoded images and captions."""
+"""Text to image: rectified flow with the FLUX.1 transformer, on encoded images and captions.
+
+The data is stored as in the FLUX reference. A split is a folder of Arrow streams, which are listed
+in `state.json`. Each value is a .npy file of bf16.
+"""
 
 import json
 import math
@@ -16,7 +20,7 @@ from torch import nn
 from torch.nn.functional import pixel_unshuffle
 
 from trainbench.core.extras import needing
-from trainbench.data.arrays import check_shape, mapped, parsed, reading
+from trainbench.data.arrays import check_shape, mapped_npy, parse_npy, reading
 from trainbench.workloads.base import Batch, Indices, Splits, Workload
 from trainbench.workloads.partitions import whole
 
@@ -30,7 +34,8 @@ PATCH = 2
 # The reference's initialisation, by the names of the layers here. Biases start at zero.
 STARTS_AT_ZERO = re.compile(r"proj_out|.*norm\w*\.linear")  # the output, and the modulations
 STARTS_NORMAL = re.compile(r"time_text_embed\..*")
-# Xavier's bound depends on a layer's outputs, and there these are one layer of so many widths.
+# Xavier's bound depends on a layer's output width. The reference fuses each of these sets of layers
+# into one, whose output is this many times as wide as its input.
 FUSED = {
     re.compile(r"transformer_blocks.*\.(to_[qkv]|add_[qkv]_proj)"): 3,
     re.compile(r"single_transformer_blocks.*\.(to_[qkv]|proj_mlp)"): 7,
@@ -112,8 +117,10 @@ class Flux(Workload):
     def open(self, folder: Path) -> Splits:
         empty = empty_captions(folder / "empty_encodings", self.shapes)
         train = Encodings(folder / self.train_folder, self.shapes)
-        held_out = Encodings(folder / self.eval_folder, self.shapes, timed=True)
-        return Splits(Noised(train, empty, self.caption_dropout), Noised(held_out, empty, 0))
+        held_out = Encodings(folder / self.eval_folder, self.shapes, with_timesteps=True)
+        return Splits(
+            NoisedEncodings(train, empty, self.caption_dropout), NoisedEncodings(held_out, empty, 0)
+        )
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         return self._errors(model, batch).mean()
@@ -122,13 +129,13 @@ class Flux(Workload):
         return torch.stack([self._errors(model, batch), batch["time"]], dim=1)
 
     def quality(self, rows: torch.Tensor) -> float:
-        """The mean over the times, of the mean loss at each."""
+        """The mean loss at each timestep, averaged over the timesteps."""
         errors, times = rows.T
         return torch.stack([errors[times == time].mean() for time in times.unique()]).mean().item()
 
     def _errors(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        of_encoder, noise = batch["noise"].unbind(1)
-        latent = batch["mean"].float() + (batch["logvar"].float() / 2).exp() * of_encoder
+        encoder_noise, noise = batch["noise"].unbind(1)
+        latent = batch["mean"].float() + (batch["logvar"].float() / 2).exp() * encoder_noise
         latent = (latent - self.latent_shift) * self.latent_scale
         text, time = batch["t5_encodings"], batch["time"]
         axis = torch.arange(self.latent_side // PATCH, device=text.device)
@@ -165,11 +172,17 @@ CAPTIONS = {"t5_encodings": "t5_empty.npy", "clip_encodings": "clip_empty.npy"}
 
 
 class Encodings:
-    def __init__(self, folder: Path, shapes: Shapes, *, timed: bool = False) -> None:
+    """Images and captions as the frozen encoders output them, mapped from disk."""
+
+    def __init__(self, folder: Path, shapes: Shapes, *, with_timesteps: bool = False) -> None:
         self.shapes = shapes
         with reading(listing := folder / "state.json"):
             names = [file["filename"] for file in json.loads(listing.read_bytes())["_data_files"]]
-        self.parts = [part for name in names for part in _parts(folder / name, shapes, timed)]
+        self.parts = [
+            part
+            for name in names
+            for part in _record_batches(folder / name, shapes, with_timesteps)
+        ]
         self.starts = [0, *accumulate(len(part["mean"]) for part in self.parts)]
 
     def __len__(self) -> int:
@@ -190,14 +203,16 @@ class Encodings:
         return batch
 
 
-def _parts(path: Path, shapes: Shapes, timed: bool) -> list[dict[str, pa.Array]]:
+def _record_batches(path: Path, shapes: Shapes, with_timesteps: bool) -> list[dict[str, pa.Array]]:
     # The mapping outlives the file's descriptor, which matters with thousands of files.
     with reading(path), pa.memory_map(str(path)) as file:
-        columns = [*shapes, "timestep"] if timed else [*shapes]
+        columns = [*shapes, "timestep"] if with_timesteps else [*shapes]
         records = [record for record in pa.ipc.open_stream(file) if len(record)]
         parts = [{column: record[column] for column in columns} for record in records]
-        for column, shape in shapes.items() if parts else []:
-            first = parsed(np.frombuffer(parts[0][column][0].as_buffer(), np.uint8))
+        if not parts:
+            return []
+        for column, shape in shapes.items():
+            first = parse_npy(np.frombuffer(parts[0][column][0].as_buffer(), np.uint8))
             if first.dtype != np.uint16:
                 raise ValueError(f"{column} holds {first.dtype}, and not the bits of bf16")
             found = first.shape[1:] if first.shape == (1, *shape) else first.shape
@@ -206,8 +221,8 @@ def _parts(path: Path, shapes: Shapes, timed: bool) -> list[dict[str, pa.Array]]
 
 
 @dataclass
-class Noised:
-    """Adds what is random in a step. Each sample draws its own, whichever rank has it."""
+class NoisedEncodings:
+    """Adds noise, a timestep and caption dropout, which depend on the sample and not its rank."""
 
     encodings: Encodings
     no_caption: Batch
@@ -217,7 +232,7 @@ class Noised:
         return len(self.encodings)
 
     def __getitem__(self, indices: Indices) -> Batch:
-        """For evaluation: the stored times, and the same noise each time."""
+        """An evaluation batch: it has the stored timesteps, and the same noise every time."""
         steps = [value.as_py() for value in self.encodings.values(indices, "timestep")]
         batch, _ = self._with_noise(indices, seed=0)
         return batch | {"time": torch.tensor(steps) / EVALUATED_TIMES}
@@ -235,7 +250,7 @@ class Noised:
         bits = np.random.Philox(key=seed)
         random, state = np.random.Generator(bits), bits.state
         for position, index in enumerate(indices):
-            state["state"]["counter"][-1] = index  # a stream of its own, without a new generator
+            state["state"]["counter"][-1] = index  # cheaper than a new generator for each sample
             bits.state = state
             random.random(dtype=np.float32, out=uniform[position])
             random.standard_normal(dtype=np.float32, out=noise[position])
@@ -243,7 +258,7 @@ class Noised:
 
 
 def empty_captions(folder: Path, shapes: Shapes) -> Batch:
-    arrays = {column: mapped(folder / name) for column, name in CAPTIONS.items()}
+    arrays = {column: mapped_npy(folder / name) for column, name in CAPTIONS.items()}
     for column, array in arrays.items():
         check_shape(folder / CAPTIONS[column], array.shape, (1, *shapes[column]))
     return {column: torch.tensor(array[0]).bfloat16() for column, array in arrays.items()}

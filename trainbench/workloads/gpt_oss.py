@@ -1,4 +1,4 @@
-"""GPT-OSS pretraining: a mixture of experts in every layer, and every other attention windowed."""
+"""GPT-OSS pretraining: every layer is an MoE, and every other has sliding-window attention."""
 
 from typing import Any, Literal, Self
 
@@ -15,7 +15,7 @@ class GptOss(Pretraining):
     window: PositiveInt
     experts: PositiveInt
     top_k: PositiveInt
-    # Eager attention holds all scores in memory, and the other runs only on GPUs.
+    # Eager attention keeps all scores in memory. Flex attention does not, but needs a GPU.
     attention: Literal["eager", "flex_attention"] = "eager"
 
     @model_validator(mode="after")
@@ -28,14 +28,14 @@ class GptOss(Pretraining):
         return self.head_dim
 
     def decoder(self) -> Any:
-        own: dict[str, Any] = {
+        settings: dict[str, Any] = {
             "head_dim": self.head_dim,
             "sliding_window": self.window,
             "num_local_experts": self.experts,
             "num_experts_per_tok": self.top_k,
             "attn_implementation": self.attention,
         }
-        return GptOssForCausalLM(GptOssConfig(**self.shape(), **own))
+        return GptOssForCausalLM(GptOssConfig(**self.shape(), **settings))
 
     def flops_per_sample(self) -> float:
         experts = self.hidden * (self.experts + self.top_k * 3 * self.ffn)

@@ -12,14 +12,15 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch.nn.functional import cross_entropy
 
 from trainbench.workloads.base import Batch, Splits, Workload
-from trainbench.workloads.partitions import Checkpoint, gathered, initialised
+from trainbench.workloads.partitions import Checkpoint, gathered_parameters
 from trainbench.workloads.tokens import IGNORED, Indexed, byte_splits
+from trainbench.workloads.transformers_internals import build_and_initialise
 
 TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json")
 
 
 class SequenceLosses(torch.nn.Module):
-    """A module, so that compiling can fuse it and never hold the logits in fp32."""
+    """Each sequence's loss. As a module it can be compiled, which avoids fp32 logits in memory."""
 
     def forward(
         self, logits: torch.Tensor, tokens: torch.Tensor, labels: torch.Tensor | None
@@ -33,10 +34,12 @@ class SequenceLosses(torch.nn.Module):
 
 
 class NextToken(torch.nn.Module):
+    """A causal language model whose forward pass returns the loss of each sequence."""
+
     def __init__(self, lm: Any) -> None:
         super().__init__()
         self.lm, self.losses = lm, SequenceLosses()
-        self.config = lm.config  # where DeepSpeed looks for how to split a model
+        self.config = lm.config  # DeepSpeed reads it to decide how to split the model
 
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor | None = None) -> Any:
         return self.losses(self.lm(input_ids=tokens).logits, tokens, labels)
@@ -58,7 +61,7 @@ class LanguageModel(Workload):
     rope: dict[str, Any] | None = None  # Transformers' rope_parameters
     norm_eps: PositiveFloat = 1e-6
     init_std: PositiveFloat = 0.02
-    checkpoint: str | None = None  # a folder within the data's
+    checkpoint: str | None = None  # a folder inside the data set's folder
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
@@ -82,7 +85,7 @@ class LanguageModel(Workload):
             "num_key_value_heads": self.kv_heads,
             "max_position_embeddings": max(self.sequence, int(stretched)),
             "tie_word_embeddings": self.tied,
-            "rope_parameters": self.rope and dict(self.rope),
+            "rope_parameters": None if self.rope is None else dict(self.rope),
             "rms_norm_eps": self.norm_eps,
             "initializer_range": self.init_std,
             "use_cache": False,
@@ -90,20 +93,22 @@ class LanguageModel(Workload):
 
     @abstractmethod
     def decoder(self) -> Any:
-        """Transformers' model."""
+        """A new Transformers model of this shape."""
 
     def load(self, model: Any, folder: Path) -> None:
         if self.checkpoint:
             Checkpoint(folder / self.checkpoint).load(self.pretrained(model.lm))
 
     def pretrained(self, lm: Any) -> list[tuple[str, torch.Tensor]]:
-        """What the checkpoint holds, by its names there."""
+        """The tensors to load from the checkpoint, with the names that they have there."""
         return list(lm.named_parameters())
 
     def save(self, weights: dict[str, torch.Tensor], to: Path, folder: Path) -> None:
-        lm = self.servable({name.removeprefix("lm."): tensor for name, tensor in weights.items()})
+        lm = self.exportable_model(
+            {name.removeprefix("lm."): tensor for name, tensor in weights.items()}
+        )
         lm.config.use_cache = lm.generation_config.use_cache = True
-        if self.vocabulary == 256:  # bytes, none of which begins or ends a text
+        if self.vocabulary == 256:  # the tokens are bytes, so there is no BOS or EOS token
             for config in (lm.config, lm.generation_config):
                 config.bos_token_id = config.eos_token_id = None
             byte_tokenizer().save_pretrained(to)
@@ -116,8 +121,8 @@ class LanguageModel(Workload):
     def tokenizer_in(self, folder: Path) -> Path:
         return folder / "tokenizer"
 
-    def servable(self, weights: dict[str, torch.Tensor]) -> Any:
-        """The model that Transformers can load, around these weights."""
+    def exportable_model(self, weights: dict[str, torch.Tensor]) -> Any:
+        """A plain Transformers model with these weights, ready for `save_pretrained`."""
         with torch.device("meta"):
             lm = self.decoder()
         lm.load_state_dict({name: weights[name] for name in lm.state_dict()}, assign=True)
@@ -139,13 +144,13 @@ class LanguageModel(Workload):
         return self.sequence
 
     def attention_weights(self) -> float:
-        """In one layer's projections."""
+        """The number of weights in one layer's attention projections."""
         return 2 * self.hidden * self.head_size() * (self.heads + self.kv_heads)
 
-    def dense_products(self) -> tuple[float, float]:
-        """Multiplications per token: with weights, and for the causal attention scores."""
+    def dense_matmuls(self) -> tuple[float, float]:
+        """Multiply-adds per token: those with weights, and those of causal attention scores."""
         weights = self.layers * (self.attention_weights() + 3 * self.hidden * self.ffn)
-        weights += self.vocabulary * self.hidden  # the embedding is a look-up, the output a product
+        weights += self.vocabulary * self.hidden  # the output layer; the embedding is no matmul
         return weights, self.layers * self.sequence * self.hidden
 
     def synthetic(self, size: int) -> Batch:
@@ -165,7 +170,7 @@ class Pretraining(LanguageModel):
 
     train_files: list[str] = Field(default_factory=list)  # without .bin and .idx
     eval_file: str | None = None
-    scaled_init: bool = False  # as Megatron: what ends a block starts smaller in a deeper model
+    scaled_init: bool = False  # as in Megatron: scale output projections by 1/sqrt(2 * layers)
     separator: int | None = None  # the token after which nothing is predicted
 
     @model_validator(mode="after")
@@ -175,10 +180,10 @@ class Pretraining(LanguageModel):
         return self
 
     def new_decoder(self, build: Callable[[], Any]) -> Any:
-        lm = initialised(build)
-        for name, weight in lm.named_parameters() if self.scaled_init else ():
-            if name.removesuffix(".weight").endswith(("o_proj", "down_proj")):
-                with gathered([weight]):
+        lm = build_and_initialise(build)
+        for name, weight in lm.named_parameters():
+            if self.scaled_init and name.removesuffix(".weight").endswith(("o_proj", "down_proj")):
+                with gathered_parameters([weight]):
                     weight /= math.sqrt(2 * self.layers)
         return lm
 
@@ -192,21 +197,24 @@ class Pretraining(LanguageModel):
     def open(self, folder: Path) -> Splits:
         if not self.eval_file:
             return byte_splits(folder / "tokens.bin", self.sequence, self.eval_sequences)
-        cut = self.sequence, self.vocabulary, self.separator
+        options = self.sequence, self.vocabulary, self.separator
         return Splits(
-            Indexed([folder / name for name in self.train_files], *cut),
-            Indexed([folder / self.eval_file], *cut, first=self.eval_sequences),
+            Indexed([folder / name for name in self.train_files], *options),
+            Indexed([folder / self.eval_file], *options, first=self.eval_sequences),
         )
 
 
 def byte_tokenizer() -> Any:
-    """A text's tokens are its UTF-8 bytes."""
-    # Few runs save their model, so no agent should wait for these.
+    """A tokenizer whose tokens are the UTF-8 bytes of the text."""
+    # These are slow to import, and few runs save their model.
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    tokenizer = Tokenizer(models.BPE({text: byte for byte, text in bytes_to_unicode().items()}, []))
+    # In this alphabet a printable byte stands for itself, and the other bytes follow in order.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    printable = [ord(character) for character in alphabet if ord(character) < 256]
+    others = [byte for byte in range(256) if byte not in printable]
+    tokenizer = Tokenizer(models.BPE(dict(zip(alphabet, printable + others, strict=True)), []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

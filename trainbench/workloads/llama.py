@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from trainbench.training.deepspeed_internals import is_partitioning
 from trainbench.workloads.language import NextToken, Pretraining
-from trainbench.workloads.partitions import is_partitioning
 
 
 class Llama(Pretraining):
@@ -16,10 +16,11 @@ class Llama(Pretraining):
     def model(self) -> torch.nn.Module:
         if self.scaled_init or is_partitioning():
             return super().model()
-        return NextToken(self.decoder())  # Transformers' own draws, which llama_tiny's RCPs had
+        # The RCP table of llama_tiny was measured with Transformers' own order of initialisation.
+        return NextToken(self.decoder())
 
     def divisible(self) -> dict[str, int]:
         return {"tensor_parallel": self.kv_heads}
 
     def flops_per_sample(self) -> float:
-        return 6 * sum(self.dense_products()) * self.sequence
+        return 6 * sum(self.dense_matmuls()) * self.sequence

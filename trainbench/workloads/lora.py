@@ -14,8 +14,9 @@ from trainbench.core.errors import BadInput
 from trainbench.core.extras import needing
 from trainbench.workloads.base import Batch, Indices, Splits
 from trainbench.workloads.language import LanguageModel, NextToken
-from trainbench.workloads.partitions import initialised, whole
+from trainbench.workloads.partitions import whole
 from trainbench.workloads.tokens import IGNORED
+from trainbench.workloads.transformers_internals import build_and_initialise
 
 with needing("lora"):
     import pyarrow as pa
@@ -28,7 +29,7 @@ ADAPTED = ["qkv_proj", "o_proj"]
 @dataclass
 class Packed:
     tokens: NDArray[Any]
-    labels: NDArray[Any]  # as Transformers has them: level with the tokens
+    labels: NDArray[Any]  # in Transformers' convention: not yet shifted by one position
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -53,31 +54,37 @@ class Lora(LanguageModel):
     def decoder(self) -> Any:
         # The reference adapts queries, keys and values as one projection. Transformers' Llama
         # keeps them apart, and its Phi-3 is the same network with them fused.
-        own: dict[str, Any] = {"bos_token_id": self.bos, "eos_token_id": self.eos}
-        return Phi3ForCausalLM(Phi3Config(**self.shape(), **own, pad_token_id=None))
+        settings: dict[str, Any] = {"bos_token_id": self.bos, "eos_token_id": self.eos}
+        return Phi3ForCausalLM(Phi3Config(**self.shape(), **settings, pad_token_id=None))
 
     def model(self) -> torch.nn.Module:
-        lm = initialised(self.decoder)
+        lm = build_and_initialise(self.decoder)
         adapters = LoraConfig(
             r=self.rank, lora_alpha=self.alpha, lora_dropout=self.dropout, target_modules=ADAPTED
         )
         adapted = get_peft_model(lm, adapters, autocast_adapter_dtype=False)
         torch.manual_seed(torch.initial_seed() + 1)
-        for name, module in adapted.named_modules():  # PEFT cannot reach partitioned weights
+        # PEFT cannot initialise partitioned weights, so the adapters are initialised again here.
+        for name, module in adapted.named_modules():
             if name.endswith(("lora_A.default", "lora_B.default")):
                 with whole(module):
                     module.reset_parameters()
-                    module.weight *= "lora_A" in name
+                    if "lora_B" in name:
+                        module.weight.zero_()
         return NextToken(lm)
 
     def pretrained(self, lm: Any) -> list[tuple[str, torch.Tensor]]:
-        frozen = [pair for pair in lm.named_parameters() if not pair[1].requires_grad]
-        return [(name.replace(".base_layer", ""), tensor) for name, tensor in frozen]
+        return [
+            (name.replace(".base_layer", ""), tensor)
+            for name, tensor in lm.named_parameters()
+            if not tensor.requires_grad
+        ]
 
     def tokenizer_in(self, folder: Path) -> Path:
         return folder / self.checkpoint
 
-    def servable(self, weights: dict[str, torch.Tensor]) -> Any:
+    def exportable_model(self, weights: dict[str, torch.Tensor]) -> Any:
+        """The model with the adapters merged into its weights."""
         merged = {}
         for name, weight in weights.items():
             owner, is_adapted, _ = name.partition(".base_layer")
@@ -85,7 +92,7 @@ class Lora(LanguageModel):
                 a, b = (weights[f"{owner}.lora_{part}.default.weight"].float() for part in "AB")
                 weight = (weight + self.alpha / self.rank * b @ a).to(weight.dtype)
             merged[name.replace(".base_layer", "")] = weight
-        return super().servable(merged)
+        return super().exportable_model(merged)
 
     def open(self, folder: Path) -> Splits:
         train, held_out = (self._read(folder / "data", name) for name in ("train", "validation"))
@@ -113,10 +120,10 @@ class Lora(LanguageModel):
         return Packed(*columns)
 
     def hyperparameters(self) -> dict[str, Any]:
-        own = {"lora_rank": self.rank, "lora_alpha": self.alpha, "lora_dropout": self.dropout}
-        return super().hyperparameters() | own
+        settings = {"lora_rank": self.rank, "lora_alpha": self.alpha, "lora_dropout": self.dropout}
+        return super().hyperparameters() | settings
 
     def flops_per_sample(self) -> float:
-        frozen, scores = self.dense_products()  # frozen weights need no gradient of their own
+        frozen, scores = self.dense_matmuls()  # frozen weights need no gradient of their own
         widths = 4 * self.hidden + 2 * self.kv_heads * self.head_size()
         return (4 * frozen + 6 * (scores + self.layers * self.rank * widths)) * self.sequence

@@ -1,8 +1,10 @@
-"""For a model built under `benchmark.deepspeed.partitioned`, where parameters look empty."""
+"""Setting and loading a model's weights, even if ZeRO-3 has partitioned them.
+
+Under `benchmark.deepspeed.partitioned`, a parameter is empty until it is gathered.
+"""
 
 import math
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,67 +12,38 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
-from transformers.initialization import no_init_weights
 
 from trainbench.core.errors import BadInput
-
-
-def is_partitioning() -> bool:
-    """Whether a module that is created now has its parameters partitioned at once."""
-    deepspeed = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
-    return bool(deepspeed and deepspeed.zero_init_context)
-
-
-def shape_of(tensor: torch.Tensor) -> torch.Size:
-    return getattr(tensor, "ds_shape", tensor.shape)
-
-
-def partition_of(tensor: Any) -> tuple[torch.Tensor, int] | None:
-    """This rank's elements and where they start, if they lie in memory, once and unquantised."""
-    held = getattr(tensor, "ds_tensor", None)
-    if held is None:
-        return tensor.view(-1), 0
-    has_copy = getattr(tensor, "ds_secondary_tensor", None) is not None
-    if has_copy or len(held) != held.ds_numel or not held.is_floating_point():
-        return None
-    start = dist.get_rank(tensor.ds_process_group) * len(held)
-    return held[: max(tensor.ds_numel - start, 0)], start
-
-
-def whole(module: torch.nn.Module) -> AbstractContextManager[None]:
-    """The module's own parameters, gathered so that they can be changed."""
-    return gathered(list(module.parameters(recurse=False)))
-
-
-@contextmanager
-def gathered(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Rank 0's changes count."""
-    gathering: AbstractContextManager[object] = nullcontext()
-    if any(hasattr(parameter, "ds_tensor") for parameter in parameters):
-        gathering = sys.modules["deepspeed"].zero.GatheredParameters(parameters, modifier_rank=0)
-    with gathering, torch.no_grad():
-        yield
-
+from trainbench.training.deepspeed_internals import (
+    deepspeed,
+    full_shape,
+    is_partitioned,
+    local_partition,
+)
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-# Parameters that checkpoints may hold in parts, one after the other.
+# Fused parameters that a checkpoint may store as separate tensors, in this order.
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 VOCABULARY_ROWS = ("embed_tokens.weight", "lm_head.weight")
 
 
-def initialised(build: Callable[[], Any]) -> Any:
-    """A model whose weights are drawn one module at a time, alike whether partitioned or not."""
-    with no_init_weights():
-        model = build()
-    model.tie_weights()
-    for module in model.modules():
-        with whole(module):
-            model._init_weights(module)
-    return model
+def whole(module: torch.nn.Module) -> AbstractContextManager[None]:
+    """Gather the module's own parameters, so that they can be changed inside the context."""
+    return gathered_parameters(list(module.parameters(recurse=False)))
+
+
+@contextmanager
+def gathered_parameters(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Gather the parameters. On exit, the values that rank 0 has set are partitioned again."""
+    gathering: AbstractContextManager[object] = nullcontext()
+    if any(map(is_partitioned, parameters)):
+        gathering = deepspeed.zero.GatheredParameters(parameters, modifier_rank=0)
+    with gathering, torch.no_grad():
+        yield
 
 
 class Checkpoint:
-    """A folder of safetensors files. Each rank reads only the part of a tensor that it holds."""
+    """A folder of safetensors files. Each rank reads only its own partition of a tensor."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.slices = folder, dict[str, Any]()
@@ -84,11 +57,11 @@ class Checkpoint:
     @torch.no_grad()
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         for name, tensor in tensors:
-            parts = self._parts(name, shape_of(tensor))
-            if partition := partition_of(tensor):
+            parts = self._parts(name, full_shape(tensor))
+            if partition := local_partition(tensor):
                 _copy(parts, *partition)
                 continue
-            with gathered([tensor]):
+            with gathered_parameters([tensor]):
                 if dist.get_rank() == 0:
                     _copy(parts, tensor.view(-1), 0)
 
@@ -107,7 +80,7 @@ class Checkpoint:
         spare = sum(map(math.prod, shapes)) - shape.numel()
         # A smaller vocabulary takes the first rows, as the references do.
         fits = spare == 0 or (spare > 0 and name.endswith(VOCABULARY_ROWS))
-        if not fits or (len(shape) > 1 and any(one[-1] != shape[-1] for one in shapes)):
+        if not fits or (len(shape) > 1 and any(stored[-1] != shape[-1] for stored in shapes)):
             raise BadInput(
                 f"The checkpoint in {self.folder} is of another model: {names[0]} has the shape "
                 f"{shapes[0]}, which does not fit {list(shape)}."
@@ -116,13 +89,13 @@ class Checkpoint:
 
 
 def _unfused(name: str, shape: torch.Size) -> list[str]:
-    owner, _, projection = name.removesuffix(".weight").rpartition(".")
-    owners = [f"{owner}.{expert}" for expert in range(shape[0])] if len(shape) == 3 else [owner]
+    """The names under which a checkpoint stores a fused parameter, or one stacked by expert."""
+    module, _, projection = name.removesuffix(".weight").rpartition(".")
     if len(shape) < 3 and projection not in FUSED:
         return [name]
-    return [
-        f"{one}.{part}.weight" for one in owners for part in FUSED.get(projection, [projection])
-    ]
+    prefixes = [f"{module}.{expert}" for expert in range(shape[0])] if len(shape) == 3 else [module]
+    parts = FUSED.get(projection, [projection])
+    return [f"{prefix}.{part}.weight" for prefix in prefixes for part in parts]
 
 
 def _copy(parts: list[Any], into: torch.Tensor, start: int) -> None:

@@ -1,4 +1,7 @@
-"""Object detection with RetinaNet on a ResNeXt."""
+"""Object detection with RetinaNet on a ResNeXt.
+
+The data is JPEG images with boxes in COCO's format, laid out like the reference's OpenImages.
+"""
 
 import hashlib
 import io
@@ -30,7 +33,7 @@ with needing("retinanet"):
     from torchvision.ops import FrozenBatchNorm2d
     from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
-STAGES = ("layer4", "layer3", "layer2", "layer1", "conv1")  # in the order that they are thawed
+STAGES = ("layer4", "layer3", "layer2", "layer1", "conv1")  # `trained_stages` counts from the first
 LEVELS = 5
 
 
@@ -45,14 +48,14 @@ class RetinaNet(Workload):
     blocks: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
     groups: PositiveInt
     group_width: PositiveInt
-    narrower: int = Field(ge=1, le=64)  # than a ResNet's stages
+    narrower: int = Field(ge=1, le=64)  # divides the widths of a standard ResNet's stages
     trained_stages: int = Field(ge=0, le=len(STAGES))
     pyramid_width: PositiveInt
     head_deviation: PositiveFloat  # of the initial weights of the heads' hidden layers
     smallest_anchor: PositiveInt
     detections: PositiveInt  # per image
-    checkpoint: str | None  # of the backbone, in the data set's folder
-    _held_out: "Pictures"
+    checkpoint: str | None  # the backbone's weights, in the data set's folder
+    _held_out: "Images"
 
     def model(self) -> nn.Module:
         body = ResNeXt(self)
@@ -108,8 +111,8 @@ class RetinaNet(Workload):
         }
 
     def open(self, folder: Path) -> Splits:
-        self._held_out = Pictures(folder / "validation", self.side, self.classes)
-        return Splits(Pictures(folder / "train", self.side, self.classes), self._held_out)
+        self._held_out = Images(folder / "validation", self.side, self.classes)
+        return Splits(Images(folder / "train", self.side, self.classes), self._held_out)
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         present = (rows[rows[:, 4] != NO_BOX] for rows in batch["boxes"])
@@ -160,7 +163,7 @@ class FrozenNorm(FrozenBatchNorm2d):  # type: ignore[misc]
 
 
 class ExactAnchors(AnchorGenerator):  # type: ignore[misc]
-    """In fp32, because bf16 cannot count to 800."""
+    """Computes anchors in fp32, because bf16 cannot represent every pixel position up to 800."""
 
     def forward(self, images: Any, features: list[torch.Tensor]) -> Any:
         return super().forward(images, [level[:1, :1].float() for level in features])
@@ -168,13 +171,13 @@ class ExactAnchors(AnchorGenerator):  # type: ignore[misc]
 
 LABELS = "labels/openimages-mlperf.json"
 DECODERS = 8
-THREADED_FROM_SIDE = 256  # smaller images are decoded sooner than handed to a thread
-NO_BOX = -1  # the class of the rows that fill a tensor of boxes up
+THREADED_FROM_SIDE = 256  # decoding a smaller image is faster than handing it to a thread
+NO_BOX = -1  # the class of the padding rows in a tensor of boxes
 # The columns of an annotation.
 IMAGE, BOX, CLASS, CROWD, COLUMNS = 0, slice(1, 5), 5, 6, 7
 
 
-class Pictures:
+class Images:
     """Images stretched to a square, with boxes as (left, top, right, bottom, class) in it."""
 
     def __init__(self, folder: Path, side: int, classes: int) -> None:
@@ -182,7 +185,7 @@ class Pictures:
         self.names, annotations = _read_labels(folder / LABELS)
         self.annotations = annotations[annotations[:, IMAGE].argsort(kind="stable")]
         self.starts = self.annotations[:, IMAGE].searchsorted(np.arange(len(self.names) + 1))
-        with reading(data := folder / "data"):  # now, and not hours into the first epoch
+        with reading(data := folder / "data"):  # fail now, and not hours into the first epoch
             if lacking := set(self.names).difference(path.name for path in data.iterdir()):
                 raise BadInput(f"{data} lacks {len(lacking):,} images, such as {min(lacking)}.")
         found = annotations[:, CLASS]
@@ -199,13 +202,15 @@ class Pictures:
         return self._batch(indices, [False] * len(indices))
 
     def drawn(self, indices: Indices, seed: int) -> Batch:
-        """Half the images are mirrored."""
+        """A training batch, in which each image is mirrored with a chance of one half."""
         coins = (hashlib.sha256(b"%d %d" % (seed, index)).digest()[0] for index in indices)
         return self._batch(indices, [coin % 2 == 1 for coin in coins])
 
     def _batch(self, indices: Indices, mirrored: list[bool]) -> Batch:
-        each: Any = self.threads.map if self.side >= THREADED_FROM_SIDE else map
-        images, boxes, sizes = zip(*each(self._sample, indices.tolist(), mirrored), strict=True)
+        map_samples: Any = self.threads.map if self.side >= THREADED_FROM_SIDE else map
+        images, boxes, sizes = zip(
+            *map_samples(self._sample, indices.tolist(), mirrored), strict=True
+        )
         padded = np.full((len(indices), max(map(len, boxes)), 5), NO_BOX, np.float32)
         for row, found in zip(padded, boxes, strict=True):
             row[: len(found)] = found
@@ -214,10 +219,8 @@ class Pictures:
 
     def _sample(self, index: int, mirrored: bool) -> tuple[Array, Array, tuple[int, int]]:
         with reading(path := self.folder / "data" / self.names[index]), Image.open(path) as image:
-            pixels, size = (
-                np.array(image if image.mode == "RGB" else image.convert("RGB")),
-                image.size,
-            )
+            pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
+            size = image.size
         if size != (self.side, self.side):  # without antialiasing, like the reference
             planes = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
             pixels = interpolate(planes, self.side, mode="bilinear")[0].permute(1, 2, 0).numpy()
@@ -230,7 +233,7 @@ class Pictures:
         return pixels, boxes[(boxes[:, 2:4] > boxes[:, :2]).all(axis=1)], size
 
     def mean_average_precision(self, detections: Array) -> float:
-        """COCO's. Each image has rows of (left, top, right, bottom, class, score) in pixels."""
+        """COCO's mAP. An image's rows are (left, top, right, bottom, class, score), in pixels."""
         images, places = np.nonzero(detections[:, :, 4] != NO_BOX)
         found = detections[images, places]
         if not len(found):
@@ -241,7 +244,8 @@ class Pictures:
         with redirect_stdout(io.StringIO()):
             truth = self._as_coco()
             scoring = COCOeval(truth, truth.loadRes(rows), "bbox")
-            settings = scoring.params  # without the sizes and limits that the metric does not use
+            # Skip the object sizes and detection limits that the metric does not use.
+            settings = scoring.params
             settings.areaRng, settings.maxDets = settings.areaRng[:1], settings.maxDets[-1:]
             scoring.evaluate()
             scoring.accumulate()
@@ -271,10 +275,10 @@ class Pictures:
 
 
 def _read_labels(path: Path) -> tuple[list[str], Array]:
-    """File names in the order of their ids, and annotations whose image is a position in those."""
+    """The file names in id order, and the annotations, which name an image by its index there."""
     names, values = {}, array("d")
 
-    def kept_compactly(entry: dict[str, Any]) -> None:  # millions of dicts would take gigabytes
+    def store_compactly(entry: dict[str, Any]) -> None:  # millions of dicts would take gigabytes
         if "bbox" in entry:
             left, top, width, height = entry["bbox"]
             values.extend((entry["image_id"], left, top, width, height))
@@ -283,7 +287,7 @@ def _read_labels(path: Path) -> tuple[list[str], Array]:
             names[entry["id"]] = entry["file_name"]
 
     with reading(path):
-        json.loads(path.read_bytes(), object_hook=kept_compactly)
+        json.loads(path.read_bytes(), object_hook=store_compactly)
         ids, annotations = sorted(names), np.array(values).reshape(-1, COLUMNS)
         if not len(annotations) or not np.isin(annotations[:, IMAGE], ids).all():
             raise ValueError("it needs annotations, each of an image that it lists")

@@ -1,4 +1,7 @@
-"""Node classification in a heterogeneous graph, with relational graph attention."""
+"""Node classification in a heterogeneous graph, with relational graph attention (R-GAT).
+
+The graph is stored in the compressed sparse column layout that the R-GAT reference uses for IGBH.
+"""
 
 from dataclasses import dataclass, replace
 from itertools import count
@@ -16,10 +19,10 @@ from trainbench.core.extras import needing
 from trainbench.data.arrays import (
     Array,
     check_shape,
-    content_of,
-    mapped,
+    mapped_bytes,
+    mapped_npy,
     reading,
-    viewed,
+    view_as,
     zip_offsets,
 )
 from trainbench.workloads.base import Batch, Indices, Splits, Workload
@@ -47,15 +50,15 @@ class Rgat(Workload):
         if self.hidden % self.heads:
             raise ValueError("hidden must be a multiple of the heads")
         ends = [ends_of(relation) for relation in self.relations]
-        if deaf := {self.labelled, *(sender for sender, _ in ends)} - {to for _, to in ends}:
-            raise ValueError(f"no relation leads to {min(deaf)}")
+        if unreached := {self.labelled, *(sender for sender, _ in ends)} - {to for _, to in ends}:
+            raise ValueError(f"no relation leads to {min(unreached)}")
         return self
 
     def model(self) -> nn.Module:
         return RelationalAttention(self)
 
     def compiled_parts(self, model: nn.Module) -> list[nn.Module]:
-        return []  # every batch has other shapes
+        return []  # the shapes change with every batch
 
     def synthetic(self, size: int) -> Batch:
         random, degree = np.random.default_rng(0), 2
@@ -64,9 +67,8 @@ class Rgat(Workload):
         kinds = (ends_of(relation)[1] for relation in self.relations)
         graph = Graph(dict.fromkeys(kinds, rows), dict.fromkeys(self.relations, edges))
         nodes = np.arange(size)
-        return Neighbourhoods(graph, self.labelled, nodes, nodes % self.classes, self.fanouts)[
-            nodes
-        ]
+        samples = Neighbourhoods(graph, self.labelled, nodes, nodes % self.classes, self.fanouts)
+        return samples[nodes]
 
     def open(self, folder: Path) -> Splits:
         return open_graph(folder, self.relations, self.labelled, self.features, self.fanouts)
@@ -104,7 +106,7 @@ class RelationalAttention(nn.Module):
                 if (edges := batch.get(f"{number}/{relation}")) is not None:
                     sender, receiver = ends_of(relation)
                     receivers = states[receiver][: len(batch[f"{number}/{receiver}"])]
-                    # Only those that send along this relation are worth projecting.
+                    # Project only the nodes that send along this relation.
                     senders, places = edges[0].unique(return_inverse=True)
                     pair = states[sender][senders], receivers
                     message = attention(pair, torch.stack([places, edges[1]]))
@@ -142,10 +144,11 @@ class Graph:
 
 @dataclass(frozen=True)
 class Neighbourhoods:
-    """A batch has, for each layer, the edges that it needs, and the features of the outermost.
+    """Samples the neighbourhoods of nodes.
 
-    Each kind's nodes are numbered so that a layer's receivers come first among its senders. What
-    is drawn for a node depends on the seed, but never on the other nodes of the batch.
+    A batch has the edges of each layer and the features of the outermost nodes. Each kind's nodes
+    are numbered so that a layer's receivers come first among its senders. The neighbours drawn
+    for a node depend on the seed, but never on the other nodes of the batch.
     """
 
     graph: Graph
@@ -165,7 +168,8 @@ class Neighbourhoods:
         arrays = {"labels": self.labels[nodes[self.kind]].astype(np.int64)}
         random = np.random.default_rng(seed)
         for layer, fanout in zip(count(len(self.fanouts) - 1, -1), self.fanouts):
-            # Its length, which is known without asking the device, is the number of receivers.
+            # Only the length of these arrays matters: it gives the number of receivers without
+            # a sync with the device.
             arrays |= {f"{layer}/{kind}": np.empty(len(ids), bool) for kind, ids in nodes.items()}
             nodes, edges = self._hop(nodes, fanout, random)
             arrays |= {f"{layer}/{relation}": pairs for relation, pairs in edges.items()}
@@ -184,28 +188,29 @@ class Neighbourhoods:
                     starts, senders, nodes[receiver], fanout, random.bit_generator.random_raw()
                 )
                 found.setdefault(sender, {})[relation] = pairs
-        wider, edges = {}, {}
+        expanded, edges = {}, {}
         for kind, by_relation in found.items():
             pairs = np.concatenate([np.empty((2, 0), np.int64), *by_relation.values()], axis=1)
-            wider[kind], pairs[0] = _numbered(nodes.get(kind, pairs[0, :0]), pairs[0])
+            expanded[kind], pairs[0] = _renumber(nodes.get(kind, pairs[0, :0]), pairs[0])
             start = 0
             for relation, part in by_relation.items():
-                edges[relation] = pairs[:, start : (start := start + part.shape[1])]
-        return wider, edges
+                edges[relation] = pairs[:, start : start + part.shape[1]]
+                start += part.shape[1]
+        return expanded, edges
 
 
-def _sampled(starts: Array, senders: Array, receivers: Indices, most: int, key: int) -> Indices:
-    """Rows of sender ids and of positions in `receivers`.
+def _sampled(starts: Array, senders: Array, receivers: Indices, fanout: int, key: int) -> Indices:
+    """Sample each receiver's edges. Row 0 has sender ids, and row 1 positions in `receivers`.
 
     Systematic sampling: evenly spaced neighbours from a random start. No edge is drawn twice,
     and each of a node's edges is as likely as any other.
     """
     first = starts[receivers]
     degrees = starts[receivers + 1] - first
-    counts = np.minimum(degrees, most)
+    counts = np.minimum(degrees, fanout)
     owners = np.arange(len(receivers)).repeat(counts)
     places = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
-    if degrees.max(initial=0) > most:
+    if degrees.max(initial=0) > fanout:
         mixed = (receivers.astype(np.uint64) + np.uint64(key)) * GOLDEN
         mixed = (mixed ^ (mixed >> 29)) * GOLDEN
         spans = degrees[owners]
@@ -213,7 +218,7 @@ def _sampled(starts: Array, senders: Array, receivers: Indices, most: int, key: 
     return np.array([senders[first[owners] + places], owners])
 
 
-def _numbered(known: Indices, ids: Indices) -> tuple[Indices, Indices]:
+def _renumber(known: Indices, ids: Indices) -> tuple[Indices, Indices]:
     """The known nodes followed by the new ones among `ids`, and where each id is in that list."""
     both = np.concatenate([known, ids])
     _, first, inverse = np.unique(both, return_index=True, return_inverse=True)
@@ -226,7 +231,7 @@ def open_graph(
     folder: Path, relations: list[str], kind: str, width: int, fanouts: list[int]
 ) -> Splits:
     kinds = dict.fromkeys(end for relation in relations for end in ends_of(relation))
-    features = {name: _array(folder / name / "node_feat_fp16.pt") for name in kinds}
+    features = {name: _mapped_tensor(folder / name / "node_feat_fp16.pt") for name in kinds}
     for name, rows in features.items():
         check_shape(folder / name / "node_feat_fp16.pt", rows.shape, (len(rows), width))
     edges = {
@@ -235,12 +240,12 @@ def open_graph(
     }
     labels = _labels(folder / kind / LABELS, len(features[kind]))
     graph = Graph(features, edges)
-    train = Neighbourhoods(graph, kind, _array(folder / "train_idx.pt"), labels, fanouts)
-    return Splits(train, replace(train, nodes=_array(folder / "val_idx.pt")))
+    train = Neighbourhoods(graph, kind, _mapped_tensor(folder / "train_idx.pt"), labels, fanouts)
+    return Splits(train, replace(train, nodes=_mapped_tensor(folder / "val_idx.pt")))
 
 
 def _edges(folder: Path, receivers: int) -> tuple[Array, Array]:
-    starts, senders = _array(folder / "indptr.pt"), _array(folder / "indices.pt")
+    starts, senders = _mapped_tensor(folder / "indptr.pt"), _mapped_tensor(folder / "indices.pt")
     if len(starts) > receivers + 1 or starts[-1] != len(senders):
         raise BadInput(f"{folder} does not fit the graph. Compress it again, with --layout=CSC.")
     if missing := receivers + 1 - len(starts):  # the list ends at the last node that has an edge
@@ -249,18 +254,18 @@ def _edges(folder: Path, receivers: int) -> tuple[Array, Array]:
 
 
 def _labels(path: Path, nodes: int) -> Array:
-    """The largest IGBH sets have bare floats in this file, whatever its name says."""
-    content = content_of(path)
-    labels = content.view(np.float32) if len(content) == 4 * nodes else mapped(path)
+    """In the largest IGBH sets this file has raw float32 values, although it is named .npy."""
+    content = mapped_bytes(path)
+    labels = content.view(np.float32) if len(content) == 4 * nodes else mapped_npy(path)
     check_shape(path, labels.shape, (nodes,))
     return labels
 
 
-def _array(path: Path) -> Array:
+def _mapped_tensor(path: Path) -> Array:
     """A tensor that torch.save wrote, or the same in a .npy file of that name."""
     if path.with_suffix(".npy").exists() and not path.exists():
-        return mapped(path.with_suffix(".npy"))
-    # Torch's own mapping is a writable one, which Linux refuses for files larger than its memory.
+        return mapped_npy(path.with_suffix(".npy"))
+    # torch.load(mmap=True) maps a file as writable, which Linux refuses if it exceeds the memory.
     with reading(path):
         offsets = {name.partition("/")[2]: at for name, at in zip_offsets(path).items()}
         tensor = torch.load(path, map_location="meta", weights_only=True)
@@ -268,4 +273,4 @@ def _array(path: Path) -> Array:
             raise ValueError("it does not hold one contiguous tensor")
         start = offsets["data/0"] + int(tensor.storage_offset()) * tensor.itemsize
         dtype = torch.empty(0, dtype=tensor.dtype).numpy().dtype
-        return viewed(content_of(path), dtype, tensor.shape, start)
+        return view_as(mapped_bytes(path), dtype, tensor.shape, start)

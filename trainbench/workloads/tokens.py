@@ -1,4 +1,7 @@
-"""Readers of tokenised text. A batch has `tokens` and, unless each predicts the next, `labels`."""
+"""Readers of tokenised text.
+
+A batch has `tokens`. It may also have `labels`; otherwise each token's label is the next token.
+"""
 
 import struct
 from collections.abc import Callable
@@ -15,7 +18,7 @@ from trainbench.workloads.base import Batch, Indices, Splits
 
 IGNORED = -100  # a label that the loss leaves out
 
-# Of Megatron's .idx: magic, version, token type, sequences, documents.
+# The header of Megatron's .idx file: magic, version, token type, sequences, documents.
 INDEX_HEADER = struct.Struct("<9sQBQQ")
 INDEX_MAGIC = b"MMIDIDX\0\0"
 TOKEN_TYPES = {1: "u1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -38,6 +41,7 @@ class Sequences:
 
 
 def byte_splits(path: Path, sequence: int, held_out: int) -> Splits:
+    """Cut a file of byte tokens into sequences, and hold out evenly spaced ones for evaluation."""
     tokens = np.memmap(path, dtype=np.uint8, mode="r")
     count = len(tokens) // sequence
     if (stride := count // held_out) < 2:
@@ -46,7 +50,7 @@ def byte_splits(path: Path, sequence: int, held_out: int) -> Splits:
             "them. Lower it, or use more data."
         )
     rows = np.asarray(tokens[: count * sequence]).reshape(count, sequence)
-    # Spread over the corpus: on one stretch of text, the loss varies far more with the seed.
+    # On one contiguous stretch of text, the evaluation loss would vary far more with the seed.
     return Splits(
         Sequences(rows, count - held_out, lambda i: i + np.minimum(i // (stride - 1), held_out)),
         Sequences(rows, held_out, lambda i: i * stride + stride - 1),
@@ -61,10 +65,10 @@ class Indexed:
     sequence: int
     vocabulary: int
     separator: int | None = None  # what follows this token is left out of the loss
-    first: int | None = None  # take only so many
+    first: int | None = None  # if set, only this many sequences from the start are used
 
     def __post_init__(self) -> None:
-        self.streams = [_stream_of(prefix) for prefix in self.prefixes]
+        self.streams = [_read_tokens(prefix) for prefix in self.prefixes]
         for prefix, stream in zip(self.prefixes, self.streams, strict=True):
             if stream[:PROBED_TOKENS].max() < SMALL_VOCABULARY < self.vocabulary / 2:
                 raise BadInput(
@@ -99,7 +103,7 @@ class Indexed:
         return {"tokens": tokens, "labels": labels}
 
 
-def _stream_of(prefix: Path) -> NDArray[Any]:
+def _read_tokens(prefix: Path) -> NDArray[Any]:
     """The .bin file's tokens. Of the index, only its header and last entry are read."""
     index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
     try:
@@ -114,8 +118,8 @@ def _stream_of(prefix: Path) -> NDArray[Any]:
         found = data.stat().st_size
     except FileNotFoundError as error:
         raise BadInput(f"{error.filename} does not exist.") from error
-    except struct.error:
-        raise BadInput(f"{index} is cut short. Download it again.") from None
+    except struct.error as error:
+        raise BadInput(f"{index} is cut short. Download it again.") from error
     kind = np.dtype(TOKEN_TYPES[code])
     if found != (size := last_start + last_length * kind.itemsize):
         raise BadInput(

@@ -1,0 +1,69 @@
+"""Every use of a private or undocumented part of Transformers, each with its reason.
+
+tests/unit/test_library_internals.py fails when one of them changes. Run it before raising the
+upper bound on Transformers in pyproject.toml.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+from transformers.initialization import no_init_weights
+from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
+
+from trainbench.workloads.partitions import whole
+
+
+def build_and_initialise(build: Callable[[], Any]) -> Any:
+    """Build a model whose random weights are the same whether ZeRO-3 partitions it or not.
+
+    The public `init_weights` would draw into partitioned parameters, which are empty. So this
+    suppresses it, and gathers and initialises one module at a time.
+    """
+    with no_init_weights():
+        model = build()
+    model.tie_weights()
+    for module in model.modules():
+        with whole(module):
+            model._init_weights(module)
+    return model
+
+
+# Transformers has DeepSeek-V3 only as it is served. Training also needs the layer that predicts a
+# second token, which is built from unexported classes, and the routers' outputs.
+
+
+class SecondTokenLayer(deepseek.DeepseekV3DecoderLayer):
+    """DeepSeek's multi-token prediction (MTP) layer, with the names that its checkpoints use."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config, config.num_hidden_layers)
+        self.enorm, self.hnorm, norm = (
+            deepseek.DeepseekV3RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in range(3)
+        )
+        self.eh_proj = torch.nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+        self.shared_head = torch.nn.ModuleDict({"norm": norm})
+
+
+def second_token_states(decoder: Any, hidden: torch.Tensor, next_tokens: torch.Tensor) -> Any:
+    """Run the decoder's last layer, a SecondTokenLayer, which its own forward pass leaves out."""
+    layer = decoder.layers[-1]
+    joined = [layer.enorm(decoder.embed_tokens(next_tokens)), layer.hnorm(hidden)]
+    positions = torch.arange(next_tokens.shape[1], device=next_tokens.device)[None]
+    # Without a mask, the attention is causal.
+    states = layer(
+        layer.eh_proj(torch.cat(joined, dim=-1)),
+        position_embeddings=decoder.rotary_emb(hidden, positions),
+    )
+    return layer.shared_head.norm(states)
+
+
+def record_routing(
+    router: Any, logits: list[torch.Tensor], chosen: list[torch.Tensor]
+) -> list[RemovableHandle]:
+    """Append the router's logits and chosen experts to the lists in each forward pass."""
+    return [
+        router.register_forward_hook(lambda _, __, output: logits.append(output[0])),
+        router.register_forward_hook(lambda _, __, output: chosen.append(output[2])),
+    ]

@@ -144,7 +144,7 @@ def test_the_full_config_starts_from_a_checkpoint_and_trains_in_bf16(agent, open
     torch.save(weights, path, _use_new_zipfile_serialization=False)  # as old as the real one
     workload.load(model := workload.model(), openimages)
     assert all(torch.equal(weights[k], v) for k, v in model.backbone.body.state_dict().items())
-    with pytest.raises(BadInput, match="does not hold this backbone"):
+    with pytest.raises(BadInput, match="does not match this backbone"):
         workload.load(workload.replace(narrower=8).model(), openimages)
 
     options = {f"workload__{key}": value for key, value in SMALL.items()}

@@ -44,7 +44,7 @@ def test_nothing_is_predicted_from_a_separator(tmp_path):
         ("bin", lambda content: content[:-4], {}, "has 36 bytes, and its index says 40"),
         ("idx", lambda content: content[:40], {}, "cut short"),
         ("idx", lambda _: b"<html>Access denied</html>" * 2, {}, "not a Megatron index"),
-        ("idx", bytes, {"first": 4}, "holds 3 sequences"),
+        ("idx", bytes, {"first": 4}, "has 3 sequences"),
         ("idx", bytes, {"vocabulary": 3}, "another tokenizer"),
     ],
 )
@@ -65,7 +65,7 @@ def test_unfit_packed_sequences_are_named(tmp_path):
     write_govreport(tmp_path, 16)
     with pytest.raises(BadInput, match="of 8,192 tokens each"):
         workload.open(tmp_path)
-    with pytest.raises(BadInput, match="holds 24 validation sequences"):
+    with pytest.raises(BadInput, match="has 24 validation sequences"):
         workload.replace(sequence=16).open(tmp_path)
     next(tmp_path.glob("data/train*")).write_bytes(b"PAR1")
     with pytest.raises(BadInput, match=r"train\*\.parquet must hold"):

@@ -245,16 +245,16 @@ def test_a_folder_is_read_whole_and_names_the_files_that_it_leaves_out(tmp_path)
     assert names == ["4 ranks (mon/x.log)", "4 ranks (mon/x.log) #2", "4 ranks (tue/x.log)"]
     left_out = {one.code: one.message for one in result.findings if one.level != "note"}
     assert "alone.log shows a job of one rank" in left_out["refused_file"]
-    assert "notes.md holds no results" in left_out["not_a_log"]
+    assert "notes.md has no results" in left_out["not_a_log"]
     with pytest.raises(BadInput, match="one rank"):
         imported(tmp_path, tmp_path / "alone.log")
 
 
 def test_a_folder_without_tests_or_with_too_many_files_is_refused(tmp_path, monkeypatch):
-    with pytest.raises(BadInput, match="holds no files"):
+    with pytest.raises(BadInput, match="has no files"):
         imported(tmp_path)
     (tmp_path / "a").touch()
-    with pytest.raises(BadInput, match=r"No test can be read .* holds no results"):
+    with pytest.raises(BadInput, match=r"No test can be read .* has no results"):
         imported(tmp_path)
     monkeypatch.setattr(nccl_tests, "MAX_FILES", 0)
     with pytest.raises(BadInput, match="over 0 files"):

@@ -79,8 +79,8 @@ def diagnose(links: Sequence[Link], names: Sequence[str], slow: float) -> list[F
         findings.append(warning("slow_link", message))
     if len(worst) > MAX_NAMED:
         message = (
-            f"{len(worst) - MAX_NAMED} more of the {len(links)} links are slow. So many point to "
-            "the topology, such as a thin uplink: see the heat map."
+            f"{len(worst) - MAX_NAMED} more of the {len(links)} links are slow. The likely cause "
+            "is the topology, such as an oversubscribed uplink. See the heat map."
         )
         findings.append(warning("slow_link", message))
     if fast := [link for link in links if link.bytes_per_s > FAST_LINK_FACTOR * typical]:

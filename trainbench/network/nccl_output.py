@@ -115,7 +115,7 @@ def parse(path: Path) -> list[PrintedTest]:
     is_json = is_json and ('"nthreads"' in text or "_perf" in text)  # and not some other JSON
     tests = _parse_json(text, path) if is_json else _TextParser().parse(text)
     if not tests:
-        raise NoTests(f"{path} holds no results of nccl-tests.")
+        raise NoTests(f"{path} has no results of nccl-tests.")
     return tests
 
 

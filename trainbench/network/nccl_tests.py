@@ -283,9 +283,9 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         found = list(islice(_visible_files(path), MAX_FILES + 1)) if path.is_dir() else [path]
         if len(found) > MAX_FILES:
-            raise BadInput(f"{path} holds over {MAX_FILES:,} files. Give the folder of the logs.")
+            raise BadInput(f"{path} has over {MAX_FILES:,} files. Give the folder of the logs.")
         if not found:
-            raise BadInput(f"{path} holds no files.")
+            raise BadInput(f"{path} has no files.")
         for file in sorted(found):
             files.setdefault(file.resolve(), file)
     return list(files.values())

@@ -11,7 +11,7 @@ from trainbench.jobs.stopping import Stopped
 from trainbench.launch.nodes import Failure as TaskFailure
 from trainbench.network.spec import Row
 from trainbench.scaling.plan import Failure
-from trainbench.scaling.profile import PROFILE, Profile, ProfileJob
+from trainbench.scaling.profile import PROFILE, Profile, ProfileSpec
 from trainbench.scaling.study import Study
 from trainbench.series import probe
 from trainbench.series.changes import ACCEPT, changed_files, written_files
@@ -106,7 +106,7 @@ def _profile(study: Study, point: int, pool: NodePool, scale: Scale) -> None:
         pool.provide(data)
         rows = probe.sweep(pool, probe.BRIEF) if config.ranks > 1 else []
         found = pool.on_ranks(
-            PROFILE, ProfileJob(config=config, data=data, seconds=scale.profile_s)
+            PROFILE, ProfileSpec(config=config, data=data, seconds=scale.profile_s)
         )
     return study.note(point, rows=rows, profile=Profile.model_validate(found[0]))
 

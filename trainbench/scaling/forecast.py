@@ -32,12 +32,14 @@ Curve = Sequence[tuple[int, float]]  # the samples needed to converge, by global
 
 
 class Size(NamedTuple):
+    """What a step time is predicted for."""
+
     ranks: int
     batch_size: int
     bandwidth: float
 
 
-class Line(NamedTuple):
+class LinearFit(NamedTuple):
     fixed: float
     slope: float
 
@@ -47,8 +49,8 @@ class Line(NamedTuple):
 
 class StepModel(Frozen):
     points: list[str]  # the names of the points that it was fitted to
-    compute: Line  # compute and input, as a function of the samples per rank
-    evaluation: Line  # as a function of 1 / ranks
+    compute: LinearFit  # compute and input, as a function of the samples per rank
+    evaluation: LinearFit  # as a function of 1 / ranks
     latency_seconds: float  # per hop
     slowdown: float  # how much longer the bytes take than the bus bandwidth allows
     overlap: float  # the share of communication that compute can hide
@@ -57,10 +59,8 @@ class StepModel(Frozen):
 
     def calibrated_to(self, point: ScalePoint) -> "StepModel":
         """This model with its compute scaled to match a point exactly, to predict near it."""
-        factor = _compute_and_input(point) / self.compute.at(
-            size_of(point).batch_size / point.ranks
-        )
-        return self.replace(compute=Line(*(factor * term for term in self.compute)))
+        factor = _compute_and_input(point) / self.compute.at(_samples_per_rank(point))
+        return self.replace(compute=LinearFit(*(factor * term for term in self.compute)))
 
     def step(self, reference: ScalePoint, size: Size, *, optimistic: bool | None = None) -> float:
         """The step time. `optimistic` picks the best or worst case of each uncertain term."""
@@ -79,17 +79,19 @@ def size_of(point: ScalePoint) -> Size:
     return Size(point.ranks, point.global_batch_size or 0, point.busbw_bytes_per_s or math.inf)
 
 
+def _samples_per_rank(point: ScalePoint) -> float:
+    return size_of(point).batch_size / point.ranks
+
+
 def network_load(
     reference: ScalePoint, size: Size, optimistic: bool | None = None
 ) -> tuple[float, float]:
     """The hops of a step's collectives, and the bytes through each rank's link."""
-    assert reference.profile and reference.global_batch_size
-    batch_ratio = size.batch_size / size.ranks / (reference.global_batch_size / reference.ranks)
-    extra_steps = (
-        math.ceil(reference.profile.accumulation * batch_ratio) - reference.profile.accumulation
-    )
+    profile = _profile(reference)
+    batch_ratio = size.batch_size / size.ranks / _samples_per_rank(reference)
+    extra_steps = math.ceil(profile.accumulation * batch_ratio) - profile.accumulation
     hops = sent = 0.0
-    for traffic in reference.profile.traffic:
+    for traffic in profile.traffic:
         calls = traffic.calls + extra_steps * traffic.repeated_calls
         hops += calls * _hops(traffic, size.ranks, reference, optimistic)
         if traffic.collective == "all_to_all":  # it carries activations, which grow with the batch
@@ -113,32 +115,24 @@ def _hops(traffic: Traffic, ranks: int, reference: ScalePoint, optimistic: bool 
 def fit(points: Sequence[ScalePoint]) -> StepModel:
     """Fit the model. Every point needs a profile, and at least one needs several ranks."""
     is_one_node = all(point.nodes == 1 for point in points)
-    communicating = [
-        point for point in points if point.ranks > 1 and (point.nodes > 1 or is_one_node)
-    ]
-    widest = max(communicating, key=lambda point: point.ranks)
-    communication = [
-        _profile_scale(point) * _profile(point).communication for point in communicating
-    ]
-    exposed = [
-        _profile_scale(point) * _profile(point).parts()["communication"] for point in communicating
-    ]
-    rows = []
-    for point, seconds in zip(communicating, communication, strict=True):
+    networked = [point for point in points if point.ranks > 1 and (point.nodes > 1 or is_one_node)]
+    widest = max(networked, key=lambda point: point.ranks)
+    communication, exposed, rows = [], [], []
+    for point in networked:
+        seconds = _profile_scale(point) * _profile(point).communication
+        communication.append(seconds)
+        exposed.append(_profile_scale(point) * _profile(point).parts()["communication"])
         hops, sent = network_load(point, size_of(point))
         rows.append(([hops, sent / size_of(point).bandwidth], seconds, 1 / point.step_seconds))
     # The priors: a hop takes as long as in the smallest all-reduce, and bytes flow at the busbw.
     hop = (widest.latency_seconds or 0) / (2 * (widest.ranks - 1))
-    latency, slowdown = _least_squares(
-        [*rows, ([1, 0], hop, PRIOR_WEIGHT / (hop or 1)), ([0, 1], 1, PRIOR_WEIGHT)]
-    )
+    rows += [([1, 0], hop, PRIOR_WEIGHT / (hop or 1)), ([0, 1], 1, PRIOR_WEIGHT)]
+    latency, slowdown = _least_squares(rows)
     parts = _profile(widest).parts()
     model = StepModel(
         points=[point.name for point in points],
-        compute=_fit_line(
-            (size_of(point).batch_size / point.ranks, _compute_and_input(point)) for point in points
-        ),
-        evaluation=_fit_line((1 / point.ranks, _profile(point).evaluation) for point in points),
+        compute=_fit_linear((_samples_per_rank(p), _compute_and_input(p)) for p in points),
+        evaluation=_fit_linear((1 / point.ranks, _profile(point).evaluation) for point in points),
         latency_seconds=latency,
         slowdown=slowdown,
         overlap=1 - sum(exposed) / sum(communication) if any(communication) else 0,
@@ -163,10 +157,10 @@ def _compute_and_input(point: ScalePoint) -> float:
     return _profile_scale(point) * (parts["compute"] + parts["input"])
 
 
-def _fit_line(observed: Iterable[tuple[float, float]]) -> Line:
+def _fit_linear(observed: Iterable[tuple[float, float]]) -> LinearFit:
     """Fit a line to (amount, seconds). With only one amount, the line goes through the origin."""
     rows = [([1, amount], seconds, 1 / seconds) for amount, seconds in observed]
-    return Line(*_least_squares([*rows, ([1, 0], 0, PRIOR_WEIGHT * rows[0][2])]))
+    return LinearFit(*_least_squares([*rows, ([1, 0], 0, PRIOR_WEIGHT * rows[0][2])]))
 
 
 def _least_squares(rows: Sequence[tuple[Sequence[float], float, float]]) -> list[float]:
@@ -194,7 +188,7 @@ class Prediction(Frozen):
 class Forecast(Frozen):
     """The predictions for one line at one bus bandwidth. Nothing in it was measured."""
 
-    line: str
+    line: str  # as in ScalePoint: it names the points that differ only in size
     like: str = ""  # the name of the reference point
     busbw_bytes_per_s: float
     at_measured_bandwidth: bool
@@ -222,9 +216,8 @@ def forecasts(points: Sequence[ScalePoint], scale: Scale) -> Iterator[Forecast |
         measured = reference.busbw_bytes_per_s if reference.nodes > 1 else None
         asked = scale.bandwidths or [factor * (measured or 0) for factor in BANDWIDTH_FACTORS]
         counts = {2**power for power in range(DEFAULT_MAX_NODES.bit_length())} | {*scale.predict}
-        if reference.ranks > reference.nodes and all(
-            point.nodes > 1 or point.ranks == 1 for point in fitted
-        ):
+        has_one_node_links = any(point.nodes == 1 and point.ranks > 1 for point in fitted)
+        if reference.ranks > reference.nodes and not has_one_node_links:
             counts.discard(1)  # the links inside a node were not measured
         for bandwidth in dict.fromkeys([measured, *asked] if measured else asked):
             found = [
@@ -234,10 +227,9 @@ def forecasts(points: Sequence[ScalePoint], scale: Scale) -> Iterator[Forecast |
 
 
 def _why_unpredictable(reference: ScalePoint, scale: Scale) -> str | None:
-    assert reference.profile
     if reference.ranks == 1:
         return "A prediction needs a point with more than one rank."
-    if any(traffic.ranks != reference.ranks for traffic in reference.profile.traffic):
+    if any(traffic.ranks != reference.ranks for traffic in _profile(reference).traffic):
         return "The model knows only collectives of all ranks, and this step has smaller groups."
     if reference.nodes == 1 and not scale.bandwidths:
         return "No link between nodes was measured. To predict anyway, set scale.bandwidths."
@@ -305,9 +297,8 @@ def _predict(
         time, shortest, longest = (
             (case + evaluating) * samples / batch_size for case in (step, best, worst)
         )
-        beyond_curve = UNCERTAINTY_PER_BATCH_DOUBLING * _doublings_outside(
-            batch_size, [known for known, _ in curve]
-        )
+        doublings = _doublings_outside(batch_size, [known for known, _ in curve])
+        beyond_curve = UNCERTAINTY_PER_BATCH_DOUBLING * doublings
         seconds = _interval(time, shortest, longest, math.hypot(uncertainty, beyond_curve))
     return Prediction(
         nodes=nodes,
@@ -322,9 +313,8 @@ def _predict(
 
 
 def _interval(value: float, best: float, worst: float, uncertainty: float) -> Estimate:
-    return Estimate(
-        value=value, low=best / math.exp(uncertainty), high=worst * math.exp(uncertainty)
-    )
+    factor = math.exp(uncertainty)
+    return Estimate(value=value, low=best / factor, high=worst * factor)
 
 
 def _doublings_outside(value: float, known: Sequence[float]) -> float:

@@ -84,11 +84,13 @@ def _with_speedup(point: ScalePoint, base: ScalePoint) -> ScalePoint:
     if point is base:
         speedup = Estimate(value=1)
     # A part's loss is its extra cost per sample over the baseline's, for the samples both need.
-    ours, theirs = point.shares, base.shares
-    if ours.keys() != theirs.keys():
-        ours = theirs = {"training": 1.0}
+    shares, base_shares = point.shares, base.shares
+    if shares.keys() != base_shares.keys():
+        shares = base_shares = {"training": 1.0}
     lost = {
-        name: needed * (ours[name] - theirs[name] * throughput) for name in PARTS if name in ours
+        name: needed * (shares[name] - base_shares[name] * throughput)
+        for name in PARTS
+        if name in shares
     }
     if convergence:
         lost["convergence"] = 1 - convergence

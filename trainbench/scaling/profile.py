@@ -8,7 +8,7 @@ from trainbench.network.spec import bus_factor
 PROFILE = "trainbench.scaling.profiler:profile"
 
 
-class ProfileJob(Frozen):
+class ProfileSpec(Frozen):
     config: Config
     data: Prepared
     seconds: float

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from trainbench.data.node import locate
 from trainbench.network.collectives import Stopwatch
-from trainbench.scaling.profile import Profile, ProfileJob, Traffic
+from trainbench.scaling.profile import Profile, ProfileSpec, Traffic
 from trainbench.training.group import join
 from trainbench.training.loop import build_workload, explain_oom
 from trainbench.training.torch_internals import wrap_collective
@@ -47,35 +47,36 @@ COLLECTIVES = {
 }
 
 
-def profile(job: ProfileJob) -> Profile | None:
-    with explain_oom(job.config):
-        found = _Profiler(job).run()
+def profile(spec: ProfileSpec) -> Profile | None:
+    with explain_oom(spec.config):
+        found = _Profiler(spec).run()
     return found if dist.get_rank() == 0 else None
 
 
 class _Profiler:
-    def __init__(self, job: ProfileJob) -> None:
-        self.job, self.device, folder = job, join(job.config), locate(job.data)
-        self.tracer, benchmark = Tracer(self.device), job.config.built_in
-        workload = build_workload(job.config)
+    def __init__(self, spec: ProfileSpec) -> None:
+        config, benchmark, folder = spec.config, spec.config.built_in, locate(spec.data)
+        self.seconds = spec.seconds
+        self.device = join(config)
+        self.tracer = Tracer(self.device)
+        workload = build_workload(config)
         torch.manual_seed(SEED)
-        self.trainer = Trainer(workload, job.config, self.device, folder)
+        self.trainer = Trainer(workload, config, self.device, folder)
         self.trainer.warm_up()
         self.tracer.micro_step = lambda: self.trainer.micro_step
         self.data = workload.open(folder)
         size, batch_size = len(self.data.train), benchmark.global_batch_size
         self.steps = feed(self.trainer, self.data.train, batch_size, SEED)
-        self.learning_rates = map(
-            benchmark.optimizer.given_epoch(size / batch_size).lr_at, count(1)
-        )
+        optimizer = benchmark.optimizer.given_epoch(size / batch_size)
+        self.learning_rates = map(optimizer.lr_at, count(1))
         first, second = islice(benchmark.evaluated_steps(size), 2)
-        self.interval = (second - first) * batch_size
+        self.evaluation_interval = (second - first) * batch_size
         self.calls: list[Call] = []
 
     def run(self) -> Profile:
         for _ in range(WARM_UP_STEPS):
             step_s, _ = self.plain_block(1)
-        length = int(np.clip(self.job.seconds / (2 * BLOCKS * step_s), 1, MAX_STEPS_PER_BLOCK))
+        length = int(np.clip(self.seconds / (2 * BLOCKS * step_s), 1, MAX_STEPS_PER_BLOCK))
         blocks, steps = [], []
         for _ in range(BLOCKS):  # alternating, so that a drift in speed affects both kinds alike
             blocks.append(self.plain_block(length))
@@ -88,16 +89,15 @@ class _Profiler:
         by_rank = self.all_reduce(by_rank, dist.ReduceOp.SUM)
         slowest = self.all_reduce(compute_s + input_s).mean()
         compute = self.all_reduce([compute_s.mean()], dist.ReduceOp.SUM).item() / len(by_rank)
+        total = self.all_reduce([total_s.mean() + input_s]).item()
         return Profile(
             blocks=[step for step, _ in blocks],
             compute=compute,
             input=max(by_rank.mean().item() - compute, 0),
             stragglers=max((slowest - by_rank.mean()).item(), 0),
-            communication=max(
-                self.all_reduce([total_s.mean() + input_s]).item() - slowest.item(), 0
-            ),
+            communication=max(total - slowest.item(), 0),
             evaluation=self.timed(lambda: self.trainer.quality(self.data.eval)),
-            evaluation_interval=self.interval,
+            evaluation_interval=self.evaluation_interval,
             slowest_rank=int(by_rank.argmax()),
             slowest_excess=(by_rank.max() - by_rank.mean()).item(),
             accumulation=self.trainer.accumulation,
@@ -119,10 +119,13 @@ class _Profiler:
 
     def traced_step(self) -> tuple[float, float]:
         """One step's seconds on this rank, with and without its collectives."""
-        batches, calls = next(self.steps), list[Call]()
-        self.tracer.calls, started = calls, self.tracer.now()
+        batches = next(self.steps)
+        calls: list[Call] = []
+        self.tracer.calls = calls
+        started = self.tracer.now()
         self.trainer.train_on(batches, next(self.learning_rates))
-        self.tracer.calls, seconds = None, self.tracer.now() - started
+        seconds = self.tracer.now() - started
+        self.tracer.calls = None
         self.calls += calls
         return seconds, seconds - sum(call.seconds for call in calls)
 
@@ -144,7 +147,7 @@ class _Profiler:
     def traffic(self, steps: int) -> list[Traffic]:
         sums: defaultdict[tuple[str, int], np.ndarray] = defaultdict(lambda: np.zeros(4))
         for call in self.calls:
-            # What the first of several micro-batches sends is sent again by each further one.
+            # Each further micro-batch would repeat the calls of the first.
             is_repeated = self.trainer.accumulation > 1 and call.micro_step == 0
             repeated = [1, call.bytes] if is_repeated else [0, 0]
             sums[call.collective, call.ranks] += [1, call.bytes, *repeated]
@@ -171,7 +174,7 @@ class Tracer:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.calls: list[Call] | None = None  # a list while it traces
+        self.calls: list[Call] | None = None  # set it to a list to switch tracing on
         self.micro_step: Callable[[], int] = lambda: 0
         for name, collective in COLLECTIVES.items():
             wrap_collective(name, partial(self._wrap, collective=collective))

@@ -81,7 +81,7 @@ def full_state_dict(engine: Engine) -> dict[str, torch.Tensor]:
 
 
 # ZeRO-3 keeps what it knows of a parameter in `ds_*` attributes. Its public accessors, such as
-# `safe_get_local_fp32_param`, need an engine, and weights are set before there is one.
+# `safe_get_local_fp32_param`, need an engine, and weights are set before it is built.
 
 
 def is_partitioning() -> bool:

@@ -49,7 +49,10 @@ def deepspeed_settings(config: Config) -> dict[str, Any]:
         "gradient_accumulation_steps": batches.accumulation,
         "gradient_clipping": config.built_in.optimizer.clip,
         "zero_force_ds_cpu_optimizer": False,
-        **{name: deep_merge(ours, chosen.extra.get(name, {})) for name, ours in sections.items()},
+        **{
+            name: deep_merge(section, chosen.extra.get(name, {}))
+            for name, section in sections.items()
+        },
     }
 
 

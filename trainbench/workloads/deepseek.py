@@ -39,7 +39,9 @@ class DeepSeek(Pretraining):
     def _check_expert_groups(self) -> Self:
         size, left = divmod(self.experts, self.groups)
         if left or size < 2 or self.top_groups > self.groups or self.top_k > size * self.top_groups:
-            raise ValueError("experts must form groups of 2 or more, and top_groups hold top_k")
+            raise ValueError(
+                "experts must form groups of 2 or more, and top_groups must have top_k experts"
+            )
         if self.dense_layers > self.layers:
             raise ValueError("dense_layers must not exceed layers")
         return self

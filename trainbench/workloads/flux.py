@@ -214,7 +214,7 @@ def _record_batches(path: Path, shapes: Shapes, with_timesteps: bool) -> list[di
         for column, shape in shapes.items():
             first = parse_npy(np.frombuffer(parts[0][column][0].as_buffer(), np.uint8))
             if first.dtype != np.uint16:
-                raise ValueError(f"{column} holds {first.dtype}, and not the bits of bf16")
+                raise ValueError(f"{column} has {first.dtype}, and not the bits of bf16")
             found = first.shape[1:] if first.shape == (1, *shape) else first.shape
             check_shape(f"{column} in {path}", found, shape)
         return parts

@@ -98,7 +98,7 @@ class Lora(LanguageModel):
         train, held_out = (self._read(folder / "data", name) for name in ("train", "validation"))
         if len(held_out) < (count := self.eval_sequences):
             raise BadInput(
-                f"{folder / 'data'} holds {len(held_out)} validation sequences, and "
+                f"{folder / 'data'} has {len(held_out)} validation sequences, and "
                 f"eval_sequences is {count}."
             )
         return Splits(train, Packed(held_out.tokens[:count], held_out.labels[:count]))
@@ -112,7 +112,7 @@ class Lora(LanguageModel):
                 columns.append(rows.flatten().to_numpy().reshape(len(table), self.sequence))
         except (pa.ArrowException, KeyError, OSError, ValueError) as error:
             raise BadInput(
-                f"{folder}/{split}*.parquet must hold input_ids and labels of {self.sequence:,} "
+                f"{folder}/{split}*.parquet must have input_ids and labels of {self.sequence:,} "
                 f"tokens each: {error}"
             ) from error
         if columns[0].max(initial=0) >= self.vocabulary:

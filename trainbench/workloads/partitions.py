@@ -66,7 +66,7 @@ class Checkpoint:
                     _copy(parts, tensor.view(-1), 0)
 
     def _parts(self, name: str, shape: torch.Size) -> list[Any]:
-        """The stored tensors whose elements, one after the other, make up this one."""
+        """The stored tensors that, concatenated, make up the parameter of this name and shape."""
         names = [name] if name in self.slices else _unfused(name, shape)
         if missing := next((part for part in names if part not in self.slices), None):
             raise BadInput(
@@ -75,7 +75,7 @@ class Checkpoint:
             )
         parts = [self.slices[part] for part in names]
         if (kind := parts[0].get_dtype()) not in FLOAT_TYPES:
-            raise BadInput(f"{self.folder} holds {kind} weights. Use the checkpoint in BF16.")
+            raise BadInput(f"{self.folder} has {kind} weights. Use the checkpoint in BF16.")
         shapes = [part.get_shape() for part in parts]
         spare = sum(map(math.prod, shapes)) - shape.numel()
         # A smaller vocabulary takes the first rows, as the references do.

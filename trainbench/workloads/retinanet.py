@@ -98,7 +98,7 @@ class RetinaNet(Workload):
                     model.backbone.body.load_state_dict(kept)
                 except RuntimeError as error:
                     cause = " ".join(str(error).split())[:300]
-                    raise BadInput(f"{path} does not hold this backbone: {cause}") from error
+                    raise BadInput(f"{path} does not match this backbone: {cause}") from error
 
     def compiled_parts(self, model: Any) -> list[nn.Module]:
         return [model.backbone, model.head]

@@ -270,7 +270,7 @@ def _mapped_tensor(path: Path) -> Array:
         offsets = {name.partition("/")[2]: at for name, at in zip_offsets(path).items()}
         tensor = torch.load(path, map_location="meta", weights_only=True)
         if not isinstance(tensor, torch.Tensor) or not tensor.is_contiguous():
-            raise ValueError("it does not hold one contiguous tensor")
+            raise ValueError("it is not a single contiguous tensor")
         start = offsets["data/0"] + int(tensor.storage_offset()) * tensor.itemsize
         dtype = torch.empty(0, dtype=tensor.dtype).numpy().dtype
         return view_as(mapped_bytes(path), dtype, tensor.shape, start)

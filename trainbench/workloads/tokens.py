@@ -79,7 +79,7 @@ class Indexed:
         self.starts = np.cumsum([0, *counts])
         if self.first and self.first > self.starts[-1]:
             raise BadInput(
-                f"{self.prefixes[0]}.bin holds {self.starts[-1]:,} sequences, and "
+                f"{self.prefixes[0]}.bin has {self.starts[-1]:,} sequences, and "
                 f"eval_sequences is {self.first:,}."
             )
 
@@ -93,7 +93,7 @@ class Indexed:
         rows = np.stack([self.streams[file][at : at + self.sequence + 1] for file, at in pieces])
         if rows.max() >= self.vocabulary:
             raise BadInput(
-                f"{self.prefixes[0].parent} holds the token {rows.max()}, and the model has "
+                f"{self.prefixes[0].parent} has the token {rows.max()}, and the model has "
                 f"{self.vocabulary:,}. It was made with another tokenizer."
             )
         both = torch.from_numpy(rows.astype(np.int64))

@@ -4,7 +4,8 @@ from functools import cached_property
 from typing import Any
 
 import torch
-import transformers.modeling_utils  # slow, so import it once before tests are forked
+import transformers
+from transformers import PreTrainedModel  # noqa: F401  (slow, so import it before tests are forked)
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import logging
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import PreTrainedModel  # noqa: F401  (slow, so import it before tests are forked)
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel  # noqa: F401  (slow, so import it before tests are forked)
 from transformers.utils import logging
 
 from trainbench.core.errors import BadInput

@@ -81,7 +81,7 @@ def main() -> None:
     coalesced = measure("bare LoadGen, late queries coalesced", partial(bare, True))
     ours = measure("trainbench", harness)
     if plain and coalesced:
-        print(f"trainbench holds {ours / plain:.2f} and {ours / coalesced:.2f} times those rates")
+        print(f"trainbench reaches {ours / plain:.2f} and {ours / coalesced:.2f} times those rates")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from trainbench.inference.traffic import read_samples, read_trace
 from trainbench.report.formats import csv_text
 from trainbench.report.terminal import finding_line
 
-PROBE_SHARE, MIN_PROBE_S = 0.1, 2.0  # a probe lasts this share of a full run, or this long
+PROBE_SHARE, MIN_PROBE_S = 0.1, 2.0  # a probe's share of a full run, and its minimum length
 # A server's Offline run lasts this many request latencies, so that its ramp-down hardly counts.
 OFFLINE_ROUNDS = 10
 LOADGEN_OVERHEAD_S = 0.0001  # a guess at LoadGen's own time between SingleStream queries

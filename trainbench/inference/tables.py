@@ -140,7 +140,7 @@ def _decimal_mark(cell: str) -> str | None:
 def read_table(
     path: Path, columns: Columns, one_of: Collection[str], report: Report = print_finding
 ) -> Table:
-    """Read the `columns`, of which `one_of` lists those that the file must have at least one of.
+    """Read these columns from a table. The file must have at least one of the columns `one_of`.
 
     The caller should call `report_unused` once it knows which columns it uses.
     """

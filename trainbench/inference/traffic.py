@@ -51,7 +51,7 @@ def _prompt_of(table: Table, index: int) -> Prompt:
     if _is_chat(value) or (source == "messages" and source in lists):
         value, answer = _split([_message(table, index, turn) for turn in value])
     elif source in lists:
-        value = value[0] if value else None  # later turns follow up on the model's own answer
+        value = value[0] if value else None  # later turns depend on the model's first answer
     elif isinstance(value, str):
         parts = _parts_of(row, source)
         value = "\n\n".join(str(row[name]) for name in parts)

@@ -81,7 +81,8 @@ def in_turns(job: TrainSpec) -> list[list[float]]:
 def resident(job: TrainSpec) -> float:
     """MiB that are not mapped from files, after 200 steps."""
     trainer, data = prepared(job)
-    ours(trainer, data, job.config.built_in.replace(max_steps=200), 0)
+    # Not `replace`, which would refuse to stop before the first evaluation.
+    ours(trainer, data, job.config.built_in.model_copy(update={"max_steps": 200}), 0)
     return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) / 1024
 
 

@@ -17,7 +17,7 @@ from trainbench.rules.rcp_table import (
     merge,
 )
 from trainbench.tracking import rcps
-from trainbench.tracking.rcps import RcpStore, current, line_of, shipped_tables
+from trainbench.tracking.rcps import RcpStore, current, key_of, shipped_tables
 from trainbench.tracking.store import open_store
 
 GENERATE = "rcp", "generate", *SCRIPTED, "tracking=on", "procs_per_node=1"
@@ -104,7 +104,7 @@ def uri(tmp_path):
 
 
 def add(store, table):
-    return store.update(line_of(table), lambda base: merge(base, table), "imported")
+    return store.update(key_of(table), lambda base: merge(base, table), "imported")
 
 
 def test_a_version_number_is_not_reused_after_deletion_or_gc(uri):

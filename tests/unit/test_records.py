@@ -1,13 +1,16 @@
 """Publishing records of no particular kind of job to a real SQLite tracking store."""
 
+import json
 import math
 import shutil
 from dataclasses import replace
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
 
 import pytest
 
 from trainbench.tracking.record import Metric, Record, Timeline, attach, publish
-from trainbench.tracking.store import experiment_id, open_store, runs_in
+from trainbench.tracking.store import StoreUnavailable, experiment_id, open_store, runs_in
 
 
 @pytest.fixture(scope="module")
@@ -159,3 +162,28 @@ def test_a_file_is_attached_only_to_a_record_that_is_published(client, job):
     run_id = publish(client, job)
     assert attach(client, job, "report.html", "<p>") == run_id
     assert "report.html" in {file.path for file in client.list_artifacts(run_id)}
+
+
+def test_artifacts_follow_a_store_that_was_moved(job, tmp_path):
+    """This fails if MLflow changes the private classes that `_relocate_artifacts` uses."""
+    old, new = tmp_path / "old 100%", tmp_path / "new place"
+    with open_store(f"sqlite:///{quote(str(old))}/mlflow.db") as client:
+        before = publish(client, job)
+    old.rename(new)
+    with open_store(f"sqlite:///{quote(str(new))}/mlflow.db") as client:
+        after = publish(
+            client, Record("later", "later", job.experiment, texts={"result.json": "1"})
+        )
+        for run_id, text in ((before, "{}"), (after, "1")):
+            location = client.get_run(run_id).info.artifact_uri
+            assert location == (new / "mlartifacts" / run_id / "artifacts").as_uri()
+            assert Path(unquote(urlsplit(location).path), "result.json").read_text() == text
+    assert not old.exists()
+
+
+def test_a_bug_that_surfaces_in_another_library_is_not_an_outage(uri):
+    with pytest.raises(json.JSONDecodeError), open_store(uri):
+        json.loads("{")
+    with pytest.raises(StoreUnavailable) as caught, open_store(uri) as client:
+        client.get_run("none")
+    assert caught.value.__cause__

@@ -19,7 +19,7 @@ from trainbench.series.attempt import facts_of
 from trainbench.series.changes import written_files
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
-from trainbench.tracking.fetch import fetched
+from trainbench.tracking.record import fetched
 from trainbench.tracking.store import store_uri
 
 RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})/?")
@@ -87,7 +87,7 @@ def _of_inference(name: str, result: InferenceResult) -> Side:
 
 
 def _of_run(run_id: str) -> Side:
-    with fetched(store_uri(), run_id) as (folder, tags):
+    with fetched(store_uri(), run_id, ["result.json", "plan.json"]) as (folder, tags):
         name = f"{tags.get('mlflow.runName')} (run {run_id[:8]})"
         if is_inference(folder):
             return _of_inference(name, load_result(folder))

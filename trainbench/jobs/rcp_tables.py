@@ -34,7 +34,7 @@ from trainbench.series.job import Series
 from trainbench.series.plan import draw_seeds
 from trainbench.series.rcp_choice import SHORTEST_HASH, current_table, remember
 from trainbench.series.reference import recipe_of, table_from
-from trainbench.tracking.rcps import RcpStore, current, line_of
+from trainbench.tracking.rcps import RcpStore, current, key_of
 from trainbench.tracking.store import StoreUnavailable, open_store, require_writable, store_uri
 
 BATCH_KEY = "benchmark.global_batch_size"
@@ -230,7 +230,7 @@ def _store(
     with open_store(uri) as client:
         store = RcpStore(client)
         new = new.replace(subject=store.stored_subject(new.subject))
-        before = current(store.tables(*(line := line_of(new))))
+        before = current(store.tables(*(line := key_of(new))))
         stored = store.update(line, lambda base: combine(base, new), origin)
         remember(uri, line._replace(subject=store.adopter(new.subject)), store.tables(*line))
     _print_changes(before.table if before else None, new, stored.table)

@@ -1,1 +1,1 @@
-"""MLflow: where series are published and RCP tables are kept. Imported only when used."""
+"""The MLflow tracking store, where results are published and RCP tables are kept."""

@@ -1,7 +1,8 @@
-"""RCP tables in the store: one MLflow run per version.
+"""RCP tables in the tracking store, as one MLflow run per version.
 
-A table is kept in its run's parameters, which MLflow never lets change, and is checked against
-its hash whenever it is read.
+A table is kept in its run's parameters, because MLflow never lets those change, and it is checked
+against its hash whenever it is read. A table's "subject" is what it is valid for: a hash of the
+model, data and target, or the ruleset of an official table.
 """
 
 import json
@@ -30,10 +31,10 @@ if TYPE_CHECKING:
 
 EXPERIMENT = "trainbench-rcps"
 ABOUT = "Reference convergence points: one run for each version of a benchmark's table."
-DESCRIBED_POINTS = 100
+MAX_DESCRIBED_POINTS = 100
 WRITE_ATTEMPTS = 5
-LAST_VERSION = "trainbench.last_version"
-ADOPTED = "trainbench.adopted_by"
+LAST_VERSION_TAG = "trainbench.last_version"
+ADOPTED_TAG = "trainbench.adopted_by"
 SHIPPED = ("bundled", "official")
 
 
@@ -48,7 +49,7 @@ class TableKey(NamedTuple):
 def shipped_tables(
     subject: str | None = None, benchmark: str | None = None
 ) -> Iterator[VersionedTable]:
-    """Those of rcp/ and of mlperf-logging, all or for one subject."""
+    """The tables bundled in rcp/ and the official ones from mlperf-logging. None matches any."""
     for path in sorted(bundled("rcp").glob("*.json")):
         if subject in (None, (table := RcpTable.load(path)).subject):
             yield VersionedTable(table=table, digest=table.digest, origin="bundled")
@@ -63,12 +64,14 @@ def current(tables: Iterable[VersionedTable]) -> VersionedTable | None:
     tables = list(tables)
     if own := [found for found in tables if found.origin not in SHIPPED]:
         return max(own, key=lambda found: found.version or 0)
-    lines = {line_of(found.table) for found in tables}
-    ours = {shipped.digest for line in lines for shipped in shipped_tables(*line)}
+    keys = {key_of(found.table) for found in tables}
+    ours = {shipped.digest for key in keys for shipped in shipped_tables(*key)}
     return max(tables, key=lambda found: (found.digest in ours, found.version or 0), default=None)
 
 
 class RcpStore:
+    """Reads and adds versions of RCP tables."""
+
     def __init__(self, client: "MlflowClient") -> None:
         self._client = client
         self._experiment = experiment_id(client, EXPERIMENT, ABOUT)
@@ -82,12 +85,12 @@ class RcpStore:
     def tables(
         self, subject: str | None = None, benchmark: str | None = None
     ) -> list[VersionedTable]:
-        """Every version, after adding the shipped tables that the store lacks."""
+        """Every matching version. Shipped tables that the store lacks are added to it first."""
         for shipped in shipped_tables(subject, benchmark):
-            stored = {run.data.tags["digest"] for run in self._versions(*line_of(shipped.table))}
+            stored = {run.data.tags["digest"] for run in self._versions(*key_of(shipped.table))}
             if shipped.digest not in stored:
                 self._write(shipped.table, shipped.origin)
-        # Two hosts may have added one table at the same moment.
+        # Two hosts may have added the same table at once. Only the earlier run is used.
         unique = {
             (run.data.tags["digest"], run.data.tags["version"]): run
             for run in self._versions(subject, benchmark)[::-1]
@@ -95,53 +98,56 @@ class RcpStore:
         return [_table_of(run) for run in reversed(unique.values())]
 
     def adopt(self, format_1_subject: str, subject: str) -> bool:
-        """Tie the tables that 0.2.0 stored to the first identity that asks for them.
+        """Tie the tables that 0.2.0 stored to the first subject that asks, and say if it happened.
 
-        Their subject leaves out the user's files, so without this no edit would ever untie them.
+        In 0.2.0 the subject left out the user's files. Without this, those tables would go on
+        applying after the files are edited.
         """
         runs = self._versions(format_1_subject, None)
-        is_free = subject != format_1_subject == self.adopter(format_1_subject)
-        if not (runs and is_free) or self._versions(self.stored_subject(subject), None):
+        if not runs or subject == format_1_subject:
+            return False
+        is_taken = self.adopter(format_1_subject) != format_1_subject
+        if is_taken or self._versions(self.stored_subject(subject), None):
             return False
         for run in runs:
-            self._client.set_tag(run.info.run_id, ADOPTED, subject, synchronous=True)
+            self._client.set_tag(run.info.run_id, ADOPTED_TAG, subject, synchronous=True)
         self._read()
         return True
 
     def stored_subject(self, subject: str) -> str:
-        """That of the tables which `subject` has adopted, or else itself."""
+        """The subject under which its tables are stored: the old one if it adopted any."""
         return next((old for old, new in self._adoptions().items() if new == subject), subject)
 
     def adopter(self, stored_subject: str) -> str:
+        """The inverse of `stored_subject`."""
         return self._adoptions().get(stored_subject, stored_subject)
 
     def _adoptions(self) -> dict[str, str]:
         every = (run.data.tags for run in self._runs)
-        return {tags["subject"]: tags[ADOPTED] for tags in every if ADOPTED in tags}
+        return {tags["subject"]: tags[ADOPTED_TAG] for tags in every if ADOPTED_TAG in tags}
 
     def update(
-        self, line: TableKey, change: Callable[[RcpTable | None], RcpTable], origin: str
+        self, key: TableKey, change: Callable[[RcpTable | None], RcpTable], origin: str
     ) -> VersionedTable:
         """Store what `change` makes of the current table as a new version, if it differs."""
         for _ in range(WRITE_ATTEMPTS):
-            before = self.tables(*line)
+            before = self.tables(*key)
             base = current(before)
             table = change(base.table if base else None)
             if base and base.digest == table.digest:
                 return base
             written = self._write(table, origin)
-            # A server has no lock. If another host stored a version meanwhile, ours lacks its runs.
+            # A server has no lock. If another host has stored a version meanwhile, ours lacks that
+            # version's runs, so it is deleted and made again.
             self._read()
-            if {t.digest for t in self.tables(*line)} <= {
-                table.digest,
-                *(t.digest for t in before),
-            }:
+            expected = {table.digest, *(found.digest for found in before)}
+            if all(found.digest in expected for found in self.tables(*key)):
                 return _table_of(written)
             self._client.delete_run(written.info.run_id)
             self._read()
         raise StoreUnavailable("Others keep changing this RCP table at the same time.")
 
-    def _ever_begun(self, subject: str | None, benchmark: str | None) -> list["Run"]:
+    def _all_runs(self, subject: str | None, benchmark: str | None) -> list["Run"]:
         """The runs of all versions, including deleted and half-written ones."""
         return [
             run
@@ -154,24 +160,24 @@ class RcpStore:
     def _versions(self, subject: str | None, benchmark: str | None) -> list["Run"]:
         return [
             run
-            for run in self._ever_begun(subject, benchmark)
+            for run in self._all_runs(subject, benchmark)
             if run.info.status == "FINISHED" and run.info.lifecycle_stage == "active"
         ]
 
-    def _take_version(self, line: TableKey, origin: str) -> int:
-        """A new number. It is noted on the experiment too, as `mlflow gc` erases deleted runs."""
-        key = f"{LAST_VERSION}.{digest(line)[:16]}"
-        used = [int(run.data.tags["version"]) for run in self._ever_begun(*line)]
-        version = 1 + max([*used, int(self._experiment_tags.get(key, 0))])
-        # The many official tables need no note: an erased one comes back first, as version 1 again.
+    def _next_version(self, key: TableKey, origin: str) -> int:
+        """Reserve a version number. An experiment tag keeps it even if `mlflow gc` erases runs."""
+        tag = f"{LAST_VERSION_TAG}.{digest(key)[:16]}"
+        used = [int(run.data.tags["version"]) for run in self._all_runs(*key)]
+        version = 1 + max([*used, int(self._experiment_tags.get(tag, 0))])
+        # Official tables need no tag: an erased one is added again before any other, as version 1.
         if (origin, version) != ("official", 1):
-            self._client.set_experiment_tag(self._experiment, key, version)
+            self._client.set_experiment_tag(self._experiment, tag, version)
         return version
 
     def _write(self, table: RcpTable, origin: str) -> "Run":
         from mlflow.entities import Metric, Param
 
-        version = self._take_version(line_of(table), origin)
+        version = self._next_version(key_of(table), origin)
         tags = {"benchmark": table.benchmark, "subject": table.subject, "origin": origin}
         tags |= {
             "version": str(version),
@@ -199,7 +205,7 @@ class RcpStore:
 def _description(table: RcpTable) -> str:
     rows = (
         f"| {point.batch_size:,} | {len(point.counts)} | {olympic_mean(point.counts):,.7g} |"
-        for point in table.points[:DESCRIBED_POINTS]
+        for point in table.points[:MAX_DESCRIBED_POINTS]
     )
     return (
         "How many samples, or epochs, reference runs took to converge. A series that takes clearly "
@@ -208,7 +214,7 @@ def _description(table: RcpTable) -> str:
     )
 
 
-def line_of(table: RcpTable) -> TableKey:
+def key_of(table: RcpTable) -> TableKey:
     is_official = table.subject.startswith(official.subject_of(""))
     return TableKey(table.subject, table.benchmark if is_official else None)
 

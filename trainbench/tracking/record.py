@@ -6,19 +6,29 @@ publish again.
 
 import math
 import re
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding
 from trainbench.core.models import digest, flattened
-from trainbench.tracking.store import DESCRIPTION_TAG, MAX_VALUE_LENGTH, experiment_id, runs_in
+from trainbench.core.redaction import redact
+from trainbench.tracking.store import (
+    DESCRIPTION_TAG,
+    MAX_VALUE_LENGTH,
+    experiment_id,
+    open_store,
+    runs_in,
+)
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Metric as MlflowMetric
     from mlflow.entities import Run
 
 MAX_KEY_LENGTH = 250
@@ -99,6 +109,27 @@ def attach(client: "MlflowClient", record: Record, name: str, text: str) -> str 
     return str(run.info.run_id)
 
 
+@contextmanager
+def fetched(uri: str, run_id: str, names: Collection[str]) -> Iterator[tuple[Path, dict[str, str]]]:
+    """Yield a temporary folder with those of the named files that the run has, and its tags."""
+    with tempfile.TemporaryDirectory() as folder:
+        with open_store(uri) as client:
+            from mlflow.exceptions import MlflowException
+
+            try:
+                tags = client.get_run(run_id).data.tags
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                raise BadInput(
+                    f"{redact(uri, [])} has no run {run_id}. Set MLFLOW_TRACKING_URI to its store."
+                ) from error
+            for file in client.list_artifacts(run_id):
+                if file.path in names:
+                    client.download_artifacts(run_id, file.path, folder)
+        yield Path(folder), tags
+
+
 class _JobRuns:
     """The MLflow runs of one job, by the key of their part. The job's own run has the key None."""
 
@@ -127,7 +158,7 @@ class _JobRuns:
         return False
 
     def _contradicts(self, job: Record) -> bool:
-        """Whether a part has been published that this job does not have, or measured otherwise."""
+        """Whether a published part is missing from this job, or has other measurements in it."""
         parts = dict(_parts_of(job))
         for key, run in self.runs.items():
             if key is None:
@@ -173,7 +204,7 @@ class _JobRuns:
                 self.write(child, _part_key(part, child), parent=run_id)
 
     def _write_content(self, run: "Run", record: Record, timeline: Timeline) -> None:
-        from mlflow import entities
+        from mlflow.entities import Param, RunTag
 
         metrics = list(timeline.curves)
         if record.status != "unfinished":
@@ -182,12 +213,9 @@ class _JobRuns:
         parameters = _as_text(record.parameters).items()
         self.client.log_batch(
             run.info.run_id,
-            [
-                entities.Metric(key, value, time_ms or end_ms, step)
-                for key, value, step, time_ms in self._new_metrics(run, metrics)
-            ],
-            [entities.Param(key, text) for key, text in parameters if key not in run.data.params],
-            [entities.RunTag(key, text) for key, text in _tags_of(record).items()],
+            list(self._new_metrics(run, metrics, end_ms)),
+            [Param(key, text) for key, text in parameters if key not in run.data.params],
+            [RunTag(key, text) for key, text in _tags_of(record).items()],
             synchronous=True,
         )
         for path in record.files:
@@ -195,8 +223,12 @@ class _JobRuns:
         for name, text in record.texts.items():
             self.client.log_text(run.info.run_id, text, name)
 
-    def _new_metrics(self, run: "Run", metrics: Sequence[Metric]) -> Iterator[Metric]:
+    def _new_metrics(
+        self, run: "Run", metrics: Sequence[Metric], end_ms: int
+    ) -> Iterator["MlflowMetric"]:
         """The metrics that the run does not have yet, with keys and values that MLflow accepts."""
+        from mlflow.entities import Metric as MlflowMetric
+
         stored = {}  # The values are kept as text, because NaN does not equal itself.
         for key in run.data.metrics:
             history = self.client.get_metric_history(run.info.run_id, key)
@@ -209,7 +241,7 @@ class _JobRuns:
             # MLflow would store an infinity as the largest float, which looks like a measurement.
             value = float(metric.value) if math.isfinite(metric.value) else math.nan
             if stored.get((key, metric.step)) != str(value):
-                yield metric._replace(key=key, value=value)
+                yield MlflowMetric(key, value, metric.time_ms or end_ms, metric.step)
 
 
 def _parts_of(record: Record, key: str | None = None) -> Iterator[tuple[str, Record]]:

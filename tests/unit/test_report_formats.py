@@ -174,6 +174,23 @@ def test_junit_passes_only_a_green_headline(verdict, findings, expected):
     assert list(outcomes(Document("It", verdict, findings=findings)).values()) == expected
 
 
+@pytest.mark.parametrize(
+    ("verdict", "findings", "expected"),
+    [
+        ("valid", [], "32mvalid"),
+        ("valid", [warning("throttled", "It ran hot.")], "33mvalid with warnings"),
+        ("provisional", [], "33mprovisional"),
+        ("invalid", [], "31minvalid"),
+    ],
+)
+def test_the_terminal_colours_the_verdict(verdict, findings, expected, capsys, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    terminal.show(Document("It", verdict, findings=findings))
+    assert f"Result It: \x1b[1;{expected}\x1b[0m" in capsys.readouterr().out
+
+
 def test_a_summary_is_as_bad_as_its_worst_part():
     good, hot = Document("good", "valid"), Document("hot", "valid", findings=[warning("hot", "!")])
     assert outcomes(summary_of("All", [good])) == {"verdict": "passed", "good": "passed"}

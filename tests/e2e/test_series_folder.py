@@ -139,7 +139,8 @@ def test_resume_refuses_other_variables_and_cores_also_without_the_attempts(cli)
 
 def test_a_variable_that_the_script_reads_from_the_shell_is_disclosed_but_not_stored(cli):
     stopped(cli, "benchmark.command.run=bash -c 'WIDTH=$LAYERS bash train.sh'", LAYERS="twelve")
-    cli("resume", "out", LAYERS="two")
+    assert "$LAYERS differs" in cli("resume", "out", code=2, LAYERS="two").stderr
+    cli("resume", "out", "--accept-changes", LAYERS="two")
     assert "$LAYERS" in message_of(result_of(cli.cwd / "out"), "variables_changed")
     assert "twelve" not in (cli.cwd / "out/records/0.1.json").read_text()
 

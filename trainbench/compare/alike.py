@@ -3,12 +3,12 @@
 from trainbench.compare.sides import Side
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.identity import Difference, differences, is_under
-from trainbench.config.revision import has_computed_revision
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
 from trainbench.core.models import digest
 from trainbench.inference.result import require_comparable
 from trainbench.rules.result import Result
+from trainbench.series.inputs import differing_inputs
 
 SHOWN = 5
 COMMAND, REVISION, RULESET = "benchmark.command.run", "benchmark.revision", "benchmark.ruleset"
@@ -23,6 +23,8 @@ def require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> list[Findin
     logged = differences(ours.sizes | _data(a), theirs.sizes | _data(b))
     changes = [one for one in logged if one.ours and one.theirs] + _task_changes(a, b)
     edited = _edited(a, b)
+    if a.identity and REVISION in a.identity.task and _is_hashed(a) and _is_hashed(b):
+        edited += sorted(differing_inputs(ours.inputs, theirs.inputs))
     files = f" These differ: {', '.join(edited[:SHOWN])}." if edited else ""
     if (a.outputs or b.outputs) and not edited and _is_hashed(a) and _is_hashed(b):
         # Only the files that the command writes can have changed the hash.
@@ -92,8 +94,7 @@ def _wraps(side: Side) -> bool:
 
 
 def _is_hashed(side: Side) -> bool:
-    benchmark = side.plan.config.benchmark if side.plan else None
-    return isinstance(benchmark, Wrapped) and has_computed_revision(benchmark)
+    return bool(side.plan and side.plan.config.benchmark.has_computed_revision)
 
 
 def _data(side: Side) -> dict[str, str]:

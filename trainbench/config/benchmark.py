@@ -110,6 +110,15 @@ class BaseBenchmark(Frozen):
     revision: Text | None = None  # of the user's own workload or command
     user_files: UserFiles | None = None
 
+    @property
+    def output_patterns(self) -> list[str]:
+        return []
+
+    @property
+    def has_computed_revision(self) -> bool:
+        """Whether the revision is a hash of the user's files, and not one that the user stated."""
+        return bool(self.user_files and not self.user_files.revision_is_stated)
+
 
 class BuiltIn(BaseBenchmark):
     """A workload, trained by our loop."""
@@ -181,6 +190,10 @@ class Wrapped(BaseBenchmark):
         if bool(self.target) == bool(self.ruleset):
             raise ValueError("needs either a target of its own or the ruleset of an official one")
         return self
+
+    @property
+    def output_patterns(self) -> list[str]:
+        return self.command.outputs
 
 
 def _kind_of(benchmark: Any) -> str:

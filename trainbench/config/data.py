@@ -48,7 +48,17 @@ class UserFiles(Frozen):
     variables: list[str] = Field(default_factory=list)  # environment variables that it may read
     may_resume: bool = False  # whether a command's code mentions checkpoints
     has_code: bool = False  # whether the class or function is in a config folder
+    revision_is_stated: bool = False
+    # The next five tell the nodes where to watch for files that the search by names has missed.
+    is_workload: bool = False
+    folders: list[Path] = Field(default_factory=list)  # the working and the config folders
+    outside: list[Path] = Field(default_factory=list)  # paths elsewhere that the code names
+    wanted: list[str] = Field(default_factory=list)  # names and patterns that the code may read
+    written: list[str] = Field(default_factory=list)  # names that the code visibly writes
     format_1_revision: str | None = None  # finds the tables and caches that 0.2.0 stored
+
+    def looks_for(self, path: Path) -> bool:
+        return any(map(path.match, self.wanted)) and path.name not in self.written
 
 
 def portable(spec: dict[str, Any], own: UserFiles | None) -> dict[str, Any]:

@@ -12,11 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from trainbench.config.benchmark import Wrapped
-from trainbench.config.data import UserFiles
 from trainbench.config.named_files import named_files
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
-from trainbench.core.files import fingerprint_of
 from trainbench.core.importing import TARGET
 from trainbench.core.models import digest, leaves
 
@@ -45,16 +43,14 @@ def _of_object(
     code = {name: ast.unparse(tree) for name, tree in modules.items()}
     options = [value for key, value in leaves(spec) if key != TARGET]
     texts = [text for one in options for text in _as_list(one) if isinstance(text, str)]
-    paths, variables, _ = named_files(texts, folders, Path.cwd(), frozen_code=code.values())
-    files = _fingerprints(paths)
+    found = named_files(texts, folders, Path.cwd(), frozen_code=code.values())
     own = {_package_of(name) for name in sources} | {"trainbench"}
     unnamed = sorted(filter(None, (_without_module_paths(tree, own) for tree in modules.values())))
-    content = [unnamed, _by_name(files)]
+    content = [unnamed, _by_name(found.files)]
     return {
         "revision": stated or (digest(content)[:16] if any(content) else None),
-        "user_files": UserFiles(
-            files=files,
-            variables=variables,
+        "user_files": found.replace(
+            revision_is_stated=bool(stated),
             has_code=bool(code),
             format_1_revision=stated or (digest(code)[:16] if code else None),
         ),
@@ -72,34 +68,16 @@ def _of_command(
     folders = [command.workdir, *folders, *(command.workdir / one for one in importable)]
     folders = [Path(os.path.normpath(folder)) for folder in folders]
     texts = [*command.run, *(f"{name}={value}" for name, value in values.items())]
-    paths, variables, may_resume = named_files(
-        texts, folders, command.workdir, outputs=command.outputs
-    )
-    files = _fingerprints(paths)
+    found = named_files(texts, folders, command.workdir, outputs=command.outputs)
+    words = [FOLDERS_OF_A_PATH.sub("", word) for word in command.run]
     return {
-        "revision": benchmark.revision or _command_revision(command.run, files),
-        "user_files": UserFiles(files=files, variables=variables, may_resume=may_resume),
+        "revision": benchmark.revision or digest([words, _by_name(found.files)])[:16],
+        "user_files": found.replace(revision_is_stated=bool(benchmark.revision)),
     }
-
-
-def has_computed_revision(benchmark: Wrapped) -> bool:
-    """Whether the revision is the hash of the command and its files, and not a stated one."""
-    files = benchmark.user_files.files if benchmark.user_files else {}
-    return benchmark.revision == _command_revision(benchmark.command.run, files)
-
-
-def _command_revision(command: Sequence[str], files: Mapping[Path, str]) -> str:
-    words = [FOLDERS_OF_A_PATH.sub("", word) for word in command]
-    return digest([words, _by_name(files)])[:16]
 
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
-
-
-def _fingerprints(paths: Sequence[Path]) -> dict[Path, str]:
-    # An empty file is a flag or a package's marker, and holds nothing that could change.
-    return {path: fingerprint_of(path) for path in paths if path.stat().st_size}
 
 
 def _by_name(files: Mapping[Path, str]) -> list[tuple[str, str]]:

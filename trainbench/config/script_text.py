@@ -18,11 +18,21 @@ ASSIGNMENT = re.compile(r"""(?m)(?:^|;)[ \t]*(\w+)[ ]*=[ ]*(?:Path\()?["']?([\w.
 WRITES_VARIABLE = re.compile(
     r"""(?:>|\btee(?: -a)? )[ ]*"?\$\{?(\w+)|\bopen\((\w+),\s*(?:mode=)?["'][wax]|\b(\w+)\.write_"""
 )
-VARIABLE = re.compile(r"""(?:\$\{?|(?:environ|getenv)(?:\.get)?[\[(]["'])([A-Z][A-Z0-9_]*)""")
+# The ways in which shells, Makefiles, Hydra and Python read an environment variable.
+VARIABLE = re.compile(
+    r"""
+    (?: \$[{(]? | \boc\.env: | \bprintenv[ ] ) ([A-Z][A-Z0-9_]*)
+    | \b (?:environ|getenv|env) (?:\.(?:get|pop|setdefault))? [\[(] \s* ["'] (\w+) ["']
+    | ["'] (\w+) ["'] [ ] (?:not[ ])? in [ ] (?:os\.)? environ
+    """,
+    re.VERBOSE,
+)
 # Shells and schedulers set these anew for each login or job.
 OF_ONE_LOGIN = re.compile(
-    r"(SLURMD?|RAY|TRAINBENCH|SSH|XDG|PMIX?)_\w+|\w*(PATH|PWD|DIR|VISIBLE_DEVICES)"
-    r"|HOME|HOSTNAME|USER|SHLVL|TERM|RANK|LOCAL_RANK|WORLD_SIZE|MASTER_(ADDR|PORT)"
+    r"(SLURMD?|RAY|TRAINBENCH|SSH|XDG|PMIX?|OMPI|PBS|LSB|CI|GITHUB|WANDB|MLFLOW|TMUX)_\w+"
+    r"|(?!\w*(DATA|CONF|CFG|MODEL|INPUT))\w*(PATH|DIR)|\w*(PWD|VISIBLE_DEVICES|(JOB|RUN)_?ID)"
+    r"|HOME|HOSTNAME|USER|SHLVL|TERM|TMUX|STY|DISPLAY|COLUMNS|LINES|DATESTAMP"
+    r"|RANK|LOCAL_RANK|WORLD_SIZE|MASTER_(ADDR|PORT)"
 )
 # The ways in which shell and Python name what they write: just before the name, and just after it.
 WRITES_BEFORE = re.compile(
@@ -81,4 +91,5 @@ def mentions_checkpoints(text: str) -> bool:
 
 
 def variables_in(text: str) -> set[str]:
-    return {name for name in VARIABLE.findall(text) if not OF_ONE_LOGIN.fullmatch(name)}
+    names = ("".join(groups) for groups in VARIABLE.findall(text))
+    return {name for name in names if not OF_ONE_LOGIN.fullmatch(name)}

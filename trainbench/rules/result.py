@@ -19,6 +19,7 @@ PROVISIONAL = {
     "replay",
     "short_time",
     "unrecorded",
+    "variables_changed",
 }
 
 
@@ -68,6 +69,15 @@ class Performance(Frozen):
     gpu_throttled_by: list[str] = Field(default_factory=list)
 
 
+class Inputs(Frozen):
+    """The user's files that the runs were seen to read, beyond those that the plan lists."""
+
+    files: dict[str, str]  # a fingerprint of each
+    of_every_run: list[str]
+    outputs: list[str]  # files and folders that the runs made themselves
+    is_complete: bool  # several runs were watched, and no read can have been missed
+
+
 class Result(Stored):
     path: str
     benchmark: str
@@ -82,6 +92,7 @@ class Result(Stored):
     energy_joules: float | None = None  # the mean of the counted runs, times rcp.factor
     performance: Performance | None = None
     sizes: dict[str, int | float] = Field(default_factory=dict)  # such as model_parameters
+    inputs: Inputs | None = None
 
     def with_findings(self, findings: Iterable[Finding]) -> Self:
         """Add findings, and lower the verdict if they call for it."""

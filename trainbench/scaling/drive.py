@@ -17,6 +17,7 @@ from trainbench.series import probe
 from trainbench.series.changes import ACCEPT, changed_files, written_files
 from trainbench.series.drive import do_runs, driving, stop_behind
 from trainbench.series.gate import check_network
+from trainbench.series.inputs import InputWatch, SeriesInputs
 from trainbench.series.pool import NodePool
 from trainbench.series.timed_run import between_hooks
 
@@ -51,6 +52,8 @@ def _measure(study: Study, point: int, pool: NodePool, accept_changes: bool) -> 
         series = study.series(point)
         with owning(series.lock(), series.busy_message):
             do_runs(series, pool, accept_changes=accept_changes)
+        read = SeriesInputs(series.attempts()).of_every_run()
+        study.note(point, files=read | study.outcome(point).files)
 
 
 def _check_files(study: Study, point: int, pool: NodePool, accept_changes: bool) -> None:
@@ -60,6 +63,9 @@ def _check_files(study: Study, point: int, pool: NodePool, accept_changes: bool)
     }
     files = {name: found for name, found in pool.user_files().items() if name not in outputs}
     others = [one.files for index, one in enumerate(study.outcomes()) if index != point]
+    seen = {name for other in others for name in other} - files.keys() - outputs
+    files |= InputWatch(pool, [], None).fingerprints(seen)
+    files |= {key: text for key, text in pool.surveys()[0].details.items() if key.startswith("$")}
     edited = sorted({name for other in others for name in changed_files(other, files)})
     if edited and not accept_changes:
         raise BadInput(

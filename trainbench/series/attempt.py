@@ -36,6 +36,17 @@ class System(Frozen):
         return [one for one in differences(self.facts, other.facts) if one.key != "trainbench"]
 
 
+class Reads(Frozen):
+    """What the nodes saw of the user's files during an attempt. The plan's own are left out."""
+
+    files: dict[str, str]  # the fingerprint of each file that was read
+    written: list[str]  # by the command or by a person, which is not known
+    outputs: list[str]  # written by the command
+    added: list[str]  # read, and newer than the series' first run
+    missing: list[str]  # read by every earlier run, and gone when this one started
+    is_complete: bool
+
+
 class Attempt(Stored):
     newest_format: ClassVar[int] = 2
     format: int = 2
@@ -49,6 +60,7 @@ class Attempt(Stored):
     hosts: list[str] = Field(default_factory=list)
     system: System | None = None
     files: dict[str, str] = Field(default_factory=dict)  # the user's, as the nodes found them
+    reads: Reads | None = None  # None if the nodes were not watched to the end
     details: dict[str, str] = Field(default_factory=dict)  # of the first node; these may vary
     log_digest: str | None = None  # of its MLLOG, once it has finished
 

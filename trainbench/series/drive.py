@@ -15,6 +15,7 @@ from trainbench.jobs.stopping import SIGNAL_LAG_S, Stopped, stop_requests
 from trainbench.series.attempt import Attempt, Outcome
 from trainbench.series.changes import ACCEPT, refuse_changes
 from trainbench.series.gate import check_network
+from trainbench.series.inputs import InputWatch
 from trainbench.series.job import Series
 from trainbench.series.pool import NodePool
 from trainbench.series.recorder import Recorder
@@ -94,7 +95,7 @@ def _finish(folder: Series, run: int, pool: NodePool, accept_changes: bool) -> N
 def _attempt(folder: Series, run: int, pool: NodePool, accept_changes: bool) -> None:
     attempt, records = folder.records.new_attempt(run), folder.records
     outcome: Outcome = "failed"
-    reason = recorder = None
+    reason = recorder = watch = None
     try:
         resuming = not pool.has_run
         pool.survey_again()
@@ -105,12 +106,13 @@ def _attempt(folder: Series, run: int, pool: NodePool, accept_changes: bool) -> 
         attempt = attempt.replace(
             hosts=pool.nodes().hosts(), system=system, files=files, details=details
         )
+        watch = InputWatch(pool, folder.attempts(), folder.plan.data)
         with FileLock(folder.path / ".lock.system"):  # the tasks of an array may start together
             if not accept_changes:
-                _refuse_changes(folder, attempt, resuming=resuming)
+                _refuse_changes(folder, attempt, watch, resuming=resuming)
             records.save(attempt)
         pool.has_run = True
-        with Recorder(records.folder_of(attempt)) as recorder:
+        with Recorder(records.folder_of(attempt)) as recorder, watch.watching():
             timed_run(folder.plan, run, pool, recorder)
         if not recorder.is_over:
             raise InfrastructureError("The ranks exited without logging run_stop.")
@@ -123,6 +125,7 @@ def _attempt(folder: Series, run: int, pool: NodePool, accept_changes: bool) -> 
             raise
         raise cause from error
     finally:
+        attempt = attempt.replace(reads=watch.reads if watch else None)
         if recorder and recorder.is_over:
             records.save(attempt.replace(outcome="finished", reason=reason))
         elif reason:
@@ -140,10 +143,10 @@ def stop_behind(error: Exception, pool: NodePool) -> Exception:
     return error
 
 
-def _refuse_changes(folder: Series, attempt: Attempt, *, resuming: bool) -> None:
+def _refuse_changes(folder: Series, attempt: Attempt, watch: InputWatch, *, resuming: bool) -> None:
     if resuming and folder.records.is_unrecorded():
         raise BadInput(
             f"The records of the finished runs are missing from {folder.path / 'attempts'}, so it "
             f"is not known whether they ran on this system. Restore them, or {ACCEPT}."
         )
-    refuse_changes(folder.plan, folder.attempts(), attempt, resuming=resuming)
+    refuse_changes(folder.plan, folder.attempts(), attempt, watch, resuming=resuming)

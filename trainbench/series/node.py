@@ -20,7 +20,7 @@ from trainbench.config.schema import Config
 from trainbench.core.files import fingerprint_of, sha256_of
 from trainbench.core.importing import TARGET
 from trainbench.core.models import Frozen, digest
-from trainbench.core.redaction import is_secret
+from trainbench.core.redaction import is_secret, is_secret_name
 from trainbench.data.cache import Prepared
 from trainbench.data.node import clear_cache, locate
 from trainbench.launch import devices, network
@@ -117,10 +117,12 @@ def _inherited_variables(config: Config) -> dict[str, str]:
     benchmark = config.benchmark
     stated = config.launcher.env | (benchmark.command.env if isinstance(benchmark, Wrapped) else {})
     names = [*stated, *(benchmark.user_files.variables if benchmark.user_files else ())]
+    values = {name: os.environ.get(name) for name in names if stated.get(name) is None}
+    job = os.environ.get("SLURM_JOB_ID", "")  # data may be staged to a folder named after the job
     return {
-        f"${name}": digest(os.environ[name])[:8]
-        for name in names
-        if name in os.environ and stated.get(name) is None and not is_secret(name, os.environ[name])
+        f"${name}": digest(value.replace(job, "") if "/" in value else value)[:8]
+        for name, value in values.items()
+        if value is not None and not (is_secret_name(name) or is_secret(name, value))
     }
 
 

@@ -18,7 +18,9 @@ DOUBTS = (
     "timestamps",
     "resumed",
     "maybe_resumed",
+    "files_changed",
     "files_missing",
+    "variables_changed",
     "mixed_models",
     "plan_changed",
     "unrecorded",
@@ -89,6 +91,8 @@ def _point_from(folder: Series) -> RcpPoint:
         "seeds": plan.seeds,
         "fixed_seed": config.seed,
     }
+    if (inputs := result.inputs) and inputs.of_every_run:
+        provenance["files"] = {name: inputs.files[name] for name in inputs.of_every_run}
     if isinstance(benchmark, BuiltIn):
         provenance["zero"] = benchmark.deepspeed.zero
     # An official benchmark gets no allowance that the official checker would not give it.

@@ -24,7 +24,8 @@ from trainbench.rules.run import (
 from trainbench.rules.scoring import median_window, olympic_mean
 from trainbench.rules.submission import judge_official
 from trainbench.series.attempt import BEFORE_THE_STOP, MIXED, Attempt
-from trainbench.series.changes import change_findings, edited_since_planning
+from trainbench.series.changes import change_findings, edited_since_planning, edited_since_reference
+from trainbench.series.inputs import SeriesInputs
 from trainbench.series.plan import Plan
 from trainbench.series.wrapped import WrappedLogs
 
@@ -78,6 +79,7 @@ def judge_series(plan: Plan, evidence: Evidence) -> Result:
             findings=findings,
             planned=len(plan.seeds),
         ).replace(sizes=sizes_of(logs.values()))
+    result = result.replace(inputs=SeriesInputs(attempts).summary())
     return result.with_findings(_doomed(plan, result))
 
 
@@ -150,6 +152,13 @@ def _table_that_applies(plan: Plan, evidence: Evidence) -> tuple[RcpTable | None
         message = (
             f"{', '.join(edited)} changed after the series was planned, so its RCP table does not "
             "apply."
+        )
+        return None, [warning("rcp_model", message)]
+    edited = edited_since_reference(plan, evidence.attempts)
+    if edited and not plan.config.benchmark.ruleset:
+        message = (
+            f"{', '.join(edited)} changed after the RCP table was made, so the table does not "
+            "apply. Make it again with `trainbench rcp generate --replace`."
         )
         return None, [warning("rcp_model", message)]
     if plan.config.benchmark.ruleset and plan.rcp.origin != "official":

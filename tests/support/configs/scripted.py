@@ -11,8 +11,14 @@ import sys
 import time
 from pathlib import Path
 
+
+def fault(name, default=""):
+    """A variable that stands for bad luck. Read in this way, it is no part of the benchmark."""
+    return os.environ.get(name, default)
+
+
 run, rank = int(os.environ["TRAINBENCH_RUN_INDEX"]), int(os.environ["RANK"])
-plays = os.environ.get("PLAY", "ok").split(",")
+plays = fault("PLAY", "ok").split(",")
 play = plays[run % len(plays)]
 
 
@@ -24,7 +30,7 @@ def log(key, value=None, **metadata):
 
 print(
     "told",
-    json.dumps({n: os.environ.get(n) for n in os.environ.get("TELL", "").split()}),
+    json.dumps({n: os.environ.get(n) for n in fault("TELL").split()}),
     sys.argv[1:],
 )
 if play == "mute":
@@ -33,7 +39,7 @@ log("seed", int(os.environ.get("FIXED_SEED", os.environ["SEED"])))
 log("global_batch_size", int(os.environ["TRAINBENCH_GLOBAL_BATCH_SIZE"]))
 log("run_start")
 print("under way")
-while str(run) in os.environ.get("HOLD", "").split(",") and Path(os.environ["HOLD_FILE"]).exists():
+while str(run) in fault("HOLD").split(",") and Path(fault("HOLD_FILE")).exists():
     time.sleep(0.05)
 time.sleep(3600 if play == "hang" else float(os.environ.get("TAKES", 0)) + 0.01 * (run + 1))
 if play in ("quit", "crash"):

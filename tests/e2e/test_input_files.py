@@ -1,0 +1,222 @@
+"""A file that the runs really read counts, even if nothing in the code spells out its name."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from support.shell_runs import HONEST, Project, codes, message_of
+
+from trainbench import api
+from trainbench.config.compose import compose
+from trainbench.config.identity import identity_of
+from trainbench.series import file_watch
+from trainbench.series.job import Series
+
+FAILS_AT_RUN_2 = "[ $RUN = 2 -a -e ../broken ] && exit 1"
+
+
+def hidden(name):
+    """Shell words that give the name, and that no search of the script's text can follow."""
+    return f'"$(echo {str(name)[::-1]!r} | rev)"'
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def project_with(root, script, files):
+    project = Project(root, f"{script}\n{FAILS_AT_RUN_2}\n{HONEST}")
+    write(project.conf, files)
+    assert list(identity_of(compose(project.words(), [project.conf])).files) == ["train.sh"]
+    return project
+
+
+def interrupt(project, *overrides):
+    """Leave a series with two of its three runs done."""
+    (project.root / "broken").touch()
+    with pytest.raises(api.InfrastructureError):
+        project.run("launcher.retries=0", *overrides)
+    (project.root / "broken").unlink()
+
+
+def resume(project, **options):
+    from trainbench.jobs.carry_on import carry_on
+
+    carry_on(series := Series(project.root / "out"), **options)
+    return series.result()
+
+
+def during_run(run, line):
+    return f"launcher.after_run=test run$TRAINBENCH_RUN_INDEX != run{run} || ({line})"
+
+
+def comparison_of(a, b):
+    return api.compare(a.path, b.path).pairs[0]
+
+
+@pytest.mark.parametrize(
+    ("reader", "name"),
+    [
+        ("cat", "deep/down/sizes.txt"),
+        (".", "settings.sh"),
+        ("cat", ".env"),
+        ("cat", "results/tuned.json"),
+        ("exec 3<>", "opened_for_update.bin"),
+        ("cat", "../common/in_the_repository.cfg"),
+    ],
+)
+def test_an_edit_before_resume_is_refused_and_never_valid(tmp_path, reader, name):
+    (tmp_path / ".git").mkdir()
+    interrupt(project := project_with(tmp_path, f"{reader} {hidden(name)}", {name: "A=1"}))
+    write(project.conf, {name: "A=2"})
+    with pytest.raises(api.BadInput, match=f"{Path(name).name} has been edited"):
+        resume(project)
+    result = resume(project, accept_changes=True)
+    assert result.verdict == "provisional"
+    assert Path(name).name in message_of(result, "files_changed")
+
+
+def test_a_file_that_is_gone_before_resume_is_refused(tmp_path):
+    interrupt(project := project_with(tmp_path, f"cat {hidden('a.txt')}", {"a.txt": "1"}))
+    (project.conf / "a.txt").unlink()
+    with pytest.raises(api.BadInput, match=r"a\.txt is missing"):
+        resume(project)
+    assert "a.txt" in message_of(resume(project, accept_changes=True), "files_missing")
+
+
+def test_a_variable_from_the_shell_is_held_to_its_value(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA_DIR", "full")
+    interrupt(project := project_with(tmp_path, "echo $DATA_DIR $OUTPUT_DIR", {}))
+    monkeypatch.setenv("OUTPUT_DIR", "elsewhere")
+    monkeypatch.setenv("DATA_DIR", "sample")
+    with pytest.raises(api.BadInput, match=r"\(\$DATA_DIR differs in your shell\)"):
+        resume(project)
+    assert resume(project, accept_changes=True).verdict == "provisional"
+
+
+READS_SETTINGS = f"cat {hidden('knobs.json')}"
+LISTS_SHARDS = f"cat {hidden('shards')}/*"
+SHARDS = {"shards/1.csv": "1", "shards/2.csv": "2"}
+# The script, its files, what a person does during the first run, and the name in the finding.
+MID_SERIES = {
+    "edited": (READS_SETTINGS, {"knobs.json": "1"}, "echo 2 > knobs.json", "knobs.json"),
+    "replaced": (READS_SETTINGS, {"knobs.json": "1"}, "sed -i s/1/2/ knobs.json", "knobs.json"),
+    "deleted": (READS_SETTINGS, {"knobs.json": "1"}, "rm knobs.json", "knobs.json"),
+    "appeared": ("cat local.env", {}, "echo A=1 > local.env", "local.env"),
+    "shard added": (LISTS_SHARDS, SHARDS, "echo 3 > shards/3.csv", "shards/*.csv"),
+    "shard removed": (LISTS_SHARDS, SHARDS, "rm shards/2.csv", "shards/"),
+}
+
+
+@pytest.mark.parametrize("case", MID_SERIES)
+def test_a_change_in_the_middle_of_a_series_makes_it_provisional(tmp_path, case):
+    script, files, change, name = MID_SERIES[case]
+    project = project_with(tmp_path, script, files)
+    result = project.run(during_run(0, f"cd {project.conf}; {change}"))
+    assert result.verdict == "provisional"
+    assert name in " ".join(finding.message for finding in result.findings)
+
+
+@pytest.mark.parametrize("target", ["{}/size.json", "{}"])
+def test_a_symlink_that_is_pointed_elsewhere_is_an_edit(tmp_path, target):
+    name = "current" if target.endswith("json") else "current/size.json"
+    files = {"../big/size.json": "9", "../small/size.json": "1"}
+    project = project_with(tmp_path, f"cat {hidden(name)}", files)
+    (link := project.conf / "current").symlink_to(target.format("../big"))
+    result = project.run(during_run(0, f"ln -sfn {target.format('../small')} {link}"))
+    assert name in message_of(result, "files_changed")
+
+
+def test_a_script_that_is_edited_after_two_runs_stops_the_series(tmp_path):
+    project = project_with(tmp_path, f". {hidden('lib.sh')}", {"lib.sh": "A=1"})
+    with pytest.raises(api.BadInput, match=r"lib\.sh has been edited"):
+        project.run(during_run(1, f"echo A=2 > {project.conf}/lib.sh"))
+
+
+def test_a_module_counts_when_python_loads_only_its_compiled_form(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    script = f"{sys.executable} -Sc \"__import__('ten'[::-1])\""
+    project = project_with(tmp_path, script, {"net.py": "depth = 2"})
+    result = project.run()
+    assert list(project.conf.glob("__pycache__/net.*.pyc"))
+    assert (result.inputs.of_every_run, codes(result)) == (["net.py"], set())
+
+
+@pytest.mark.parametrize(
+    ("script", "before", "after", "name"),
+    [
+        (READS_SETTINGS, {"knobs.json": "1"}, {"knobs.json": "2"}, "knobs.json"),
+        (READS_SETTINGS, {}, {"knobs.json": "2"}, "knobs.json"),
+        ("cat ROOT/data/val.csv", {"../data/val.csv": "1"}, {"../data/val.csv": "2"}, "val.csv"),
+        (LISTS_SHARDS, {f"shards/{n}.x": "1" for n in range(300)}, {"shards/7.x": "22"}, "*.x"),
+        # The command writes default settings once, and its user then edits them.
+        (f"F={hidden('a.ini')}; [ -e $F ] || echo 1 > $F; cat $F", {}, {"a.ini": "2"}, "a.ini"),
+    ],
+)
+def test_compare_names_a_file_that_differs(tmp_path, script, before, after, name):
+    project = project_with(tmp_path, script.replace("ROOT", str(tmp_path)), before)
+    a, same = project.run(out="a"), project.run(out="same")
+    assert not codes(a) and "other_command" not in codes(comparison_of(a, same))
+    write(project.conf, after)
+    assert name in message_of(comparison_of(a, project.run(out="b")), "other_command")
+
+
+def test_a_stated_revision_covers_the_files_that_were_read(tmp_path):
+    project = project_with(tmp_path, READS_SETTINGS, {"knobs.json": "1"})
+    a = project.run("benchmark.revision=v1", out="a")
+    write(project.conf, {"knobs.json": "2"})
+    assert "other_command" not in codes(comparison_of(a, project.run("benchmark.revision=v1")))
+
+
+OWN_FILES = {
+    "cache": "F={a.dat}; [ -e $F ] || now > $F; cat $F",
+    "new folder": "D={work}; mkdir -p $D; cat $D/*; now > $D/$SEED.json",
+    "generated settings": "F={ds.json}; now > $F; cat $F",
+    "counter": "F={count}; N=$(cat $F); echo $((N + 1)) > $F",
+    "best so far": "F={best_metrics.json}; cat $F; [ $RUN = 1 ] && now > $F",
+    "renamed into place": "F={b.dat}; [ -e $F ] || (now > $F.tmp; mv $F.tmp $F); cat $F",
+    "file of each run": "cat {per_run}$RUN",
+    "a person's script": "F={plot.py}; [ $RUN = 2 ] || (cat $F; now >> $F)",
+}
+
+
+@pytest.mark.parametrize("case", OWN_FILES)
+def test_what_is_no_input_leaves_a_series_valid_and_comparable(tmp_path, case):
+    start, _, rest = OWN_FILES[case].partition("{")
+    name, _, end = rest.partition("}")
+    files = ["count", "best_metrics.json", "plot.py", "per_run0", "per_run1", "per_run2"]
+    project = project_with(tmp_path, start + hidden(name) + end, dict.fromkeys(files, "1"))
+    a, b = (project.run(out=f"conf/results/{out}") for out in "ab")
+    assert (a.verdict, codes(a), codes(b)) == ("valid", set(), set())
+    assert "other_command" not in codes(comparison_of(a, b))
+
+
+def test_an_edit_unties_the_rcp_table(cli):
+    project = project_with(cli.cwd, READS_SETTINGS, {"knobs.json": "1"})
+    words = "--config-dir", project.conf, *project.words("tracking=on", "benchmark.division=closed")
+    cli("rcp", "generate", *words, "out=reference")
+    cli("run", *words, "out=a")
+    write(project.conf, {"knobs.json": "2"})
+    cli("run", *words, "out=b")
+    assert [cli.result(out)["verdict"] for out in "ab"] == ["valid", "provisional"]
+    assert "knobs.json changed after the RCP table" in json.dumps(cli.result("b"))
+
+
+def test_an_edit_between_the_points_of_a_study_is_refused(cli):
+    project = project_with(cli.cwd, READS_SETTINGS, {"knobs.json": "1"})
+    edit = during_run(0, f"echo 2 > {project.conf}/knobs.json")
+    words = *project.words(edit, "runs=1"), "launcher.env.A=1,2"
+    done = cli("scale", "--config-dir", project.conf, *words, code=2)
+    assert "knobs.json changed since the other points" in done.stdout
+    assert "ran another knobs.json" in cli("resume", "out", "--accept-changes").stdout
+
+
+def test_a_tree_that_is_too_large_to_watch_is_disclosed(tmp_path):
+    project = Project(tmp_path)
+    for number in range(file_watch.MAX_WATCHES):
+        (project.conf / f"folder{number}").mkdir()
+    result = project.run()
+    assert (result.verdict, codes(result)) == ("valid", {"unwatched_files"})

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import yaml
+from support import ROOT
 from support.submissions import (
     SYSTEM,
     command,
@@ -183,6 +184,19 @@ def test_a_package_grows_and_is_never_overwritten(tmp_path, answers, package):
     with pytest.raises(BadInput, match="describes another system"):
         add(write_set(tmp_path / "c", benchmark="retinanet"))
     assert [result.benchmark for result in audit(package)] == ["llama31_8b", "rgat"]
+
+
+def test_code_is_copied_without_the_results_that_lie_in_it(tmp_path, answers, package):
+    code = tmp_path / "code"
+    logs = write_set(code / "results/logs")
+    shutil.copytree(ROOT / "tests/stored/format_1/series", code / "runs/first")
+    (code / "src/results").mkdir(parents=True)
+    for name in ("src/results/plot.py", "results/mlflow.db", "train.py"):
+        (code / name).write_text("pass")
+    (entry,) = export([logs], package, ruleset="5.1.0", system_file=answers, code=code)
+    copy = package / entry.implementation
+    files = {path.relative_to(copy).as_posix() for path in copy.rglob("*") if path.is_file()}
+    assert files == {"README.md", "train.py", "src/results/plot.py"}
 
 
 def test_code_is_copied_without_hidden_files_or_the_package(tmp_path, answers):

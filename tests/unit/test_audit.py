@@ -8,6 +8,7 @@ import shutil
 import pytest
 from mlperf_logging.rcp_checker.rcp_checker import check_directory
 from mlperf_logging.system_desc_checker.system_desc_checker import check_system_desc
+from support import ROOT
 from support.submissions import (
     ROUNDS,
     SYSTEM,
@@ -324,6 +325,16 @@ def edited(folder, index, change):
     events = events_of(index)
     change(events)
     (folder / f"result_{index}.txt").write_text(text_of(events))
+
+
+def test_a_suite_names_a_series_whose_folder_was_deleted(tmp_path):
+    summary = json.loads((ROOT / "tests/stored/format_1/suite.json").read_text())
+    summary["series"] = [summary["series"][0] | {"folder": name} for name in ("kept", "deleted")]
+    (tmp_path / "suite.json").write_text(json.dumps(summary))
+    shutil.copytree(ROOT / "tests/stored/format_1/series", tmp_path / "kept")
+    kept, deleted = audit(tmp_path)
+    assert (kept.path, deleted.path, deleted.verdict) == ("kept", "deleted", "invalid")
+    assert [finding.code for finding in deleted.findings] == ["missing_series"]
 
 
 def test_warnings_beyond_the_official_checker(tmp_path):

@@ -5,7 +5,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainbench.audit import tree
-from trainbench.audit.discovery import UNKNOWN, LogSet, SeriesFolder, as_text, discover, left_out
+from trainbench.audit.discovery import (
+    MISSING_SERIES,
+    UNKNOWN,
+    LogSet,
+    MissingSeries,
+    RunSet,
+    SeriesFolder,
+    as_text,
+    discover,
+    left_out,
+)
 from trainbench.audit.power import with_energy
 from trainbench.core.errors import BadInput, NewerFormat
 from trainbench.core.findings import error, warning
@@ -25,7 +35,7 @@ def audit(
         raise BadInput(f"{path} does not exist. Give a log, or a folder with logs under it.")
     ruleset = None if ruleset is None else official.ruleset_named(ruleset)
     options = {BERT_TRAIN_SAMPLES} if bert_train_samples else set()
-    found: Iterable[SeriesFolder | LogSet] = discover(path)
+    found: Iterable[RunSet] = discover(path)
     submitted: set[str] = set()
     if ruleset is None:  # inferring the ruleset needs all sets in memory at once
         found = list(found)
@@ -33,7 +43,9 @@ def audit(
         submitted = {run_set.benchmark for run_set in sets if _is_submitted(run_set)}
     results = []
     for run_set in found:
-        if isinstance(run_set, SeriesFolder):
+        if isinstance(run_set, MissingSeries):
+            result = unscored(run_set.folder.name, error(MISSING_SERIES, run_set.reason))
+        elif isinstance(run_set, SeriesFolder):
             result = _audit_series(run_set.folder, ruleset)
         elif official.rulesets_with(run_set.benchmark):
             benchmarks = submitted if _is_submitted(run_set) else {run_set.benchmark}

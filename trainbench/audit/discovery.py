@@ -24,6 +24,7 @@ NOT_LOGS = frozenset(
 )
 TRACKING_STORES = ("mlartifacts", "mlruns")  # MLflow keeps copies of logs in these
 UNKNOWN = "unknown"
+MISSING_SERIES = "missing_series"
 NO_RUN = "it is empty or holds no MLLOG line of a run"
 MAX_DEPTH = 32
 MAX_LISTED = 20  # how many ignored files of a folder are named in findings
@@ -32,6 +33,14 @@ MAX_LISTED = 20  # how many ignored files of a folder are named in findings
 @dataclass
 class SeriesFolder:
     folder: Path
+
+
+@dataclass
+class MissingSeries:
+    """A series that a suite lists, but of which nothing is on disk."""
+
+    folder: Path
+    reason: str
 
 
 @dataclass
@@ -44,7 +53,10 @@ class LogSet:
     findings: list[Finding] = field(default_factory=list)
 
 
-def discover(path: Path) -> Iterator[SeriesFolder | LogSet]:
+RunSet = SeriesFolder | MissingSeries | LogSet
+
+
+def discover(path: Path) -> Iterator[RunSet]:
     if path.is_dir():
         yield from _walk(path, set(), MAX_DEPTH)
         return
@@ -70,7 +82,7 @@ def as_text(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
-def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[SeriesFolder | LogSet]:
+def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[RunSet]:
     if folder.resolve() in visited or depth < 0:
         return
     visited.add(folder.resolve())
@@ -101,6 +113,21 @@ def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[SeriesFolder
     for child in folders:
         if not (sets and child.name == "power") and child.name not in TRACKING_STORES:
             yield from _walk(child, visited, depth - 1)
+    if folder / "suite.json" in entries:
+        yield from _missing_series(folder)
+
+
+def _missing_series(suite: Path) -> Iterator[MissingSeries]:
+    from trainbench.series.suite_summary import SUMMARY, Summary
+
+    try:
+        entries = Summary.load(suite / SUMMARY).series
+    except (BadInput, OSError):
+        return  # another program's file of the same name
+    for entry in entries:
+        if not any((suite / entry.folder).glob("*")):
+            reason = "Its folder is gone or empty." if entry.result else "It has not begun."
+            yield MissingSeries(suite / entry.folder, entry.problem or reason)
 
 
 def _result_set(folder: Path, files: list[Path]) -> LogSet:

@@ -15,11 +15,13 @@ import yaml
 
 from trainbench.audit import tree
 from trainbench.audit.auditor import audit
+from trainbench.audit.discovery import TRACKING_STORES, discover
 from trainbench.audit.power import power_folder
 from trainbench.config.benchmark import BuiltIn
 from trainbench.config.named_files import is_script
 from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.files import fingerprint_of
+from trainbench.jobs.kinds import is_folder
 from trainbench.rules import official
 from trainbench.rules.mllog import MAX_RECORD_BYTES, open_log, read_log, without_colour
 from trainbench.rules.official import ruleset_named
@@ -190,13 +192,23 @@ def _write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=4) + "\n")
 
 
+def _is_not_code(path: Path, package: Path) -> bool:
+    """Whether a file or folder under `--code` is hidden, a cache, or output of trainbench."""
+    if path.name.startswith((".", "mlflow.db")) or path.name in ("__pycache__", *TRACKING_STORES):
+        return True
+    if path == package or is_folder(path):
+        return True
+    # Only its content tells the default output folder from a user's package of the same name.
+    return path.name == "results" and path.is_dir() and any(map(_is_output, path.iterdir()))
+
+
+def _is_output(path: Path) -> bool:
+    return path.name == "mlflow.db" or (path.is_dir() and any(discover(path)))
+
+
 def _write_implementation(entry: Entry, staged: Path, code: Path | None, package: Path) -> None:
     def unwanted(parent: str, names: list[str]) -> list[str]:
-        return [
-            name
-            for name in names
-            if name.startswith(".") or name == "__pycache__" or Path(parent, name) == package
-        ]
+        return [name for name in names if _is_not_code(Path(parent, name), package)]
 
     folder, system = staged / entry.implementation, entry.system
     folder.mkdir(parents=True)

@@ -5,7 +5,7 @@ import typer
 from trainbench.cli.audit import Ruleset
 from trainbench.core.errors import BadInput
 
-WHAT = "a series, a suite, an inference result, published logs, or an MLflow run's id"
+WHAT = "any job's folder, a folder of repeats, published logs, or an MLflow run's id"
 
 
 def compare(

@@ -1,1 +1,1 @@
-"""Two results side by side: how much faster, how surely, and what changed between them."""
+"""Compares two results: how much faster B is than A, how surely, and what changed."""

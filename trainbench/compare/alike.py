@@ -1,4 +1,4 @@
-"""Whether two training results measured the same thing, so that their ratio means something."""
+"""Decides whether two training results measured the same work, and so can be compared."""
 
 from trainbench.compare.sides import Side
 from trainbench.config.benchmark import Wrapped
@@ -10,34 +10,37 @@ from trainbench.inference.result import require_comparable
 from trainbench.rules.result import Result
 from trainbench.series.inputs import differing_inputs
 
-SHOWN = 5
+MAX_LISTED = 5
 COMMAND, REVISION, RULESET = "benchmark.command.run", "benchmark.revision", "benchmark.ruleset"
 
 
 def require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> list[Finding]:
-    """Refuses unlike results. The findings say where it is not known whether they are alike."""
+    """Refuse results of different work. Return warnings where that cannot be decided."""
     names = [{"benchmark": ours.benchmark}, {"benchmark": theirs.benchmark}]
     if ours.division and theirs.division:
         names[0]["division"], names[1]["division"] = ours.division, theirs.division
     require_comparable(names, "")
-    logged = differences(ours.sizes | _data(a), theirs.sizes | _data(b))
-    changes = [one for one in logged if one.ours and one.theirs] + _task_changes(a, b)
-    edited = _edited(a, b)
-    if a.identity and REVISION in a.identity.task and _is_hashed(a) and _is_hashed(b):
+    logged = differences(ours.sizes | _data_fingerprint(a), theirs.sizes | _data_fingerprint(b))
+    changes = [change for change in logged if change.ours and change.theirs] + _task_changes(a, b)
+    edited = _edited_files(a, b)
+    are_hashed = _has_hashed_revision(a) and _has_hashed_revision(b)
+    if are_hashed and a.identity and REVISION in a.identity.task:
         edited += sorted(differing_inputs(ours.inputs, theirs.inputs))
-    files = f" These differ: {', '.join(edited[:SHOWN])}." if edited else ""
-    if (a.outputs or b.outputs) and not edited and _is_hashed(a) and _is_hashed(b):
+    files = f" These differ: {', '.join(edited[:MAX_LISTED])}." if edited else ""
+    if are_hashed and (a.outputs or b.outputs) and not edited:
         # Only the files that the command writes can have changed the hash.
-        changes = [one for one in changes if one.key != REVISION]
+        changes = [change for change in changes if change.key != REVISION]
     if not (changes or edited):
-        return _other_variables(a, b)
-    if _wraps(a) and _wraps(b) and all(one.key == REVISION for one in changes):
+        return _check_variables(a, b)
+    if _is_wrapped(a) and _is_wrapped(b) and all(change.key == REVISION for change in changes):
         message = (
             f"B ran another command or other files than A.{files} So it is not known whether they "
             f"did the same work. Series that state the same {REVISION} count as alike."
         )
         return [warning("other_command", message)]
-    named = "".join(f" {one.key} is {one.ours} and {one.theirs}." for one in changes[:SHOWN])
+    named = "".join(
+        f" {change.key} is {change.ours} and {change.theirs}." for change in changes[:MAX_LISTED]
+    )
     raise BadInput(
         f"These results cannot be compared. They differ in model, data or target.{named}{files}"
     )
@@ -46,40 +49,45 @@ def require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> list[Findin
 def _task_changes(a: Side, b: Side) -> list[Difference]:
     ours, theirs = a.identity, b.identity
     if not (ours and theirs and a.plan and b.plan):
-        return []  # of plain logs, only what they state is known
+        return []  # plain logs have no config to compare
     ignored = []
     if ours.task[RULESET] and theirs.task[RULESET]:
-        if _wraps(a) != _wraps(b):
+        if _is_wrapped(a) != _is_wrapped(b):
             return []
-        # Two rounds may share a benchmark, and a submitter's command finds its own data.
-        ignored = (
-            [RULESET, "benchmark.data"] if _wraps(a) else [RULESET, "benchmark.workload.attention"]
-        )
+        # A benchmark may be the same in two rounds, and a wrapped command brings its own data.
+        ignored = [RULESET, "benchmark.data" if _is_wrapped(a) else "benchmark.workload.attention"]
     elif a.plan.format != b.plan.format and ours.format_1_subject == theirs.format_1_subject:
         return []
-    if a.plan.format != b.plan.format and _wraps(a):  # format 1 has no revision of a command
+    if a.plan.format != b.plan.format and _is_wrapped(a):  # format 1 did not hash commands
         ignored.append(REVISION)
-    return [one for one in differences(ours.task, theirs.task) if not is_under(one.key, ignored)]
+    return [
+        change
+        for change in differences(ours.task, theirs.task)
+        if not is_under(change.key, ignored)
+    ]
 
 
-def _edited(a: Side, b: Side) -> list[str]:
-    """The user's files that differed when the runs were made, and the command if it did."""
+def _edited_files(a: Side, b: Side) -> list[str]:
+    """List the user's files, and the command, that differed when the runs were made."""
     ours, theirs = a.identity, b.identity
     if not (ours and theirs and REVISION in ours.task):
         return []
-    planned = [(one.files, one.recipe.get(COMMAND)) for one in (ours, theirs)]
-    if ours.task[REVISION] == theirs.task.get(REVISION) is not None and planned[0] != planned[1]:
-        return []  # the user has stated one revision for both
-    # Attempts of format 1 recorded only a command's scripts, and those among the software.
+    planned = [(identity.files, identity.recipe.get(COMMAND)) for identity in (ours, theirs)]
+    revision = ours.task[REVISION]
+    if revision and revision == theirs.task.get(REVISION) and planned[0] != planned[1]:
+        return []  # the user has stated the same revision for both
+    # Attempts of format 1 recorded only a command's scripts, as part of the system's software.
     scripts = (name for name in a.facts if name.endswith((".py", ".sh", ".sub")))
     names = {*ours.files, *theirs.files, *scripts, COMMAND} - a.outputs - b.outputs
     is_complete = _both_record_inputs(a, b)
-    changed = (one for one in differences(a.facts, b.facts) if one.key in names)
-    return sorted(one.key for one in changed if is_complete or (one.ours and one.theirs))
+    changed = (change for change in differences(a.facts, b.facts) if change.key in names)
+    return sorted(
+        change.key for change in changed if is_complete or (change.ours and change.theirs)
+    )
 
 
-def _other_variables(a: Side, b: Side) -> list[Finding]:
-    names = [one.key for one in differences(a.facts, b.facts) if one.key.startswith("$")]
+def _check_variables(a: Side, b: Side) -> list[Finding]:
+    names = [change.key for change in differences(a.facts, b.facts) if change.key.startswith("$")]
     message = f"Your code reads {', '.join(names)} from the shell, which differs between A and B."
     return [warning("other_variables", message)] if names and _both_record_inputs(a, b) else []
 
@@ -89,15 +97,15 @@ def _both_record_inputs(a: Side, b: Side) -> bool:
     return all(side.plan and side.plan.format > 1 for side in (a, b))
 
 
-def _wraps(side: Side) -> bool:
+def _is_wrapped(side: Side) -> bool:
     return bool(side.plan and isinstance(side.plan.config.benchmark, Wrapped))
 
 
-def _is_hashed(side: Side) -> bool:
+def _has_hashed_revision(side: Side) -> bool:
     return bool(side.plan and side.plan.config.benchmark.has_computed_revision)
 
 
-def _data(side: Side) -> dict[str, str]:
-    """Files that are read in place have no hash in the config, so the plan's fingerprint counts."""
-    supplied = side.plan and side.plan.data and side.plan.data.supplied
+def _data_fingerprint(side: Side) -> dict[str, str]:
+    """Data that is read in place has no hash in the config, so use the plan's fingerprint."""
+    supplied = side.plan.data.supplied if side.plan and side.plan.data else None
     return {"The fingerprint of the data": digest(supplied)[:16]} if supplied else {}

@@ -1,30 +1,31 @@
-"""Two results, two suites, or a result and a published round."""
+"""Pairs up the members of two results, and sums up their ratios and the gate's decisions."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 
 from pydantic import Field
 
 from trainbench.compare.gate import gated
-from trainbench.compare.inference import pair_of_inference
-from trainbench.compare.pair import Outcome, Pair, pair_of
-from trainbench.compare.sides import Side, sides_of
-from trainbench.contents import contents_of, holds_training_runs
+from trainbench.compare.members import GROUP, INFERENCE, TRAINING, Members, members_of
+from trainbench.compare.pair import TIME_TO_TRAIN, Outcome, Pair, pair_of, pair_of_figures
+from trainbench.compare.sides import Side
 from trainbench.core.errors import BadInput
-from trainbench.core.findings import Finding, error, has_error, warning
+from trainbench.core.findings import Finding, error, gravest, has_error, warning
 from trainbench.core.models import Frozen, Stored
 from trainbench.core.statistics import Estimate, geometric_mean
 from trainbench.rules.result import Result
 from trainbench.rules.system import gpu_model
 
-NEAREST = 5
-MOST_TOLERANCE = 0.5  # from here on, per cent were probably meant
+MAX_NEAREST = 5
+MAX_TOLERANCE = 0.5  # a larger number was probably meant as a percentage
 
 
 class Neighbour(Frozen):
+    """A published result whose hardware is close to A's."""
+
     name: str
     benchmark: str
     accelerator: str
@@ -34,44 +35,47 @@ class Neighbour(Frozen):
 
 class Comparison(Stored):
     pairs: list[Pair]
-    geometric_mean: Estimate | None = None  # of a suite's ratios
+    geometric_mean: Estimate | None = None  # of the pairs' ratios, if there are several
     tolerance: float | None = None
-    outcome: Outcome | None = None  # with a tolerance: the worst of the pairs'
-    largest_slowdown: float | None = None  # with a pass: the largest of the pairs'
-    nearest: list[Neighbour] = Field(default_factory=list)  # where B is a round
+    outcome: Outcome | None = None  # the gate's worst decision, if a tolerance was given
+    largest_slowdown: float | None = None  # the largest of all pairs, if the gate passes
+    nearest: list[Neighbour] = Field(default_factory=list)  # if B is a published round
     findings: list[Finding] = Field(default_factory=list)
 
     @property
     def exit_code(self) -> int:
-        """A gate is open only on a pass. Without one, only a result that B lacks is a failure."""
-        is_lacking = has_error(self.findings) or any(not pair.ratio for pair in self.pairs)
+        """1 if B lacks a result that A has, or if a gate does not pass."""
+        is_lacking = has_error(self.findings) or any(p.b_value is None for p in self.pairs)
         return int(is_lacking or self.outcome not in (None, "pass"))
 
 
 def compare(
     a: str | Path, b: str | Path, *, tolerance: float | None = None, ruleset: str | None = None
 ) -> Comparison:
-    """B against the baseline A. `tolerance` is a fraction, such as 0.03."""
-    if tolerance is not None and not 0 <= tolerance < MOST_TOLERANCE:
+    """Compare B with the baseline A. `tolerance` is a fraction, such as 0.03."""
+    if tolerance is not None and not 0 <= tolerance < MAX_TOLERANCE:
         raise BadInput(
-            f"A tolerance of {tolerance:.0%} is no gate. It is a fraction below {MOST_TOLERANCE}, "
+            f"A tolerance of {tolerance:.0%} is no gate. It is a fraction below {MAX_TOLERANCE}, "
             "such as 0.03, or on the command line a percentage, such as 3%."
         )
-    ours = _sides(a, ruleset)
+    ours = members_of(a, ruleset)
     if repeated := _repeated(ours):
         raise BadInput(f"{a} holds several results of {repeated}. Give one of them as A.")
-    theirs = _of_b(b, ruleset, ours)
+    theirs = _members_of_b(b, ruleset, ours)
+    _require_comparable(ours, theirs)
     if tolerance is not None:
         _require_fit_for_a_gate(ours, theirs)
-    if not all(isinstance(side.result, Result) for side in (*ours, *theirs)):
-        found = Comparison(pairs=[pair_of_inference(ours, theirs)])
+    if _repeated(theirs):
+        found = _with_round(ours.all_sides, theirs)
     else:
-        found = _with_round(ours, theirs) if _repeated(theirs) else _with_suite(ours, theirs)
-        found = found.replace(findings=[*found.findings, *_left_out(a), *_left_out(b)])
-    if len(found.pairs) > 1 and all(pair.ratio for pair in found.pairs):
-        found = found.replace(
-            geometric_mean=geometric_mean([p.ratio for p in found.pairs if p.ratio])
-        )
+        found = _member_by_member(ours, theirs)
+    found = found.replace(findings=[*found.findings, *ours.findings, *theirs.findings])
+    ratios = [pair.ratio for pair in found.pairs if pair.ratio and pair.has_meaningful_ratio]
+    if len(ratios) == len(found.pairs) > 1:
+        mean = geometric_mean(ratios)
+        if any(pair.measure != TIME_TO_TRAIN for pair in found.pairs):
+            mean = Estimate(value=mean.value)  # one job's figures are not independent of each other
+        found = found.replace(geometric_mean=mean)
     return found if tolerance is None else _with_gate(found, tolerance)
 
 
@@ -81,132 +85,155 @@ def _with_gate(found: Comparison, tolerance: float) -> Comparison:
     outcomes = {decision.outcome for decision in decisions}
     if has_error(found.findings):
         outcomes.add("regression")
+    if not pairs or any(finding.code == "not_measured" for finding in found.findings):
+        outcomes.add("inconclusive")
     ranking: tuple[Outcome, ...] = "regression", "inconclusive", "pass"
     outcome = min(outcomes, key=ranking.index)
-    largest = max(one.largest_slowdown or 0 for one in decisions) if outcome == "pass" else None
+    largest = max(d.largest_slowdown or 0 for d in decisions) if outcome == "pass" else None
     return found.replace(
         pairs=pairs, tolerance=tolerance, outcome=outcome, largest_slowdown=largest
     )
 
 
-def _sides(given: str | Path, ruleset: str | None) -> list[Side]:
-    """A folder that holds only inference results gives them all, as repeats."""
-    path = Path(given)
-    repeats = contents_of(path).inference
-    if repeats and path not in repeats and not holds_training_runs(path):
-        return [side for folder in repeats for side in sides_of(folder, ruleset)]
-    return sides_of(given, ruleset)
-
-
-def _left_out(given: str | Path) -> Iterator[Finding]:
-    contents = contents_of(Path(given))
-    for folder in (*contents.studies, *contents.inference):
-        yield warning("left_out", "Left out: only time to train is compared here.", str(folder))
-
-
-def _require_fit_for_a_gate(ours: Sequence[Side], theirs: Sequence[Side]) -> None:
-    if name := next((side.name for side in (*ours, *theirs) if side.is_unfinished), None):
-        raise BadInput(f"{name} is unfinished. Carry it on with `trainbench resume`.")
-    if repeated := _repeated(theirs):
-        raise BadInput(f"B holds several results of {repeated}. For a gate, give one of them.")
-    if {Path(side.name).resolve() for side in ours} == {Path(s.name).resolve() for s in theirs}:
-        raise BadInput("A and B are the same results, so the gate could only pass.")
-
-
-def _of_b(b: str | Path, ruleset: str | None, ours: Sequence[Side]) -> list[Side]:
-    """Logs that fit several rulesets are taken to follow A's."""
-    own = ours[0].result.ruleset if isinstance(ours[0].result, Result) else None
+def _members_of_b(b: str | Path, ruleset: str | None, ours: Members) -> Members:
+    """If B's logs fit several rulesets, assume A's."""
+    results = (side.result for side in ours.all_sides)
+    own = next((result.ruleset for result in results if isinstance(result, Result)), None)
     try:
-        return _sides(b, ruleset)
+        return members_of(b, ruleset)
     except BadInput as problem:
         if ruleset or not own or own not in str(problem):
             raise
-        return sides_of(b, own)
+        return members_of(b, own)
 
 
-def _repeated(sides: Sequence[Side]) -> str | None:
-    """A training benchmark of which there are several results."""
-    counts = Counter(side.benchmark for side in sides if isinstance(side.result, Result))
-    return next((name for name, count in counts.most_common(1) if count > 1), None)
+def _repeated(members: Members) -> str | None:
+    """Name a training benchmark of which there are several results, as in a published round."""
+    counts = Counter({name: len(sides) for name, sides in members.sides.items()})
+    if members.kind != TRAINING or max(counts.values(), default=0) < 2:
+        return None
+    return counts.most_common(1)[0][0]
 
 
-def _with_suite(ours: Sequence[Side], theirs: Sequence[Side]) -> Comparison:
-    by_name = {side.benchmark: side for side in theirs}
-    pairs = [
-        pair_of(side, by_name.pop(side.benchmark)) for side in ours if side.benchmark in by_name
-    ]
-    if not pairs:
-        pair_of(ours[0], theirs[0])  # which names the difference
-    paired = {pair.a for pair in pairs}
-    # A benchmark that B could not finish must not pass for one that is no slower.
-    findings = [
-        error("missing", f"B has no result of {s.benchmark}.") for s in ours if s.name not in paired
-    ]
-    findings += [warning("missing", f"A has no result of {name}.") for name in by_name]
+def _require_comparable(ours: Members, theirs: Members) -> None:
+    if ours.kind != theirs.kind:
+        first, second = sorted([ours.kind, theirs.kind], key=lambda kind: kind != TRAINING)
+        notes = [f for f in (*ours.findings, *theirs.findings) if f.code == "no_repeats"]
+        raise BadInput(
+            f"These results cannot be compared: one is of {first} and one of {second}."
+            + "".join(f" {note.file}: {note.message}" for note in notes)
+        )
+    if not ours.sides:
+        raise BadInput(f"A has nothing to compare with. {gravest(ours.findings)}")
+
+
+def _require_fit_for_a_gate(ours: Members, theirs: Members) -> None:
+    if name := ours.unfinished or theirs.unfinished:
+        raise BadInput(f"{name} is unfinished. Carry it on with `trainbench resume`.")
+    if repeated := _repeated(theirs):
+        raise BadInput(f"B holds several results of {repeated}. For a gate, give one of them.")
+    a, b = ({Path(side.name).resolve() for side in each.all_sides} for each in (ours, theirs))
+    if a == b:
+        raise BadInput("A and B are the same results, so the gate could only pass.")
+
+
+def _member_by_member(ours: Members, theirs: Members) -> Comparison:
+    """Pair the members of the same name, and report each member that only one side has."""
+    pairs, findings = [], []
+    for name, a in ours.sides.items():
+        if b := theirs.sides.get(name):
+            pairs.append(_pair(name, a, b, ours, theirs))
+        elif ours.kind in (TRAINING, GROUP) or theirs.has_failed(name):
+            # A benchmark that B could not finish must not count as one that is no slower.
+            findings.append(error("missing", f"B has no result of {name}."))
+        else:
+            findings.append(warning("not_measured", f"B did not measure {name}."))
+    only_in_b = [name for name in theirs.sides if name not in ours.sides]
+    findings += [warning("missing", f"A has no result of {name}.") for name in only_in_b]
+    if not pairs and only_in_b and not (ours.failed or theirs.failed):
+        if ours.kind == TRAINING:
+            pair_of(ours.all_sides[0], theirs.all_sides[0])  # raises, and names the difference
+        raise BadInput(
+            f"These results have nothing in common. For example, A has {next(iter(ours.sides))} "
+            f"and B has {only_in_b[0]}."
+        )
     return Comparison(pairs=pairs, findings=findings)
 
 
-def _with_round(ours: Sequence[Side], theirs: Sequence[Side]) -> Comparison:
-    scored = [
-        side for side in theirs if _score(side) and side.source == "logs" and "gpu" in side.facts
-    ]
+def _pair(name: str, a: list[Side], b: list[Side], ours: Members, theirs: Members) -> Pair:
+    if isinstance(a[0].result, Result) and isinstance(b[0].result, Result):
+        return pair_of(a[0], b[0]).replace(benchmark=name)
+    if not (a[0].figure and b[0].figure):
+        raise BadInput(f"{name} cannot be compared: only one side of it is a training result.")
+    if ours.kind == INFERENCE:
+        return pair_of_figures(a, b, refuse_unlike=True)
+    return pair_of_figures(a, b).replace(
+        benchmark=name,
+        a_failed_runs=max(ours.repeats - len(a), 0) if ours.has_failed(name) else 0,
+        b_failed_runs=max(theirs.repeats - len(b), 0) if theirs.has_failed(name) else 0,
+    )
+
+
+def _with_round(ours: Sequence[Side], theirs: Members) -> Comparison:
+    """Compare each of A's results with the published result on the most similar hardware."""
+    published = (side for side in theirs.all_sides if side.source == "logs" and "gpu" in side.facts)
+    scored = [side for side in published if _score(side)]
     if not scored:
         raise BadInput(f"B holds several results of {_repeated(theirs)}. Give one of them.")
     pairs, nearest, findings = [], list[Side](), []
     for side in ours:
         own = Path(side.name).resolve()
-        others = [one for one in scored if Path(one.name).resolve() != own]
-        alike = [one for one in others if _kind(one) == _kind(side)]
-        ranked = nearest_first(side, alike or others)[:NEAREST]
-        nearest += [one for one in ranked if one not in nearest]
+        others = [other for other in scored if Path(other.name).resolve() != own]
+        alike = [other for other in others if _category(other) == _category(side)]
+        ranked = nearest_first(side, alike or others)[:MAX_NEAREST]
+        nearest += [other for other in ranked if other not in nearest]
         if alike:
             pairs.append(pair_of(side, ranked[0]))
         else:
-            message = f"B has no result of {side.benchmark} in its division, so there is no ratio."
+            benchmark = _training(side).benchmark
+            message = f"B has no result of {benchmark} in its division, so there is no ratio."
             findings.append(warning("missing", message))
     return Comparison(pairs=pairs, findings=findings, nearest=list(map(_neighbour, nearest)))
 
 
+def _training(side: Side) -> Result:
+    assert isinstance(side.result, Result)
+    return side.result
+
+
 def _score(side: Side) -> float | None:
-    result = side.result
-    return (
-        result.score_seconds if isinstance(result, Result) and result.verdict != "invalid" else None
-    )
+    return None if side.result.verdict == "invalid" else _training(side).score_seconds
 
 
-def _kind(side: Side) -> tuple[str, str | None]:
-    return side.benchmark, side.result.division if isinstance(side.result, Result) else None
+def _category(side: Side) -> tuple[str, str | None]:
+    return _training(side).benchmark, _training(side).division
 
 
 def _neighbour(side: Side) -> Neighbour:
     return Neighbour(
         name=side.name,
-        benchmark=side.benchmark,
+        benchmark=_training(side).benchmark,
         accelerator=side.facts["gpu"],
-        accelerators=count_of(side),
+        accelerators=_accelerator_count(side),
         score_seconds=_score(side) or 0,
     )
 
 
 def nearest_first(ours: Side, others: Sequence[Side]) -> list[Side]:
-    """By the accelerator's model, then by how many there are, then by the rest of its name."""
-    model = _model_of(ours)
+    """Sort by similarity: of the accelerator's model, then of the count, then of its full name."""
+    own = ours.facts.get("gpu", "")
 
     def distance(other: Side) -> tuple[float, ...]:
-        own, its = (side.facts.get("gpu", "").lower() for side in (ours, other))
+        its = other.facts.get("gpu", "")
         return (
-            round(1 - SequenceMatcher(None, model, _model_of(other)).ratio(), 2),
-            abs(math.log(count_of(other) / count_of(ours))),
-            1 - SequenceMatcher(None, own, its).ratio(),
+            round(1 - SequenceMatcher(None, gpu_model(own), gpu_model(its)).ratio(), 2),
+            abs(math.log(_accelerator_count(other) / _accelerator_count(ours))),
+            1 - SequenceMatcher(None, own.lower(), its.lower()).ratio(),
         )
 
     return sorted(others, key=distance)
 
 
-def count_of(side: Side) -> int:
+def _accelerator_count(side: Side) -> int:
     counts = (side.facts.get(name, "").strip() for name in ("nodes", "procs_per_node"))
     return math.prod(max(int(count), 1) if count.isdecimal() else 1 for count in counts)
-
-
-def _model_of(side: Side) -> str:
-    return gpu_model(side.facts.get("gpu", ""))

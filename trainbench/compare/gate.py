@@ -1,6 +1,6 @@
 """The regression gate: B passes only if the runs show that it is not much slower than A."""
 
-from trainbench.compare.pair import Decision, Outcome, Pair
+from trainbench.compare.pair import MEASURED_ONCE, TIME_TO_TRAIN, Decision, Outcome, Pair
 from trainbench.core.findings import warning
 from trainbench.core.statistics import Ratio
 
@@ -8,34 +8,19 @@ from trainbench.core.statistics import Ratio
 BOUND_CONFIDENCE = 0.90
 # A wide interval lies below 1 by luck now and then, so a speed-up must be shown more surely.
 SPEEDUP_CONFIDENCE = 0.98
-# The most that is put down to luck in convergence: in the ratio of the scores, and in its bound.
-MOST_LUCK, MOST_LUCK_BOUND = 1.25, 1.5
+# Luck in convergence can explain at most this ratio of the scores, and this upper bound of it.
+MAX_LUCK, MAX_LUCK_BOUND = 1.25, 1.5
 ROUNDING = 1e-9
-# Warnings that the runs are not independent measurements of one setup.
-UNSOUND = {
-    *(
-        "same_runs",
-        "duplicate_log",
-        "time_backwards",
-        "short_time",
-        "late_stop",
-        "rank_died",
-        "maybe_resumed",
-        "files_missing",
-    ),
-    *(
-        "files_changed",
-        "variables_changed",
-        "system_changed",
-        "other_command",
-        "log_lost",
-        "unrecorded",
-    ),
-}
+# With one of these warnings the runs are not independent measurements of one setup: no pass.
+UNSOUND = {"same_runs", "duplicate_log", "time_backwards", "short_time", "late_stop", "rank_died"}
+UNSOUND |= {"maybe_resumed", "files_missing", "files_changed", "variables_changed"}
+UNSOUND |= {"system_changed", "other_command", "log_lost", "unrecorded"}
 
 
 def gated(pair: Pair, tolerance: float) -> Pair:
-    """The pair with its decision, and with the interval that the decision was made on."""
+    """Add the gate's decision to a pair, along with the interval that it was made on."""
+    if doubt := pair.undecidable:
+        return pair.replace(gate=Decision(outcome="inconclusive", reason=doubt.message))
     if not (pair.ratio and pair.system):
         return pair.replace(gate=_without_score(pair))
     time = pair.ratio
@@ -56,7 +41,7 @@ def gated(pair: Pair, tolerance: float) -> Pair:
 def _without_score(pair: Pair) -> Decision:
     errors = {finding.code for finding in pair.findings if finding.level == "error"}
     if errors == {"invalid", "rcp_too_fast"} and any(
-        one.code == "rcp_tables" for one in pair.findings
+        finding.code == "rcp_tables" for finding in pair.findings
     ):
         reason = "B fails the check against an RCP table that is not A's. Use one table for both."
         return Decision(outcome="inconclusive", reason=reason)
@@ -64,42 +49,46 @@ def _without_score(pair: Pair) -> Decision:
 
 
 def _objection(pair: Pair, speed: Ratio, time: Ratio, tolerance: float) -> Decision | None:
-    """The first reason not to pass. Those for a regression come first."""
-    limit, twice = 1 + tolerance + ROUNDING, 1 + 2 * tolerance + ROUNDING
+    """Return the first reason not to pass. The reasons for a regression are checked first."""
+    limit, double_limit = 1 + tolerance + ROUNDING, 1 + 2 * tolerance + ROUNDING
     allowed, what = f"{100 * tolerance:g}%", _measure(pair)
-    failed = f"{pair.b_failed_runs} of B's runs did not converge or comply"
+    failure = "converge or comply" if pair.measure == TIME_TO_TRAIN else "give a result"
+    failed = f"{pair.b_failed_runs} of B's runs did not {failure}"
     unsound = [finding for finding in pair.findings if finding.code in UNSOUND]
 
-    def no(outcome: Outcome, reason: str) -> Decision:
+    def verdict(outcome: Outcome, reason: str) -> Decision:
         return Decision(outcome=outcome, reason=reason)
 
     if pair.b_failed_runs and not pair.a_failed_runs:
-        return no("regression", f"{failed}, and all of A's did.")
+        return verdict("regression", f"{failed}, and all of A's did.")
     if speed.centre > limit and (speed.low is None or speed.low > 1):
-        return no("regression", f"B's {what} is worse than A's by more than {allowed}.")
+        return verdict("regression", f"B's {what} is worse than A's by more than {allowed}.")
     if (time.low or 0) > limit:
-        return no("regression", f"B's {pair.measure} is worse than A's by more than {allowed}.")
-    if pair.b_failed_runs:
-        return no("inconclusive", f"{failed}, nor did {pair.a_failed_runs} of A's.")
-    if unsound:
-        return no("inconclusive", f"The runs cannot show that B is no slower. {unsound[0].message}")
-    if speed.high is None:
-        return no(
-            "inconclusive",
-            "One measurement has no interval, so it cannot rule out a slow-down. Repeat the "
-            "benchmark on each side (out=before/1, out=before/2, ...), and compare the parent "
-            "folders.",
+        return verdict(
+            "regression", f"B's {pair.measure} is worse than A's by more than {allowed}."
         )
-    is_precise = speed.high / speed.centre <= twice
-    if speed.centre > limit or speed.high > twice or not (is_precise or _is_surely_faster(speed)):
-        return no(
+    if pair.b_failed_runs:
+        return verdict("inconclusive", f"{failed}, nor did {pair.a_failed_runs} of A's.")
+    if unsound:
+        return verdict(
+            "inconclusive", f"The runs cannot show that B is no slower. {unsound[0].message}"
+        )
+    if speed.high is None:
+        return verdict("inconclusive", MEASURED_ONCE)
+    is_precise = speed.high / speed.centre <= double_limit
+    if (
+        speed.centre > limit
+        or speed.high > double_limit
+        or not (is_precise or _is_surely_faster(speed))
+    ):
+        return verdict(
             "inconclusive",
             f"The runs vary too much to show that B's {what} is within {allowed} of A's: the ratio "
             f"may be {speed.low:.3f} to {speed.high:.3f}. Make more runs.",
         )
     time = time.at(BOUND_CONFIDENCE)
-    if time.value > max(MOST_LUCK, limit) or (time.high or 0) > max(MOST_LUCK_BOUND, twice):
-        return no(
+    if time.value > max(MAX_LUCK, limit) or (time.high or 0) > max(MAX_LUCK_BOUND, double_limit):
+        return verdict(
             "inconclusive",
             f"B's {pair.measure} may be as much as {time.high:.2f} times A's, which is too much "
             "to put down to luck in convergence. Make more runs.",

@@ -1,20 +1,30 @@
-"""The ratios between two results of one benchmark."""
+"""Computes the ratio between two results of the same work, with its confidence interval."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from os.path import commonpath
+from statistics import fmean, geometric_mean
 from typing import Literal
 
 from trainbench.compare.alike import require_alike
-from trainbench.compare.sides import Side
+from trainbench.compare.sides import Figure, Side
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, warning
 from trainbench.core.models import Frozen
-from trainbench.core.statistics import Ratio, ratio_of
+from trainbench.core.statistics import CONFIDENCE, Ratio, ratio_of
+from trainbench.inference.result import differences, require_comparable
 from trainbench.rules.log_checks import fingerprint
 from trainbench.rules.result import Result, Run
 from trainbench.rules.scoring import olympic_mean
 
 Outcome = Literal["pass", "regression", "inconclusive"]
-UNLIKE_KINDS = "These results cannot be compared: one is of training and one of inference."
+TIME_TO_TRAIN = "time to train"
+# With one of these warnings a ratio shows neither a pass nor a regression.
+UNDECIDABLE = ("unlike_work", "unknown_direction", "no_ratio", "no_interval")
+MEASURED_ONCE = (
+    "One measurement has no interval, so it cannot rule out a slow-down. Repeat the benchmark on "
+    "each side (out=before/1, out=before/2, ...), and compare the parent folders."
+)
 
 
 class Change(Frozen):
@@ -24,16 +34,16 @@ class Change(Frozen):
 
 
 class Decision(Frozen):
-    """What the gate says of one pair. Only a pass has the slow-downs, which are fractions."""
+    """The gate's decision on one pair. The slow-downs are fractions, and only given for a pass."""
 
     outcome: Outcome
     reason: str
-    largest_slowdown: float | None = None  # that the gated ratio's interval allows
-    largest_score_slowdown: float | None = None  # the same, with luck in convergence
+    largest_slowdown: float | None = None  # the upper bound of the gated ratio, minus 1
+    largest_score_slowdown: float | None = None  # the same for the time to train
 
 
 class Pair(Frozen):
-    """Each ratio is B's time over A's, so above 1 B is the slower."""
+    """Two results side by side. In every ratio, a value above 1 means that B is worse."""
 
     benchmark: str
     a: str
@@ -41,10 +51,10 @@ class Pair(Frozen):
     a_value: float
     b_value: float | None
     unit: str = "s"
-    measure: str = "time to train"  # what the two values are
-    ratio: Ratio | None = None  # of the scores: the product of the next two
-    system: Ratio | None = None  # time per sample
-    convergence: Ratio | None = None  # samples to the target
+    measure: str = TIME_TO_TRAIN  # what the two values are
+    ratio: Ratio | None = None  # of the values; for training, the product of the next two
+    system: Ratio | None = None  # of the times per sample
+    convergence: Ratio | None = None  # of the samples needed to reach the target
     # At one batch size, convergence differs by luck, so the gate looks at the time per sample.
     by_time_per_sample: bool = False
     a_failed_runs: int = 0
@@ -53,30 +63,29 @@ class Pair(Frozen):
     findings: list[Finding]
     gate: Decision | None = None
 
+    @property
+    def has_meaningful_ratio(self) -> bool:
+        """Whether a ratio above 1 says that B did the same work, and did it worse."""
+        return not self.undecidable or self.undecidable.code == "no_interval"
+
+    @property
+    def undecidable(self) -> Finding | None:
+        """The most basic reason, if any, why the gate can say nothing about this pair."""
+        warnings = {found.code: found for found in self.findings if found.level == "warning"}
+        return next((warnings[code] for code in UNDECIDABLE if code in warnings), None)
+
 
 def pair_of(a: Side, b: Side) -> Pair:
-    """Of two training results."""
-    if not (isinstance(a.result, Result) and isinstance(b.result, Result)):
-        raise BadInput(UNLIKE_KINDS)
-    return _of_training(a, b, a.result, b.result)
-
-
-def changes_between(a: Side, b: Side) -> list[Change]:
-    names = a.facts.keys() | b.facts.keys()
-    if a.source != b.source:
-        names = a.facts.keys() & b.facts.keys()
-    found = (Change(what=name, a=a.facts.get(name), b=b.facts.get(name)) for name in sorted(names))
-    return [change for change in found if (change.a or "") != (change.b or "")]
-
-
-def _of_training(a: Side, b: Side, ours: Result, theirs: Result) -> Pair:
+    """Compare two training results by their time to train."""
+    ours, theirs = a.result, b.result
+    assert isinstance(ours, Result) and isinstance(theirs, Result)
     doubts = require_alike(a, b, ours, theirs)
     if ours.verdict == "invalid" or not ours.score_seconds:
         raise BadInput(f"{a.name} has no score to compare with: {gravest(ours.findings)}")
-    findings = [*doubts, *warnings_of([a, b]), *_differing_rules(ours, theirs)]
-    if {fingerprint(run) for run in ours.runs} & {fingerprint(run) for run in theirs.runs} - {None}:
+    findings = [*doubts, *_warnings_of([a, b]), *_differing_rules(ours, theirs)]
+    if set(filter(None, map(fingerprint, ours.runs))) & set(map(fingerprint, theirs.runs)):
         findings.append(warning("same_runs", "A and B hold the same runs: one is a copy."))
-    # Factors from two tables would make equal times look different.
+    # RCP factors from two different tables would make equal times look different.
     is_normalised = ours.rcp.table == theirs.rcp.table
     a_value, b_value = (
         result.score_seconds if is_normalised else result.raw_score_seconds
@@ -95,7 +104,7 @@ def _of_training(a: Side, b: Side, ours: Result, theirs: Result) -> Pair:
         findings=findings,
     )
     if theirs.verdict == "invalid":
-        return pair.replace(findings=[*findings, *errors_of(b)])
+        return pair.replace(findings=[*findings, *_errors_of(b)])
     if not b_value:
         raise BadInput(f"{b.name} has no score yet: {gravest(theirs.findings)}")
     factor = theirs.rcp.factor / ours.rcp.factor if is_normalised else 1
@@ -108,7 +117,9 @@ def _of_training(a: Side, b: Side, ours: Result, theirs: Result) -> Pair:
     timed = list(filter(_is_timed, [*ours.runs, *theirs.runs]))
     if not all((run.samples or 0) > 0 for run in timed):
         return pair
-    system = ratio_of(_scored_pace(theirs) / _scored_pace(ours), *both(_pace))
+    system = ratio_of(
+        _scored_time_per_sample(theirs) / _scored_time_per_sample(ours), *both(_time_per_sample)
+    )
     samples = both(lambda run: run.trained or run.samples or 0)
     return pair.replace(
         system=system,
@@ -117,19 +128,117 @@ def _of_training(a: Side, b: Side, ours: Result, theirs: Result) -> Pair:
     )
 
 
-def warnings_of(sides: Sequence[Side]) -> Iterator[Finding]:
+def pair_of_figures(a: Sequence[Side], b: Sequence[Side], *, refuse_unlike: bool = False) -> Pair:
+    """Compare two figures. Each side is one measurement, or several repeats of it.
+
+    Figures of different work are refused with `refuse_unlike`, and otherwise get a warning.
+    """
+    ours, theirs = ([side.figure for side in sides if side.figure] for sides in (a, b))
+    for side, figure in zip(a, ours, strict=True):
+        if figure.value is None:
+            raise BadInput(f"{side.name} has no figure to compare with: {gravest(figure.findings)}")
+    findings = list(_warnings_of([*a, *b]))
+    run_ids = [figure.run_id for figure in (*ours, *theirs) if figure.run_id]
+    if len(set(run_ids)) < len(run_ids):
+        findings.append(warning("same_runs", "One of these results is a copy of another."))
+    pair = Pair(
+        benchmark=ours[0].title,
+        a=_common_name(a),
+        b=_common_name(b),
+        a_value=_mean(ours),
+        b_value=None,
+        unit=ours[0].unit,
+        measure=ours[0].measure,
+        changes=changes_between(a[0], b[0]),
+        findings=findings,
+    )
+    for side, figure in zip(b, theirs, strict=True):
+        if figure.value is None:
+            require_comparable([{key: ours[0].work[key] for key in figure.work}, figure.work], "")
+            return pair.replace(findings=[*findings, *_errors_of(side)])
+    findings += _check_work([*ours, *theirs], refuse_unlike)
+    if all((figure.value or 0) > 0 for figure in (*ours, *theirs)):
+        ratio = _ratio_of_figures(ours, theirs)
+        findings += _about_interval(ratio, ours, theirs)
+        pair = pair.replace(ratio=ratio, system=ratio)
+    else:
+        findings.append(warning("no_ratio", "A value is zero or negative, so there is no ratio."))
+    return pair.replace(b_value=_mean(theirs), findings=findings)
+
+
+def changes_between(a: Side, b: Side) -> list[Change]:
+    names = a.facts.keys() | b.facts.keys()
+    if a.source != b.source:
+        names = a.facts.keys() & b.facts.keys()
+    found = (Change(what=name, a=a.facts.get(name), b=b.facts.get(name)) for name in sorted(names))
+    return [change for change in found if (change.a or "") != (change.b or "")]
+
+
+def _check_work(figures: Sequence[Figure], refuse_unlike: bool) -> Iterator[Finding]:
+    work = [{**figure.work, "unit": figure.unit} for figure in figures]
+    if all(figure.model for figure in figures):
+        work = [own | {"model": str(f.model)} for own, f in zip(work, figures, strict=True)]
+    if refuse_unlike:
+        require_comparable(work, "")
+    elif found := differences(work):
+        named = "; ".join(f"{key} ({' / '.join(values)})" for key, values in found.items())
+        yield warning("unlike_work", f"A and B did not do the same work. They differ in {named}.")
+
+
+def _ratio_of_figures(ours: Sequence[Figure], theirs: Sequence[Figure]) -> Ratio:
+    below, above = (theirs, ours) if ours[0].unit.endswith("/s") else (ours, theirs)
+    ratio = ratio_of(_mean(above) / _mean(below), _samples(below), _samples(above))
+    search_step = max(figure.search_step for figure in (*ours, *theirs))
+    if ratio.log_error is None or search_step == 1:
+        return ratio
+    # Repeats of a search may all end on the same value, though the true one is anywhere in a step.
+    step_error = math.log(search_step) / math.sqrt(12)  # the deviation of a uniform distribution
+    log_error = math.hypot(ratio.log_error, step_error, step_error)
+    return ratio.replace(log_error=log_error).at(CONFIDENCE)
+
+
+def _about_interval(
+    ratio: Ratio, ours: Sequence[Figure], theirs: Sequence[Figure]
+) -> Iterator[Finding]:
+    if ratio.high is None and ours[0].is_precise:
+        message = "A side was measured only once, so the ratio has no interval."
+        yield Finding(level="note", code="no_interval", message=message)
+    elif ratio.high is None:
+        yield warning("no_interval", MEASURED_ONCE)
+    elif min(len(ours), len(theirs)) == 1:
+        message = "The interval covers the variation within one job, and not that between jobs."
+        yield Finding(level="note", code="within_job", message=message)
+
+
+def _samples(repeats: Sequence[Figure]) -> Sequence[float]:
+    return repeats[0].samples if len(repeats) == 1 else [figure.value or 0 for figure in repeats]
+
+
+def _mean(repeats: Sequence[Figure]) -> float:
+    values = [figure.value or 0 for figure in repeats]
+    return geometric_mean(values) if len(values) > 1 and min(values) > 0 else fmean(values)
+
+
+def _common_name(sides: Sequence[Side]) -> str:
+    names = [side.name for side in sides]
+    return names[0] if len(names) == 1 else commonpath(names) or "."
+
+
+def _warnings_of(sides: Sequence[Side]) -> Iterator[Finding]:
     for side in sides:
         if side.result.verdict == "provisional":
             yield warning("provisional", "Its result is provisional.", side.name)
-        yield from (_within(side, one) for one in side.result.findings if one.level == "warning")
+        yield from (
+            _located(side, found) for found in side.result.findings if found.level == "warning"
+        )
 
 
-def errors_of(side: Side) -> Iterator[Finding]:
+def _errors_of(side: Side) -> Iterator[Finding]:
     yield error("invalid", "Its result is invalid.", side.name)
-    yield from (_within(side, one) for one in side.result.findings if one.level == "error")
+    yield from (_located(side, found) for found in side.result.findings if found.level == "error")
 
 
-def _within(side: Side, finding: Finding) -> Finding:
+def _located(side: Side, finding: Finding) -> Finding:
     return finding.replace(file="/".join(filter(None, [side.name, finding.file])))
 
 
@@ -154,14 +263,14 @@ def _is_timed(run: Run) -> bool:
 
 
 def _values(runs: Sequence[Run], of: Callable[[Run], float]) -> list[float]:
-    """A run that failed takes the place of the slowest, as it does in the score."""
+    """Collect a value of each run. As in the score, a failed run counts like the slowest."""
     values = [of(run) for run in runs if _is_timed(run)]
     return values + [max(values)] * (len(runs) - len(values))
 
 
-def _pace(run: Run) -> float:
+def _time_per_sample(run: Run) -> float:
     return (run.seconds or 0) / (run.trained or run.samples or 1)
 
 
-def _scored_pace(result: Result) -> float:
-    return olympic_mean(_values([run for run in result.runs if run.in_window], _pace))
+def _scored_time_per_sample(result: Result) -> float:
+    return olympic_mean(_values([run for run in result.runs if run.in_window], _time_per_sample))

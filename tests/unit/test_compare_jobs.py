@@ -1,0 +1,169 @@
+"""`compare` on studies, network sweeps and groups, made from the stored samples."""
+
+import json
+import shutil
+import uuid
+
+import pytest
+from support import ROOT
+
+from trainbench import api
+from trainbench.compare.document import comparison_document
+from trainbench.inference.result import load_result
+
+STORED = ROOT / "tests/stored"
+
+
+def edit(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def study(kind, folder, slowdown=1.0):
+    """Another run of the stored study, which takes `slowdown` times as long at every point."""
+
+    def slow_down(point):
+        for row in point["rows"]:
+            row["busbw_bytes_per_s"] /= slowdown
+        if profile := point["profile"]:
+            # The stored step times are too noisy for any gate.
+            profile["blocks"] = [slowdown * step for step in (0.100, 0.101, 0.099, 0.100)]
+            profile["evaluation"] = 0.1 * slowdown
+
+    shutil.copytree(STORED / "study_1" / kind, folder)
+    edit(folder / "study.json", lambda plan: plan.update(id=uuid.uuid4().hex))
+    for point in folder.glob("points/*/point.json"):
+        edit(point, slow_down)
+    return folder
+
+
+def repeats(parent, slowdown):
+    for index, noise in enumerate((0.999, 1, 1.001)):
+        study("net", parent / str(index), slowdown * noise)
+    return parent
+
+
+def messages(comparison, code):
+    findings = [*comparison.findings, *(f for pair in comparison.pairs for f in pair.findings)]
+    return [finding.message for finding in findings if finding.code == code]
+
+
+@pytest.mark.parametrize(("slowdown", "outcome"), [(1.0, "pass"), (1.2, "regression")])
+def test_scaling_studies_are_compared_by_throughput_at_each_point(tmp_path, slowdown, outcome):
+    a, b = study("scale", tmp_path / "a"), study("scale", tmp_path / "b", slowdown)
+    found = api.compare(a, b, tolerance=0.03)
+    assert [pair.benchmark for pair in found.pairs] == ["nodes=1", "nodes=2", "nodes=4"]
+    assert [pair.ratio.value for pair in found.pairs] == pytest.approx([slowdown] * 3)
+    assert found.outcome == outcome and found.geometric_mean.value == pytest.approx(slowdown)
+
+
+def test_a_copy_of_a_study_does_not_pass(tmp_path):
+    a = study("scale", tmp_path / "a")
+    found = api.compare(a, shutil.copytree(a, tmp_path / "b"), tolerance=0.03)
+    assert found.outcome == "inconclusive" and messages(found, "same_runs")
+
+
+@pytest.mark.parametrize("slowdown", [0.5, 2])
+def test_throughputs_of_different_work_decide_nothing(tmp_path, slowdown):
+    def double_the_batch(plan):
+        for point in plan["points"]:
+            point["config"]["benchmark"]["global_batch_size"] *= 2
+
+    b = study("scale", tmp_path / "b", slowdown * 2)
+    edit(b / "study.json", double_the_batch)
+    found = api.compare(study("scale", tmp_path / "a"), b, tolerance=0.03)
+    assert found.outcome == "inconclusive" and found.geometric_mean is None
+    assert "global_batch_size (32 / 64)" in found.pairs[0].gate.reason
+
+
+def test_points_are_matched_by_their_values_and_the_others_are_named(tmp_path):
+    def other_points(plan):
+        for point, nodes in zip(plan["points"], "218", strict=True):
+            point["values"] = {"nodes": nodes}
+
+    b = study("scale", tmp_path / "b")
+    edit(b / "study.json", other_points)
+    found = api.compare(study("scale", tmp_path / "a"), b, tolerance=0.03)
+    assert [(pair.benchmark, pair.gate.outcome) for pair in found.pairs] == [
+        ("nodes=1", "pass"),
+        ("nodes=2", "pass"),
+    ]
+    assert ("nodes", "1", "2") in [(c.what, c.a, c.b) for c in found.pairs[0].changes]
+    assert messages(found, "not_measured") == ["B did not measure nodes=4."]
+    assert messages(found, "missing") == ["A has no result of nodes=8."]
+    assert found.outcome == "inconclusive"
+
+
+@pytest.mark.parametrize("kind", ["scale", "net"])
+def test_a_point_that_fails_only_in_b_is_a_regression(tmp_path, kind):
+    a, b = study(kind, tmp_path / "a"), study(kind, tmp_path / "b")
+    failure = {"message": "Out of memory.", "exit_code": 3}
+    edit(b / "points/1/point.json", lambda point: point.update(done=False, failure=failure))
+    found = api.compare(a, b, tolerance=0.03)
+    assert found.outcome == "regression" and "Out of memory." in messages(found, "left_out")[0]
+    assert api.compare(a, b).exit_code == 1 and api.compare(b, a).exit_code == 0
+
+    edit(b / "points/1/point.json", lambda point: point.update(failure=None))
+    with pytest.raises(api.BadInput, match="is unfinished"):
+        api.compare(a, b, tolerance=0.03)
+
+
+@pytest.mark.parametrize("slowdown", [0.5, 2])
+def test_single_network_sweeps_have_ratios_but_no_decision(tmp_path, slowdown):
+    a, b = study("net", tmp_path / "a"), study("net", tmp_path / "b", slowdown)
+    found = api.compare(a, b, tolerance=0.03)
+    assert [(pair.benchmark, pair.measure, pair.ratio.value) for pair in found.pairs] == [
+        (f"nodes={nodes}: all_reduce 4 MiB", "busbw", pytest.approx(slowdown)) for nodes in (2, 4)
+    ]
+    assert found.outcome == "inconclusive"
+    document = comparison_document(found)
+    assert "and 1 more: One measurement has no interval" in document.summary
+    assert [finding.code for finding in document.all_findings].count("no_interval") == 1
+
+
+def test_repeats_of_a_network_sweep_can_be_gated(tmp_path):
+    a, same = repeats(tmp_path / "a", 1), repeats(tmp_path / "same", 1)
+    assert api.compare(a, same, tolerance=0.03).outcome == "pass"
+    assert api.compare(a, repeats(tmp_path / "slow", 1.1), tolerance=0.03).outcome == "regression"
+    edit(same / "2/points/0/point.json", lambda point: point["rows"][0].update(wrong=1))
+    assert api.compare(a, same, tolerance=0.03).outcome == "regression"
+
+
+def test_jobs_of_different_kinds_are_refused():
+    with pytest.raises(api.BadInput, match="one is of a network sweep and one of a scaling study"):
+        api.compare(STORED / "study_1/net", STORED / "study_1/scale")
+
+
+def test_points_that_trained_to_the_target_are_compared_as_series(tmp_path):
+    def one_full_point(plan):
+        plan["scale"]["quick"], plan["points"] = False, plan["points"][:1]
+
+    for name in "ab":
+        edit(study("scale", tmp_path / name) / "study.json", one_full_point)
+        shutil.copytree(STORED / "format_1/series", tmp_path / name / "points/0/series")
+    (pair,) = api.compare(tmp_path / "a", tmp_path / "b").pairs
+    assert (pair.benchmark, pair.measure, pair.ratio.value) == ("nodes=1", "time to train", 1)
+
+    (pair,) = api.compare(tmp_path / "a", study("scale", tmp_path / "quick"), tolerance=0.03).pairs
+    assert pair.measure == "throughput" and "a few steps / whole runs" in pair.gate.reason
+
+
+def inference_group(parent, rates):
+    for duration, rate in rates.items():
+        folder = shutil.copytree(STORED / "inference_1", parent / f"duration_s={duration}")
+        result = load_result(folder)
+        result.replace(
+            metric=result.metric.replace(value=rate),
+            config=result.config.replace(duration_s=duration),
+        ).save(folder / "result.json")
+    return parent
+
+
+def test_groups_of_inference_benchmarks_are_compared_member_by_member(tmp_path):
+    a = inference_group(tmp_path / "a", {1: 100, 2: 100, 3: 100})
+    found = api.compare(a, inference_group(tmp_path / "b", {1: 100, 2: 50}))
+    ratios = {pair.benchmark: pair.ratio.value for pair in found.pairs}
+    assert ratios == {"duration_s=1": 1, "duration_s=2": 2}
+    assert messages(found, "missing") == ["B has no result of duration_s=3."]
+    assert found.exit_code == 1

@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from statistics import fmean, stdev
 
+from trainbench.config.benchmark import RunSpec
 from trainbench.config.compose import compose
-from trainbench.config.run import RunSpec
 from trainbench.data.cache import fetch
 from trainbench.data.node import locate
 from trainbench.launch.local import count_gpus

@@ -38,7 +38,7 @@ ENTRIES = ", ".join(f"{name}: {word}" for name, word in VARIABLES.items())
         (["launcher=slurm", "launcher.time=2h"], "not a Slurm time"),
         (["launcher=slurm", "launcher.account=a\n#SBATCH --x"], "no line break"),
         (["launcher.env.HF_TOKEN=hf_abcdefgh"], "looks like a secret"),
-        (["launcher.before_run=curl https://me:hunter22@127.0.0.1"], "holds a password"),
+        (["launcher.before_run=curl https://me:hunter22@127.0.0.1"], "contains a password"),
         (["benchmark.workload.heads=5"], "multiple of twice the heads"),
         (["benchmark.workload._target_=nowhere.Model"], "Cannot import nowhere.Model"),
         (["benchmark.deepspeed.extra.gradient_cliping=1"], "Did you mean gradient_clipping?"),

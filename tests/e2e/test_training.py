@@ -128,7 +128,7 @@ def test_a_slow_run_lives_and_a_stuck_one_is_ended(cli):
 
 def test_the_clock_starts_at_the_initialisation_limit(capsys, monkeypatch):
     from trainbench import Clock
-    from trainbench.config.run import RunSpec
+    from trainbench.config.benchmark import RunSpec
 
     target = {"value": 0.5, "direction": "max"}
     spec = RunSpec(

@@ -3,7 +3,7 @@
 import pytest
 
 from support import CONFIGS
-from trainbench.config import run as run_spec
+from trainbench.config.benchmark import RUN_VARIABLE
 from trainbench.config.compose import compose
 from trainbench.config.folders import python_sources
 from trainbench.data.cache import fetch
@@ -34,7 +34,7 @@ class WarmAgent:
         plan, self.lines = self.plan(*overrides), []
         task = Task(
             processes=plan.config.local_ranks,
-            env={run_spec.VARIABLE: plan.spec_of(0).model_dump_json(), "TRAINBENCH_RUN_INDEX": "0"},
+            env={RUN_VARIABLE: plan.spec_of(0).model_dump_json(), "TRAINBENCH_RUN_INDEX": "0"},
             rendezvous=Rendezvous(address="127.0.0.1", port=free_port()),
             function=training.TRAIN,
             argument=training.TrainSpec(config=plan.config, data=plan.data),

@@ -75,7 +75,7 @@ def test_a_secret_is_refused_in_a_config_unless_it_is_a_plain_word(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "trainbench")
     monkeypatch.setenv("HF_TOKEN", "hf_abc123")
     compose([])
-    with pytest.raises(BadInput, match=r"experiment holds the secret in \$HF_TOKEN"):
+    with pytest.raises(BadInput, match=r"experiment contains the secret in \$HF_TOKEN"):
         compose(["experiment=run-hf_abc123"])
 
 

@@ -9,8 +9,15 @@ from urllib.parse import quote, unquote, urlsplit
 
 import pytest
 
+from trainbench.core.findings import error
+from trainbench.inference.record import inference_record
+from trainbench.inference.result import load_result
+from trainbench.series.job import Series
+from trainbench.series.record import series_record
 from trainbench.tracking.record import Metric, Record, Timeline, attach, publish
 from trainbench.tracking.store import StoreUnavailable, experiment_id, open_store, runs_in
+
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +169,30 @@ def test_a_file_is_attached_only_to_a_record_that_is_published(client, job):
     run_id = publish(client, job)
     assert attach(client, job, "report.html", "<p>") == run_id
     assert "report.html" in {file.path for file in client.list_artifacts(run_id)}
+
+
+def test_the_runs_that_0_2_0_published_are_found_again(client, tmp_path):
+    folder = shutil.copytree(STORED / "format_1/series", tmp_path / "series")
+    record = replace(series_record(series := Series(folder)), experiment=tmp_path.name)
+    experiment = experiment_id(client, record.experiment)
+    tags = {"trainbench.id": series.plan.id, "trainbench.done": "a hash of another kind"}
+    parent = client.create_run(experiment, tags=tags | {"folder": "/gone"}).info.run_id
+    for run in series.result().runs:
+        own = {"trainbench.log": run.log, "mlflow.parentRunId": parent}
+        child = client.create_run(experiment, tags={"trainbench.id": series.plan.id} | own)
+        client.log_metric(child.info.run_id, "seconds", run.seconds)
+    assert publish(client, record) == parent
+    assert len(runs_of(client, record)) == 4
+    assert len(client.get_metric_history(child.info.run_id, "seconds")) == 1
+
+
+def test_a_copy_of_an_inference_folder_has_its_own_run_and_no_score_if_unfinished(client, tmp_path):
+    whole, cut = (shutil.copytree(STORED / "inference_1", tmp_path / name) for name in "ab")
+    load_result(cut).replace(findings=[error("unfinished", "Stopped.")]).save(cut / "result.json")
+    runs = [client.get_run(publish(client, inference_record(folder))) for folder in (whole, cut)]
+    assert runs[0].info.run_id != runs[1].info.run_id
+    assert [run.info.status for run in runs] == ["FINISHED", "KILLED"]
+    assert runs[0].data.metrics["qps"] == load_result(whole).qps and not runs[1].data.metrics
 
 
 def test_artifacts_follow_a_store_that_was_moved(job, tmp_path):

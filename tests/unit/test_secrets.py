@@ -122,7 +122,7 @@ def test_a_secret_in_a_python_file(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_abc123")
     for code in ("login('hf_abc123')", f"login('{PREFIXED}')", f"env['WANDB_KEY'] = '{SECRET}'"):
         (folder / "mine.py").write_text(code)
-        assert "mine.py holds" in refusal(compose, [], [folder])
+        assert "mine.py contains" in refusal(compose, [], [folder])
     honest = "token = os.environ['HF_TOKEN']\npad_token = '<pad_0>'\nkey = 'input_ids'\n"
     (folder / "mine.py").write_text(honest + "url = f'https://{user}:{password}@host'")
     assert compose([], [folder]).benchmark.name == "llama_tiny"

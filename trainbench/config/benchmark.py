@@ -207,3 +207,17 @@ Benchmark = Annotated[
     Annotated[BuiltIn, Tag("workload")] | Annotated[Wrapped, Tag("command")],
     Discriminator(_kind_of),
 ]
+
+
+RUN_VARIABLE = "TRAINBENCH_RUN"
+
+
+class RunSpec(Frozen):
+    """The description of a run, which each rank receives as JSON in RUN_VARIABLE."""
+
+    benchmark: str
+    division: str
+    target: Target | None
+    seed: int
+    global_batch_size: int | None
+    init_limit_s: float

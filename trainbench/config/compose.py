@@ -140,8 +140,8 @@ def _compose_tree(files: dict[str, Path], given: Overrides, root: str = "config"
                 return _resolved(hydra.compose("config", choices + given.for_hydra), given)
         except RecursionError as error:
             raise BadInput(
-                "A config file has itself among its defaults. A file replaces the bundled one of "
-                "its name, so give yours another name to build on that one."
+                "A config file has itself among its defaults. Your file replaces the bundled file "
+                "of the same name, so give it another name if it is to extend that file."
             ) from error
         except (
             HydraException,

@@ -250,7 +250,8 @@ def _assign(
     ours = benchmark[section] = _section(benchmark, section, "benchmark")
     if f"benchmark.{key}" in overridden and ours.get(name, value) != value:
         raise BadInput(
-            f"{where} makes benchmark.{key} {value}, and an override {ours[name]}. Drop one."
+            f"{where} makes benchmark.{key} {value}, but an override sets it to {ours[name]}. "
+            "Remove the setting or the override."
         )
     ours[name] = value
 

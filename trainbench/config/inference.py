@@ -123,7 +123,7 @@ class System(Frozen):
         if len(key) >= SHORTEST_SECRET and key in " ".join(
             [*settings.values(), *(self.serve or [])]
         ):
-            raise ValueError("holds the API key itself, and configs are stored with the results")
+            raise ValueError("contains the API key itself, and configs are stored with the results")
         names = (
             name.rpartition(".")[2].replace("-", "_") for name, text in settings.items() if text
         )

@@ -64,7 +64,7 @@ def refuse_secrets_in_source(text: str, path: Path) -> None:
     else:
         return
     raise BadInput(
-        f"{path} holds {what}, and the Python files of a config folder are stored with the "
+        f"{path} contains {what}, and the Python files of a config folder are stored with the "
         "results. Export it in your shell, and read it from os.environ."
     )
 
@@ -72,13 +72,13 @@ def refuse_secrets_in_source(text: str, path: Path) -> None:
 def _refuse_in_text(text: str, key: str) -> None:
     section, _, name = key.rpartition(".")
     if variable := variable_behind(text):
-        problem = f"{key} holds the secret in ${variable}"
+        problem = f"{key} contains the secret in ${variable}"
     elif assigned_secret(f"--{name} {text}") == f"--{name}":
         problem = f"{key} looks like a secret"
     elif flag := assigned_secret(text):
         problem = f"In {key}, {flag} looks like a secret"
     elif redact(text, []) != text or LOGIN.search(text):
-        problem = f"{key} holds a password or a token"
+        problem = f"{key} contains a password or a token"
     else:
         return
     if section.endswith(".env"):

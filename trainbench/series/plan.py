@@ -13,9 +13,8 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from trainbench import __version__
-from trainbench.config.benchmark import INIT_LIMIT_S, BuiltIn, Wrapped
+from trainbench.config.benchmark import INIT_LIMIT_S, BuiltIn, RunSpec, Wrapped
 from trainbench.config.identity import differences, files_hint, identity_of
-from trainbench.config.run import RunSpec
 from trainbench.config.schema import Config
 from trainbench.core.files import PACKAGE, sha256_of
 from trainbench.core.findings import Finding, warning

@@ -5,8 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from trainbench.config import run as run_spec
-from trainbench.config.benchmark import Wrapped
+from trainbench.config.benchmark import RUN_VARIABLE, Wrapped
 from trainbench.launch.nodes import Failure, Listener, Nodes
 from trainbench.launch.protocol import Rendezvous, Task
 from trainbench.series.command import run_command
@@ -21,7 +20,7 @@ from trainbench.training import spec as training
 def timed_run(plan: Plan, run: int, pool: NodePool, recorder: Recorder) -> None:
     spec = plan.spec_of(run)
     env = {
-        run_spec.VARIABLE: spec.model_dump_json(),
+        RUN_VARIABLE: spec.model_dump_json(),
         "TRAINBENCH_RUN_INDEX": str(run),
         "TRAINBENCH_SEED": str(spec.seed),
     }

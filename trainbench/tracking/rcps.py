@@ -115,7 +115,7 @@ class RcpStore:
         return True
 
     def stored_subject(self, subject: str) -> str:
-        """The subject under which its tables are stored: the old one if it adopted any."""
+        """The subject that its tables are stored under, which differs if it has adopted them."""
         return next((old for old, new in self._adoptions().items() if new == subject), subject)
 
     def adopter(self, stored_subject: str) -> str:
@@ -169,7 +169,7 @@ class RcpStore:
         tag = f"{LAST_VERSION_TAG}.{digest(key)[:16]}"
         used = [int(run.data.tags["version"]) for run in self._all_runs(*key)]
         version = 1 + max([*used, int(self._experiment_tags.get(tag, 0))])
-        # Official tables need no tag: an erased one is added again before any other, as version 1.
+        # Official tables need no tag: after `mlflow gc`, they are added first, as version 1 again.
         if (origin, version) != ("official", 1):
             self._client.set_experiment_tag(self._experiment, tag, version)
         return version

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainbench.config.run import VARIABLE, RunSpec
+from trainbench.config.benchmark import RUN_VARIABLE, RunSpec
 from trainbench.core.errors import BadInput
 from trainbench.rules.mllog import format_line
 
@@ -21,9 +21,9 @@ class Clock:
     """
 
     def __init__(self, spec: RunSpec | None = None) -> None:
-        if spec is None and VARIABLE not in os.environ:
-            raise BadInput(f"{VARIABLE} is not set. Start this script with `trainbench run`.")
-        self.spec = spec or RunSpec.model_validate_json(os.environ[VARIABLE])
+        if spec is None and RUN_VARIABLE not in os.environ:
+            raise BadInput(f"{RUN_VARIABLE} is not set. Start this script with `trainbench run`.")
+        self.spec = spec or RunSpec.model_validate_json(os.environ[RUN_VARIABLE])
         if self.spec.target is None:
             raise BadInput("Clock needs benchmark.target. An official benchmark logs for itself.")
         self.seed, self._target = self.spec.seed, self.spec.target

@@ -84,9 +84,9 @@ def prepare(folder: Path) -> None:
     for count in (3, POINTS):  # the sample's three sizes, at so many values of another axis
         points = [sample.plan.points[i % 3] for i in range(count)]
         points = [p.replace(values=p.values | {"x": str(i // 3)}) for i, p in enumerate(points)]
-        (study := Study(folder / f"study_{count}")).create(sample.plan.replace(points=points))
+        study = Study(folder / f"study_{count}", sample.plan.replace(points=points)).create()
         for index in range(count):
-            study.note(index, **dict(sample.outcome(index % 3)))
+            study.update(index, **dict(sample.outcome(index % 3)))
 
 
 def multiply(store: Path, copy: Path, series: int) -> None:

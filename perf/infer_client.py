@@ -17,7 +17,7 @@ from pathlib import Path
 from trainbench.config.inference import Traffic
 from trainbench.inference.result import load_result
 from trainbench.inference.samples import Sample, with_defaults
-from trainbench.launch.network import free_port
+from trainbench.launch.rendezvous import free_port
 
 SERVER = Path(__file__).absolute().parents[1] / "tests/support/inference_configs/scripted_server.py"
 QPS, SHORT_S, LONG_S, OUTPUT_TOKENS = 30, 3, 23, 32

@@ -16,13 +16,13 @@ from pathlib import Path
 
 from trainbench.config.compose import compose
 from trainbench.data.cache import Prepared
-from trainbench.launch import local, protocol
+from trainbench.jobs.driver import drive
+from trainbench.launch import protocol
+from trainbench.launch.launcher import LocalLauncher
 from trainbench.launch.link import Link
 from trainbench.rules.mllog import format_line
-from trainbench.series.drive import drive
 from trainbench.series.job import Series
 from trainbench.series.plan import make_plan
-from trainbench.series.pool import NodePool
 
 SIZES = (16, 64, 256, 1024)
 RANKS_PER_NODE, LINES, BEATS = 8, 20, 10
@@ -52,7 +52,7 @@ def play_agents() -> None:
                 say(node, protocol.Ready(host=f"node{node}"))
         for node in nodes if isinstance(order, protocol.Task) else ():
             for _ in range(BEATS if order.rendezvous else 0):
-                say(node, protocol.Beat(working=True))
+                say(node, protocol.NodeHeartbeat(working=True))
             for rank in range(node * order.processes, (node + 1) * order.processes):
                 if order.rendezvous:
                     text = "a line of a rank's output\n" * LINES + log * (rank == 0)
@@ -65,16 +65,19 @@ def play_agents() -> None:
 
 
 def measure(nodes: int) -> None:
-    local.connect = lambda *_: Link([sys.executable, __file__, "agents"], os.environ, "simulator")
+    LocalLauncher.connect = lambda *_: Link(
+        [sys.executable, __file__, "agents"], os.environ, "simulator"
+    )
     words = [f"nodes={nodes}", f"procs_per_node={RANKS_PER_NODE}", "benchmark.division=open"]
     config = compose(words).placed(gpus=0)
     with tempfile.TemporaryDirectory() as scratch:
-        folder, data = Series(Path(scratch)), Prepared(folder=Path(scratch), files={})
-        folder.create(make_plan(config, overrides=words, data=data, findings=[]))
+        data = Prepared(folder=Path(scratch), files={})
+        plan = make_plan(config, overrides=words, data=data, findings=[])
+        series = Series(Path(scratch), plan).create()
         started = time.process_time()
-        drive(folder, NodePool(config, {}))
+        drive(series)
         seconds = time.process_time() - started
-        assert len(folder.logs()) == 10
+        assert len(series.logs()) == 10
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     each = f"{1000 * seconds / nodes:5.1f} ms a node"
     print(f"{nodes:5} nodes  {seconds:6.2f} s  {each}  {megabytes:4.0f} MB")

@@ -16,8 +16,8 @@ from trainbench.config.benchmark import RunSpec
 from trainbench.config.compose import compose
 from trainbench.data.cache import fetch
 from trainbench.data.node import locate
-from trainbench.launch.local import count_gpus
-from trainbench.series.pool import NodePool
+from trainbench.launch.hardware import count_gpus
+from trainbench.series.pool import TrainingPool
 from trainbench.series.recorder import Recorder
 from trainbench.training.spec import TrainSpec
 
@@ -91,7 +91,7 @@ def main() -> None:
     config = config.placed(count_gpus(config, ask=False))
     data = fetch(config.built_in.data, {})
     sources = {"overhead.py": Path(__file__).read_text()}
-    with tempfile.TemporaryDirectory() as scratch, NodePool(config, sources) as pool:
+    with tempfile.TemporaryDirectory() as scratch, TrainingPool(config, sources) as pool:
         with Recorder(Path(scratch)) as recorder:
             turns = pool.on_ranks(
                 "overhead:in_turns", TrainSpec(config=config, data=data), recorder

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from trainbench.launch.network import free_port
+from trainbench.launch.rendezvous import free_port
 from trainbench.series.job import Series
 
 BASELINE = Path(__file__).with_name("trainer_baseline.py").absolute()

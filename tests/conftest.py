@@ -15,7 +15,7 @@ from support.warm_agent import agent  # noqa: F401
 
 from trainbench.config.compose import compose
 from trainbench.data.cache import folder_of
-from trainbench.launch.devices import count_gpus
+from trainbench.launch.hardware import count_gpus
 
 # Longest first, so that no worker is left with one of these when the others are done.
 LONG = [

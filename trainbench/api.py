@@ -6,9 +6,10 @@ from pathlib import Path
 from trainbench.audit.auditor import audit
 from trainbench.compare.comparison import Comparison, compare
 from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
-from trainbench.jobs.request import request_from
-from trainbench.jobs.start import start
+from trainbench.jobs.lifecycle import start
+from trainbench.jobs.plan import Request
 from trainbench.rules.result import Result
+from trainbench.series.job import Series
 
 __all__ = [
     "BadInput",
@@ -23,7 +24,8 @@ __all__ = [
 
 
 def run(*overrides: str, config_dirs: Sequence[str | Path] | str | Path = ()) -> Result:
-    """One series, as `trainbench run` makes it. The result's `path` is its folder."""
+    """Run one series, as `trainbench run` does. The result's `path` is its folder."""
     folders = [config_dirs] if isinstance(config_dirs, str | Path) else config_dirs
-    folder = start(request_from(overrides, [Path(folder) for folder in folders]))
-    return folder.result().replace(path=str(folder.path))
+    series = Series.draft(Request.of("run", overrides, folders))
+    start(series)
+    return series.result().replace(path=str(series.path))

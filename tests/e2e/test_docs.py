@@ -12,7 +12,8 @@ from support.cluster import cluster_of
 from typer.testing import CliRunner
 
 from trainbench.cli import app
-from trainbench.inference.plan import planned
+from trainbench.inference.job import InferenceJob
+from trainbench.jobs.plan import Request
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PLANNED = ("run", "net", "scale")  # these can be run as far as their plan without a cluster
@@ -44,7 +45,7 @@ def tried(line):
     words = shlex.split(line, comments=True)[1:]
     words = words[: words.index(">")] if ">" in words else words
     if words[0] == "infer" and all("=" in word for word in words[1:]):
-        assert planned(words[1:], [])
+        assert InferenceJob.draft(Request.of("infer", words[1:]))
         return
     is_planned = words[0] in PLANNED and "--from" not in words
     # Before --help is heeded, every command and option must have been found.

@@ -34,7 +34,7 @@ def test_an_edited_file_unties_the_rcp_table_and_is_named_by_compare(cli):
 
 
 def test_a_script_that_is_edited_in_the_queue_loses_its_rcp_table(tmp_path):
-    from trainbench.jobs.carry_on import carry_on
+    from trainbench.jobs.lifecycle import resume
     from trainbench.series.job import Series
 
     project, words = (
@@ -47,7 +47,7 @@ def test_a_script_that_is_edited_in_the_queue_loses_its_rcp_table(tmp_path):
     with pytest.raises(api.InfrastructureError):
         project.run(*words, f"rcp={tmp_path / 'rcp.json'}")
     project.write(HONEST)
-    carry_on(folder := Series(tmp_path / "out"))
+    resume(folder := Series(tmp_path / "out"))
     assert folder.result().verdict == "provisional"
     assert "train.sh changed after" in message_of(folder.result(), "rcp_model")
 

@@ -9,7 +9,8 @@ from support import CONFIGS, SCRIPTED
 from support.shell_runs import Project
 
 from trainbench import api
-from trainbench.jobs.start_study import start_study
+from trainbench.jobs.plan import Request
+from trainbench.scaling.study import Study
 from trainbench.series import drive
 from trainbench.series.rcp_choice import pick
 from trainbench.tracking.store import StoreUnavailable, open_store
@@ -48,7 +49,7 @@ def test_an_error_of_the_system_is_not_taken_for_a_full_disk(tmp_path, monkeypat
 def test_a_study_refuses_a_full_size_model_on_a_clusters_cpus(tmp_path):
     words = ["benchmark=llama31_8b", "launcher=slurm", "nodes=1,2", f"out={tmp_path / 'out'}"]
     with pytest.raises(api.BadInput, match="would run on CPUs"):
-        start_study("scale", words, [])
+        Study.draft(Request.of("scale", words)).prepare()
 
 
 def test_a_suite_goes_on_when_its_terminal_goes_away_without_a_signal(cli):

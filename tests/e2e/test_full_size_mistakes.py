@@ -9,7 +9,8 @@ from support.language_files import write_indexed
 
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
-from trainbench.jobs.suite import Suite
+from trainbench.jobs.plan import Request
+from trainbench.series.suite import Suite
 from trainbench.training.loop import atomic_directory, check_writable
 from trainbench.workloads.tokens import Indexed
 
@@ -38,19 +39,20 @@ def test_each_series_of_a_suite_saves_apart_and_can_be_carried_on(tmp_path):
     names, models, out = ["llama_tiny", "gpt_oss_tiny"], tmp_path / "models", tmp_path / "out"
 
     def suite(save=models):
-        return Suite.of(names, [f"benchmark.save={save}", f"out={out}"], [], dry=True)
+        words = [f"benchmark={','.join(names)}", f"benchmark.save={save}", f"out={out}"]
+        return Suite.draft(Request.of("run", words, dry_run=True))
 
-    for name, request in suite().requests.items():
-        assert request.config.built_in.save == models / name
-        assert compose(request.overrides, []).built_in.save == models / name
+    members = suite().members
+    for name, series in zip(names, members, strict=True):
+        assert series.config.built_in.save == models / name
+        assert compose(series.plan.overrides, []).built_in.save == models / name
     with pytest.raises(BadInput, match="same folder"):
         suite(save=out)
     (models / "llama_tiny" / "model").mkdir(parents=True)
     with pytest.raises(BadInput, match=r"llama_tiny: .* in use"):
         suite()
-    (out / "llama_tiny").mkdir(parents=True)
-    (out / "llama_tiny" / "plan.json").touch()
-    assert list(suite().requests) == names
+    members[0].create()
+    assert suite().member_names() == names
 
 
 def test_a_model_is_saved_through_a_link_and_a_bad_place_is_refused(tmp_path):

@@ -16,8 +16,9 @@ from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.inference.loadgen.logs import read_summary
 from trainbench.inference.result import load_result
 from trainbench.inference.systems.server import Start, start
-from trainbench.jobs.infer import publish
-from trainbench.launch.network import free_port
+from trainbench.jobs.kinds import open_job
+from trainbench.jobs.publishing import publish
+from trainbench.launch.rendezvous import free_port
 from trainbench.rules.mllog import read_log
 from trainbench.tracking.store import open_store
 
@@ -62,8 +63,8 @@ def test_a_result_is_published_once(out):
     result = infer(
         out, "system=doubler", "system.delay_s=0.001", "scenario=offline", "price.hourly=3"
     )
-    publish(out)
-    publish(out)
+    publish(open_job(out))
+    publish(open_job(out))
     with open_store(f"sqlite:///{out.parent}/results/mlflow.db") as client:
         (run,) = client.search_runs([client.get_experiment_by_name("trainbench").experiment_id])
     assert run.data.tags["verdict"] == "valid"

@@ -6,26 +6,23 @@ from contextlib import ExitStack
 
 import pytest
 import yaml
-from support.inference import SYSTEMS, served
+from support.inference import SYSTEMS, drafted, served
 
 from trainbench.config.compose import compose_inference
 from trainbench.config.folders import config_files
 from trainbench.core.errors import BadInput, InfrastructureError
-from trainbench.inference import bench as bench_module
-from trainbench.inference.bench import Bench, allocation_of
+from trainbench.inference import pool as pool_module
 from trainbench.inference.display import Narrator
 from trainbench.inference.loadgen.metrics import client_bottleneck
 from trainbench.inference.loadgen.protocol import LoadTest
 from trainbench.inference.loadgen.scenarios import ScenarioRunner
-from trainbench.inference.plan import planned
 
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
     out = tmp_path_factory.mktemp("bench")
-    (benchmark,) = planned(["system=endpoint", f"out={out}"], [SYSTEMS])
-    with Bench(benchmark, allocation_of(benchmark.plan.config)) as bench:
-        yield bench
+    with drafted("system=endpoint", f"out={out}").pool as pool:
+        yield pool
 
 
 @pytest.fixture
@@ -81,7 +78,7 @@ def test_a_test_process_that_crashes_or_hangs_is_explained(
     runner_for, monkeypatch, fault, kind, message
 ):
     if fault == "freeze":
-        monkeypatch.setattr(bench_module, "SILENCE_S", 1)
+        monkeypatch.setattr(pool_module, "SILENCE_S", 1)
     runner = runner_for(
         "system=doubler", f"system.fault={fault}", "system.after=9", "system.timeout_s=1"
     )

@@ -8,9 +8,7 @@ from trainbench.core.errors import BadInput
 from trainbench.inference import procedure
 from trainbench.inference.analysis.cost import read_prices
 from trainbench.inference.loadgen.accuracy import score
-from trainbench.inference.plan import planned
 from trainbench.inference.result import load_result
-from trainbench.jobs.infer import run_all
 from trainbench.rules.mllog import read_log
 
 DOUBLER = "system=doubler", "duration_s=1"
@@ -73,7 +71,7 @@ def test_a_cache_that_outlives_its_process_is_caught(tmp_path, sample):
     (configs.parent / "remembering.py").write_text(DISK_CACHE_SYSTEM.format(folder=str(tmp_path)))
     (data := tmp_path / "d.csv").write_text("\n".join(["input", *map(sample.format, range(20))]))
     words = ["system=disk", f"traffic.data={data}", "scenario=offline", "duration_s=1"]
-    run_all(planned([*words, "tracking=off", f"out={tmp_path / 'out'}"], [configs.parent]))
+    infer(tmp_path / "out", *words, configs=configs.parent)
     assert errors_of(load_result(tmp_path / "out")) == ["caching"]
 
 

@@ -43,9 +43,9 @@ def interrupt(project, *overrides):
 
 
 def resume(project, **options):
-    from trainbench.jobs.carry_on import carry_on
+    from trainbench.jobs.lifecycle import resume
 
-    carry_on(series := Series(project.root / "out"), **options)
+    resume(series := Series(project.root / "out"), **options)
     return series.result()
 
 

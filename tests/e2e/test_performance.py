@@ -8,8 +8,8 @@ from support import CONFIGS, SCRIPTED, codes_of, finish
 from trainbench.config.compose import compose
 from trainbench.config.memory import estimate
 from trainbench.core.errors import BadInput
-from trainbench.launch.network import free_port
 from trainbench.launch.protocol import Rendezvous, Task
+from trainbench.launch.rendezvous import free_port
 from trainbench.rules.judge import judge
 from trainbench.rules.performance import peak_flops_of, with_performance
 from trainbench.rules.rcp import Rules

@@ -10,13 +10,17 @@ from playwright.sync_api import sync_playwright
 from support import SCRIPTED, require
 from support.submissions import published
 
-from trainbench.jobs.reporting import report
+from trainbench.audit.overview import write_report_of
 from trainbench.series.suite_summary import Entry, Summary
 from trainbench.tracking.store import open_store
 
 STORED = Path(__file__).parents[1] / "stored"
 HOSTILE = "<img src=http://localhost:9/x onerror=console.error(1)>$x$"
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+def report(*arguments, **options):
+    return write_report_of(*arguments, **options)[0]
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,11 @@ from support import CONFIGS
 from trainbench.core.errors import BadInput
 from trainbench.core.extras import needing
 from trainbench.core.locks import owning
-from trainbench.jobs.catalogue import show_benchmarks
-from trainbench.jobs.suite import Suite, names_in
+from trainbench.jobs.lifecycle import start
+from trainbench.jobs.plan import Request
+from trainbench.report.terminal import show
+from trainbench.series.catalog import catalog, catalog_document
+from trainbench.series.suite import Suite, benchmarks_in
 from trainbench.series.suite_summary import Summary
 
 SAMPLE = Path(__file__).parents[1] / "stored" / "format_1" / "suite.json"
@@ -30,7 +33,8 @@ def site(tmp_path):
 
 
 def suite_of(site, names, *overrides):
-    return Suite.of(names, ["tracking=off", f"out={site}/out", *overrides], [site], dry=False)
+    words = [f"benchmark={','.join(names)}", "tracking=off", f"out={site}/out", *overrides]
+    return Suite.draft(Request.of("run", words, [site]))
 
 
 def test_a_failure_spares_the_rest_and_the_same_command_carries_on(cli, site):
@@ -45,7 +49,7 @@ def test_a_failure_spares_the_rest_and_the_same_command_carries_on(cli, site):
     kept = cli.attempts("out/a"), cli.attempts("out/b")["0.1"]
     assert "holds other runs" in cli(*command, "runs=4", code=2).stderr
     with owning(cli.cwd / "out/.lock", ""):
-        assert "Another process" in cli(*command, code=2).stderr
+        assert "another process" in cli(*command, code=2).stderr
     cli(*command, PLAY="abort", code=1)
     assert (cli.attempts("out/a"), cli.attempts("out/b")["0.1"]) == kept
     series = Summary.load(cli.cwd / "out/suite.json").series
@@ -57,23 +61,21 @@ def test_what_is_wrong_with_the_last_is_said_before_the_first_starts(site, monke
     with pytest.raises(BadInput, match="Did you mean dlrm_tiny"):
         suite_of(site, ["a", "dlrm_tinny"])
     with pytest.raises(BadInput, match=r"(?s)into .*data/igbh.*download_igbh_full"):
-        suite_of(site, ["a", "rgat"]).run(detach=False)
+        start(suite_of(site, ["a", "rgat"]))
     monkeypatch.setitem(sys.modules, "torch_geometric", None)
     with pytest.raises(BadInput, match=r"pip install '\.\[rgat\]'"):
-        suite_of(site, ["a", "rgat_tiny"]).run(detach=False)
+        start(suite_of(site, ["a", "rgat_tiny"]))
     with pytest.raises(BadInput, match=r"torch_geometric.*\.\[rgat\]"), needing("rgat"):
         import torch_geometric  # noqa: F401
-    with pytest.raises(BadInput, match="would run at once"):
-        suite_of(site, ["a", "b"]).run(detach=True)
     assert not (site / "out").exists()
 
 
 def test_lists_as_people_type_them():
-    assert names_in(["benchmark=a,b", "benchmark=c", "nodes=1,2"]) is None
-    assert names_in(["benchmark=[a, b]"]) == names_in(["+benchmark=a,b"]) == ["a", "b"]
+    assert benchmarks_in(["benchmark=a,b", "benchmark=c", "nodes=1,2"]) is None
+    assert benchmarks_in(["benchmark=[a, b]"]) == benchmarks_in(["+benchmark=a,b"]) == ["a", "b"]
     for wrong in ("a,a", "a,", ",b"):
         with pytest.raises(BadInput, match="named once"):
-            names_in([f"benchmark={wrong}"])
+            benchmarks_in([f"benchmark={wrong}"])
 
 
 def test_a_stored_summary_opens():
@@ -84,12 +86,12 @@ def test_list_shows_every_benchmark_and_what_it_lacks(site, data_cache, monkeypa
     monkeypatch.setenv("TRAINBENCH_DATA", str(data_cache))
     monkeypatch.setitem(sys.modules, "diffusers", None)
     (site / "benchmark/broken.yaml").write_text("runs: [")
-    show_benchmarks([site])
-    out, err = capsys.readouterr()
+    show(catalog_document(catalog([site])))
+    out = capsys.readouterr().out
     rows = {line.split()[0]: " ".join(line.split()[1:]) for line in out.splitlines() if line}
     assert rows["llama_tiny"] == "own loss <= 2.4 10 shakespeare"
     assert rows["flux1"] == "6.0 loss <= 0.586 10 11.9B cc12m* flux*"
     assert rows["retinanet"].startswith("5.1 mAP >= 0.34 5 37.1M openimages*")
     assert rows["a"] == "own loss <= 1 3"
     assert [name for name, row in rows.items() if row == "see below"] == ["broken"]
-    assert "broken.yaml is not valid YAML" in err
+    assert "broken.yaml is not valid YAML" in out

@@ -14,7 +14,7 @@ import psutil
 import pytest
 from support import SCRIPTED, codes_of, finish, submissions, wait_until
 
-from trainbench.launch.network import free_port
+from trainbench.launch.rendezvous import free_port
 from trainbench.rules import official
 
 TRACKED = *SCRIPTED, "tracking=on"

@@ -124,3 +124,12 @@ def write_files(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
+
+
+def stored_result(folder):
+    """A study's result as its file holds it, and not as it would be computed today."""
+    from trainbench.network.result import NetResult
+    from trainbench.scaling.result import ScaleResult
+
+    kind = NetResult if (folder / NetResult.file_name).exists() else ScaleResult
+    return kind.load(folder / kind.file_name)

@@ -3,18 +3,23 @@
 import sys
 from pathlib import Path
 
-from trainbench.inference.plan import planned
+from trainbench.inference.job import InferenceJob
 from trainbench.inference.result import load_result
-from trainbench.jobs.infer import run_all
+from trainbench.jobs import lifecycle
+from trainbench.jobs.plan import Request
 
 SYSTEMS = Path(__file__).with_name("inference_configs")
 
 
-def infer(out, *overrides):
+def drafted(*overrides, configs=SYSTEMS):
+    return InferenceJob.draft(Request.of("infer", overrides, [configs]))
+
+
+def infer(out, *overrides, configs=SYSTEMS):
     """The result of one benchmark, with this process as its driver."""
-    code = run_all(planned([*overrides, f"out={out}", "tracking=off"], [SYSTEMS]))
+    lifecycle.start(job := drafted(*overrides, f"out={out}", "tracking=off", configs=configs))
     result = load_result(out)
-    assert code == (result.verdict == "invalid")
+    assert job.exit_code() == (result.verdict == "invalid")
     return result
 
 

@@ -13,12 +13,12 @@ from filelock import FileLock
 
 from support import SHARED, require, shared_by_workers
 from trainbench.config.compose import compose
+from trainbench.launch.hardware import System
 from trainbench.rules import official, system
 from trainbench.rules.evaluation_schedule import interval_of, skipped
 from trainbench.rules.mllog import format_line
 from trainbench.rules.rcp import reference_for
 from trainbench.rules.run import COUNTED_IN_EPOCH_NUM
-from trainbench.series.attempt import System
 from trainbench.series.job import Series
 from trainbench.series.plan import make_plan
 
@@ -146,14 +146,8 @@ def write_submission(root, ruleset="5.1.0", benchmark="llama31_8b", described=SY
 def write_series(path, runs=3, findings=()):
     """A finished series of the default benchmark, in which every run takes 100 + index seconds."""
     config = compose(["nodes=2", "benchmark.runs=3", f"runs={runs}"]).placed(gpus=0)
-    folder = Series(path)
-    folder.create(
-        make_plan(
-            config.replace(benchmark=config.benchmark.replace(division="open")),
-            findings=list(findings),
-            overrides=[],
-        )
-    )
+    config = config.replace(benchmark=config.benchmark.replace(division="open"))
+    folder = Series(path, make_plan(config, findings=list(findings), overrides=[])).create()
     made_on = System(software={"torch": "2.1", "deepspeed": "0.9"}, hardware={"cpu": "Z80"})
     for run in range(runs):
         attempt = folder.records.new_attempt(run).replace(

@@ -8,7 +8,7 @@ from support import CONFIGS
 from support.warm_agent import WarmAgent
 from trainbench.config.compose import compose
 from trainbench.config.folders import python_sources
-from trainbench.series.pool import NodePool
+from trainbench.series.pool import TrainingPool
 from trainbench.series.rcp_choice import choose_rcp_offline
 
 
@@ -18,7 +18,7 @@ def agent_with(module, data_cache):
     config = compose(["device=cpu", f"benchmark.workload._target_={module}.Any"]).placed(0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINBENCH_DATA", str(data_cache))
-        with NodePool(config, python_sources([CONFIGS])) as pool:
+        with TrainingPool(config, python_sources([CONFIGS])) as pool:
             yield WarmAgent(pool)
 
 

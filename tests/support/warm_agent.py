@@ -7,12 +7,12 @@ from trainbench.config.benchmark import RUN_VARIABLE
 from trainbench.config.compose import compose
 from trainbench.config.folders import python_sources
 from trainbench.data.cache import fetch
-from trainbench.launch.network import free_port
 from trainbench.launch.protocol import Rendezvous, Task
+from trainbench.launch.rendezvous import free_port
 from trainbench.rules.mllog import TOKEN, Log, parse_line
 from trainbench.rules.run import quality_curve
 from trainbench.series.plan import make_plan
-from trainbench.series.pool import NodePool
+from trainbench.series.pool import TrainingPool
 from trainbench.training import spec as training
 
 
@@ -51,5 +51,5 @@ def agent(data_cache):
     config = compose(["device=cpu"]).placed(0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINBENCH_DATA", str(data_cache))
-        with NodePool(config, python_sources([CONFIGS])) as pool:
+        with TrainingPool(config, python_sources([CONFIGS])) as pool:
             yield WarmAgent(pool)

@@ -16,10 +16,11 @@ from trainbench.audit.export import NotSubmittable, export
 from trainbench.config.closed_division import TUNABLE, forbidden_changes
 from trainbench.config.compose import compose
 from trainbench.config.identity import identity_of, is_under
-from trainbench.jobs.request import request_from
+from trainbench.jobs.plan import Request
 from trainbench.rules.rcp_table import RcpPoint, RcpTable, VersionedTable
 from trainbench.series import plan as planning
 from trainbench.series.plan import make_plan
+from trainbench.series.planning import checked_config
 from trainbench.series.rcp_choice import choose_rcp_offline, remember
 from trainbench.series.verdict import Evidence, judge_series
 
@@ -259,7 +260,9 @@ def planned(name, *overrides):
     nodes = {"llama31_405b": 72, "deepseekv3_671b": 64}.get(name, 1)
     words = [f"benchmark={name}", "launcher=slurm", "launcher.gpus_per_node=8", f"nodes={nodes}"]
     words += [f"benchmark.{override}" for override in overrides]
-    return make_plan(request_from(words, [], dry=True).config, findings=[], overrides=[])
+    return make_plan(
+        checked_config(Request.of("run", words, dry_run=True)), findings=[], overrides=[]
+    )
 
 
 @pytest.mark.parametrize(

@@ -19,12 +19,12 @@ from trainbench.inference import questions
 from trainbench.inference.analysis.cost import cost_of, read_prices
 from trainbench.inference.analysis.published import comparable_rows, read_rows
 from trainbench.inference.analysis.what_if import Queue, predict
+from trainbench.inference.job import Plan
 from trainbench.inference.loadgen import energy
 from trainbench.inference.loadgen.accuracy import Answers, score
 from trainbench.inference.loadgen.logs import read_summary
 from trainbench.inference.loadgen.protocol import ServiceTime
 from trainbench.inference.loadgen.slo import find_max_qps, queries_needed, queries_to_decide
-from trainbench.inference.plan import Plan
 from trainbench.inference.result import differences, load_result
 from trainbench.inference.traffic import read_samples, read_trace
 from trainbench.rules.mllog import read_log

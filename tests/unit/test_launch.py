@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
-from trainbench.launch.inventory import inventory
-from trainbench.launch.network import meeting_address
+from trainbench.launch.hardware import inventory
 from trainbench.launch.protocol import Frames, Output, encode_report
-from trainbench.launch.slurm import container_prefix
+from trainbench.launch.rendezvous import rendezvous_address
+from trainbench.launch.slurm.srun import container_prefix
 
 
 @given(
@@ -33,11 +33,11 @@ def test_ranks_meet_on_a_network_that_all_nodes_share():
     bridge = ("docker0", "172.17.0.1/16")
     first = [bridge, ("wan", "192.0.2.9/24"), ("eth0", "10.0.0.1/24"), ("ib0", "10.1.0.1/24")]
     second = [bridge, ("eth0", "10.0.0.2/24"), ("ib0", "10.1.0.2/24")]
-    assert meeting_address([first, second], None) == "10.0.0.1"
-    assert meeting_address([first, second], "ib0") == "10.1.0.1"
-    assert meeting_address([first], None) == "127.0.0.1"
+    assert rendezvous_address([first, second], None) == "10.0.0.1"
+    assert rendezvous_address([first, second], "ib0") == "10.1.0.1"
+    assert rendezvous_address([first], None) == "127.0.0.1"
     with pytest.raises(BadInput, match="no IPv4 address on ib9"):
-        meeting_address([first, second], "ib9")
+        rendezvous_address([first, second], "ib9")
 
 
 def test_adapters_that_differ_are_counted(tmp_path):
@@ -54,6 +54,6 @@ def test_pyxis_gets_its_flags():
         "launcher.container.mounts=[/x:/y,/z:/z]",
     ]
     config = compose(words)
-    image, name, *rest = container_prefix(config.launcher.container, config)
+    image, name, *rest = container_prefix(config)
     assert (image, name.partition("=")[0]) == ("--container-image=/a b.sqsh", "--container-name")
     assert rest == ["--container-mounts=/x:/y,/z:/z", "--no-container-mount-home"]

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from support import stored_result
 
 from trainbench.audit import audit
 from trainbench.audit.document import audit_document, overview_document, set_document
@@ -21,7 +22,7 @@ from trainbench.core.errors import BadInput
 from trainbench.core.findings import error, warning
 from trainbench.inference import questions
 from trainbench.inference.document import inference_document, ranking_document
-from trainbench.inference.plan import Plan
+from trainbench.inference.job import Plan
 from trainbench.inference.result import load_result
 from trainbench.report import terminal
 from trainbench.report.document import (
@@ -37,7 +38,6 @@ from trainbench.report.document import (
 from trainbench.report.formats import FORMATS, to_csv, to_html, to_junit, to_markdown
 from trainbench.report.text import printable
 from trainbench.scaling.document import study_document
-from trainbench.scaling.study import stored_result
 from trainbench.series.document import series_document, suite_document
 from trainbench.series.job import Series
 from trainbench.series.rcp_document import rcp_list_document, rcp_table_document

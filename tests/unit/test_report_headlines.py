@@ -5,22 +5,26 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support import stored_result
 from support.submissions import write_series
 
 from trainbench.audit.document import audit_document
+from trainbench.audit.overview import write_report_of
 from trainbench.core.findings import warning
-from trainbench.jobs.reporting import report
 from trainbench.report.document import Document
 from trainbench.scaling.document import study_document
 from trainbench.scaling.plots import drawings
 from trainbench.scaling.point import with_speedups
-from trainbench.scaling.study import stored_result
 from trainbench.series.display import Observer, overall_line
 from trainbench.series.job import Series
 from trainbench.series.suite_summary import Entry, Summary
 
 STORED = Path(__file__).parents[1] / "stored"
 STRAGGLER = warning("straggler", "Rank 1 takes 40% longer.")
+
+
+def report(*arguments, **options):
+    return write_report_of(*arguments, **options)[0]
 
 
 @pytest.fixture(autouse=True)

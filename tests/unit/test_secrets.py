@@ -12,7 +12,7 @@ from trainbench.config.overrides import axes_of
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
 from trainbench.core.redaction import redact, secrets_in
-from trainbench.jobs.amendment import Amendment
+from trainbench.jobs.plan import Amendment
 
 SECRET = "x7Kq92mPz4Lw81Rt"
 PREFIXED = "hf_" + "aB" * 17  # made up, in the shape of a Hugging Face token

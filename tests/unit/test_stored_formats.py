@@ -5,23 +5,24 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support import stored_result
 from support.shell_runs import codes, message_of
 
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
 from trainbench.data.cache import folder_of
+from trainbench.inference.job import Plan as InferencePlan
 from trainbench.inference.loadgen.accuracy import Answers
-from trainbench.inference.plan import Plan as InferencePlan
 from trainbench.inference.result import InferenceResult
-from trainbench.jobs.amendment import Amendment
 from trainbench.jobs.job import Stop
-from trainbench.launch.submission import Submission
+from trainbench.jobs.plan import Amendment
+from trainbench.launch.launcher import Submission
 from trainbench.network.result import NetResult
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Result
 from trainbench.scaling.plan import Outcome, StudyPlan
 from trainbench.scaling.result import ScaleResult
-from trainbench.scaling.study import Study, stored_result
+from trainbench.scaling.study import Study
 from trainbench.series.attempt import Attempt
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan

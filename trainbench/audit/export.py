@@ -21,7 +21,7 @@ from trainbench.config.benchmark import BuiltIn
 from trainbench.config.named_files import is_script
 from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.files import fingerprint_of
-from trainbench.jobs.kinds import is_folder
+from trainbench.jobs.kinds import kind_at
 from trainbench.rules import official
 from trainbench.rules.mllog import MAX_RECORD_BYTES, open_log, read_log, without_colour
 from trainbench.rules.official import ruleset_named
@@ -196,7 +196,7 @@ def _is_not_code(path: Path, package: Path) -> bool:
     """Whether a file or folder under `--code` is hidden, a cache, or output of trainbench."""
     if path.name.startswith((".", "mlflow.db")) or path.name in ("__pycache__", *TRACKING_STORES):
         return True
-    if path == package or is_folder(path):
+    if path == package or kind_at(path):
         return True
     # Only its content tells the default output folder from a user's package of the same name.
     return path.name == "results" and path.is_dir() and any(map(_is_output, path.iterdir()))

@@ -3,35 +3,40 @@
 import logging
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from trainbench.cli import data, infer, rcp
-from trainbench.cli.audit import audit
-from trainbench.cli.cancel import cancel
-from trainbench.cli.catalogue import list_benchmarks
-from trainbench.cli.compare import compare
-from trainbench.cli.doctor import doctor
-from trainbench.cli.drive import drive
-from trainbench.cli.export import export
-from trainbench.cli.net import net
-from trainbench.cli.publish import publish
-from trainbench.cli.report import report
-from trainbench.cli.resume import resume
-from trainbench.cli.run import run
-from trainbench.cli.scale import scale
-from trainbench.cli.status import status
+from trainbench.cli import data, infer, jobs, rcp, results, start
 from trainbench.cli.streams import outlive_the_terminal, show_debug_log
 from trainbench.core.errors import InfrastructureError, TrainbenchError
 
+DEBUG_HELP = "Log what trainbench does, and the traceback behind any error."
+
+
+class WithPlugins(TyperGroup):
+    """Looks an unknown command up among the kinds of job that other packages register."""
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if command := super().get_command(ctx, cmd_name):
+            return command
+        from trainbench.jobs.kinds import plugin_kind
+
+        if not (kind := plugin_kind(cmd_name)):
+            return None
+        plugin = typer.Typer(add_completion=False, rich_markup_mode=None)
+        plugin.command(cmd_name, help=kind.__doc__)(start.plugin_command(kind.draft, cmd_name))
+        return typer.main.get_command(plugin)
+
+
 app = typer.Typer(
+    cls=WithPlugins,
     help="Time-to-train benchmarks, scored and checked by the MLPerf Training rules.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-DEBUG_HELP = "Log what trainbench does, and the traceback behind any error."
 
 
 @app.callback()
@@ -41,27 +46,18 @@ def options(
     ] = False,
 ) -> None:
     if debug:
-        os.environ["TRAINBENCH_DEBUG"] = "1"  # for the driver of a batch job or a detached one
+        os.environ["TRAINBENCH_DEBUG"] = "1"  # so that a submitted driver logs too
         show_debug_log()
 
 
 for command in (
-    run,
-    resume,
-    status,
-    cancel,
-    publish,
-    doctor,
-    net,
-    scale,
-    audit,
-    export,
-    compare,
-    report,
+    *(start.run, jobs.resume, jobs.status, jobs.cancel, jobs.publish),
+    *(start.doctor, start.net, start.scale),
+    *(results.audit, results.export, results.compare, jobs.report),
 ):
     app.command()(command)
-app.command("list")(list_benchmarks)
-app.command(hidden=True)(drive)
+app.command("list")(start.list_benchmarks)
+app.command(hidden=True)(jobs.drive)
 app.add_typer(rcp.app, name="rcp")
 app.add_typer(data.app, name="data")
 app.add_typer(infer.app, name="infer")

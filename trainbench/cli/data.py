@@ -1,9 +1,11 @@
+"""The `data` commands."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainbench.cli.options import ConfigDirs, Overrides
+from trainbench.cli.options import ConfigDirs, Json, Overrides, print_json
 from trainbench.core.errors import BadInput
 
 if TYPE_CHECKING:
@@ -26,7 +28,10 @@ def _data_of(overrides: Overrides, config_dir: ConfigDirs) -> "Data":
 
 @app.command()
 def fetch(
-    overrides: Overrides = None, config_dir: ConfigDirs = None, origin: Origin = None
+    overrides: Overrides = None,
+    config_dir: ConfigDirs = None,
+    origin: Origin = None,
+    json: Json = False,
 ) -> None:
     """Download and prepare the data, or repair it.
 
@@ -37,11 +42,14 @@ def fetch(
 
     data = _data_of(overrides, config_dir)
     prepared = cache.fetch(data, python_sources(config_dir or []), origin, repair=True)
-    print(f"{data.name} is ready in {prepared.folder}")
+    if json:
+        print_json(prepared)
+    else:
+        print(f"{data.name} is ready in {prepared.folder}")
 
 
 @app.command()
-def verify(overrides: Overrides = None, config_dir: ConfigDirs = None) -> None:
+def verify(overrides: Overrides = None, config_dir: ConfigDirs = None, json: Json = False) -> None:
     """Check every prepared file against its SHA-256.
 
     Example: trainbench data verify benchmark=llama_tiny
@@ -50,9 +58,11 @@ def verify(overrides: Overrides = None, config_dir: ConfigDirs = None) -> None:
 
     data = _data_of(overrides, config_dir)
     prepared = cache.verify(data)
-    if prepared.supplied:
+    if json:
+        print_json(prepared)
+    elif prepared.supplied:
         count = sum(part.count for part in prepared.supplied.parts.values())
         print(f"{data.name} is in {prepared.folder}: {count:,} files. Their content is not pinned.")
-        return
-    size = sum(file.size for file in prepared.files.values())
-    print(f"{data.name} is intact: {size:,} bytes in {prepared.folder}")
+    else:
+        size = sum(file.size for file in prepared.files.values())
+        print(f"{data.name} is intact: {size:,} bytes in {prepared.folder}")

@@ -1,12 +1,14 @@
+"""The `infer` commands."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-from trainbench.cli.options import ConfigDirs, Overrides
+from trainbench.cli.options import ConfigDirs, Detach, DryRun, Json, Overrides
+from trainbench.cli.start import start_job
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 
@@ -24,22 +26,20 @@ app = typer.Typer(
 
 
 @app.command()
-def run(overrides: Overrides = None, config_dir: ConfigDirs = None) -> None:
+def run(
+    overrides: Overrides = None,
+    config_dir: ConfigDirs = None,
+    dry_run: DryRun = False,
+    detach: Detach = False,
+    json: Json = False,
+) -> None:
     """Check a system's accuracy, then measure it in one of MLPerf's scenarios.
 
     Example: trainbench infer scenario=offline duration_s=10
     """
-    from trainbench.inference.plan import planned
-    from trainbench.jobs.infer import run_all
+    from trainbench.inference.job import InferenceJob
 
-    raise typer.Exit(run_all(planned(overrides or [], config_dir or [])))
-
-
-@app.command(hidden=True)
-def drive(folder: Path) -> None:
-    from trainbench.jobs import infer
-
-    raise typer.Exit(infer.drive(folder))
+    start_job(InferenceJob.draft, "infer", overrides, config_dir, dry_run, detach, json)
 
 
 @app.command()
@@ -48,8 +48,9 @@ def rank(
     prices: Annotated[Path | None, typer.Option(help="A table of name and hourly.")] = None,
     plot: Annotated[Path | None, typer.Option(help="An SVG or PNG of latency by rate.")] = None,
     csv: Csv = False,
+    json: Json = False,
 ) -> None:
-    """Rank finished benchmarks by the cost of a request within their limit.
+    """Rank finished benchmarks by the cost of a request within their SLO.
 
     Example: trainbench infer rank results/a results/b --prices prices.csv price.target_qps=500
     """
@@ -57,7 +58,7 @@ def rank(
 
     overrides = [word for word in words if "=" in word and not Path(word).is_dir()]
     folders = [Path(word) for word in words if word not in overrides]
-    questions.rank(folders, overrides, prices, plot, as_csv=csv)
+    questions.rank(folders, overrides, prices, plot, as_csv=csv, as_json=json)
 
 
 @app.command("what-if")
@@ -66,7 +67,7 @@ def what_if(
     overrides: Overrides = None,
     json: Json = False,
 ) -> None:
-    """Predict the rate for another limit or replica count, by simulation.
+    """Predict the rate for another SLO or replica count, by simulation.
 
     Example: trainbench infer what-if results/a limit.latency_ms=100 replicas=4
     """
@@ -80,6 +81,7 @@ def published(
     path: Annotated[Path, typer.Argument(help="A results table, or LoadGen's logs.")],
     filters: Annotated[list[str] | None, typer.Argument(metavar="[COLUMN=VALUE]...")] = None,
     csv: Csv = False,
+    json: Json = False,
 ) -> None:
     """Rank the comparable rows of an MLPerf results table, or list what LoadGen's logs say.
 
@@ -88,4 +90,4 @@ def published(
     """
     from trainbench.inference import questions
 
-    raise typer.Exit(questions.published(path, filters or [], as_csv=csv))
+    raise typer.Exit(questions.published(path, filters or [], as_csv=csv, as_json=json))

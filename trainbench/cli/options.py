@@ -1,7 +1,9 @@
-"""Arguments that several commands share."""
+"""Arguments and options that several commands share."""
 
+import sys
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,10 +22,11 @@ ConfigDirs = Annotated[
         help="A folder with your own benchmark/ or launcher/ files and Python modules.",
     ),
 ]
-SeriesDir = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a series or study.")]
-Detach = Annotated[bool, typer.Option("--detach", help="Start the work and return at once.")]
-DryStudy = Annotated[
-    bool, typer.Option("--dry-run", help="List the points, print any batch script, and stop.")
+JobDir = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a job of any kind.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Start the job and return at once.")]
+DryRun = Annotated[
+    bool,
+    typer.Option("--dry-run", help="Describe the job, print its config or batch script, and stop."),
 ]
 AcceptChanges = Annotated[
     bool,
@@ -31,3 +34,18 @@ AcceptChanges = Annotated[
         "--accept-changes", help="Go on although software or hardware changed, and disclose it."
     ),
 ]
+Ruleset = Annotated[
+    str | None, typer.Option(help="Such as 5.1.0. Needed unless the benchmarks fit only one.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value instead of text.")]
+
+
+def reserving_stdout(for_json: bool) -> AbstractContextManager[Any]:
+    """With --json, send all other output to standard error."""
+    return redirect_stdout(sys.stderr) if for_json else nullcontext()
+
+
+def print_json(value: object) -> None:
+    from pydantic_core import to_json
+
+    print(to_json(value, indent=2, inf_nan_mode="null").decode())

@@ -1,25 +1,40 @@
+"""The `rcp` commands."""
+
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from trainbench.cli.audit import Ruleset
-from trainbench.cli.options import ConfigDirs, Overrides
+from trainbench.cli.options import (
+    ConfigDirs,
+    Detach,
+    DryRun,
+    Json,
+    Overrides,
+    Ruleset,
+    print_json,
+    reserving_stdout,
+)
+from trainbench.cli.start import start_job
 
 app = typer.Typer(help="Reference convergence point (RCP) tables.", no_args_is_help=True)
 
 
 @app.command("list")
-def list_() -> None:
+def list_(json: Json = False) -> None:
     """List every table in the store.
 
     Example: trainbench rcp list
     """
-    from trainbench.jobs.rcp_tables import stored_tables
     from trainbench.report import terminal
     from trainbench.series.rcp_document import rcp_list_document
+    from trainbench.series.rcp_tables import stored_tables
 
-    terminal.show(rcp_list_document(stored_tables()))
+    if json:
+        print_json(stored_tables())
+    else:
+        terminal.show(rcp_list_document(stored_tables()))
 
 
 @app.command()
@@ -33,9 +48,9 @@ def show(
 
     Example: trainbench rcp show llama31_8b --ruleset 5.1.0
     """
-    from trainbench.jobs.rcp_tables import find_table
     from trainbench.report import terminal
     from trainbench.series.rcp_document import rcp_table_document
+    from trainbench.series.rcp_tables import find_table
 
     found = find_table(name.removeprefix("benchmark="), version, ruleset)
     if json:
@@ -51,39 +66,45 @@ def generate(
     replace: Annotated[
         bool, typer.Option("--replace", help="Drop the table's runs at these batch sizes.")
     ] = False,
+    dry_run: DryRun = False,
+    detach: Detach = False,
+    json: Json = False,
 ) -> None:
     """Make reference runs, and add them to the benchmark's table as a new version.
 
-    With the same out= it carries on where it stopped.
+    `trainbench resume`, or the same command with the same out=, continues it.
 
     Example: trainbench rcp generate benchmark.global_batch_size=16,32,64
     """
-    from trainbench.jobs.rcp_tables import generate_table
-    from trainbench.report import terminal
-    from trainbench.series.rcp_document import rcp_table_document
+    from trainbench.series.rcp_generation import RcpGeneration
 
-    terminal.show(
-        rcp_table_document(generate_table(overrides or [], config_dir or [], replace=replace))
-    )
+    draft = partial(RcpGeneration.draft, replaces=replace)
+    start_job(draft, "rcp generate", overrides, config_dir, dry_run, detach, json)
 
 
 @app.command("import")
 def import_(
-    file: Annotated[Path, typer.Argument(help="Ours, or in the official checker's format.")],
+    file: Annotated[
+        Path, typer.Argument(help="A table in trainbench's format, or in the official checker's.")
+    ],
     overrides: Overrides = None,
     config_dir: ConfigDirs = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Make the file the whole table.")
     ] = False,
+    json: Json = False,
 ) -> None:
     """Add a file's runs to the stored table. A file in the official format needs benchmark=.
 
     Example: trainbench rcp import results/reference/rcp.json
     """
-    from trainbench.jobs.rcp_tables import import_table
     from trainbench.report import terminal
     from trainbench.series.rcp_document import rcp_table_document
+    from trainbench.series.rcp_tables import import_table
 
-    terminal.show(
-        rcp_table_document(import_table(file, overrides or [], config_dir or [], replace=replace))
-    )
+    with reserving_stdout(json):
+        table = import_table(file, overrides or [], config_dir or [], replace=replace)
+    if json:
+        print_json(table)
+    else:
+        terminal.show(rcp_table_document(table))

@@ -9,24 +9,25 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainbench.audit.auditor import audit
-from trainbench.audit.discovery import MISSING_SERIES
+from trainbench.audit.discovery import MISSING_SERIES, discover
 from trainbench.compare.pair import changes_between
 from trainbench.compare.sides import Figure, Side, settings_of, side_of_folder, side_of_series
 from trainbench.config.identity import FOUND_FILES, identity_of, is_under
 from trainbench.config.schema import Config
 from trainbench.config.units import size_text
-from trainbench.contents import contents_of, holds_training_runs
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, gravest, warning
+from trainbench.inference.job import PLAN
 from trainbench.inference.loadgen.slo import RESOLUTION
-from trainbench.inference.plan import PLAN
 from trainbench.inference.result import InferenceResult, is_inference, load_result
+from trainbench.jobs.group import without_groups
+from trainbench.jobs.kinds import jobs_under, kind_at
 from trainbench.network.result import NetPoint, NetResult
 from trainbench.rules.result import Result
 from trainbench.scaling.plan import name_of
 from trainbench.scaling.point import ScalePoint
 from trainbench.scaling.result import ScaleResult
-from trainbench.scaling.study import Study, stored_result
+from trainbench.scaling.study import DerivedStudy, Study
 from trainbench.series.plan import Plan
 from trainbench.tracking.record import fetched
 from trainbench.tracking.store import store_uri
@@ -73,9 +74,9 @@ def members_of(given: str | Path, ruleset: str | None) -> Members:
         raise BadInput(f"{given} is neither a folder nor the id of an MLflow run.")
     if found := _of_job(path):
         return found
-    contents = contents_of(path)
-    jobs = [*contents.studies, *contents.inference]
-    if jobs and not holds_training_runs(path):
+    others = (job for job in without_groups(jobs_under(path)) if job.kind != "series")
+    jobs = [path / job.path.relative_to(path.absolute()) for job in others]
+    if jobs and not next(discover(path), None):
         return _of_repeats(path, jobs)
     found = _of_training(path, ruleset)
     message = "Left out: only time to train is compared here."
@@ -89,8 +90,13 @@ def _of_job(path: Path) -> Members | None:
         return _of_inference(str(path), load_result(path))
     if Study(path).plan_file.is_file():
         return _of_study(str(path), Study(path).result(), Study(path))
-    result = stored_result(path)
+    result = _stored_study(path)
     return _of_study(str(path), result, None) if result else None
+
+
+def _stored_study(path: Path) -> NetResult | ScaleResult | None:
+    kind = kind_at(path)
+    return kind(path).result() if kind and issubclass(kind, DerivedStudy) else None
 
 
 def _of_training(path: Path, ruleset: str | None) -> Members:
@@ -109,7 +115,7 @@ def _of_mlflow_run(run_id: str) -> Members:
         name = f"{tags.get('mlflow.runName')} (run {run_id[:8]})"
         if is_inference(folder):
             return _of_inference(name, load_result(folder))
-        if study := stored_result(folder):
+        if study := _stored_study(folder):
             return _of_study(name, study, None)
         if not (folder / "result.json").is_file():
             raise BadInput(f"The MLflow run {run_id} has no result. Give that of a whole job.")

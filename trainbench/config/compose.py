@@ -18,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 from trainbench.config.deepspeed import import_deepspeed_file, sync_with_extra
 from trainbench.config.folders import INFERENCE_CHOICES, config_files, python_sources, read_text
 from trainbench.config.inference import Inference
-from trainbench.config.launcher import Ray
+from trainbench.config.launcher import JobConfig, Resources
 from trainbench.config.overrides import Overrides, parse_overrides
 from trainbench.config.revision import with_revisions
 from trainbench.config.schema import Config
@@ -88,6 +88,17 @@ def compose_inference(overrides: Sequence[str], user_folders: Sequence[Path] = (
     return config
 
 
+def compose_job(
+    overrides: Sequence[str],
+    user_folders: Sequence[Path] = (),
+    model: type[Model] = JobConfig,  # type: ignore[assignment]
+) -> Model:
+    """The config of a job that has no benchmark: a launcher, and the other keys of `model`."""
+    files = config_files(user_folders)
+    given = parse_overrides(overrides, files, ("launcher",))
+    return validated(model, _compose_tree(files, given, "infer"))
+
+
 def compose_settings(
     model: type[Model], defaults: dict[str, Any], overrides: Sequence[str]
 ) -> Model:
@@ -109,8 +120,8 @@ def validated(model: type[Model], tree: dict[str, Any], page: str = "reference")
         # The cause is dropped because it quotes values, which may be secrets.
         raise BadInput(redact(_describe_problems(error, model, page))) from None
     # Checked here too, because `resume` can change the address without composing a config.
-    if isinstance(config, Config) and isinstance(config.launcher, Ray):
-        refuse_secrets(config.launcher.address, "launcher.address")
+    if isinstance(config, Resources):
+        refuse_secrets(config.launcher.model_dump().get("address"), "launcher.address")
     return config
 
 

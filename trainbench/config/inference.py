@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from trainbench.config.launcher import Launcher, Text, Words
+from trainbench.config.launcher import LauncherSettings, Text, Words
 from trainbench.core.importing import TARGET
 from trainbench.core.models import Frozen, flattened
 from trainbench.core.redaction import SHORTEST_SECRET, is_secret_name
@@ -179,7 +179,7 @@ class Inference(Frozen):
     accuracy: Accuracy = Accuracy()
     compliance: bool = True
     price: Price = Price()
-    launcher: Launcher
+    launcher: LauncherSettings
     device: Literal["auto", "cpu", "cuda"] = "auto"
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     out: Path | None = None

@@ -1,21 +1,30 @@
-"""Where and how processes start."""
+"""The settings of each launcher, and the resources that a job asks of it."""
 
 import re
 import shlex
-from typing import Annotated, Any, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ConfigDict,
+    Discriminator,
     Field,
     PositiveFloat,
     PositiveInt,
+    Tag,
     model_validator,
 )
 
 from trainbench.config.units import Rate
+from trainbench.core.errors import BadInput
 from trainbench.core.models import Frozen
 from trainbench.core.redaction import is_secret_name
+
+MAX_NODES = 65_536
+MAX_PROCS_PER_NODE = 256
+CPU_PROCS_PER_NODE = 2
 
 
 def _as_text(value: Any) -> Any:
@@ -69,6 +78,8 @@ Environment = Annotated[dict[Variable, Text | None], AfterValidator(_without_sec
 
 
 class BaseLauncher(Frozen):
+    starts_tasks: ClassVar[bool] = False  # whether it supports benchmark.command.per=task
+
     env: Environment = Field(default_factory=dict)  # null passes on the driver's own value
     bind: Words = Field(default_factory=list)
     before_run: Lines = Field(default_factory=list)
@@ -95,6 +106,8 @@ class Container(Frozen):
 
 
 class Slurm(BaseLauncher):
+    starts_tasks: ClassVar[bool] = True
+
     kind: Literal["slurm"]
     partition: OneLine | None = None
     account: OneLine | None = None
@@ -137,4 +150,68 @@ class Ray(BaseLauncher):
     placement_s: PositiveFloat = 30
 
 
-Launcher = Annotated[Local | Slurm | Ray, Field(discriminator="kind")]
+class Plugin(BaseLauncher):
+    """A launcher from another package, which checks its own keys."""
+
+    model_config = ConfigDict(extra="allow")
+    kind: str
+
+
+def _tag_of(settings: Any) -> str | None:
+    kind = settings.get("kind") if isinstance(settings, dict) else getattr(settings, "kind", None)
+    return kind if kind in (None, "local", "slurm", "ray") else "plug-in"
+
+
+LauncherSettings = Annotated[
+    Annotated[Local, Tag("local")]
+    | Annotated[Slurm, Tag("slurm")]
+    | Annotated[Ray, Tag("ray")]
+    | Annotated[Plugin, Tag("plug-in")],
+    Discriminator(_tag_of),
+]
+
+
+class Resources(Frozen):
+    """The nodes and ranks that a job needs. A launcher is told nothing else about the job."""
+
+    launcher: LauncherSettings
+    nodes: int = Field(default=1, ge=1, le=MAX_NODES)
+    procs_per_node: int | None = Field(default=None, ge=1, le=MAX_PROCS_PER_NODE)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+
+    @property
+    def resources(self) -> "Resources":
+        """These four fields alone, without those that a subclass adds."""
+        return Resources(**{name: getattr(self, name) for name in Resources.model_fields})
+
+    @property
+    def local_ranks(self) -> int:
+        return self.procs_per_node or CPU_PROCS_PER_NODE
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.local_ranks
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.device == "cuda" else "gloo"
+
+    def placed(self, gpus: int) -> Self:
+        """Settle the device and the ranks per node, given the number of GPUs in a node."""
+        if self.device == "cpu" or (self.device == "auto" and not gpus):
+            return self.replace(device="cpu", procs_per_node=self.local_ranks)
+        procs = self.procs_per_node or max(gpus, 1)
+        if procs > gpus:
+            raise BadInput(
+                f"{procs} ranks per node need as many GPUs, and a node has {gpus}. "
+                "Lower procs_per_node, or pass device=cpu."
+            )
+        return self.replace(device="cuda", procs_per_node=procs)
+
+
+class JobConfig(Resources):
+    """The keys that jobs have in common: their resources, and where their results go."""
+
+    out: Path | None = None
+    tracking: bool = True
+    experiment: Text = Field(default="trainbench", min_length=1, max_length=200)

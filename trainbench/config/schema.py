@@ -1,18 +1,12 @@
 """The whole config of a series."""
 
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from pydantic import Field
 
 from trainbench.config.benchmark import MAX_RUNS, Benchmark, BuiltIn
-from trainbench.config.launcher import Launcher, Text
+from trainbench.config.launcher import JobConfig, Text
 from trainbench.core.errors import BadInput
-from trainbench.core.models import Frozen
-
-MAX_NODES = 65_536
-MAX_PROCS_PER_NODE = 256
-CPU_PROCS_PER_NODE = 2
 
 
 class Batches(NamedTuple):
@@ -20,35 +14,16 @@ class Batches(NamedTuple):
     accumulation: int
 
 
-class Config(Frozen):
+class Config(JobConfig):
     benchmark: Benchmark
-    launcher: Launcher
-    nodes: int = Field(default=1, ge=1, le=MAX_NODES)
-    procs_per_node: int | None = Field(default=None, ge=1, le=MAX_PROCS_PER_NODE)
-    device: Literal["auto", "cpu", "cuda"] = "auto"
     runs: int | None = Field(default=None, ge=1, le=MAX_RUNS)
     seed: int | None = Field(default=None, ge=0)
-    out: Path | None = None
     rcp: Text | None = None
-    tracking: bool = True
-    experiment: Text = Field(default="trainbench", min_length=1, max_length=200)
 
     @property
     def built_in(self) -> BuiltIn:
         assert isinstance(self.benchmark, BuiltIn)
         return self.benchmark
-
-    @property
-    def local_ranks(self) -> int:
-        return self.procs_per_node or CPU_PROCS_PER_NODE
-
-    @property
-    def ranks(self) -> int:
-        return self.nodes * self.local_ranks
-
-    @property
-    def backend(self) -> str:
-        return "nccl" if self.device == "cuda" else "gloo"
 
     @property
     def replicas(self) -> int:
@@ -61,18 +36,6 @@ class Config(Frozen):
                     f"multiple of that, and it is {self.ranks}. Change it, nodes or procs_per_node."
                 )
         return self.ranks // settings.tensor_parallel
-
-    def placed(self, gpus: int) -> "Config":
-        """With the device and the number of ranks settled, for nodes with so many GPUs."""
-        if self.device == "cpu" or (self.device == "auto" and not gpus):
-            return self.replace(device="cpu", procs_per_node=self.local_ranks)
-        procs = self.procs_per_node or max(gpus, 1)
-        if procs > gpus:
-            raise BadInput(
-                f"{procs} ranks per node need as many GPUs, and a node has {gpus}. "
-                "Lower procs_per_node, or pass device=cpu."
-            )
-        return self.replace(device="cuda", procs_per_node=procs)
 
     def memory_advice(self) -> str:
         """The settings that make a rank need less memory."""

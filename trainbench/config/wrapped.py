@@ -9,7 +9,6 @@ from typing import Any
 
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.command import variables_of
-from trainbench.config.launcher import Slurm
 from trainbench.config.ruleset import check_open_target, check_values, follow_ruleset
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput, did_you_mean
@@ -75,7 +74,7 @@ def check_wrapped(config: Config, benchmark: Wrapped) -> None:
                 f"The command's {variable} is {stated}, and {key} is {getattr(config, key)}. "
                 f"Drop {key}=, or use the config file of that size."
             )
-    if command.per == "task" and not isinstance(launcher, Slurm):
+    if command.per == "task" and not launcher.starts_tasks:
         raise BadInput("benchmark.command.per=task starts Slurm tasks. Use rank or node here.")
     if benchmark.ruleset:
         known = dict(benchmark.hyperparameters)

@@ -1,7 +1,9 @@
 """Failures that end a command with one message and the contract's exit code."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class TrainbenchError(Exception):
@@ -22,6 +24,23 @@ class InfrastructureError(TrainbenchError):
     """A machine, the network or a service failed."""
 
     exit_code = 3
+
+
+class Stopped(TrainbenchError):
+    """The job was cancelled, or its driver got the signal `by`."""
+
+    exit_code = 3
+
+    def __init__(self, message: str, by: int | None = None) -> None:
+        super().__init__(message)
+        self.by = by
+
+
+def is_our_bug(error: Exception) -> bool:
+    """Whether trainbench's own code raised this unexpectedly, so that it is no outage."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parents[1])
+    return is_ours and not isinstance(error, TrainbenchError | OSError | ImportError)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from trainbench.config.inference import BOUNDS, Bound, Limit, label
 from trainbench.core.findings import gravest
 from trainbench.inference.analysis.cost import row_of
-from trainbench.inference.plan import Plan
+from trainbench.inference.job import Plan
 from trainbench.inference.result import Cost, InferenceResult, TestRun
 from trainbench.report.document import (
     Block,

@@ -7,8 +7,8 @@ from trainbench.config.inference import OFFICIAL_DURATION_S, Limit
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, sha256_of, write_atomically
 from trainbench.core.findings import Finding, error, has_error, warning
-from trainbench.inference.bench import Bench
 from trainbench.inference.display import Narrator
+from trainbench.inference.job import TESTS, InferenceJob
 from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.accuracy import Answers, check_accuracy
 from trainbench.inference.loadgen.compliance import check_caching, check_timed_answers
@@ -16,7 +16,7 @@ from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
 from trainbench.inference.loadgen.metrics import MAX_SERVER_TO_OFFLINE, caveats, metrics_of
 from trainbench.inference.loadgen.protocol import LoadTest, Outcome
 from trainbench.inference.loadgen.scenarios import SAFE_LOAD, FinishedRun, ScenarioRunner
-from trainbench.inference.plan import TESTS, Benchmark
+from trainbench.inference.pool import InferencePool
 from trainbench.inference.result import (
     ANSWERS,
     SERVICES,
@@ -45,8 +45,8 @@ PROVISIONAL = {
 class Procedure:
     """Runs one benchmark. The constructor reads the user's files, so bad input fails early."""
 
-    def __init__(self, benchmark: Benchmark) -> None:
-        self.folder, self.config = benchmark.folder, benchmark.plan.config
+    def __init__(self, benchmark: InferenceJob) -> None:
+        self.folder, self.config = benchmark.path, benchmark.plan.config
         config, traffic = self.config, self.config.traffic
         self._findings: list[Finding] = []
         self._trace = read_trace(traffic, self._findings.append) if traffic.trace else None
@@ -91,7 +91,7 @@ class Procedure:
         """Whether the SUT's accuracy run has finished, so that there is a result worth keeping."""
         return "style" in self._fields
 
-    def run(self, bench: Bench, narrator: Narrator) -> None:
+    def run(self, bench: InferencePool, narrator: Narrator) -> None:
         config, system = self.config, self.config.system
         for finding in self._findings:  # show problems with the user's files before the long wait
             narrator.say(finding_line(finding))

@@ -1,5 +1,6 @@
 """The result of an inference benchmark, as stored in result.json, and when results compare."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -81,8 +82,11 @@ class InferenceResult(Stored):
 
 
 def is_inference(folder: Path) -> bool:
-    path = folder / RESULT
-    return path.is_file() and b'"kind": "inference"' in path.read_bytes()[:200]
+    """Whether `result.json` is an inference result. It may have no plan, if it is from MLflow."""
+    try:
+        return bool(json.loads((folder / RESULT).read_bytes())["kind"] == "inference")
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def load_result(folder: Path) -> InferenceResult:

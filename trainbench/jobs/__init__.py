@@ -1,1 +1,1 @@
-"""Whole jobs as the commands do them: planning, driving or following, then publishing."""
+"""What all kinds of job share: the job folder, and one life cycle from planning to publishing."""

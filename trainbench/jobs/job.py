@@ -1,131 +1,314 @@
-"""What the folders of a series and of a study share: a frozen plan, one owner, and a job."""
+"""`Job`: what a kind of work must say about itself to get the whole life cycle.
 
+A job is a folder. Its plan is frozen there before anything runs, and its state is always read
+from the files, so any process can take the job up.
+"""
+
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Generic, Self, TypeVar, cast
 
-from trainbench.config.schema import Config
-from trainbench.core.errors import BadInput
+from trainbench.config.launcher import Resources
+from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.locks import is_owned, owning
 from trainbench.core.models import Stored
 from trainbench.data.cache import Prepared
-from trainbench.jobs.amendment import Amendment
+from trainbench.jobs.kinds import kind_at
+from trainbench.jobs.plan import Amendment, JobPlan, Origin, Request
+from trainbench.launch.launcher import DRIVER_LOG, Driver, Launcher, launcher_of
+from trainbench.launch.pool import NodePool
+from trainbench.report.document import Document
+from trainbench.report.live import Display
+from trainbench.report.text import plural
+from trainbench.tracking.record import Record
 
-PLANS = {"plan.json": "series", "study.json": "study"}
-JOB_FILES = ["cancel", "stop.json", "job.json", "job.sbatch", "driver.log", "amendment.json"]
+# The files that the life cycle keeps in any job folder.
+LIFE_CYCLE_FILES = ("cancel", "stop.json", "job.json", "job.sbatch", DRIVER_LOG, "amendment.json")
+HIDDEN_FILES = (".lock*", ".ended.*", ".synced.*")
+
+PlanT = TypeVar("PlanT", bound=Stored)
 
 
 class Stop(Stored):
-    """Why the driver last ended before the work did."""
+    """Why the job last stopped before it was finished, as `stop.json` holds it."""
 
     message: str
     exit_code: int
 
 
-class Job(ABC):
-    plan_name: ClassVar[str]
-    own_files: ClassVar[list[str]]
+class Job(ABC, Generic[PlanT]):
+    """A job is divided into numbered units, such as runs. A finished unit is never repeated.
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.noun = path.absolute(), PLANS[self.plan_name]
+    A new kind sets the class variables, writes the abstract methods, and is registered in
+    `jobs.kinds`. The other methods have defaults that suit a plan derived from `JobPlan`.
+    """
+
+    kind: ClassVar[str]  # its name in messages and in `status --json`
+    unit: ClassVar[str] = "unit"
+    plan_name: ClassVar[str]
+    plan_type: type[PlanT]
+    own_files: ClassVar[Sequence[str]] = ("result.json",)  # patterns of what it writes
+    has_independent_units: ClassVar[bool] = False  # whether they can be a Slurm job array
+
+    def __init__(self, path: Path, draft: PlanT | None = None) -> None:
+        """Open the job in `path` or, given a `draft` of its plan, one that is not yet created."""
+        self.path, self.draft_plan = path.absolute(), draft
+        self.accepts_changes = False  # set by --accept-changes
         self.plan_file = self.path / self.plan_name
         self.amendment_file = self.path / "amendment.json"
         self.cancel_file = self.path / "cancel"
         self.stop_file = self.path / "stop.json"
-        self.job_file = self.path / "job.json"
-        self.driver_log = self.path / "driver.log"
+        self.submission_file = self.path / "job.json"
+        self.driver_log = self.path / DRIVER_LOG
+
+    # Planning
+
+    @classmethod
+    @abstractmethod
+    def draft(cls, request: Request) -> "Job[PlanT]":
+        """Compose and check a new job, without fetching, starting or writing anything."""
+
+    def prepare(self) -> None:
+        """Complete `draft_plan` with whatever a dry run must not do, such as fetching data."""
+
+    def trial_pool(self, *, is_submitted: bool) -> NodePool | None:
+        """Nodes on which to check the job before its folder is created or it joins a queue."""
+        return None
+
+    @property
+    def plan(self) -> PlanT:
+        return self.draft_plan or self.frozen_plan
+
+    @cached_property
+    def frozen_plan(self) -> PlanT:
+        return self.plan_type.load(self.plan_file)
+
+    @property
+    def command(self) -> str:
+        """The `trainbench` command that starts this kind of job."""
+        return self.kind
+
+    @property
+    def name(self) -> str:
+        """What the scheduler's queue calls the job."""
+        return self.command
+
+    @property
+    def store(self) -> str | None:
+        """The URI of the tracking store, or None if the job is not tracked."""
+        return cast(Origin, self.plan).store
+
+    def heading(self) -> str:
+        """What the job is going to do, in a line or two."""
+        resources = self.resources
+        size = f"{resources.nodes} x {resources.local_ranks} ranks on {resources.device}"
+        return f"{self.name}: {plural(self.total, self.unit)}, {size}"
+
+    def warnings(self) -> list[str]:
+        """What the user should know before the job starts."""
+        return []
+
+    def estimates(self) -> list[str]:
+        """What a dry run adds to the heading, such as the memory that the job will need."""
+        return []
+
+    def resolved_configs(self) -> list[dict[str, object]]:
+        """What a dry run prints where there is no batch script."""
+        return [cast(JobPlan, self.plan).config.model_dump(mode="json")]
+
+    # Resources
+
+    @property
+    def resources(self) -> Resources:
+        """The nodes to ask for, with any launcher settings that `resume` has changed."""
+        return self.amendment().applied_to(cast(JobPlan, self.plan).config.resources)
+
+    @property
+    def datasets(self) -> list[Prepared]:
+        """The data that a launcher must take along if the nodes share no file system."""
+        return []
+
+    @property
+    def launcher(self) -> Launcher:
+        return launcher_of(self.resources)
+
+    @cached_property
+    def pool(self) -> NodePool:
+        """The nodes on which `run_unit` works. They start when they are first used."""
+        return NodePool(self.resources, cast(JobPlan, self.plan).sources)
+
+    def driver(self) -> Driver:
+        flags = ["--accept-changes"] if self.accepts_changes else []
+        is_divisible = self.has_independent_units and not self.draft_plan
+        units = self.remaining() if is_divisible else []
+        return Driver(self.name, self.path, flags, units, self.datasets)
+
+    # The work
 
     @property
     @abstractmethod
-    def config(self) -> Config:
-        """Of the nodes to ask for, with the launcher settings that `resume` has changed."""
-
-    @property
-    @abstractmethod
-    def datasets(self) -> list[Prepared]: ...
+    def total(self) -> int:
+        """The number of units."""
 
     @abstractmethod
     def remaining(self) -> list[int]:
-        """The runs, or points, still to do."""
+        """The units still to do, in order, as the files in the folder show."""
 
     @abstractmethod
+    def run_unit(self, unit: int) -> None:
+        """Make one attempt at a unit. After an InfrastructureError it is tried on fresh agents."""
+
+    def unit_name(self, unit: int) -> str:
+        return f"{self.unit.capitalize()} {unit}"
+
+    def unit_failed(self, unit: int, error: TrainbenchError) -> None:
+        """Called when a unit has failed for good. If this returns, the next unit is started."""
+        raise error
+
+    def recover(self) -> None:
+        """Tidy up after a driver that may have been killed."""
+
+    def reopen(self) -> None:
+        """Put the units that failed for good back among the remaining ones."""
+
+    def may_restart(self, restarts: int) -> bool:
+        """Whether to requeue at the time limit. A unit may be too long ever to finish within it."""
+        return restarts < self.total * self.resources.launcher.retries
+
+    # Progress
+
+    @property
+    def done(self) -> int:
+        return self.total - len(self.remaining())
+
     def progress(self) -> str:
-        """As in "3 of 10 runs"."""
+        return f"{self.done} of {plural(self.total, self.unit)}"
 
-    @abstractmethod
-    def is_begun(self) -> bool: ...
+    def activity(self) -> tuple[str, str]:
+        """For `status`: how far the running job is, and what it is doing right now."""
+        return f"{self.progress()} done", ""
 
-    @abstractmethod
+    def display(self) -> Display:
+        return ProgressLines(self)
+
+    def resume_advice(self) -> str:
+        return ""
+
+    # The result
+
     def has_result(self) -> bool:
         """Whether anything has been measured yet."""
+        return self.done > 0
+
+    def is_begun(self) -> bool:
+        """Whether the folder holds anything worth keeping."""
+        return self.has_result()
 
     @abstractmethod
-    def may_restart(self, restarts: int) -> bool:
-        """Not for ever: a run may be longer than the job's time limit."""
+    def result(self) -> Stored:
+        """The result so far, computed from the files in the folder."""
 
     @abstractmethod
-    def recover(self) -> None:
-        """Close what a dead driver left open."""
+    def document(self) -> Document:
+        """The result for people, from which the terminal output and every report are rendered."""
 
     @abstractmethod
-    def save_result(self) -> Stored: ...
+    def record(self) -> Record:
+        """The result for MLflow."""
 
-    def reopen(self) -> None:  # noqa: B027
-        """Put what has failed back among the remaining."""
+    def save_result(self) -> Stored:
+        result = self.result()
+        result.save(self.path / "result.json")
+        return result
 
-    def amendment(self) -> Amendment:
-        return Amendment.load(self.amendment_file) if self.amendment_file.exists() else Amendment()
+    def finish(self) -> None:
+        """Write the files that follow from a finished job's result. This may be called twice."""
 
-    def amend(self, overrides: Sequence[str]) -> None:
-        amendment = self.amendment().with_overrides(overrides)
-        amendment.applied_to(self.config)
-        amendment.save(self.amendment_file)
-        vars(self).pop("plan", None)
+    def exit_code(self) -> int:
+        """The exit code of a finished job."""
+        return int(self.document().plain_tone == "invalid")
+
+    # The folder
 
     def check_unused(self) -> None:
-        if held := next((noun for name, noun in PLANS.items() if (self.path / name).exists()), ""):
+        if held := kind_at(self.path):
             raise BadInput(
-                f"{self.path} already holds a {held}. Carry it on with `trainbench resume "
-                f"{self.path}`, or choose another out=."
+                f"{self.path} already holds a job ({held.kind}). Continue it with `trainbench "
+                f"resume {self.path}`, or choose another out=."
             )
-        names = (*self.own_files, *JOB_FILES)
+        names = (*self.own_files, *LIFE_CYCLE_FILES)
         if taken := next((path for name in names for path in self.path.glob(name)), None):
             raise BadInput(f"{taken} would be overwritten. Choose another out=.")
         nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
         if not nearest.is_dir():
             raise BadInput(f"{nearest} is a file. Choose a folder as out=.")
 
-    def create(self, plan: Stored) -> None:
+    def create(self) -> Self:
+        """Claim the folder, and freeze the draft there."""
+        assert self.draft_plan
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with owning(self.lock(), f"{self.path} is already in use. Choose another out=."):
                 self.check_unused()
-                plan.save(self.plan_file)
+                self.draft_plan.save(self.plan_file)
         except PermissionError as error:
             raise BadInput(f"You cannot write to {self.path}. Choose another out=.") from error
+        self.draft_plan = None
+        vars(self).pop("frozen_plan", None)
+        return self
 
     def discard_if_untried(self) -> None:
+        """Remove a job that measured nothing, so that a corrected command can use its folder."""
         if self.is_begun() or self.is_driven():
             return
-        locks = ".lock*", "attempts/.lock*"
-        patterns = self.plan_name, *self.own_files, *JOB_FILES, ".ended.*", *locks
-        paths = [path for pattern in patterns for path in self.path.glob(pattern)]
-        for path in paths:
-            if path.is_file():
-                path.unlink()
-        for folder in (*paths, self.path):
-            with suppress(OSError):  # not empty: it holds files of the user's
-                folder.rmdir()
+        for pattern in (self.plan_name, *self.own_files, *LIFE_CYCLE_FILES, *HIDDEN_FILES):
+            for path in list(self.path.glob(pattern)):
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
+        with suppress(OSError):  # it also holds files of the user's
+            self.path.rmdir()
 
-    def lock(self, run: int | None = None) -> Path:
-        """The folder's lock, or one run's: the tasks of a job array each own a run."""
-        return self.path / (".lock" if run is None else f"attempts/.lock.{run}")
+    def amendment(self) -> Amendment:
+        return Amendment.load(self.amendment_file) if self.amendment_file.exists() else Amendment()
+
+    def amend(self, overrides: Sequence[str]) -> None:
+        amendment = self.amendment().with_overrides(overrides)
+        amendment.applied_to(self.resources)  # refuses bad values before they are stored
+        amendment.save(self.amendment_file)
+
+    def last_stop(self) -> Stop | None:
+        return Stop.load(self.stop_file) if self.stop_file.exists() else None
+
+    def note_stop(self, error: TrainbenchError) -> None:
+        with suppress(OSError):  # the error may be that the disk is full
+            Stop(message=str(error), exit_code=error.exit_code).save(self.stop_file)
+
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    def is_driven(self) -> bool:
+        """Whether any process is doing the job's work right now."""
+        return is_owned(self.lock())
 
     @property
     def busy_message(self) -> str:
         return f"{self.path} is being run by another process. See `trainbench status {self.path}`."
 
-    def is_driven(self) -> bool:
-        return any(map(is_owned, [self.lock(), *self.path.glob("attempts/.lock.*")]))
+
+class ProgressLines(Display):
+    """Prints a line whenever another unit is done."""
+
+    def __init__(self, job: Job[PlanT]) -> None:
+        super().__init__()
+        self._progress, self._shown = job.progress, job.progress()
+
+    def refresh(self) -> None:
+        if (progress := self._progress()) != self._shown:
+            self._shown = progress
+            self._say(f"{progress} done")

@@ -1,20 +1,22 @@
-"""Publishing a folder to the store that it was planned with."""
+"""Publishes a job's record to MLflow, and writes its document as a report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from os import W_OK, access
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
 from trainbench.core.errors import BadInput
-from trainbench.core.files import REPORT
+from trainbench.core.files import REPORT, write_atomically
 from trainbench.core.redaction import MASK, redact
+from trainbench.jobs.group import Group
+from trainbench.jobs.job import Job
+from trainbench.report.document import Document
 from trainbench.report.terminal import console
-from trainbench.series.job import Series
-from trainbench.series.record import series_record
-from trainbench.tracking.record import Record, attach, publish
+from trainbench.tracking import record
+from trainbench.tracking.record import Record
 from trainbench.tracking.store import (
     StoreUnavailable,
     exists,
@@ -27,56 +29,63 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 
+def publish(job: Job[Any]) -> list[str]:
+    """Publish to the tracking store that the job was planned with, and return the runs' ids."""
+    if isinstance(job, Group):
+        return [run for one in job.existing_members() if one.has_result() for run in publish(one)]
+    # A driver and the process that follows it may both get here.
+    is_writable = access(job.path, W_OK)
+    with FileLock(job.path / ".lock.publish") if is_writable else nullcontext():
+        return publish_records(store_uri(job.store), [job.record()])
+
+
+def publish_records(uri: str, records: Sequence[Record]) -> list[str]:
+    with _client(uri) as client:
+        run_ids = [record.publish(client, one) for one in records]
+    if run_ids:
+        what = f"as run {run_ids[0]}" if len(run_ids) == 1 else f"({len(run_ids)} results)"
+        console(stderr=True).print(f"Published to {redact(uri, [])} {what}.")
+    return run_ids
+
+
 @contextmanager
-def publishing(uri: str, path: Path | None = None) -> Iterator[tuple["MlflowClient", list[str]]]:
-    """A client, and a list for the ids of the runs that it publishes from the folder `path`."""
+def _client(uri: str) -> Iterator["MlflowClient"]:
     require_writable(uri)
     if MASK in uri:
         raise BadInput(f"The password of {uri} is not stored. Set MLFLOW_TRACKING_URI.")
-    ids: list[str] = []
-    # A job and the process that follows it may both get here.
-    alone = FileLock(path / ".lock.publish") if path and access(path, W_OK) else nullcontext()
-    with alone, open_store(uri) as client:
-        yield client, ids
-    what = f"as run {ids[0]}" if len(ids) == 1 else f"({len(ids)} results)"
-    if ids:
-        console(stderr=True).print(f"Published to {redact(uri, [])} {what}.")
-
-
-def publish_series(folder: Series) -> None:
-    with publishing(store_uri(folder.plan.store), folder.path) as (client, ids):
-        ids.append(publish(client, series_record(folder)))
-
-
-def publish_audited(path: Path, ruleset: str | None) -> None:
-    from trainbench.audit.auditor import audit
-    from trainbench.audit.record import audited_record
-
-    root = path.absolute() if path.is_dir() else path.absolute().parent
-    publications = [
-        series_record(Series(place))
-        if Series(place := root / result.path).plan_file.exists()
-        else audited_record(result, place if place.is_dir() else place.parent)
-        for result in audit(path, ruleset)
-    ]
-    with publishing(store_uri()) as (client, ids):
-        ids += [publish(client, publication) for publication in publications]
-
-
-def attach_report(uri: str, record: Record, html: str) -> None:
-    """Give a result its report, if it has been published."""
-    if not exists(uri):
-        return
-    with publishing(uri) as (client, ids):
-        if run_id := attach(client, record, REPORT, html):
-            ids.append(run_id)
+    with open_store(uri) as client:
+        yield client
 
 
 @contextmanager
-def quietly(path: Path) -> Iterator[None]:
-    """The folder holds everything, so a store that fails only earns a warning."""
+def store_may_fail(path: Path) -> Iterator[None]:
+    """The job folder holds everything, so a failure of the tracking store is only a warning."""
     try:
         yield
     except (StoreUnavailable, BadInput, OSError) as error:
         later = f"Nothing is lost: run `trainbench publish {path}` later."
         console(stderr=True).print(f"warning: {error} {later}", style="yellow")
+
+
+def write_report(document: Document, to: Path) -> str:
+    """Write the document in the format that the file's suffix names, and return the text."""
+    from trainbench.report.formats import FORMATS
+
+    suffix = ".html" if to.suffix == ".htm" else to.suffix.lower()
+    if suffix not in FORMATS and to.exists():
+        raise BadInput(f"{to} would be overwritten. Give --to a name that ends in .html.")
+    text = FORMATS.get(suffix, FORMATS[".html"])(document)
+    try:
+        write_atomically(to, text)
+    except OSError as error:
+        raise BadInput(f"Cannot write {to}: {error.strerror}. Choose a file with --to.") from error
+    return text
+
+
+def attach_report(job: Job[Any], html: str) -> None:
+    """Add the HTML report to the job's run in MLflow, if the job has been published."""
+    if not job.store or isinstance(job, Group) or not exists(uri := store_uri(job.store)):
+        return
+    with store_may_fail(job.path), _client(uri) as client:
+        if run_id := record.attach(client, job.record(), REPORT, html):
+            console(stderr=True).print(f"Published to {redact(uri, [])} as run {run_id}.")

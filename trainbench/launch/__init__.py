@@ -1,1 +1,1 @@
-"""Getting nodes and starting processes on them. Nothing here knows about training."""
+"""Gets nodes from a scheduler and starts processes on them. Nothing here knows about training."""

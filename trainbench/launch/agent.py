@@ -23,15 +23,14 @@ import psutil
 from trainbench.core.importing import make_importable
 from trainbench.core.redaction import redact, secrets_in
 from trainbench.launch.child import Child, spawn
-from trainbench.launch.devices import usable_cores
+from trainbench.launch.hardware import usable_cores
 from trainbench.launch.meter import Meter, meter_of
-from trainbench.launch.processes import PR_SET_CHILD_SUBREAPER, kill_descendants, prctl
 from trainbench.launch.protocol import (
     ORDERS,
     SCRATCH,
-    Beat,
     Exit,
     Measure,
+    NodeHeartbeat,
     Order,
     Output,
     Ready,
@@ -40,7 +39,12 @@ from trainbench.launch.protocol import (
     Task,
     encode_report,
 )
-from trainbench.launch.supervisor import fork_under_supervisor
+from trainbench.launch.supervisor import (
+    PR_SET_CHILD_SUBREAPER,
+    fork_under_supervisor,
+    kill_descendants,
+    prctl,
+)
 
 READ_BYTES = 2**20
 MAX_LINE_BYTES = 2**20
@@ -58,7 +62,7 @@ class Agent:
         self.runs_ranks = False
         self.spared: list[psutil.Process] = []  # daemons that hooks have started
         self.inbox, self.outbox = bytearray(), bytearray()
-        self.heard = self.last_beat = time.monotonic()
+        self.heard = self.last_heartbeat = time.monotonic()
         self.cpu_seconds: dict[int, float] = {}
         self.working = False
         self.meter: Meter | None = None
@@ -72,10 +76,12 @@ class Agent:
         prctl(PR_SET_CHILD_SUBREAPER, 1)
 
     def serve(self) -> None:
-        while time.monotonic() - self.heard < (self.setup.patience_s or inf):
+        while time.monotonic() - self.heard < (self.setup.driver_timeout_s or inf):
             pipes = self.child_pipes() if len(self.outbox) < MAX_BACKLOG_BYTES else {}
             waiting = [self.driver_fd] if self.outbox else []
-            due = min(self.last_beat + self.setup.beat_s, self.meter.due if self.meter else inf)
+            due = min(
+                self.last_heartbeat + self.setup.heartbeat_s, self.meter.due if self.meter else inf
+            )
             timeout = max(due - time.monotonic(), 0)
             if any(child.code is not None for child in self.children.values()):
                 timeout = min(timeout, DRAIN_QUIET_S / 4)
@@ -89,8 +95,8 @@ class Agent:
                 self.finish(child)
             if 0 in readable and not self.read_orders():
                 return
-            if time.monotonic() >= self.last_beat + self.setup.beat_s:
-                self.beat()
+            if time.monotonic() >= self.last_heartbeat + self.setup.heartbeat_s:
+                self.send_heartbeat()
             if self.meter and time.monotonic() >= self.meter.due:
                 self.meter.sample()
             if writable:
@@ -100,7 +106,10 @@ class Agent:
     def child_pipes(self) -> dict[int, Child]:
         children = self.children.values()
         return {
-            fd: child for child in children for fd in (child.output_fd, child.pulse_fd) if fd >= 0
+            fd: child
+            for child in children
+            for fd in (child.output_fd, child.heartbeat_fd)
+            if fd >= 0
         }
 
     def report(self, report: Report) -> None:
@@ -156,7 +165,7 @@ class Agent:
 
     def read_child(self, child: Child, *, last: bool = False) -> None:
         child.output_fd = _read_into(child.output, child.output_fd)
-        child.pulse_fd = _read_into(child.value, child.pulse_fd)
+        child.heartbeat_fd = _read_into(child.value, child.heartbeat_fd)
         self.working, child.printed = True, time.monotonic()
         whole = last or len(child.output) > MAX_LINE_BYTES
         if end := len(child.output) if whole else child.output.rfind(b"\n") + 1:
@@ -183,7 +192,7 @@ class Agent:
     def finish(self, child: Child) -> None:
         assert child.code is not None
         self.read_child(child, last=True)
-        for descriptor in {child.output_fd, child.pulse_fd} - {-1}:
+        for descriptor in {child.output_fd, child.heartbeat_fd} - {-1}:
             os.close(descriptor)
         del self.children[child.pid]
         if self.runs_ranks and not self.children:
@@ -191,7 +200,7 @@ class Agent:
         value = json.loads(child.value) if child.code >= 0 and child.value.strip() else None
         self.report(Exit(task=child.task, rank=child.rank, code=child.code, value=value))
 
-    def beat(self) -> None:
+    def send_heartbeat(self) -> None:
         before, self.cpu_seconds, stopped = self.cpu_seconds, {}, set()
         for child in self.children.values():
             with suppress(psutil.Error):
@@ -205,9 +214,9 @@ class Agent:
                         stopped.add(child.rank)
         now = time.monotonic()
         spent = (used - before.get(pid, 0) for pid, used in self.cpu_seconds.items())
-        busy = max(spent, default=0) > BUSY_CORES * (now - self.last_beat)
-        self.report(Beat(working=self.working or busy, stopped=sorted(stopped)))
-        self.last_beat, self.working = now, False
+        busy = max(spent, default=0) > BUSY_CORES * (now - self.last_heartbeat)
+        self.report(NodeHeartbeat(working=self.working or busy, stopped=sorted(stopped)))
+        self.last_heartbeat, self.working = now, False
 
 
 def _read_into(buffer: bytearray, descriptor: int) -> int:

@@ -1,16 +1,20 @@
-"""Forking one process of a task, with torchrun's variables."""
+"""One process of a task: forked by the agent, given torchrun's variables, then run."""
 
 import os
+import pkgutil
 import signal
 import sys
 import traceback
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn, get_type_hints
 
-from trainbench.launch import network, pulse
-from trainbench.launch.call import call
-from trainbench.launch.processes import die_with_parent
+from pydantic_core import to_json
+
+from trainbench.core.errors import BadInput
+from trainbench.launch import heartbeat, rendezvous
+from trainbench.launch.heartbeat import Heartbeat
 from trainbench.launch.protocol import Task
+from trainbench.launch.supervisor import die_with_parent
 
 COMMAND_NOT_FOUND = 127
 
@@ -21,7 +25,7 @@ class Child:
     task: int
     rank: int
     output_fd: int
-    pulse_fd: int
+    heartbeat_fd: int
     output: bytearray = field(default_factory=bytearray)  # the unfinished last line
     value: bytearray = field(default_factory=bytearray)
     code: int | None = None  # once it has exited
@@ -30,14 +34,14 @@ class Child:
 
 
 def spawn(task: Task, node: int, nodes: int, local_rank: int, agent_fds: list[int]) -> Child:
-    (output_fd, output_end), (pulse_fd, pulse_end) = os.pipe(), os.pipe()
+    (output_fd, output_end), (heartbeat_fd, heartbeat_end) = os.pipe(), os.pipe()
     sys.stdout.flush()
     if (pid := os.fork()) == 0:
         try:
-            _detach(output_end, [*agent_fds, output_fd, pulse_fd])
-            os.set_inheritable(pulse_end, True)
+            _detach(output_end, [*agent_fds, output_fd, heartbeat_fd])
+            os.set_inheritable(heartbeat_end, True)
             os.environ.update(_variables(task, node, nodes, local_rank) | task.env)
-            os.environ[pulse.VARIABLE] = str(pulse_end)
+            os.environ[heartbeat.VARIABLE] = str(heartbeat_end)
             if task.workdir:
                 os.chdir(task.workdir)
             _become(task, local_rank)
@@ -45,10 +49,10 @@ def spawn(task: Task, node: int, nodes: int, local_rank: int, agent_fds: list[in
             traceback.print_exc()
         finally:
             os._exit(1)
-    for ours, theirs in ((output_fd, output_end), (pulse_fd, pulse_end)):
+    for ours, theirs in ((output_fd, output_end), (heartbeat_fd, heartbeat_end)):
         os.set_blocking(ours, False)
         os.close(theirs)
-    return Child(pid, task.id, node * task.processes + local_rank, output_fd, pulse_fd)
+    return Child(pid, task.id, node * task.processes + local_rank, output_fd, heartbeat_fd)
 
 
 def _detach(output_end: int, agent_fds: list[int]) -> None:
@@ -80,7 +84,7 @@ def _variables(task: Task, node: int, nodes: int, local_rank: int) -> dict[str, 
         if "SLURM_PROCID" in os.environ:  # these would describe the agent, not the rank
             variables |= {"SLURM_PROCID": rank, "SLURM_LOCALID": local_rank, "SLURM_NTASKS": world}
             variables["SLURM_NTASKS_PER_NODE"] = task.processes
-        if name := network.interface_toward(task.rendezvous.address):
+        if name := rendezvous.interface_toward(task.rendezvous.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     return {name: str(value) for name, value in variables.items()}
 
@@ -89,8 +93,8 @@ def _become(task: Task, local_rank: int) -> NoReturn:
     command = task.command
     if task.function and not task.prefix:
         call(task)
-    if task.function:  # a prefix such as numactl needs a program to start, so this one starts cold
-        command = [sys.executable, "-P", "-m", "trainbench.launch.call"]
+    if task.function:  # a prefix such as numactl must start a program, so start a new Python
+        command = [sys.executable, "-P", "-m", "trainbench.launch.child"]
         os.dup2(os.memfd_create("task"), 0)
         os.pwrite(0, task.model_dump_json().encode(), 0)
     command = [word.replace("{local_rank}", str(local_rank)) for word in task.prefix] + command
@@ -100,3 +104,32 @@ def _become(task: Task, local_rank: int) -> NoReturn:
     except OSError as error:
         print(f"Cannot start {command[0]}: {error.strerror}", flush=True)
         os._exit(COMMAND_NOT_FOUND)
+
+
+def call(task: Task) -> NoReturn:
+    """Run the task's function, send its result to the agent, and exit."""
+    code = 1
+    try:
+        Heartbeat().finish(to_json(_result_of(task)))
+        code = 0
+    except BadInput as error:
+        Heartbeat().finish(to_json(str(error)))
+        code = error.exit_code
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)  # interpreter shutdown with a live process group can abort
+
+
+def _result_of(task: Task) -> Any:
+    function = pkgutil.resolve_name(str(task.function))
+    if task.argument is None:
+        return function()
+    model = next(iter(get_type_hints(function).values()))
+    return function(model.model_validate(task.argument))
+
+
+if __name__ == "__main__":
+    call(Task.model_validate_json(sys.stdin.read()))

@@ -7,7 +7,7 @@ from typing import Any
 
 import pynvml
 
-from trainbench.launch.devices import visible_handles
+from trainbench.launch.hardware import visible_handles
 from trainbench.launch.protocol import Metered
 
 INTERVAL_S = 1

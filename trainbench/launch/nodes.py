@@ -65,11 +65,11 @@ class Nodes:
         self.all_answer = True  # whether the last task ended on every node
         self._closed = threading.Event()
         link.send(encode_order(setup))
-        if setup.patience_s:
+        if setup.driver_timeout_s:
             threading.Thread(target=self._ping, daemon=True).start()
 
     def _ping(self) -> None:
-        while not self._closed.wait(self._setup.beat_s):
+        while not self._closed.wait(self._setup.heartbeat_s):
             self._link.send(encode_order(Signal(kind="ping")))
 
     def close(self) -> None:

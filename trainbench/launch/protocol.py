@@ -24,8 +24,8 @@ class Setup(Frozen):
     env: dict[str, str] = Field(default_factory=dict)
     sources: dict[str, str] = Field(default_factory=dict)  # Python files to make importable
     preload: list[str] = Field(default_factory=list)
-    beat_s: float = 1
-    patience_s: float | None = None  # how long to outlive a silent driver
+    heartbeat_s: float = 1
+    driver_timeout_s: float | None = None  # how long to outlive a silent driver
 
 
 class Rendezvous(Frozen):
@@ -74,8 +74,8 @@ class Ready(Frozen):
     host: str
 
 
-class Beat(Frozen):
-    kind: Literal["beat"] = "beat"
+class NodeHeartbeat(Frozen):
+    kind: Literal["heartbeat"] = "heartbeat"
     working: bool = False
     stopped: list[int] = Field(default_factory=list)  # ranks
 
@@ -103,7 +103,7 @@ class Gone(Frozen):
 
 
 Order = Setup | Task | Signal | Measure
-Report = Ready | Beat | Output | Exit | Gone | Metered
+Report = Ready | NodeHeartbeat | Output | Exit | Gone | Metered
 ORDERS: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")])
 REPORTS: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="kind")])
 

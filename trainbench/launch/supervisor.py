@@ -1,35 +1,60 @@
-"""The agent's parent, which ends whatever the agent leaves running if it is killed outright.
+"""Makes sure that no process outlives the agent that started it.
 
 The kernel ends the ranks with their agent, but not the processes that they have started, such as
-data loaders. Those become children of this process, and would otherwise slow every later run.
+data loaders. The supervisor is the agent's parent. It inherits those processes and kills them,
+because they would slow every later run.
 """
 
+import ctypes
 import os
 import signal
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 
-from trainbench.launch.processes import (
-    PR_SET_CHILD_SUBREAPER,
-    die_with_parent,
-    kill_descendants,
-    prctl,
-)
+import psutil
 
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+MAX_KILL_PASSES = 20
 GRACE_S = 3
 
 
+def prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
+
+
+def die_with_parent(by_signal: int) -> None:
+    prctl(PR_SET_PDEATHSIG, by_signal)
+
+
+def kill_descendants(spared: Collection[psutil.Process] = ()) -> None:
+    """Kill every descendant of this process, except the `spared` children and theirs."""
+    killed: set[psutil.Process] = set()
+    for _ in range(MAX_KILL_PASSES):  # a process may fork between being listed and being killed
+        found: set[psutil.Process] = set()
+        for child in set(psutil.Process().children()) - set(spared):
+            with suppress(psutil.Error):
+                found |= {child, *child.children(recursive=True)}
+        if found <= killed:
+            return
+        for process in found - killed:
+            with suppress(psutil.Error):
+                process.kill()
+        killed |= found
+
+
 def fork_under_supervisor() -> None:
-    """Returns in a new child, while this process becomes its supervisor."""
+    """Fork. The child returns and goes on as the agent, and the parent supervises it."""
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     if agent := os.fork():
-        # Under another command line, so that whoever kills every agent by name spares this.
+        # A new command line, so that killing the agents by name does not kill this process too.
         os.execv(sys.executable, [sys.executable, "-P", "-m", __name__, str(agent)])
     die_with_parent(signal.SIGTERM)
 
 
 def supervise(agent: int) -> int:
-    """The agent's exit code, negative for a signal."""
+    """Wait for the agent, clean up after it, and return its exit code (negative for a signal)."""
 
     def pass_on(number: int, _: object) -> None:
         with suppress(ProcessLookupError):

@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from trainbench.launch.protocol import Beat, Report
+from trainbench.launch.protocol import NodeHeartbeat, Report
 
 LONGEST_TICK_S = 1.0
 
@@ -27,9 +27,9 @@ class Watchdog:
     def note(self, node: int, report: Report) -> None:
         del self._heard[node]
         self._heard[node] = self.elapsed
-        if not isinstance(report, Beat) or report.working:
+        if not isinstance(report, NodeHeartbeat) or report.working:
             self._worked = self.elapsed
-        if isinstance(report, Beat):
+        if isinstance(report, NodeHeartbeat):
             before = self._stopped.pop(node, {})
             if report.stopped:
                 self._stopped[node] = {

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from trainbench.config.study import Collective, Sweep
 from trainbench.config.units import size_text
 from trainbench.core.errors import BadInput
-from trainbench.launch.pulse import Pulse
+from trainbench.launch.heartbeat import Heartbeat
 from trainbench.network.links import Pair, round_robin, slow_links
 from trainbench.network.spec import ROW_MARK, Link, PairsJob, Row, SweepJob, row_of
 from trainbench.training.group import join
@@ -67,13 +67,13 @@ class Operation(NamedTuple):
 
 
 def sweep(job: SweepJob) -> None:
-    config, settings, device = job.config, job.sweep, join(job.config)
+    resources, settings, device = job.resources, job.sweep, join(job.resources)
     warnings.simplefilter("ignore", FutureWarning)  # torch 2.11 has only the older names
     sizes = list(_sizes(settings, device))
     for collective in settings.collectives:
         for size in sizes:
             try:
-                row = _measure_collective(collective, size, settings, config.nodes, device)
+                row = _measure_collective(collective, size, settings, resources.nodes, device)
             except torch.OutOfMemoryError as error:
                 raise BadInput(
                     f"{size_text(size)} do not fit on the GPU. Sweep smaller sizes."
@@ -132,14 +132,14 @@ def _measure_collective(
 
 def _time_calls(operation: Operation, count: int, device: torch.device) -> tuple[float, np.ndarray]:
     """Run the operation back to back. Returns the total and each call's time, maxed over ranks."""
-    watch, pulse = Stopwatch(device), Pulse()
+    watch, heartbeat = Stopwatch(device), Heartbeat()
     dist.all_reduce(torch.zeros(1, device=device))
     watch.mark()
     for _ in range(count):
         operation.run()
         watch.mark()
     laps = watch.laps()
-    pulse()
+    heartbeat()
     slowest = torch.tensor([sum(laps), *laps], dtype=torch.float64, device=device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     times = slowest.cpu().numpy().clip(min=1e-9)  # on one GPU, a collective can take no time
@@ -198,16 +198,16 @@ def measure(job: PairsJob) -> list[Link] | None:
 
     While any link seems slow, all are measured again, so that all see the same conditions.
     """
-    config, net, device = job.config, job.net, join(job.config)
+    resources, net, device = job.resources, job.net, join(job.resources)
     # Each rank sends to the same local rank of the other node, so that every adapter is in use.
-    ranks_per_end = config.local_ranks if config.nodes > 1 else 1
+    ranks_per_end = resources.local_ranks if resources.nodes > 1 else 1
     size = net.pair_size or PAIR_BYTES[device.type] // (
         ranks_per_end if device.type == "cpu" else 1
     )
     buffer = torch.zeros(size, dtype=torch.uint8, device=device)
     rounds = [
         [(b, a) if back else (a, b) for a, b in pairs]
-        for pairs in round_robin(config.ranks // ranks_per_end, net.pair_rounds)
+        for pairs in round_robin(resources.ranks // ranks_per_end, net.pair_rounds)
         for back in (False, True)
     ]
     rates: defaultdict[Pair, list[float]] = defaultdict(list)
@@ -245,6 +245,6 @@ def _measure_round(
         if end == receiver:
             seconds[end] = median(watch.laps())
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    Pulse()()
+    Heartbeat()()
     slowest = seconds.tolist()
     return {pair: ranks_per_end * len(buffer) / slowest[pair[1]] for pair in pairs}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainbench.config.units import both_units, rate_text, size_text
 from trainbench.core.models import flattened
+from trainbench.launch.hardware import System
 from trainbench.network.links import typical_bandwidth
 from trainbench.network.result import NetPoint, NetResult
 from trainbench.network.spec import Row
@@ -24,7 +25,6 @@ from trainbench.report.document import (
 )
 from trainbench.report.plots import logarithmic, plot
 from trainbench.report.text import plural, printable, seconds_text
-from trainbench.series.attempt import System
 
 MAX_MATRIX_SIZE = 16  # a larger matrix of links is shown only as a heat map
 MAX_TICK_LABELS = 40

@@ -7,12 +7,12 @@ from pydantic import Field
 from trainbench.config.units import both_units
 from trainbench.core.findings import error
 from trainbench.core.models import Frozen
+from trainbench.launch.hardware import System
 from trainbench.network.links import diagnose
+from trainbench.network.probe import ends_of
 from trainbench.network.spec import FailedTest, Link, Row, bus_bandwidth
 from trainbench.scaling.plan import Outcome, StudyPlan, name_of
 from trainbench.scaling.result import StudyResult, outcome_findings, status_fields
-from trainbench.series.attempt import System
-from trainbench.series.probe import ends_of
 
 
 class NetPoint(Frozen):

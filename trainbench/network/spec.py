@@ -2,22 +2,23 @@
 
 from typing import Literal
 
-from trainbench.config.schema import Config
+from trainbench.config.launcher import Resources
 from trainbench.config.study import Collective, Net, Sweep
 from trainbench.core.models import Frozen
 
+COLLECTIVES_MODULE = "trainbench.network.collectives"
 SWEEP = "trainbench.network.collectives:sweep"
 PAIRS = "trainbench.network.collectives:measure"
 ROW_MARK = "@row "  # rows are printed as they come, so an interrupted sweep keeps them
 
 
 class SweepJob(Frozen):
-    config: Config
+    resources: Resources
     sweep: Sweep
 
 
 class PairsJob(Frozen):
-    config: Config
+    resources: Resources
     net: Net
 
 

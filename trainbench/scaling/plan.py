@@ -1,31 +1,39 @@
-"""What is fixed about a study before anything starts, and what each of its points leaves."""
+"""The frozen plan of a study, and the record that each of its points leaves."""
+
+from typing import ClassVar
 
 from pydantic import Field
 
+from trainbench.config.launcher import JobConfig, Resources
 from trainbench.config.schema import Config
 from trainbench.config.study import Net, Scale
 from trainbench.core.models import Frozen, Stored
 from trainbench.data.cache import Prepared
+from trainbench.jobs.plan import Origin
+from trainbench.launch.hardware import System
 from trainbench.network.spec import Link, Row
 from trainbench.scaling.profile import Profile
-from trainbench.series.attempt import System
-from trainbench.series.plan import Origin
 
 
 class Heading(Origin):
-    """What a study's plan and its results both say of it."""
+    """The fields that a study's plan and its result have in common."""
 
     experiment: str = "trainbench"
 
     def heading(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in Heading.model_fields}
+        return {name: getattr(self, name) for name in Heading.model_fields if name != "format"}
 
 
 class Point(Frozen):
-    values: dict[str, str]  # of the axes
-    config: Config
+    values: dict[str, str]  # the point's value on each axis
+    config: Config | JobConfig  # a network sweep has no benchmark
     data: Prepared | None = None
     convergence: list[tuple[int, float]] = Field(default_factory=list)  # the RCP curve
+
+    @property
+    def training(self) -> Config:
+        assert isinstance(self.config, Config)
+        return self.config
 
     @property
     def name(self) -> str:
@@ -33,6 +41,8 @@ class Point(Frozen):
 
 
 class StudyPlan(Heading):
+    newest_format: ClassVar[int] = 2
+    format: int = 2
     net: Net | None = None
     scale: Scale | None = None
     points: list[Point] = Field(min_length=1)
@@ -42,6 +52,11 @@ class StudyPlan(Heading):
     def has_series(self) -> bool:
         return bool(self.scale and not self.scale.quick)
 
+    def allocation(self) -> Resources:
+        """The resources that every point fits into."""
+        widest = max(self.points, key=lambda point: point.config.local_ranks).config
+        return widest.resources.replace(nodes=max(point.config.nodes for point in self.points))
+
 
 class Failure(Frozen):
     message: str
@@ -49,14 +64,14 @@ class Failure(Frozen):
 
 
 class Outcome(Stored):
-    """What has been measured at a point, beside its series."""
+    """What has been measured at a point apart from its series, as `point.json` holds it."""
 
     done: bool = False
     starts: int = 0
     failure: Failure | None = None
     hosts: list[str] = Field(default_factory=list)
     system: System | None = None
-    files: dict[str, str] = Field(default_factory=dict)  # the fingerprints of the user's
+    files: dict[str, str] = Field(default_factory=dict)  # the fingerprints of the user's files
     rows: list[Row] = Field(default_factory=list)
     links: list[Link] = Field(default_factory=list)
     profile: Profile | None = None

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from trainbench.core.models import Frozen
 from trainbench.core.statistics import Estimate, around
+from trainbench.launch.hardware import System
 from trainbench.scaling.profile import Profile
-from trainbench.series.attempt import System
 
 SIZE_AXES = ("nodes", "procs_per_node")
 # Where the time goes. Without a profile, `training` stands for the four parts before it.

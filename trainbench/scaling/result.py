@@ -135,7 +135,7 @@ def with_series(point: ScalePoint, result: Result, logs: Iterable[Log] = ()) -> 
 
 
 def _planned_point(plan: StudyPlan, point: Point, outcome: Outcome) -> ScalePoint:
-    config, values = point.config, point.values
+    config, values = point.training, point.values
     has_sizes = any(key in values for key in SIZE_AXES)
     others = {key: value for key, value in values.items() if has_sizes and key not in SIZE_AXES}
     ignored = dict.fromkeys(["global_batch_size", "runs", "optimizer"], True)

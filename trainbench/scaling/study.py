@@ -1,99 +1,193 @@
-"""A study on disk. Its state is whatever these files say.
+"""A study: a network sweep (`net`) or a scaling study (`scale`), with one point per unit.
 
-study.json                frozen before the first point
-points/N/point.json       the network's figures and the profile
+study.json                the plan, frozen before the first point
+points/N/point.json       the point's network measurements and profile
 points/N/series/          the point's series, if the study trains to the target
-net.json or scale.json    derived from the above
+net.json or scale.json    the result, derived from the above
 """
 
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Self, TypeVar
 
-from trainbench.config.schema import Config
-from trainbench.core.models import Stored
+from trainbench.config.launcher import Local, Resources
+from trainbench.core.errors import TrainbenchError
 from trainbench.data.cache import Prepared
 from trainbench.jobs.job import Job
+from trainbench.jobs.plan import Request
+from trainbench.launch.pool import NodePool
 from trainbench.network.result import NetResult, net_result
-from trainbench.scaling.plan import Outcome, StudyPlan
+from trainbench.network.spec import COLLECTIVES_MODULE
+from trainbench.report.document import Document
+from trainbench.report.live import Display
+from trainbench.scaling.plan import Failure, Outcome, StudyPlan
 from trainbench.scaling.result import ScaleResult, from_study, scale_result
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
+from trainbench.series.pool import TrainingPool
+from trainbench.tracking.record import Record
 
 RESULTS = ["net.json", "net.csv", "scale.json", "scale.csv", "predictions.csv", "plots"]
 
+PlanT = TypeVar("PlanT", StudyPlan, NetResult, ScaleResult)
 
-class Study(Job):
-    plan_name = "study.json"
-    own_files: ClassVar = ["points", *RESULTS]
 
-    @cached_property
-    def plan(self) -> StudyPlan:
-        """With the launcher settings that `resume` has changed."""
-        plan, changed = StudyPlan.load(self.plan_file), self.amendment().applied_to
-        return plan.replace(points=[one.replace(config=changed(one.config)) for one in plan.points])
+class StudyFolder(Job[PlanT]):
+    """What a measured study and a derived one share: how their results are shown and stored."""
+
+    kind, unit = "study", "point"
+    own_files = ("points", *RESULTS)
+
+    def result(self) -> NetResult | ScaleResult:
+        raise NotImplementedError
+
+    def all_series(self) -> list[Series]:
+        return []
+
+    def save_result(self) -> NetResult | ScaleResult:
+        result = self.result()
+        result.save(self.path / result.file_name)
+        return result
+
+    def finish(self) -> None:
+        from trainbench.scaling.document import write_files
+
+        write_files(self.save_result(), self.path)
+
+    def document(self) -> Document:
+        from trainbench.scaling.document import study_document
+
+        return study_document(self.result())
+
+    def record(self) -> Record:
+        from trainbench.scaling.record import study_record
+
+        series = {i: one.record() for i, one in enumerate(self.all_series()) if one.has_result()}
+        return study_record(self.path, self.result(), series)
+
+    def exit_code(self) -> int:
+        return self.result().exit_code
+
+
+class Study(StudyFolder[StudyPlan]):
+    plan_name, plan_type = "study.json", StudyPlan
+
+    def __init__(self, path: Path, draft: StudyPlan | None = None) -> None:
+        super().__init__(path, draft)
+        self._series_drafts: list[Plan] = []
+        self._final_result: NetResult | ScaleResult | None = None
+
+    @classmethod
+    def draft(cls, request: Request) -> "Study":
+        from trainbench.scaling.planning import draft_study
+
+        return cls(*draft_study(request))
+
+    def prepare(self) -> None:
+        from trainbench.scaling.planning import completed
+
+        if self.plan.scale:
+            self.draft_plan, series = completed(self.plan)
+            self._series_drafts = series if self.plan.has_series else []
+
+    def trial_pool(self, *, is_submitted: bool) -> NodePool | None:
+        from trainbench.series.planning import stand_in_pool
+
+        if not (is_submitted and self.plan.scale):
+            return None
+        return stand_in_pool(self.plan.points[0].training, self.plan.sources)
+
+    def create(self) -> Self:
+        super().create()
+        for point, draft in enumerate(self._series_drafts):
+            Series(self.series(point).path, draft).create()
+        return self
 
     @property
-    def config(self) -> Config:
-        return enclosing([point.config for point in self.plan.points])
+    def command(self) -> str:
+        return "scale" if self.plan.scale else "net"
+
+    @property
+    def name(self) -> str:
+        return self.plan.points[0].training.benchmark.name if self.plan.scale else "net"
+
+    def heading(self) -> str:
+        from trainbench.scaling.planning import heading_of
+
+        return heading_of(self.plan)
+
+    def warnings(self) -> list[str]:
+        return [text for draft in self._series_drafts for text in draft.warnings()]
+
+    def resolved_configs(self) -> list[dict[str, object]]:
+        return []  # there may be a thousand, so the heading lists the points instead
+
+    def resources_of(self, point: int) -> Resources:
+        return self.amendment().applied_to(self.plan.points[point].config)
+
+    @property
+    def resources(self) -> Resources:
+        return self.amendment().applied_to(self.plan.allocation())
 
     @property
     def datasets(self) -> list[Prepared]:
         return list({one.data.folder: one.data for one in self.plan.points if one.data}.values())
 
-    def create(self, plan: Stored, series: Sequence[Plan] = ()) -> None:
-        super().create(plan)
-        for point, planned in enumerate(series):
-            self.series(point).create(planned)
+    @cached_property
+    def pool(self) -> NodePool:
+        if self.plan.scale:
+            return TrainingPool(self.plan.points[0].training, self.plan.sources)
+        return NodePool(self.resources, self.plan.sources, [COLLECTIVES_MODULE])
 
     def series(self, point: int) -> Series:
         return Series(self.path / "points" / str(point) / "series")
 
     def all_series(self) -> list[Series]:
-        return [self.series(point) for point in range(len(self.plan.points) * self.plan.has_series)]
+        return [self.series(point) for point in range(self.total)] if self.plan.has_series else []
 
     def outcome(self, point: int) -> Outcome:
-        path = self.series(point).path.with_name("point.json")
+        path = self._point_file(point)
         return Outcome.load(path) if path.exists() else Outcome()
 
     def outcomes(self) -> list[Outcome]:
-        return [self.outcome(point) for point in range(len(self.plan.points))]
+        return [self.outcome(point) for point in range(self.total)]
 
-    def note(self, point: int, **changes: object) -> None:
-        path = self.series(point).path.with_name("point.json")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self.outcome(point).replace(**changes).save(path)
+    def update(self, point: int, **changes: object) -> None:
+        self._point_file(point).parent.mkdir(parents=True, exist_ok=True)
+        self.outcome(point).replace(**changes).save(self._point_file(point))
+        self._final_result = None
+
+    def _point_file(self, point: int) -> Path:
+        return self.path / "points" / str(point) / "point.json"
+
+    @property
+    def total(self) -> int:
+        return len(self.plan.points)
 
     def remaining(self) -> list[int]:
-        """The largest first, so that its agents can serve the smaller ones."""
+        """The largest point comes first, so that its agents can serve the smaller ones."""
         todo = [i for i, one in enumerate(self.outcomes()) if not (one.done or one.failure)]
         return sorted(todo, key=lambda point: -self.plan.points[point].config.nodes)
+
+    def run_unit(self, unit: int) -> None:
+        from trainbench.scaling.drive import measure_point
+
+        self.pool.switch_to(self.resources_of(unit))
+        self.update(unit, starts=self.outcome(unit).starts + 1)
+        measure_point(self, unit)
+        self.update(unit, done=True)
+
+    def unit_name(self, unit: int) -> str:
+        return "The point"  # messages about a point already start with its name
+
+    def unit_failed(self, unit: int, error: TrainbenchError) -> None:
+        self.update(unit, failure=Failure(message=str(error), exit_code=error.exit_code))
 
     def reopen(self) -> None:
         for point, outcome in enumerate(self.outcomes()):
             if outcome.failure:
-                self.note(point, failure=None, starts=0)
-
-    def progress(self) -> str:
-        return f"{sum(one.done for one in self.outcomes())} of {len(self.plan.points)} points"
-
-    def is_begun(self) -> bool:
-        return any(self.path.glob("points/*/point.json"))
-
-    def has_result(self) -> bool:
-        return self.is_begun()
-
-    def may_restart(self, restarts: int) -> bool:
-        if not (remaining := self.remaining()):
-            return False
-        outcome, retries = self.outcome(remaining[0]), self.config.launcher.retries
-        if self.plan.has_series and self.series(remaining[0]).is_begun():
-            series = self.series(remaining[0])
-            return outcome.starts <= (retries + 1) * len(series.plan.seeds) and series.may_restart(
-                0
-            )
-        return outcome.starts <= retries
+                self.update(point, failure=None, starts=0)
 
     def recover(self) -> None:
         for series in self.all_series():
@@ -101,31 +195,90 @@ class Study(Job):
             if series.has_result():
                 series.save_result()
 
+    def may_restart(self, restarts: int) -> bool:
+        if not (remaining := self.remaining()):
+            return False
+        starts, retries = self.outcome(remaining[0]).starts, self.resources.launcher.retries
+        series = self.series(remaining[0])
+        if self.plan.has_series and series.is_begun():
+            return starts <= (retries + 1) * series.total and series.may_restart(0)
+        return starts <= retries
+
     def amend(self, overrides: Sequence[str]) -> None:
         super().amend(overrides)
         for series in self.all_series():
             series.amend(overrides)
 
-    def result(self) -> NetResult | ScaleResult:
-        plan, outcomes = self.plan, self.outcomes()
-        if plan.scale:
-            points, standing = from_study(plan, outcomes, self.all_series())
-            return scale_result(plan, plan.scale, points, standing)
-        return net_result(plan, outcomes)
+    @property
+    def done(self) -> int:
+        return sum(outcome.done for outcome in self.outcomes())
 
-    def save_result(self) -> NetResult | ScaleResult:
-        result = self.result()
-        result.save(self.path / result.file_name)
+    def activity(self) -> tuple[str, str]:
+        from trainbench.scaling.display import doing
+
+        return f"{self.progress()} done", doing(self)
+
+    def display(self) -> Display:
+        from trainbench.scaling.display import StudyDisplay
+
+        return StudyDisplay(self)
+
+    def has_result(self) -> bool:
+        return any(self.path.glob("points/*/point.json"))
+
+    def result(self) -> NetResult | ScaleResult:
+        if self._final_result:
+            return self._final_result
+        outcomes, amendment = self.outcomes(), self.amendment()
+        points = [one.replace(config=amendment.applied_to(one.config)) for one in self.plan.points]
+        plan = self.plan.replace(points=points)
+        result: NetResult | ScaleResult
+        if plan.scale:
+            result = scale_result(plan, plan.scale, *from_study(plan, outcomes, self.all_series()))
+        else:
+            result = net_result(plan, outcomes)
+        if result.complete:  # fitting the scaling model is slow, so it is done once
+            self._final_result = result
         return result
 
 
-def stored_result(path: Path) -> NetResult | ScaleResult | None:
-    """Also of a folder that `--from` wrote, which has no plan."""
-    kinds = (kind for kind in (NetResult, ScaleResult) if (path / kind.file_name).is_file())
-    return next((kind.load(path / kind.file_name) for kind in kinds), None)
+class DerivedStudy(StudyFolder[PlanT]):
+    """The result of `--from`, which measures nothing. Its result file also serves as its plan."""
+
+    total = 0
+
+    @classmethod
+    def draft(cls, request: Request) -> "DerivedStudy[PlanT]":
+        raise AssertionError("scaling.planning.derive makes these, from the user's files.")
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(launcher=Local(kind="local"))
+
+    @cached_property
+    def pool(self) -> NodePool:
+        return NodePool(self.resources)
+
+    def heading(self) -> str:
+        return ""
+
+    def remaining(self) -> list[int]:
+        return []
+
+    def run_unit(self, unit: int) -> None:
+        raise AssertionError("A derived study has no units.")
+
+    def has_result(self) -> bool:
+        return True
+
+    def result(self) -> NetResult | ScaleResult:
+        assert not isinstance(self.plan, StudyPlan)
+        return self.plan
 
 
-def enclosing(configs: Sequence[Config]) -> Config:
-    """Of an allocation that every one of them fits into."""
-    widest = max(configs, key=lambda config: config.local_ranks)
-    return widest.replace(nodes=max(config.nodes for config in configs))
+class ImportedNet(DerivedStudy[NetResult]):
+    plan_name, plan_type = NetResult.file_name, NetResult
+
+
+class GatheredScale(DerivedStudy[ScaleResult]):
+    plan_name, plan_type = ScaleResult.file_name, ScaleResult

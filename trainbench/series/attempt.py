@@ -6,34 +6,12 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from trainbench.config.identity import Difference, differences
+from trainbench.config.identity import Difference
 from trainbench.core.models import Frozen, Stored
+from trainbench.launch.hardware import SETTINGS, System
 
 Outcome = Literal["running", "finished", "failed", "interrupted"]
-MIXED = " and also "  # between the kinds of hardware, where nodes differ
 BEFORE_THE_STOP = "A rank failed before run_stop arrived, so it may not have done its share."
-# Those of a node's facts that change its speed.
-SETTINGS = {
-    *("cores", "niceness", "cpu_governor"),
-    *("gpu_driver", "gpu_power_cap", "gpu_max_clock", "gpu_set_clock"),
-}
-
-
-class System(Frozen):
-    """What a time depends on. The runs of a series must agree in it."""
-
-    software: dict[str, str]
-    hardware: dict[str, str]
-    # Usable cores, the GPUs' driver, clocks and power caps, and variables such as NCCL_*.
-    settings: dict[str, str] = Field(default_factory=dict)
-
-    @property
-    def facts(self) -> dict[str, str]:
-        return self.software | self.hardware | self.settings
-
-    def differences(self, other: "System") -> list[Difference]:
-        # Of trainbench only the code on the clock counts, and that has a hash of its own.
-        return [one for one in differences(self.facts, other.facts) if one.key != "trainbench"]
 
 
 class Reads(Frozen):

@@ -5,17 +5,15 @@ import sys
 import time
 
 from trainbench.config.benchmark import Wrapped
-from trainbench.config.launcher import Slurm
 from trainbench.core.errors import BadInput
-from trainbench.jobs.stopping import SIGNAL_LAG_S
-from trainbench.launch import slurm
+from trainbench.jobs.driver import SIGNAL_LAG_S
 from trainbench.launch.child import COMMAND_NOT_FOUND
+from trainbench.launch.launcher import launcher_of
 from trainbench.launch.nodes import Failure, TimeLimit
 from trainbench.launch.protocol import Task
-from trainbench.launch.slurm_tasks import run_tasks
 from trainbench.series.attempt import BEFORE_THE_STOP
 from trainbench.series.node import Readied
-from trainbench.series.pool import NodePool
+from trainbench.series.pool import TrainingPool
 from trainbench.series.receipts import CRASHED, ENDED
 from trainbench.series.recorder import Recorder
 
@@ -23,10 +21,9 @@ LAST_BARRIER_S = 0.1  # a rank may leave this long before another has logged the
 
 
 def run_command(
-    benchmark: Wrapped, task: Task, readied: list[Readied], pool: NodePool, recorder: Recorder
+    benchmark: Wrapped, task: Task, readied: list[Readied], pool: TrainingPool, recorder: Recorder
 ) -> None:
     config, command = pool.config, benchmark.command
-    container = config.launcher.container if isinstance(config.launcher, Slurm) else None
     env = task.env | {command.seed_variable: task.env["TRAINBENCH_SEED"]}
     env["NPROC_PER_NODE"] = str(config.local_ranks)
     if benchmark.global_batch_size:
@@ -46,12 +43,8 @@ def run_command(
         return time.monotonic() > started + (command.time_limit_s or math.inf)
 
     try:
-        if command.per == "task" or (container and container.runtime == "pyxis"):
-            task = task.replace(env=pool.environment() | task.env)
-            run_tasks(config, task, recorder, pool.poll, is_late)
-        else:
-            task = task.replace(prefix=[*slurm.container_prefix(container, config), *task.prefix])
-            pool.nodes().run(task, recorder, is_late)
+        per_task = command.per == "task"
+        launcher_of(config).run_command(pool, task, recorder, is_late, per_task=per_task)
     except TimeLimit as error:
         if not recorder.is_over:
             ending = f"it reached the time limit of {command.time_limit_s:g} s"
@@ -83,12 +76,12 @@ def run_command(
         recorder.is_over = True
 
 
-def _refuse_if_preempted(pool: NodePool, recorder: Recorder) -> None:
+def _refuse_if_preempted(pool: TrainingPool, recorder: Recorder) -> None:
     """A script may answer a scheduler's signal by giving up politely. The agents die of it."""
     was_over, recorder.is_over = recorder.is_over, False
     if was_over or sys.exception() is None:
         time.sleep(SIGNAL_LAG_S)
-        pool.nodes().call("trainbench.launch.network:free_port")
+        pool.nodes().call("trainbench.launch.rendezvous:free_port")
     recorder.is_over = was_over
 
 

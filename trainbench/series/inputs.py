@@ -17,7 +17,7 @@ from trainbench.rules.result import Inputs
 from trainbench.series import file_watch
 from trainbench.series.attempt import Attempt, Reads, finished
 from trainbench.series.file_watch import NodeReport, WatchRequest
-from trainbench.series.pool import NodePool
+from trainbench.series.pool import TrainingPool
 
 UNKNOWN = "changed during the run"  # in place of the fingerprint of what the run had read
 
@@ -127,7 +127,7 @@ def _read_only_by(ours: Inputs, theirs: Inputs) -> set[str]:
 class InputWatch:
     """Has the nodes watch one attempt, and keeps what they saw in `reads`."""
 
-    def __init__(self, pool: NodePool, earlier: list[Attempt], data: Prepared | None) -> None:
+    def __init__(self, pool: TrainingPool, earlier: list[Attempt], data: Prepared | None) -> None:
         self.reads: Reads | None = None
         self._pool, self._earlier = pool, SeriesInputs(earlier)
         self._series_started = min(

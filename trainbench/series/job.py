@@ -1,4 +1,4 @@
-"""A series on disk. Its state is whatever these files say.
+"""A series: the runs behind one score. Its state is read from these files.
 
 plan.json                 frozen before the first run
 attempts/RUN.TRY/         attempt.json, output.log (all ranks) and mllog.txt
@@ -7,40 +7,93 @@ result_RUN.txt            the MLLOG of the attempt that finished the run
 result.json               derived from the above
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
 
 from filelock import FileLock
 
 from trainbench.config.benchmark import BuiltIn
+from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
-from trainbench.core.errors import BadInput
-from trainbench.data.cache import Prepared
+from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.core.files import out_folder
+from trainbench.core.locks import is_owned, owning
+from trainbench.data.cache import Prepared, folder_of
 from trainbench.jobs.job import Job
+from trainbench.jobs.plan import Request
+from trainbench.launch.hardware import MIXED
+from trainbench.launch.pool import NodePool
+from trainbench.report.document import Document
+from trainbench.report.live import Display
 from trainbench.rules.mllog import Log
 from trainbench.rules.performance import peak_flops_of, throttling, with_performance
 from trainbench.rules.result import Result
 from trainbench.rules.run import first
-from trainbench.series.attempt import MIXED, Attempt, finished, systems_of
+from trainbench.series.attempt import Attempt, finished, systems_of
 from trainbench.series.plan import Plan, plan_digest
+from trainbench.series.pool import TrainingPool
 from trainbench.series.receipts import ENDED
 from trainbench.series.records import SET_ASIDE, Records
 from trainbench.series.verdict import Evidence, is_lost, judge_series
+from trainbench.tracking.record import Record
 
 
-class Series(Job):
-    plan_name = "plan.json"
-    own_files: ClassVar = ["result.json", "result_*.txt", "attempts", "records", SET_ASIDE]
+class Series(Job[Plan]):
+    kind, unit, command = "series", "run", "run"
+    plan_name, plan_type = "plan.json", Plan
+    own_files = ("result.json", "result_*.txt", "attempts", "records", SET_ASIDE)
+    has_independent_units = True
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, draft: Plan | None = None) -> None:
+        super().__init__(path, draft)
         self.result_file = self.path / "result.json"
         self._is_lost: dict[int, bool] = {}  # by the number of finished runs
 
-    @cached_property
+    # Planning and running import Hydra and the launchers, which reading a series does not need.
+
+    @classmethod
+    def draft(cls, request: Request) -> "Series":
+        from trainbench.series.planning import checked_config, draft_plan
+
+        config = checked_config(request)
+        return cls(out_folder(config.out, config.benchmark.name), draft_plan(request, config))
+
+    def prepare(self) -> None:
+        from trainbench.series.planning import completed
+
+        self.draft_plan = completed(self.plan)
+
+    def trial_pool(self, *, is_submitted: bool) -> NodePool | None:
+        from trainbench.series.planning import stand_in_pool
+
+        return stand_in_pool(self.config, self.plan.sources) if is_submitted else self.pool
+
+    def heading(self) -> str:
+        from trainbench.series.planning import heading_of
+
+        return heading_of(self.plan)
+
+    def estimates(self) -> list[str]:
+        from trainbench.series.planning import memory_estimate
+
+        return list(filter(None, [memory_estimate(self.plan)]))
+
+    def warnings(self) -> list[str]:
+        warnings, data = list(self.plan.warnings()), self.config.benchmark.data
+        # A script that is submitted by hand plans on a compute node, which may have no internet.
+        lacks_data = data and not self.plan.data and not folder_of(data).is_dir()
+        if lacks_data and self.launcher.script(self.name, ""):
+            warnings.append("Run `trainbench data fetch` before you submit this.")
+        return warnings
+
+    @property
     def plan(self) -> Plan:
-        """With the launcher settings that `resume` has changed."""
+        """The plan with any launcher settings that `resume` has changed."""
+        return self.draft_plan or self._amended_plan
+
+    @cached_property
+    def _amended_plan(self) -> Plan:
         return self.frozen_plan.replace(config=self.amendment().applied_to(self.frozen_plan.config))
 
     @cached_property
@@ -55,6 +108,10 @@ class Series(Job):
             raise BadInput(f"The RCP table in {self.plan_file} has been changed. Restore the file.")
         return plan
 
+    def amend(self, overrides: Sequence[str]) -> None:
+        super().amend(overrides)
+        vars(self).pop("_amended_plan", None)
+
     @cached_property
     def records(self) -> Records:
         return Records(self.path, self.frozen_plan, plan_digest(self.plan_file))
@@ -64,17 +121,78 @@ class Series(Job):
         return self.plan.config
 
     @property
+    def name(self) -> str:
+        return self.config.benchmark.name
+
+    @property
+    def resources(self) -> Resources:
+        return self.config.resources
+
+    @property
     def datasets(self) -> list[Prepared]:
         return [self.plan.data] if self.plan.data else []
 
-    def progress(self) -> str:
-        return f"{len(self.logs())} of {len(self.plan.seeds)} runs"
+    @cached_property
+    def pool(self) -> TrainingPool:
+        return TrainingPool(self.config, self.plan.sources)
+
+    @property
+    def total(self) -> int:
+        return len(self.plan.seeds)
+
+    @property
+    def done(self) -> int:
+        return len(self.logs())
+
+    def run_unit(self, unit: int) -> None:
+        from trainbench.series.drive import attempt_run
+
+        (self.path / "attempts").mkdir(exist_ok=True)
+        # Each run has its own lock, because each task of a job array owns one run.
+        with owning(self.path / f"attempts/.lock.{unit}", self.busy_message):
+            self.settle(unit)
+            try:
+                if unit in self.remaining():
+                    attempt_run(self, unit)
+            except InfrastructureError:
+                if unit not in self.logs():
+                    raise
+                self.pool.close()  # the failure came after the clock had stopped, so the run counts
+
+    def is_driven(self) -> bool:
+        return super().is_driven() or any(map(is_owned, self.path.glob("attempts/.lock.*")))
 
     def is_begun(self) -> bool:
-        return bool(self.attempts())
+        return bool(self.attempts()) or any(self.path.glob("result_*.txt"))
 
-    def has_result(self) -> bool:
-        return bool(self.logs())
+    def activity(self) -> tuple[str, str]:
+        from trainbench.series.display import Observer, current_line, overall_line
+
+        progress = Observer(self).look()
+        return overall_line(progress), current_line(progress, self.config.benchmark.target)
+
+    def display(self) -> Display:
+        from trainbench.series.display import SeriesDisplay
+
+        return SeriesDisplay(self)
+
+    def resume_advice(self) -> str:
+        if isinstance(benchmark := self.config.benchmark, BuiltIn) and benchmark.revision:
+            return "It uses your code as it was; to run changed code, start anew with another out=."
+        return ""
+
+    def document(self) -> Document:
+        from trainbench.series.document import series_document
+
+        return series_document(self)
+
+    def record(self) -> Record:
+        from trainbench.series.record import series_record
+
+        return series_record(self)
+
+    def exit_code(self) -> int:
+        return int(self.result().verdict == "invalid")
 
     def may_restart(self, restarts: int) -> bool:
         remaining, retries = self.remaining(), self.config.launcher.retries
@@ -95,7 +213,7 @@ class Series(Job):
         return self.records.log_of(attempt)
 
     def settle(self, run: int) -> None:
-        """Close what a dead driver left open. A run that had stopped its clock is not repeated."""
+        """Close attempts that a dead driver left open. A run that stopped its clock is kept."""
         attempts = self.attempts(run)
         for attempt in [] if finished(attempts) and run in self.logs() else attempts:
             if attempt.outcome != "finished" and self._ended_unnoticed(attempt):
@@ -113,14 +231,14 @@ class Series(Job):
         return bool(stop and stop.metadata.get("status") == "success")
 
     def logs(self) -> dict[int, Log]:
-        """Of the finished runs, in launch order."""
+        """The logs of the finished runs, in launch order."""
         return {run: found.log for run, found in self.records.logs().items()}
 
     def log_paths(self) -> dict[str, Path]:
         return self.records.sound_paths()
 
     def remaining(self) -> list[int]:
-        """The runs still to do: none once no outcome of theirs could save the series."""
+        """The runs still to do. There are none once the series is certain to be invalid."""
         logs = self.logs()
         runs = [run for run in range(len(self.plan.seeds)) if run not in logs]
         if runs and len(logs) not in self._is_lost:
@@ -152,7 +270,7 @@ class Series(Job):
         return result.with_findings(throttling(result))
 
     def _peak(self, attempts: list[Attempt]) -> float | None:
-        """FLOP/s of all ranks. A GPU's own figure holds for 16 bits, which tensor cores take."""
+        """The peak FLOP/s of all ranks. The built-in figures apply only to 16-bit precisions."""
         config, systems = self.config, systems_of(attempts)
         if config.launcher.peak_tflops:
             return 1e12 * config.launcher.peak_tflops * config.ranks

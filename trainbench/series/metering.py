@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trainbench.config.schema import MAX_PROCS_PER_NODE
+from trainbench.config.launcher import MAX_PROCS_PER_NODE
 from trainbench.rules.performance import GPU_METER
-from trainbench.series.pool import NodePool
+from trainbench.series.pool import TrainingPool
 from trainbench.series.recorder import Recorder
 
 
 @contextmanager
-def metering(pool: NodePool, recorder: Recorder) -> Iterator[None]:
+def metering(pool: TrainingPool, recorder: Recorder) -> Iterator[None]:
     if "gpu" not in pool.known_hardware():
         yield
         return

@@ -3,17 +3,12 @@
 import hashlib
 import importlib.util
 import os
-import platform
 import re
 import shutil
 import time
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
-import psutil
-
-from trainbench import __version__
 from trainbench.config.benchmark import BuiltIn, Wrapped
 from trainbench.config.identity import file_name, pinned_files
 from trainbench.config.schema import Config
@@ -23,21 +18,15 @@ from trainbench.core.models import Frozen, digest
 from trainbench.core.redaction import is_secret, is_secret_name
 from trainbench.data.cache import Prepared
 from trainbench.data.node import clear_cache, locate
-from trainbench.launch import devices, network
-from trainbench.launch.inventory import inventory
+from trainbench.launch.hardware import (
+    Survey,
+    count_gpus,
+    library_versions,
+    survey_node,
+)
 from trainbench.launch.protocol import SCRATCH
-from trainbench.series.attempt import SETTINGS, System
+from trainbench.launch.rendezvous import free_port
 from trainbench.series.plan import code_digest
-
-LIBRARIES = ("torch", "deepspeed", "transformers", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
-
-
-class Survey(Frozen):
-    system: System
-    files: dict[str, str]
-    details: dict[str, str]
-    gpus: int
-    interfaces: list[tuple[str, str]]
 
 
 class Readying(Frozen):
@@ -53,46 +42,18 @@ class Readied(Frozen):
 
 
 def survey(config: Config) -> Survey:
-    benchmark = config.benchmark
-    software = {"trainbench": __version__}
-    software |= (
-        _of_command(benchmark) if isinstance(benchmark, Wrapped) else _of_workload(benchmark)
-    )
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    hardware = {"cpu": cpu[1] if cpu else platform.machine()}
-    details = {
-        "cores": str(devices.usable_cores()),
-        "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
-        "kernel": platform.release(),
-    }
-    with suppress(OSError, KeyError):
-        details["os"] = platform.freedesktop_os_release()["PRETTY_NAME"]
-    gpu = devices.describe_gpus()
-    if gpu and (
-        config.device == "cuda" or (isinstance(benchmark, Wrapped) and devices.count_gpus())
-    ):
-        details["gpu_driver"] = gpu.pop("gpu_driver")
-        hardware |= gpu
-    elif gpu:
-        details["unused_gpu"] = gpu["gpu"]
-    details |= inventory()
-    # The state of GPUs that the runs leave alone cannot change their time.
-    keys = {key for key in SETTINGS if "gpu" in hardware or not key.startswith("gpu")}
-    settings = {key: text for key, text in details.items() if key in keys or key.isupper()}
-    return Survey(
-        system=System(software=software, hardware=hardware, settings=settings),
-        files=_user_files(benchmark),
-        details=details | _inherited_variables(config),
-        gpus=devices.count_gpus(),
-        interfaces=network.interfaces(),
-    )
+    benchmark, uses_gpus = config.benchmark, config.device == "cuda"
+    if isinstance(benchmark, Wrapped):
+        # A command sees whatever GPUs its nodes have.
+        found = survey_node(_of_command(benchmark), uses_gpus=uses_gpus or count_gpus() > 0)
+    else:
+        found = survey_node(_of_workload(benchmark), uses_gpus=uses_gpus)
+    details = found.details | _inherited_variables(config)
+    return found.replace(files=_user_files(benchmark), details=details)
 
 
 def _of_workload(benchmark: BuiltIn) -> dict[str, str]:
-    software = {"code": code_digest(), "python": platform.python_version()}
-    for library in LIBRARIES:
-        with suppress(ImportError):
-            software[library] = version(library)
+    software = {"code": code_digest()} | library_versions()
     with suppress(ImportError, ValueError):
         module = importlib.util.find_spec(benchmark.workload[TARGET].rpartition(".")[0])
         if module and module.origin:
@@ -145,6 +106,6 @@ def ready(request: Readying) -> Readied:
     return Readied(
         time_ms=time.time_ns() // 1_000_000,
         evicted=bool(data and request.evict and clear_cache(data)),
-        port=network.free_port(),
+        port=free_port(),
         data_folder=data and str(locate(data)),
     )

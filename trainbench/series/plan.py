@@ -2,9 +2,7 @@
 
 import json
 import secrets
-import uuid
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -12,14 +10,14 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from trainbench import __version__
 from trainbench.config.benchmark import INIT_LIMIT_S, BuiltIn, RunSpec, Wrapped
 from trainbench.config.identity import differences, files_hint, identity_of
 from trainbench.config.schema import Config
 from trainbench.core.files import PACKAGE, sha256_of
 from trainbench.core.findings import Finding, warning
-from trainbench.core.models import Stored, digest
+from trainbench.core.models import digest
 from trainbench.data.cache import Prepared
+from trainbench.jobs.plan import Origin
 from trainbench.rules import official
 from trainbench.rules.judge import missing_rcp
 from trainbench.rules.rcp import Reference, Rules, reference_for
@@ -31,17 +29,6 @@ ON_THE_CLOCK = (
     *("training/*.py", "workloads/*.py", "data/arrays.py"),
     *("config/optimizer.py", "config/benchmark.py", "rules/evaluation_schedule.py"),
 )
-
-
-class Origin(Stored):
-    """Which series or study this is, and what asked for it."""
-
-    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
-    created: datetime = Field(default_factory=lambda: datetime.now(UTC))
-    trainbench: str = __version__
-    overrides: list[str]
-    config_dirs: list[Path] = Field(default_factory=list)
-    store: str | None = None  # the tracking URI, without its password; None: not tracked
 
 
 class Plan(Origin):

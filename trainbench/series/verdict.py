@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from trainbench.config.benchmark import BuiltIn, Wrapped
 from trainbench.core.findings import Finding, error, warning
+from trainbench.launch.hardware import MIXED
 from trainbench.rules import official
 from trainbench.rules.judge import judge
 from trainbench.rules.mllog import Log
@@ -23,7 +24,7 @@ from trainbench.rules.run import (
 )
 from trainbench.rules.scoring import median_window, olympic_mean
 from trainbench.rules.submission import judge_official
-from trainbench.series.attempt import BEFORE_THE_STOP, MIXED, Attempt
+from trainbench.series.attempt import BEFORE_THE_STOP, Attempt
 from trainbench.series.changes import change_findings, edited_since_planning, edited_since_reference
 from trainbench.series.inputs import SeriesInputs
 from trainbench.series.plan import Plan

@@ -10,31 +10,31 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from trainbench.config.schema import Config
+from trainbench.config.launcher import Resources
 from trainbench.training.torch_internals import set_default_nccl_timeout
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's mallopt
 LARGEST_FROM_HEAP_BYTES, KEPT_WHEN_FREED_BYTES = 2**25, 2**30
 
 
-def join(config: Config) -> torch.device:
+def join(resources: Resources) -> torch.device:
     """This rank's device, once every rank that was asked for is there."""
-    on_gpu = config.device == "cuda"
+    on_gpu = resources.device == "cuda"
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
     else:
         _tune_cpu_process()
     # A rank that waits in NCCL keeps a core busy, so the agent's watchdog cannot see the hang.
-    timeout = timedelta(seconds=config.launcher.stall_s)
+    timeout = timedelta(seconds=resources.launcher.stall_s)
     set_default_nccl_timeout(timeout)
     if os.environ["RANK"] != "0":
-        _await_listener(config.launcher.start_s)
-    dist.init_process_group(config.backend, device_id=device if on_gpu else None)
+        _await_listener(resources.launcher.start_s)
+    dist.init_process_group(resources.backend, device_id=device if on_gpu else None)
     joined = torch.ones(1, device=device)
     dist.all_reduce(joined)
-    if joined.item() != config.ranks:
-        raise RuntimeError(f"{joined.item():g} ranks joined, and {config.ranks} were asked for")
+    if joined.item() != resources.ranks:
+        raise RuntimeError(f"{joined.item():g} ranks joined, and {resources.ranks} were asked for")
     return device
 
 

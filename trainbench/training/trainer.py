@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
-from trainbench.launch.pulse import Pulse
+from trainbench.launch.heartbeat import Heartbeat
 from trainbench.training.deepspeed_internals import full_shape, inner_optimizer
 from trainbench.training.engine import build_engine, model_context, optimizer_for
 from trainbench.training.order import global_batches
@@ -58,7 +58,7 @@ class Trainer:
         is_plain_cpu = device.type == "cpu" and self.precision == torch.float32
         if is_plain_cpu and workload.steady_shapes and not self.compiled:
             _use_fastest_cpu_matmuls(self.engine.module)
-        self.pulse = Pulse()
+        self.heartbeat = Heartbeat()
 
     def warm_up(self) -> None:
         """Take every code path once on synthetic data, leaving model and optimiser as they were."""
@@ -93,7 +93,7 @@ class Trainer:
             self.engine.backward(loss if weight == 1 else loss * weight)
             self.engine.step()
             total += loss.detach()
-            self.pulse()
+            self.heartbeat()
         for optimizer in self.shard_optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -127,7 +127,7 @@ class Trainer:
             rows.append(
                 torch.atleast_1d(self.workload.evaluate(self.engine, self._to_device(batch)))
             )
-            self.pulse()
+            self.heartbeat()
         self.engine.train()
         return torch.cat(rows).double()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pynvml
 
-from trainbench.launch.devices import visible_handles
+from trainbench.launch.hardware import visible_handles
 
 POWERCAP = Path("/sys/class/powercap")
 

@@ -40,8 +40,8 @@ from trainbench.inference.loadgen.sut import (
     timeout_reason,
 )
 from trainbench.inference.samples import Sample, is_prompt, salted, with_defaults
-from trainbench.launch import devices
-from trainbench.launch.inventory import inventory
+from trainbench.launch import hardware
+from trainbench.launch.hardware import inventory
 
 POLL_S = 0.05
 HEARTBEAT_S = 1
@@ -69,7 +69,7 @@ def describe() -> dict[str, str]:
     for library in ("torch", "transformers"):
         with suppress(PackageNotFoundError):
             facts[library] = version(library)
-    return facts | {"cores": str(devices.usable_cores())} | devices.describe_gpus() | inventory()
+    return facts | {"cores": str(hardware.usable_cores())} | hardware.describe_gpus() | inventory()
 
 
 def _build_system(test: LoadTest) -> Any:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from trainbench.config.inference import OFFICIAL_DURATION_S
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import write_atomically
-from trainbench.inference.bench import Bench
 from trainbench.inference.display import Narrator
 from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.logs import SUMMARY, read_summary
@@ -21,6 +20,7 @@ from trainbench.inference.loadgen.protocol import (
     ServiceTime,
 )
 from trainbench.inference.loadgen.request_log import MIN_REQUESTS_FOR_GROWTH
+from trainbench.inference.pool import InferencePool
 from trainbench.inference.result import TestRun
 from trainbench.report.text import duration
 
@@ -63,7 +63,9 @@ def _loadgen_problem(run: TestRun) -> str | None:
 class ScenarioRunner:
     """Runs variations of the `base` test on the node, and saves the logs of each in `folder`."""
 
-    def __init__(self, bench: Bench, base: LoadTest, folder: Path, narrator: Narrator) -> None:
+    def __init__(
+        self, bench: InferencePool, base: LoadTest, folder: Path, narrator: Narrator
+    ) -> None:
         self.base, self._bench, self._folder, self._narrator = base, bench, folder, narrator
         self.runs: list[TestRun] = []
         self.service_times: list[ServiceTime] = []

@@ -14,8 +14,8 @@ import psutil
 from trainbench.core.errors import BadInput
 from trainbench.core.models import Frozen
 from trainbench.launch.link import ending_of
-from trainbench.launch.network import free_port
 from trainbench.launch.protocol import SCRATCH
+from trainbench.launch.rendezvous import free_port
 
 PORT = "{port}"
 POLL_S = 0.2

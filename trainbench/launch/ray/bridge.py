@@ -1,20 +1,21 @@
-"""The bridge process: standard streams on one side, an actor per node on the other."""
+"""The bridge process, which relays between the driver's pipes and one Ray actor per node."""
 
 import asyncio
 import os
 import signal
 import sys
 import threading
+import traceback
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from trainbench.config.launcher import Ray, is_dashboard
-from trainbench.core.errors import InfrastructureError, TrainbenchError
+from trainbench.core.errors import InfrastructureError, TrainbenchError, is_our_bug
 from trainbench.launch.link import Lost
 from trainbench.launch.protocol import Gone, encode_report
-from trainbench.launch.ray import Brief, Cluster, cluster
+from trainbench.launch.ray import BridgeRequest, Cluster, cluster
 
 CLOSE_S = 3
 
@@ -22,34 +23,36 @@ CLOSE_S = 3
 def main() -> None:
     # A reader of its own, since the interpreter cannot exit while a thread reads sys.stdin.
     stdin = os.fdopen(os.dup(0), "rb")
-    brief = Brief.model_validate_json(stdin.readline())
-    launcher = brief.config.launcher
+    request = BridgeRequest.model_validate_json(stdin.readline())
+    launcher = request.resources.launcher
     address = launcher.address if isinstance(launcher, Ray) else None
     orders: SimpleQueue[bytes] = SimpleQueue()
 
     def read_orders() -> None:
         for line in stdin:
             orders.put(line)
-        os.kill(os.getpid(), signal.SIGTERM)  # ends any wait, also one for the cluster
+        os.kill(os.getpid(), signal.SIGTERM)  # this also ends a wait for the cluster
 
     code = 0
     try:
         with ExitStack() as stack:
-            if brief.probe:
+            if request.probe:
                 print(_probe(str(address)).model_dump_json())
                 return
             signal.signal(signal.SIGTERM, lambda *_: sys.exit())
             threading.Thread(target=read_orders, daemon=True).start()
-            env = brief.env if address else {"HOME": str(Path.home())} | brief.env
+            env = request.env if address else {"HOME": str(Path.home())} | request.env
             if address:
                 cluster.attach(address)
             else:
-                cluster.start_private(brief.config, stack)
-            signal.signal(signal.SIGTERM, _exit_once)  # Ray has put its own in place
-            asyncio.run(_relay(_actors(brief, env, not address, stack), orders))
+                cluster.start_private(request.resources, stack)
+            signal.signal(signal.SIGTERM, _exit_once)  # Ray has replaced the handler with its own
+            asyncio.run(_relay(_actors(request, env, not address, stack), orders))
     except SystemExit:
         pass
-    except Exception as error:  # whatever Ray raises is news of the cluster
+    except Exception as error:  # Ray raises many types, and each means that the cluster failed
+        if is_our_bug(error):
+            traceback.print_exc()
         text = str(error) if isinstance(error, TrainbenchError) else f"Ray failed: {error}"
         print(" ".join(text.split()), file=sys.stderr)
         code = InfrastructureError.exit_code
@@ -69,29 +72,26 @@ def _probe(address: str) -> Cluster:
         alive = list_nodes(address, [("state", "=", "ALIVE")], limit=10_000)
         nodes, dashboard = [node.resources_total for node in alive], str(address)
     else:
-        from trainbench.launch.ray.placement import node_resources
-
-        dashboard, nodes = cluster.attach(address) or "", node_resources()
+        dashboard, nodes = cluster.attach(address) or "", cluster.node_resources()
     return Cluster(gpus=[int(node.get("GPU", 0)) for node in nodes], dashboard=dashboard or None)
 
 
-def _actors(brief: Brief, env: dict[str, str], private: bool, stack: ExitStack) -> list[Any]:
+def _actors(
+    request: BridgeRequest, env: dict[str, str], private: bool, stack: ExitStack
+) -> list[Any]:
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    from trainbench.launch.ray.actor import AgentHost
-    from trainbench.launch.ray.placement import bundle_of, reserve
-
-    config, bundle = brief.config, bundle_of(brief.config)
-    group = reserve(config)
+    resources, bundle = request.resources, cluster.bundle_of(request.resources)
+    group = cluster.reserve(resources)
     stack.callback(ray.util.remove_placement_group, group)
     cpus = bundle.pop("CPU")
     # Ray would give each rank as many threads as the whole actor has CPUs.
-    env = {"OMP_NUM_THREADS": str(max(int(cpus) // config.local_ranks, 1))} | env
-    host: Any = ray.remote(AgentHost)
+    env = {"OMP_NUM_THREADS": str(max(int(cpus) // resources.local_ranks, 1))} | env
+    host: Any = ray.remote(cluster.AgentHost)
     options = {"num_cpus": cpus, "num_gpus": bundle.pop("GPU", 0), "resources": bundle}
     options["max_concurrency"] = 3  # a read, a write and the close
-    places = (PlacementGroupSchedulingStrategy(group, node) for node in range(config.nodes))
+    places = (PlacementGroupSchedulingStrategy(group, node) for node in range(resources.nodes))
     actors = [
         host.options(**options, scheduling_strategy=place).remote(node, env, private)
         for node, place in enumerate(places)

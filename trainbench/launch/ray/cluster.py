@@ -1,4 +1,4 @@
-"""Attaching to a Ray cluster, or starting a private one that calls nobody."""
+"""Attaches to a Ray cluster or starts a private one, and reserves nodes in it."""
 
 import logging
 import os
@@ -11,26 +11,33 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
-from trainbench.config.launcher import Ray
-from trainbench.config.schema import Config
+from trainbench.config.launcher import Ray, Resources
 from trainbench.core.errors import InfrastructureError
-from trainbench.launch import network, slurm
-from trainbench.launch.link import Lost
-from trainbench.launch.ray import QUIET
+from trainbench.launch import rendezvous
+from trainbench.launch.link import AGENT, Link, Lost
 
-IN_JOB = "TRAINBENCH_RAY_JOB"
+IN_RAY_JOB = "TRAINBENCH_RAY_JOB"
+NO_OUTSIDE_CALLS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+    # Without this Ray finds its own address by routing toward a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
 CONNECT_S = 5
+PLACEMENT_POLL_S = 1
+MARGIN_S = 5  # placement gives up this long before the driver does, so that its message is shown
 CLIENT_TRIES = 3
-OBJECT_STORE_BYTES = 200 * 2**20  # only short messages pass through it
+OBJECT_STORE_BYTES = 200 * 2**20  # only short messages pass through the object store
 
 
 def attach(address: str) -> str | None:
-    """Returns the dashboard's address, if the cluster has one."""
+    """Connect to a cluster, and return its dashboard's address if it has one."""
     import ray
 
-    if IN_JOB in os.environ:
+    if IN_RAY_JOB in os.environ:
         address = os.environ.get("RAY_ADDRESS", "auto")
     check_reachable(address)
     # The server behind Ray Client fails to start now and then, and starts at the next try.
@@ -46,7 +53,7 @@ def attach(address: str) -> str | None:
 
 
 def check_reachable(address: str) -> None:
-    """Ray itself would try a dead address for minutes."""
+    """Fail quickly if nothing listens at the address. Ray itself would retry for minutes."""
     parts = urlsplit(address if "://" in address else f"//{address}")
     try:
         if parts.port:
@@ -56,32 +63,32 @@ def check_reachable(address: str) -> None:
 
 
 def go_private(stack: ExitStack) -> str:
-    """A home and scratch folder for Ray, with the file that stops its cloud metadata look-ups."""
+    """Give Ray a temporary home, with the file that stops its cloud metadata look-ups."""
     # Under /tmp whatever TMPDIR says, because the paths of Ray's sockets must be short.
     folder = tempfile.mkdtemp(prefix="tb-ray-", dir="/tmp")
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - by default, ranks would yield to all
-    os.environ.update(QUIET, PYTHONUSERBASE=site.getuserbase(), HOME=folder)
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - by default ranks get low priority
+    os.environ.update(NO_OUTSIDE_CALLS, PYTHONUSERBASE=site.getuserbase(), HOME=folder)
     return folder
 
 
-def start_private(config: Config, stack: ExitStack) -> None:
-    """On this machine or, for Slurm, a head here that every node of the allocation joins."""
+def start_private(resources: Resources, stack: ExitStack) -> None:
+    """Start Ray on this machine. Under Slurm, every node of the allocation then joins it."""
     home, folder = str(Path.home()), go_private(stack)
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.pop("RAY_ADDRESS", None)
     import ray
 
-    alone = isinstance(config.launcher, Ray)
-    gpus = config.local_ranks if config.device == "cuda" else 0
-    address = network.LOOPBACK if alone else network.own_address(config.launcher.interface)
+    alone = isinstance(resources.launcher, Ray)
+    gpus = resources.local_ranks if resources.device == "cuda" else 0
+    address = rendezvous.LOOPBACK if alone else rendezvous.own_address(resources.launcher.interface)
     stack.callback(ray.shutdown)
     ray.init(
         "local",
-        num_cpus=cpus_of(config) if alone else 0,
+        num_cpus=cpus_of(resources) if alone else 0,
         num_gpus=gpus if alone else 0,
-        resources=config.launcher.resources if isinstance(config.launcher, Ray) else None,
+        resources=resources.launcher.resources if isinstance(resources.launcher, Ray) else None,
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
         log_to_driver=False,
@@ -91,20 +98,92 @@ def start_private(config: Config, stack: ExitStack) -> None:
     )
     if alone:
         return
-    python = slurm.settings_of(config).python or sys.executable
+    from trainbench.launch.slurm import srun  # that package imports this one
+
+    python = srun.settings_of(resources).python or sys.executable
     head = ray.get_runtime_context().gcs_address
     join = [python, "-P", "-m", "trainbench.launch.ray.worker", head]
-    join += [f"--num-cpus={cpus_of(config)}", f"--num-gpus={gpus}"]
-    workers = slurm.on_every_node(config, join, {"HOME": home})
+    join += [f"--num-cpus={cpus_of(resources)}", f"--num-gpus={gpus}"]
+    workers = srun.on_every_node(resources, join, {"HOME": home})
     stack.callback(workers.close)
-    while len(ray.nodes()) <= config.nodes:  # the driver bounds this wait
+    while len(ray.nodes()) <= resources.nodes:  # the driver bounds this wait
         while not workers.inbox.empty():
             if isinstance(lost := workers.inbox.get(), Lost):
                 raise InfrastructureError(f"Ray did not start on the nodes: {lost.reason}")
         time.sleep(0.1)
 
 
-def cpus_of(config: Config) -> int:
-    """How many to reserve on each node."""
-    stated = config.launcher.cpus_per_node if isinstance(config.launcher, Ray) else None
-    return stated or config.local_ranks
+def cpus_of(resources: Resources) -> int:
+    """How many CPUs to reserve on each node."""
+    stated = resources.launcher.cpus_per_node if isinstance(resources.launcher, Ray) else None
+    return stated or resources.local_ranks
+
+
+def bundle_of(resources: Resources) -> dict[str, float]:
+    extra = resources.launcher.resources if isinstance(resources.launcher, Ray) else {}
+    gpus = {"GPU": resources.local_ranks} if resources.device == "cuda" else {}
+    return {"CPU": cpus_of(resources), **gpus, **extra}
+
+
+def node_resources() -> list[dict[str, Any]]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def reserve(resources: Resources) -> Any:
+    """Reserve a placement group. Busy nodes are waited for longer than missing ones."""
+    import ray
+
+    launcher, bundle, started = resources.launcher, bundle_of(resources), time.monotonic()
+    group = ray.util.placement_group([bundle] * resources.nodes, strategy="STRICT_SPREAD")
+    while not group.wait(PLACEMENT_POLL_S):
+        nodes, waited = node_resources(), time.monotonic() - started
+        fitting = sum(all(node.get(k, 0) >= n for k, n in bundle.items()) for node in nodes)
+        wanted = f"{resources.nodes} nodes with {_listed(bundle)} each"
+        if (
+            fitting < resources.nodes
+            and isinstance(launcher, Ray)
+            and waited > launcher.placement_s
+        ):
+            most = {name: max((node.get(name, 0) for node in nodes), default=0) for name in bundle}
+            raise InfrastructureError(
+                f"The job needs {wanted}. Of the Ray cluster's {len(nodes)} live nodes, "
+                f"{fitting} have that; the most on one is {_listed(most)}. If the cluster scales "
+                f"up by itself, raise launcher.placement_s from {launcher.placement_s:g}."
+            )
+        if waited > launcher.start_s - MARGIN_S:
+            free = {name: ray.available_resources().get(name, 0) for name in bundle}
+            raise InfrastructureError(
+                f"The job needs {wanted}, and other work holds them: {_listed(free)} are free "
+                "in all. Raise launcher.start_s to wait longer."
+            )
+    return group
+
+
+def _listed(amounts: dict[str, float]) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in amounts.items())
+
+
+class AgentHost:
+    """The actor that starts a node's agent and passes its lines on.
+
+    There is one per node, since an actor per GPU would hide the node's other GPUs from NCCL.
+    """
+
+    def __init__(self, node: int, env: dict[str, str], private: bool) -> None:
+        inherited = dict(os.environ)
+        if private:
+            inherited.pop("RAY_AUTH_TOKEN", None)
+        self._link = Link([sys.executable, *AGENT, str(node)], inherited | env, name="the agent")
+
+    def write(self, data: bytes) -> None:
+        self._link.send(data)
+
+    def read(self) -> list[bytes | Lost]:
+        """Wait for at least one line, and return all that have arrived."""
+        inbox = self._link.inbox
+        return [inbox.get(), *(inbox.get() for _ in range(inbox.qsize()))]
+
+    def close(self) -> None:
+        self._link.close()

@@ -8,9 +8,9 @@ import sys
 import threading
 from contextlib import ExitStack
 
-from trainbench.launch.network import address_toward
-from trainbench.launch.processes import kill_descendants
 from trainbench.launch.ray.cluster import OBJECT_STORE_BYTES, go_private
+from trainbench.launch.rendezvous import address_toward
+from trainbench.launch.supervisor import kill_descendants
 
 ANY_PORT = ("min-worker-port", "max-worker-port", "dashboard-agent-listen-port")
 

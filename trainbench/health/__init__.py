@@ -1,0 +1,1 @@
+"""Checks that a cluster is fit to run a job."""

@@ -1,0 +1,375 @@
+"""The life cycle of every kind of job: start, submit, follow, resume, cancel and status.
+
+Starting a job means freezing its plan and then resuming it. Resuming means driving it in this
+process, or submitting a driver through the launcher and following that.
+"""
+
+import os
+import shlex
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from trainbench.core.command_line import without
+from trainbench.core.errors import BadInput, InfrastructureError, Stopped, TrainbenchError
+from trainbench.core.locks import owning
+from trainbench.core.models import Frozen
+from trainbench.jobs.driver import drive
+from trainbench.jobs.group import Group
+from trainbench.jobs.job import Job
+from trainbench.jobs.plan import Origin
+from trainbench.jobs.publishing import publish, store_may_fail
+from trainbench.launch.launcher import TRAINBENCH, QueueState, Submission, launcher_of
+from trainbench.report.live import showing
+from trainbench.report.terminal import console, show
+
+FIRST_POLL_S, LAST_POLL_S = 0.5, 30  # the scheduler is asked less often the longer a job takes
+CANCEL_TIMEOUT_S, CANCEL_POLL_S = 60, 0.25
+LOG_TAIL_BYTES = 2000
+KEYBOARD_EXIT_CODE = 130
+
+AnyJob = Job[Any]
+
+
+class Status(Frozen):
+    kind: str
+    state: Literal["queued", "running", "finished", "cancelled", "stopped"]
+    folder: Path
+    done: int
+    total: int
+    scheduler: str | None = None  # what the scheduler says about a job that it has
+    stop_reason: str | None = None
+
+
+def dry_run(job: AnyJob) -> str | None:
+    """Describe a drafted job, and return a batch script for it if its launcher takes one."""
+    _check_request(job)
+    _introduce(job, "".join(f"\n{line}" for line in job.estimates()))
+    if isinstance(job, Group):  # sbatch would take the members' scripts for a single one
+        return None
+    if job.launcher.splits_jobs:
+        _warn("Submitted by hand, this is one job and not an array.")
+    return job.launcher.script(job.name, _plan_or_continue(job))
+
+
+def _plan_or_continue(job: AnyJob) -> str:
+    """Shell code that starts the job the first time it runs, and continues it after a requeue."""
+    origin = cast(Origin, job.plan)
+    folders = [word for folder in origin.config_dirs for word in ("--config-dir", str(folder))]
+    words = [job.command, *folders, *without(origin.overrides, "out"), f"out={job.path}"]
+    return (
+        f"if [ -e {shlex.quote(str(job.plan_file))} ]; then\n"
+        f'    [ -n "$SLURM_RESTART_COUNT" ] || rm -f {shlex.quote(str(job.cancel_file))}\n'
+        f"    exec {shlex.join(job.driver().command)}\n"
+        f"fi\nexec {shlex.join([*TRAINBENCH, *words])}"
+    )
+
+
+def start(job: AnyJob, *, detach: bool = False) -> None:
+    """Create a drafted job and run it. Whatever can be checked is checked before it queues."""
+    _check_request(job)
+    if isinstance(job, Group) and _own_driver_is_active(job):
+        raise BadInput(job.busy_message)
+    for one in job.members if isinstance(job, Group) else [job]:
+        if one.draft_plan and one.launcher.must_submit:
+            one.launcher.check(one.driver())
+    with job.pool:
+        _prepare_and_try(job, is_submitted=detach or job.launcher.must_submit)
+        job.create()
+        _introduce(job, f"\nFolder: {job.path}")
+        try:
+            resume(job, detach=detach)
+        except BadInput:
+            if not is_active(job):
+                job.discard_if_untried()
+            raise
+
+
+def _check_request(job: AnyJob) -> None:
+    job.check_unused()
+    if job.launcher.splits_jobs and job.total > 1 and not job.has_independent_units:
+        raise BadInput(
+            f"One allocation serves all {job.unit}s of a {job.kind}. Drop launcher.array."
+        )
+
+
+def _prepare_and_try(job: AnyJob, *, is_submitted: bool) -> None:
+    with ExitStack() as stack:
+        trial = job.trial_pool(is_submitted=is_submitted)
+        if trial and trial is not job.pool:
+            stack.enter_context(trial)
+        if trial and trial.launcher.is_local:
+            trial.nodes()  # the agent imports torch while this process prepares the plan
+        if job.draft_plan:
+            job.prepare()
+        try:
+            if trial:
+                trial.surveys()
+        except InfrastructureError as error:
+            raise InfrastructureError(f"The nodes could not be started. {error}") from error
+
+
+def _introduce(job: AnyJob, more: str = "") -> None:
+    console(stderr=True).print(f"{job.heading()}{more}".strip())
+    for message in dict.fromkeys(job.warnings()):
+        _warn(message)
+
+
+def _warn(message: str) -> None:
+    console(stderr=True).print(f"warning: {message}", style="yellow")
+
+
+def amend_and_reopen(job: AnyJob, overrides: Sequence[str]) -> None:
+    """Get a stopped job ready for `resume`: change launcher settings, and retry what failed."""
+    if not is_active(job):
+        if overrides:
+            job.amend(overrides)
+        job.reopen()
+    elif overrides:
+        raise BadInput(f"The {job.kind} is under way. Run `trainbench cancel {job.path}` first.")
+
+
+def resume(job: AnyJob, *, detach: bool = False) -> None:
+    """Return once the job is finished and published or, if `detach`, once it is under way."""
+    out = console(stderr=True)
+    try:
+        state = queue_state(job)
+        if state and state.active:
+            out.print(f"The {job.kind} is already under way: {state.text}.")
+        elif job.is_driven():
+            raise BadInput(job.busy_message)
+        elif job.remaining() and _needs_own_driver(job, detach):
+            out.print(f"Started {submit(job)}.")
+        else:
+            job.cancel_file.unlink(missing_ok=True)
+            job.submission_file.unlink(missing_ok=True)
+            if isinstance(job, Group):
+                _run_members(job, detach=detach)
+            else:
+                with showing(job.display()):
+                    _drive_or_requeue(job)
+        if detach and job.remaining():
+            _cancel_if_unschedulable(job, queue_state(job))
+            out.print(f"Follow it with `trainbench status {job.path}`.")
+            return
+        if job.submission_file.exists():
+            follow(job)
+    except (Stopped, InfrastructureError) as error:
+        advice = f"`trainbench resume {job.path}` carries on. {job.resume_advice()}".strip()
+        error.args = (f"{error}\n{job.progress()} are finished and kept. {advice}",)
+        if isinstance(error, Stopped) and error.by == signal.SIGINT:
+            error.exit_code = KEYBOARD_EXIT_CODE
+        raise
+    _finish(job)
+
+
+def _needs_own_driver(job: AnyJob, detach: bool) -> bool:
+    if isinstance(job, Group):
+        job.check_complete()
+        # Members that a scheduler keeps apart can all be queued now. Others must take turns.
+        return detach and not all(member.launcher.isolates_jobs for member in job.members)
+    return detach or job.launcher.must_submit
+
+
+def run_submitted(job: AnyJob, only: int | None = None) -> bool:
+    """Be the driver that `submit` started. Returns whether the job is now finished here."""
+    if isinstance(job, Group):
+        _run_members(job, detach=False)
+    else:
+        with job.launcher.hosting(job.driver()):
+            _drive_or_requeue(job, only)
+    if job.remaining() or job.launcher.drives_a_copy:  # a copy is published by whoever follows it
+        return False
+    _finish(job)
+    return True
+
+
+def _drive_or_requeue(job: AnyJob, only: int | None = None) -> None:
+    try:
+        drive(job, only)
+    except Stopped as stop:
+        if stop.by == signal.SIGUSR1:  # the scheduler's warning of the time limit
+            job.launcher.requeue(job.may_restart)
+        raise
+
+
+def _run_members(group: Group[Any, Any], *, detach: bool) -> None:
+    with owning(group.lock(), group.busy_message):
+        group.stop_file.unlink(missing_ok=True)
+        try:
+            errors = [error for one in group.members if (error := _run_member(group, one, detach))]
+            if errors:
+                worst = max(errors, key=lambda error: error.exit_code)
+                kind = BadInput if isinstance(worst, BadInput) else InfrastructureError
+                show(group.document())
+                raise kind(f"{len(errors)} of the {group.total} {group.unit}s failed.") from worst
+        except TrainbenchError as error:
+            group.note_stop(error)
+            raise
+        finally:
+            with suppress(OSError):
+                group.save_result()
+
+
+def _run_member(group: Group[Any, Any], member: AnyJob, detach: bool) -> TrainbenchError | None:
+    """Run one member of a group, and return its error if the others may still run."""
+    if group.cancel_file.exists():
+        raise Stopped("Cancelled.")
+    member.accepts_changes = group.accepts_changes
+    try:
+        if member.launcher.must_submit and not (member.is_begun() or is_active(member)):
+            _prepare_and_try(member, is_submitted=True)
+        resume(member, detach=detach)
+    except TrainbenchError as error:
+        error.args = (str(error).partition(f"\n{member.progress()} are finished and kept")[0],)
+        if isinstance(error, Stopped) or group.stops_at_first_failure:
+            raise
+        console(stderr=True).print(f"error: {member.path.name}: {error}")
+        member.note_stop(error)
+        return error
+    if not member.remaining():
+        group.member_finished(member)
+    with suppress(OSError):
+        group.save_result()
+    return None
+
+
+def _finish(job: AnyJob) -> None:
+    job.finish()
+    if job.store and not isinstance(job, Group):  # each member has published itself
+        with store_may_fail(job.path):
+            publish(job)
+
+
+def submit(job: AnyJob) -> Submission:
+    """Have the launcher start a driver that outlives this process."""
+    with owning(job.path / ".lock.submit", job.busy_message):
+        if _own_driver_is_active(job):
+            raise BadInput(job.busy_message)
+        job.cancel_file.unlink(missing_ok=True)
+        job.stop_file.unlink(missing_ok=True)
+        submission = job.launcher.submit(job.driver()).replace(folder=job.path)
+        submission.save(job.submission_file)
+    return submission
+
+
+def follow(job: AnyJob) -> None:
+    """Wait for the submitted driver to end, and raise an error if the job is then unfinished."""
+    started = answered = time.monotonic()
+    timeout_s = job.resources.launcher.start_s
+    try:
+        with showing(job.display()) as display:
+            while (state := queue_state(job)) and state.active:
+                display.note_job(state.text)
+                _cancel_if_unschedulable(job, state)
+                if state.blocked:
+                    raise InfrastructureError(f"The {state.text}. It stays in the queue.")
+                if not state.unknown:
+                    answered = time.monotonic()
+                elif time.monotonic() - answered > timeout_s:
+                    raise InfrastructureError(f"No longer following: {state.text}")
+                time.sleep(min(FIRST_POLL_S + (time.monotonic() - started) / 100, LAST_POLL_S))
+    except KeyboardInterrupt:
+        raise Stopped("No longer following. The job itself goes on.", signal.SIGINT) from None
+    job.recover()
+    if job.remaining():
+        raise _why_unfinished(job, state.text if state else "job has ended")
+    job.save_result()
+
+
+def _cancel_if_unschedulable(job: AnyJob, state: QueueState | None) -> None:
+    if state and state.unschedulable:
+        cancel(job)
+        raise BadInput(
+            f"The {state.text}. It could never start, so it is cancelled. Check nodes=, "
+            "launcher.time and the GPUs against the limits of the partition, account and QOS."
+        )
+
+
+def _why_unfinished(job: AnyJob, ending: str) -> TrainbenchError:
+    if job.cancel_file.exists():
+        return Stopped("Cancelled.")
+    if stop := job.last_stop():
+        kind = BadInput if stop.exit_code == BadInput.exit_code else InfrastructureError
+        return kind(f"The {ending}. {stop.message}")
+    tail = job.driver_log.read_bytes()[-LOG_TAIL_BYTES:] if job.driver_log.exists() else b""
+    return InfrastructureError(
+        f"The {ending} before the {job.kind} did.\n{tail.decode(errors='replace')}".strip()
+    )
+
+
+def queue_state(job: AnyJob) -> QueueState | None:
+    """Ask about the last driver that was submitted, and bring the folder up to date with it."""
+    if submission := submission_of(job):
+        return launcher_of(job.resources, submission).sync(submission, job.path)
+    return None
+
+
+def submission_of(job: AnyJob) -> Submission | None:
+    """A copy of a folder has the original's `job.json`, and must not follow or cancel that job."""
+    if not job.submission_file.exists():
+        return None
+    submission = Submission.load(job.submission_file)
+    # Format 1 does not name the folder, but a Slurm job's script lies in it.
+    script_folder = Path(submission.where).parent if submission.kind == "slurm" else job.path
+    home = submission.folder or script_folder
+    is_copy = os.path.exists(home / job.plan_name) and not home.samefile(job.path)  # noqa: PTH110
+    return None if is_copy else submission
+
+
+def _with_members(job: AnyJob) -> list[AnyJob]:
+    return [job, *job.existing_members()] if isinstance(job, Group) else [job]
+
+
+def _own_driver_is_active(job: AnyJob) -> bool:
+    if job.draft_plan and not job.plan_file.exists():
+        return False
+    state = queue_state(job)
+    return bool(state and state.active) or job.is_driven()
+
+
+def is_active(job: AnyJob) -> bool:
+    return any(map(_own_driver_is_active, _with_members(job)))
+
+
+def cancel(job: AnyJob) -> None:
+    """Stop the job and wait until it has stopped. Finished units are kept."""
+    job.cancel_file.touch()  # this reaches any driver that shares the folder
+    deadline, told = time.monotonic() + CANCEL_TIMEOUT_S, set()
+    while active := list(filter(_own_driver_is_active, _with_members(job))):
+        if time.monotonic() > deadline:
+            raise InfrastructureError(f"The {job.kind} was told to stop, and has not stopped yet.")
+        for one in active:  # a group may start its next member meanwhile
+            one.cancel_file.touch()
+            submission = submission_of(one)
+            if submission and submission.id not in told:
+                told.add(submission.id)
+                launcher_of(one.resources, submission).cancel(submission)
+        time.sleep(CANCEL_POLL_S)
+
+
+def status_of(job: AnyJob) -> Status:
+    jobs = _with_members(job)
+    submitted = [state for state in map(queue_state, jobs) if state and state.active]
+    state: Literal["queued", "running", "finished", "cancelled", "stopped"]
+    if not job.remaining():
+        state = "finished"
+    elif submitted:
+        state = "queued" if all(one.waiting for one in submitted) else "running"
+    elif any(one.is_driven() for one in jobs):
+        state = "running"
+    else:
+        state = "cancelled" if job.cancel_file.exists() else "stopped"
+    stop = next(filter(None, (one.last_stop() for one in jobs)), None)
+    return Status(
+        kind=job.kind,
+        state=state,
+        folder=job.path,
+        done=job.done,
+        total=job.total,
+        scheduler="\n".join(one.text for one in submitted) or None,
+        stop_reason=stop.message if stop and state == "stopped" else None,
+    )

@@ -1,0 +1,204 @@
+"""The nodes of a job: started when first needed, checked once, and replaced after a failure."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+from trainbench.config.identity import differences
+from trainbench.config.launcher import Resources
+from trainbench.core.errors import BadInput
+from trainbench.launch.hardware import MIXED, Survey, System
+from trainbench.launch.launcher import Launcher, launcher_of
+from trainbench.launch.link import Poll
+from trainbench.launch.nodes import Failure, Listener, Nodes
+from trainbench.launch.protocol import Rendezvous, Setup, Task
+from trainbench.launch.rendezvous import rendezvous_address
+
+HEARTBEATS_PER_TIMEOUT = 5
+MAX_HEARTBEAT_S = 5
+
+
+class NodePool:
+    """`sources` are the user's Python files. Each agent imports `preload` once, before it forks."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        sources: Mapping[str, str] | None = None,
+        preload: Sequence[str] = (),
+    ) -> None:
+        self.resources, self._sources, self._preload = resources, dict(sources or {}), preload
+        self.poll: Poll = lambda: None
+        self._nodes: Nodes | None = None
+        self._surveys: list[Survey] = []
+        self.passed_network_check = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def launcher(self) -> Launcher:
+        return launcher_of(self.resources)
+
+    def nodes(self) -> Nodes:
+        """Start the agents if need be. This returns at once, while they are still importing."""
+        if self._nodes is None:
+            setup = self.setup()
+            link = self.launcher.connect(setup.env)
+            self._nodes = Nodes(link, setup, self.resources.launcher, lambda: self.poll())
+        return self._nodes
+
+    def close(self) -> None:
+        """End the agents. The pool starts new ones if it is used again."""
+        nodes, self._nodes = self._nodes, None
+        self._forget()
+        if nodes:
+            nodes.close()
+
+    def switch_to(self, resources: Resources) -> None:
+        """Take up other resources. The agents stay if some of them can serve those as they are."""
+        before, agents = self.resources, self.setup().replace(nodes=resources.nodes)
+        self.resources = resources
+        self._forget()
+        alike = self.setup() == agents and resources.launcher == before.launcher
+        if self._nodes and alike and resources.nodes <= before.nodes:
+            self._nodes.in_use = resources.nodes
+        else:
+            self.close()
+
+    def on_ranks(self, function: str, argument: Any, listener: Listener | None = None) -> list[Any]:
+        """Call `module:function` on every rank, with torchrun's variables set."""
+        port = self.nodes().call("trainbench.launch.rendezvous:free_port")[0]
+        task = Task(
+            function=function,
+            argument=argument,
+            processes=self.resources.local_ranks,
+            prefix=self.resources.launcher.bind,
+            rendezvous=Rendezvous(address=self.address(), port=port),
+        )
+        return self.nodes().run(task, listener)
+
+    def shell(
+        self, lines: list[str], env: dict[str, str] | None = None, listener: Listener | None = None
+    ) -> None:
+        """Run the user's shell lines once on every node."""
+        if lines:
+            task = Task(command=["bash", "-ec", "\n".join(lines)], env=env or {})
+            self.nodes().run(task, listener)
+
+    @contextmanager
+    def between_hooks(
+        self, env: dict[str, str] | None = None, listener: Listener | None = None
+    ) -> Iterator[None]:
+        """Run `launcher.before_run` and `launcher.after_run` around a measurement."""
+        nodes, settings = self.nodes(), self.resources.launcher
+        self.shell(settings.before_run, env, listener)
+        try:
+            yield
+        except Failure:
+            with suppress(Failure):
+                if nodes.all_answer:
+                    self.shell(settings.after_run, env, listener)
+            raise
+        self.shell(settings.after_run, env, listener)
+
+    def surveys(self) -> list[Survey]:
+        """What each node reports about itself. Nodes that do not fit the job are refused."""
+        if not self._surveys:
+            self.survey_again()
+        return self._surveys
+
+    def survey_again(self) -> None:
+        surveys = self._ask_for_surveys()
+        hosts, ranks = self.nodes().hosts(), self.resources.local_ranks
+        for host, survey in zip(hosts, surveys, strict=True):
+            if self.resources.device == "cuda" and survey.gpus < ranks:
+                raise BadInput(
+                    f"Node {host} shows {survey.gpus} GPUs, and each of its {ranks} ranks needs "
+                    "one. Lower procs_per_node."
+                )
+            if changes := differences(survey.system.software, surveys[0].system.software):
+                raise BadInput(
+                    f"Nodes {host} and {hosts[0]} run different software: "
+                    f"{'; '.join(map(str, changes))}. Install the same versions on all."
+                )
+        self._surveys = surveys
+
+    def system(self) -> System:
+        """The system of all nodes together. Where their hardware differs, each kind is counted."""
+        systems = [survey.system for survey in self.surveys()]
+        return systems[0].replace(
+            hardware=_counted([system.hardware for system in systems]),
+            settings=_counted([system.settings for system in systems]),
+        )
+
+    def known_hardware(self) -> dict[str, str]:
+        """The first node's hardware, if the nodes have already been surveyed."""
+        return self._surveys[0].system.hardware if self._surveys else {}
+
+    def address(self) -> str:
+        interfaces = [survey.interfaces for survey in self.surveys()]
+        return rendezvous_address(interfaces, self.resources.launcher.interface)
+
+    def environment(self) -> dict[str, str]:
+        """The variables that every process on the nodes gets, on top of those it inherits."""
+        env, settings = self._default_variables(), self.resources.launcher
+        if settings.interface:
+            env |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], settings.interface)
+        for name, value in self._stated_variables().items():
+            if value is not None or name in os.environ:
+                env[name] = os.environ[name] if value is None else value
+        return env
+
+    def setup(self) -> Setup:
+        settings = self.resources.launcher
+        timeout_s = min(settings.silence_s, settings.stall_s)
+        return Setup(
+            nodes=self.resources.nodes,
+            ranks_per_node=self.resources.local_ranks,
+            env=self.environment(),
+            sources=self._sources,
+            preload=["trainbench.launch.hardware", *self._modules()],
+            heartbeat_s=min(timeout_s / HEARTBEATS_PER_TIMEOUT, MAX_HEARTBEAT_S),
+            # A local agent sees its pipe close when the driver dies. A remote one needs a timeout.
+            driver_timeout_s=None if self.launcher.is_local else 2 * settings.silence_s,
+        )
+
+    def _modules(self) -> Sequence[str]:
+        return self._preload
+
+    def _default_variables(self) -> dict[str, str]:
+        env = {
+            "DS_ACCELERATOR": self.resources.device,
+            # Looking for GPUs through CUDA would leave the agent unable to fork.
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "DO_NOT_TRACK": "1",
+        }
+        return env | ({"CUDA_VISIBLE_DEVICES": ""} if self.resources.device == "cpu" else {})
+
+    def _stated_variables(self) -> dict[str, str | None]:
+        return self.resources.launcher.env
+
+    def _ask_for_surveys(self) -> list[Survey]:
+        answers = self.nodes().call("trainbench.launch.hardware:survey", self.resources.resources)
+        return [Survey.model_validate(answer) for answer in answers]
+
+    def _forget(self) -> None:
+        """Drop what is known about the present nodes."""
+        self._surveys = []
+        self.passed_network_check = False
+
+
+def _counted(nodes: list[dict[str, str]]) -> dict[str, str]:
+    facts = {}
+    for key in dict.fromkeys(key for node in nodes for key in node):
+        kinds = sorted(Counter(node.get(key, "none") for node in nodes).items())
+        counted = MIXED.join(f"{count} x {kind}" for kind, count in kinds)
+        facts[key] = counted if len(kinds) > 1 else kinds[0][0]
+    return facts

@@ -17,7 +17,7 @@ from trainbench.config.units import size_text
 from trainbench.core.errors import BadInput
 from trainbench.launch.heartbeat import Heartbeat
 from trainbench.network.links import Pair, round_robin, slow_links
-from trainbench.network.spec import ROW_MARK, Link, PairsJob, Row, SweepJob, row_of
+from trainbench.network.spec import ROW_MARK, Link, PairsSpec, Row, SweepSpec, row_of
 from trainbench.training.group import join
 
 VALUE_BYTES = 4
@@ -66,8 +66,8 @@ class Operation(NamedTuple):
     expected: Callable[[], torch.Tensor]  # what `output` must be after the first run
 
 
-def sweep(job: SweepJob) -> None:
-    resources, settings, device = job.resources, job.sweep, join(job.resources)
+def sweep(spec: SweepSpec) -> None:
+    resources, settings, device = spec.resources, spec.sweep, join(spec.resources)
     warnings.simplefilter("ignore", FutureWarning)  # torch 2.11 has only the older names
     sizes = list(_sizes(settings, device))
     for collective in settings.collectives:
@@ -193,12 +193,12 @@ def _operation(collective: Collective, count: int, device: torch.device) -> Oper
     return Operation(send_receive, out, lambda: values(before % PERIOD, count))
 
 
-def measure(job: PairsJob) -> list[Link] | None:
+def measure(spec: PairsSpec) -> list[Link] | None:
     """Measure the links between pairs of nodes, many pairs at a time, in one direction at a time.
 
     While any link seems slow, all are measured again, so that all see the same conditions.
     """
-    resources, net, device = job.resources, job.net, join(job.resources)
+    resources, net, device = spec.resources, spec.net, join(spec.resources)
     # Each rank sends to the same local rank of the other node, so that every adapter is in use.
     ranks_per_end = resources.local_ranks if resources.nodes > 1 else 1
     size = net.pair_size or PAIR_BYTES[device.type] // (

@@ -12,9 +12,9 @@ from trainbench.network.spec import (
     ROW_MARK,
     SWEEP,
     Link,
-    PairsJob,
+    PairsSpec,
     Row,
-    SweepJob,
+    SweepSpec,
     bus_bandwidth,
 )
 
@@ -32,14 +32,14 @@ def sweep(pool: NodePool, settings: Sweep, keep: Callable[[Row], None] | None = 
             if keep:
                 keep(rows[-1])
 
-    pool.on_ranks(SWEEP, SweepJob(resources=pool.resources.resources, sweep=settings), listen)
+    pool.on_ranks(SWEEP, SweepSpec(resources=pool.resources.resources, sweep=settings), listen)
     return rows
 
 
 def pairwise(pool: NodePool, net: Net) -> list[Link]:
     if pool.resources.ranks < 2:
         return []
-    links = pool.on_ranks(PAIRS, PairsJob(resources=pool.resources.resources, net=net))[0]
+    links = pool.on_ranks(PAIRS, PairsSpec(resources=pool.resources.resources, net=net))[0]
     return [Link.model_validate(link) for link in links]
 
 

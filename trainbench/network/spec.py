@@ -12,12 +12,12 @@ PAIRS = "trainbench.network.collectives:measure"
 ROW_MARK = "@row "  # rows are printed as they come, so an interrupted sweep keeps them
 
 
-class SweepJob(Frozen):
+class SweepSpec(Frozen):
     resources: Resources
     sweep: Sweep
 
 
-class PairsJob(Frozen):
+class PairsSpec(Frozen):
     resources: Resources
     net: Net
 

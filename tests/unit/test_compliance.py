@@ -23,14 +23,19 @@ ODD_VALUES = [None, "", "x", "open", "bert", 0, -1, 1, 0.5, 16, 1e9, math.nan, T
 
 @pytest.fixture(autouse=True)
 def quick_official_checker(monkeypatch):
-    """It parses its rule files anew for every log, and logs at length."""
+    """It parses its rule files and compiles their checks anew for every log, and logs at length."""
     parsed = cache(lambda text: yaml.load(text, yaml.BaseLoader))
+    compiled = cache(lambda text: compile(text, "<string>", "eval"))
 
     class Yaml:
         BaseLoader = None
         load = staticmethod(lambda file, Loader: parsed(file.read()))
 
+    def evaluate(text, *names):
+        return eval(compiled(text), *names)
+
     monkeypatch.setattr(mlp_compliance, "yaml", Yaml)
+    monkeypatch.setattr(mlp_compliance, "eval", evaluate, raising=False)
     logging.disable(logging.WARNING)
     yield
     logging.disable(logging.NOTSET)
@@ -42,7 +47,7 @@ def found_in(tmp_path, text, ruleset="5.1.0"):
 
 
 def mutated(events, rng):
-    events = copy.deepcopy(events)
+    events = [list(event) for event in events]
     for _ in range(rng.choice([1, 1, 2, 3])):
         key = rng.choice(sorted({event[0] for event in events}))  # rare keys as often as others
         index = rng.choice([i for i, event in enumerate(events) if event[0] == key])

@@ -4,18 +4,36 @@ PIP := $(BIN)/pip install --constraint constraints.txt
 
 VISION := .venv/vision
 
-.PHONY: run test test-vision lint environments
+# Without cached bytecode, every command that a test starts would compile trainbench again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-training test-cluster test-gpu test-vision test-slow lint environments
 
 run: .venv/.installed
 	$(BIN)/trainbench run $(ARGS)
 
 # Many tests mostly wait, so it takes three workers to keep two cores busy.
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 3 $(ARGS)
+	$(BIN)/pytest --numprocesses 3 tests/unit tests/e2e $(ARGS)
+
+# Real training of every workload.
+test-training: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 2 tests/training $(ARGS)
+
+# Real Slurm and Ray on isolated hosts. Needs root, and the programs that .ci/run installs.
+test-cluster: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 3 tests/cluster $(ARGS)
+
+test-gpu: .venv/.installed-dev
+	$(BIN)/pytest tests/gpu $(ARGS)
 
 # torchvision does not import beside the pinned CPU torch. All else comes from .venv.
 test-vision: $(VISION)/.installed .venv/.installed-dev
-	$(VISION)/bin/python -m pytest tests/e2e/test_retinanet.py $(ARGS)
+	$(VISION)/bin/python -m pytest tests/training/test_retinanet.py $(ARGS)
+
+# The tests that take too long for CI.
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

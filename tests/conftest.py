@@ -1,3 +1,5 @@
+"""Fixtures and settings for all tests. The Makefile says how each folder of tests is run."""
+
 import gc
 import os
 import shutil
@@ -17,18 +19,12 @@ from trainbench.config.compose import compose
 from trainbench.data.cache import folder_of
 from trainbench.launch.hardware import count_gpus
 
-# Longest first, so that no worker is left with one of these when the others are done.
-LONG = [
-    "faults",
-    "slurm",
-    "series",
-    "tracking",
-    "ray",
-    "language_models",
-    "dlrm_rgat_flux",
-    "slow_links",
-    "training",
-]
+# These files start first, so that no worker is left with a long one when the others are done.
+LONG_FILES = (
+    *("faults", "slurm", "ray", "life_cycle"),
+    *("whole_jobs", "loop", "language_models"),
+    *("inference", "tracking", "series", "rcp_tables", "docs", "identity", "compliance"),
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -109,8 +105,8 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    places = {f"test_{name}.py": place for place, name in enumerate(LONG)}
-    items.sort(key=lambda item: places.get(item.path.name, len(LONG)))
+    places = {f"test_{name}.py": place for place, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(LONG_FILES)))
     if not HAS_GPUS:
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -13,10 +13,9 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import BRIEF, CONFIGS, ROOT, SCRIPTED, WARM, codes_of, finish, wait_until, write_files
+from support import BRIEF, CONFIGS, ROOT, SCRIPTED, codes_of, finish, wait_until, write_files
 
 from trainbench.data.node import is_cached
-from trainbench.rules.compliance import violations
 from trainbench.rules.mllog import read_log
 from trainbench.rules.run import value_of
 
@@ -35,56 +34,8 @@ def is_gone(process):
 
 
 @pytest.mark.trains
-def test_the_default_series_is_valid_checked_and_published(cli):
-    from mlflow import MlflowClient
-
-    done = cli("run", "seed=1", "out=out")
-    result = cli.result()
-    assert (result["format"], result["verdict"], result["rcp"]["status"]) == (1, "valid", "pass")
-    seconds = sorted(run["seconds"] for run in result["runs"])
-    assert len({run["seed"] for run in result["runs"]}) == 10
-    assert result["raw_score_seconds"] == pytest.approx(sum(seconds[1:-1]) / 8)
-    assert result["score_seconds"] == result["raw_score_seconds"] * result["rcp"]["factor"]
-    assert 120 * 32 < result["rcp"]["mean"] < 160 * 32
-    assert "RCP table v1 (bundled" in done.stderr
-    assert "RCP margin" in done.stderr and "\x1b" not in done.stderr
-    assert "Result llama_tiny: valid" in done.stdout
-    log = read_log(cli.cwd / "out/result_0.txt")
-    assert not violations("result_0.txt", log, ruleset=None)
-    assert json.loads(cli("audit", "out", "--json").stdout) == [result]
-
-    cli("publish", "out")
-    client = MlflowClient(f"sqlite:///{cli.cwd}/results/mlflow.db")
-    runs = client.search_runs([client.get_experiment_by_name("trainbench").experiment_id])
-    (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
-    assert len(runs) == 11
-    assert parent.data.metrics["score_seconds"] == result["score_seconds"]
-    assert (parent.data.tags["verdict"], parent.data.tags["rcp.version"]) == ("valid", "1")
-    assert parent.data.params["benchmark.global_batch_size"] == "32"
-    assert "system.torch" in parent.data.tags
-    child = next(run for run in runs if run.info.run_name == "result_0")
-    assert child.data.params["seed"] == str(result["runs"][0]["seed"])
-    curve = client.get_metric_history(child.info.run_id, "loss")
-    assert [point.step for point in curve] == list(
-        range(320, result["runs"][0]["samples"] + 1, 320)
-    )
-    assert [file.path for file in client.list_artifacts(child.info.run_id)] == ["result_0.txt"]
-    assert sorted(path.name for path in cli.cwd.iterdir()) == ["out", "results"]
-
-
-@pytest.mark.trains
-def test_training_that_converges_too_fast_is_refused(cli):
-    """A table made with a low learning rate, and then a series with the usual one."""
-    common = "benchmark.target.value=3.3", *WARM, "benchmark.runs=3", "seed=1"
-    cli("rcp", "generate", *common, "benchmark.optimizer.lr=1e-3", "out=reference")
-    done = cli("run", *common, "out=out", code=1)
-    assert (cli.result()["verdict"], cli.result()["rcp"]["status"]) == ("invalid", "fail")
-    assert "converged too fast" in done.stdout
-
-
-@pytest.mark.trains
 def test_kill_9_leaves_nothing_running_and_resume_repeats_nothing(cli):
-    driver = cli.start("run", *BRIEF, "runs=3", "benchmark.target.value=2.6", "device=cpu")
+    driver = cli.start("run", *BRIEF, "runs=3", "benchmark.target.value=3", "device=cpu")
     cli.await_line("1.1", "run_start")
     driver.send_signal(signal.SIGSTOP)  # so that it cannot get further while we look
     family = psutil.Process(driver.pid).children(recursive=True)
@@ -249,7 +200,7 @@ def test_the_driver_imports_no_torch_and_needs_neither_ray_nor_mlflow(cli):
     script = f"""
 import sys
 sys.modules.update(torch=None, ray=None, mlflow=None)
-sys.argv[1:] = ["run", *{BRIEF}, "runs=1"]
+sys.argv[1:] = ["run", *{BRIEF}, "benchmark.target.value=5", "runs=1"]
 from trainbench.cli import main
 main()
 """

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import sqlite3
@@ -30,6 +31,13 @@ def published(cli, uri=None):
 
 
 @pytest.mark.cold_start
+def test_a_new_interpreter_makes_a_store_and_publishes_without_the_libraries_logging(cli):
+    done = cli("run", *CLOSED)
+    assert "Published to" in done.stderr
+    assert not re.search(r"\b(INFO|WARNING)\b|Warning:", done.stdout + done.stderr)
+    assert len(published(cli)[1]) == 4
+
+
 def test_four_series_at_once_against_a_new_store(cli):
     for process in [cli.start("run", *CLOSED, f"out=s{index}") for index in range(4)]:
         assert "Published to" in finish(process).stderr

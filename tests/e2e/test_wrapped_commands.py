@@ -5,7 +5,7 @@ import re
 import shlex
 
 import pytest
-from support import EXAMPLES, SCRIPTED, codes_of
+from support import SCRIPTED, codes_of
 
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
@@ -16,16 +16,6 @@ TORCHRUN = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE NODE_RANK NNODES MASTER_
 def told(cli):
     text = (cli.cwd / "out/attempts/0.1/output.log").read_text()
     return {int(rank): json.loads(env) for rank, env in re.findall(r"(\d+): told (\{.*\}) ", text)}
-
-
-@pytest.mark.parametrize(("folder", "name"), [("ddp", "ddp"), ("transformers_trainer", "trainer")])
-def test_the_examples_train_to_their_targets(cli, folder, name):
-    words = "--config-dir", EXAMPLES / folder, f"benchmark={name}", "runs=1", "seed=1"
-    cli("run", *words, "tracking=off", "out=out")
-    (run,) = cli.result()["runs"]
-    assert run["converged"] and run["seconds"] > 0 and run["samples"] > run["global_batch_size"]
-    # Torch sometimes aborts as the interpreter shuts down, which is why the log decides.
-    assert set(codes_of(cli.result())) - {"after_run", "cache_clear"} == {"run_count", "fixed_seed"}
 
 
 @pytest.mark.parametrize(("per", "processes"), [("rank", 3), ("node", 1)])

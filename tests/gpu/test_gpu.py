@@ -1,4 +1,4 @@
-"""`pytest -m gpu`: NCCL, forking after the imports, and every ZeRO stage on a real device."""
+"""`make test-gpu`: NCCL, forking after the imports, and every ZeRO stage on a real device."""
 
 import json
 

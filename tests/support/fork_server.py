@@ -28,6 +28,8 @@ PR_SET_CHILD_SUBREAPER = 36
 MAX_REQUEST_BYTES = 2**20
 PYTHONPATH = os.environ.get("PYTHONPATH")
 HEAVY_LIBRARIES = ["ray", "torch", "deepspeed", "transformers"]
+# trainbench sets these before it imports the libraries that read them.
+READ_AT_IMPORT = {"DS_ACCELERATOR": "cpu", "DO_NOT_TRACK": "1", "MLFLOW_LOGGING_LEVEL": "ERROR"}
 # Libraries that trainbench imports only at the moment when it needs them.
 LATE_IMPORTS = [
     "aiohttp",
@@ -141,7 +143,7 @@ def run_module(call, env):
 
 
 def import_everything(with_torch):
-    os.environ |= {"MLFLOW_LOGGING_LEVEL": "ERROR", "DS_ACCELERATOR": "cpu"}
+    os.environ.update(READ_AT_IMPORT)
     sys.modules.update(dict.fromkeys(HEAVY_LIBRARIES))  # makes importing them fail
     package = importlib.import_module("trainbench")
     for module in pkgutil.walk_packages(package.__path__, "trainbench."):

@@ -68,7 +68,7 @@ def test_unfit_packed_sequences_are_named(tmp_path):
     with pytest.raises(BadInput, match="has 24 validation sequences"):
         workload.replace(sequence=16).open(tmp_path)
     next(tmp_path.glob("data/train*")).write_bytes(b"PAR1")
-    with pytest.raises(BadInput, match=r"train\*\.parquet must hold"):
+    with pytest.raises(BadInput, match=r"train\*\.parquet must have"):
         workload.replace(sequence=16).open(tmp_path)
 
 

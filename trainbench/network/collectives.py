@@ -201,9 +201,8 @@ def measure(spec: PairsSpec) -> list[Link] | None:
     resources, net, device = spec.resources, spec.net, join(spec.resources)
     # Each rank sends to the same local rank of the other node, so that every adapter is in use.
     ranks_per_end = resources.local_ranks if resources.nodes > 1 else 1
-    size = net.pair_size or PAIR_BYTES[device.type] // (
-        ranks_per_end if device.type == "cpu" else 1
-    )
+    divisor = ranks_per_end if device.type == "cpu" else 1
+    size = net.pair_size or PAIR_BYTES[device.type] // divisor
     buffer = torch.zeros(size, dtype=torch.uint8, device=device)
     rounds = [
         [(b, a) if back else (a, b) for a, b in pairs]
@@ -236,10 +235,9 @@ def _measure_round(
     watch = Stopwatch(buffer.device)
     for sender, receiver in (pair for pair in pairs if end in pair):
         call, peer = (dist.isend, receiver) if end == sender else (dist.irecv, sender)
+        peer_rank = peer * ranks_per_end + local_rank
         for _ in range(1 + PAIR_MESSAGES):  # the first only opens the connection
-            for work in dist.batch_isend_irecv(
-                [dist.P2POp(call, buffer, peer * ranks_per_end + local_rank)]
-            ):
+            for work in dist.batch_isend_irecv([dist.P2POp(call, buffer, peer_rank)]):
                 work.wait()
             watch.mark()
         if end == receiver:

@@ -191,12 +191,12 @@ def test_code_is_copied_without_the_results_that_lie_in_it(tmp_path, answers, pa
     logs = write_set(code / "results/logs")
     shutil.copytree(ROOT / "tests/stored/format_1/series", code / "runs/first")
     (code / "src/results").mkdir(parents=True)
-    for name in ("src/results/plot.py", "results/mlflow.db", "train.py"):
+    for name in ("src/results/plot.py", "src/sweep.json", "results/mlflow.db", "train.py"):
         (code / name).write_text("pass")
     (entry,) = export([logs], package, ruleset="5.1.0", system_file=answers, code=code)
     copy = package / entry.implementation
     files = {path.relative_to(copy).as_posix() for path in copy.rglob("*") if path.is_file()}
-    assert files == {"README.md", "train.py", "src/results/plot.py"}
+    assert files == {"README.md", "train.py", "src/sweep.json", "src/results/plot.py"}
 
 
 def test_code_is_copied_without_hidden_files_or_the_package(tmp_path, answers):

@@ -10,6 +10,10 @@ from support import ROOT
 from trainbench import api
 from trainbench.compare.document import comparison_document
 from trainbench.inference.result import load_result
+from trainbench.jobs import kinds
+from trainbench.jobs.job import Job
+from trainbench.jobs.plan import Origin
+from trainbench.tracking.record import Record
 
 STORED = ROOT / "tests/stored"
 
@@ -167,3 +171,84 @@ def test_groups_of_inference_benchmarks_are_compared_member_by_member(tmp_path):
     assert ratios == {"duration_s=1": 1, "duration_s=2": 2}
     assert messages(found, "missing") == ["B has no result of duration_s=3."]
     assert found.exit_code == 1
+
+
+def test_sweeps_are_matched_by_name_whatever_the_order_of_their_members(tmp_path):
+    for side, rates in (("a", {1: 100, 2: 200}), ("b", {2: 100, 1: 100})):
+        folder = inference_group(tmp_path / side, rates)
+        names = [f"{number}-duration_s={key}" for number, key in enumerate(rates, start=1)]
+        for name in names:
+            (folder / name[2:]).rename(folder / name)
+        (folder / "sweep.json").write_text(json.dumps({"members": [*names, "3-deleted"]}))
+    found = api.compare(tmp_path / "a", tmp_path / "b")
+    ratios = {pair.benchmark: pair.ratio.value for pair in found.pairs}
+    assert ratios == {"duration_s=1": 1, "duration_s=2": 2}
+    assert messages(found, "left_out") == ["deleted has no result. Its folder is missing."] * 2
+
+
+def test_rcp_generations_are_compared_at_each_batch_size(tmp_path):
+    for side, members in (("a", ["8", "16"]), ("b", ["8", "32"])):
+        for name in members:
+            shutil.copytree(STORED / "format_1/series", tmp_path / side / name)
+        plan = {"members": members, "subject": "any", "base": None, "replaces": False}
+        (tmp_path / side / "generation.json").write_text(json.dumps(plan))
+    found = api.compare(tmp_path / "a", tmp_path / "b")
+    assert [(pair.benchmark, pair.measure) for pair in found.pairs] == [("8", "time to train")]
+    assert messages(found, "missing") == ["B has no result of 16.", "A has no result of 32."]
+
+
+class DiskPlan(Origin):
+    block: int
+    metrics: dict[str, float]
+
+
+class Disk(Job[DiskPlan]):
+    """A kind of job that `compare` knows nothing about, with only what reading it takes."""
+
+    kind, plan_name, plan_type, total = "disk", "disk.json", DiskPlan, 1
+    draft = run_unit = result = document = None
+
+    def remaining(self):
+        return []
+
+    def record(self):
+        plan = self.plan
+        return Record(plan.id, "disk", parameters={"block": plan.block}, metrics=plan.metrics)
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(kinds, "plugins", lambda group: {"disk": f"{__name__}:Disk"})
+
+    def three_repeats(name, block=4096, **metrics):
+        for index, noise in enumerate((0.999, 1, 1.001)):
+            (folder := tmp_path / name / str(index)).mkdir(parents=True)
+            values = {key: value * noise for key, value in metrics.items()}
+            DiskPlan(block=block, metrics=values).save(folder / "disk.json")
+        return tmp_path / name
+
+    return three_repeats
+
+
+@pytest.mark.parametrize(
+    ("changes", "outcome"),
+    [
+        ({}, "pass"),
+        ({"bytes_per_s": 200, "seek_seconds": 1}, "pass"),
+        ({"bytes_per_s": 50}, "regression"),
+        ({"seek_seconds": 4}, "regression"),
+        ({"seek_seconds": 0}, "inconclusive"),
+        ({"block": 512}, "inconclusive"),
+    ],
+)
+def test_a_plug_in_is_compared_by_the_metrics_of_its_record(disk, changes, outcome):
+    metrics = {"bytes_per_s": 100, "seek_seconds": 2}
+    a, b = disk("a", **metrics), disk("b", **metrics | changes)
+    assert api.compare(a, b, tolerance=0.03).outcome == outcome
+    assert api.compare(a / "0", b / "0", tolerance=0.03).outcome == "inconclusive"
+
+
+def test_a_metric_whose_direction_is_unknown_decides_nothing(disk):
+    found = api.compare(disk("a", score=1), disk("b", score=2), tolerance=0.03)
+    assert found.outcome == "inconclusive" and found.pairs[0].ratio.value == pytest.approx(2)
+    assert "B is slower" not in str(comparison_document(found).sections)

@@ -10,6 +10,7 @@ from trainbench.audit.tree import submitter_of
 from trainbench.core.errors import BadInput
 from trainbench.core.files import REPORT
 from trainbench.core.findings import Finding, error, warning
+from trainbench.jobs.kinds import KINDS, MAX_DEPTH, TRACKING_STORES, kind_at
 from trainbench.rules.mllog import Log, read_log
 from trainbench.rules.official import rulesets_with
 from trainbench.rules.run import first, number, value_of
@@ -22,11 +23,9 @@ NOT_LOGS = frozenset(
     {".py", ".sh", ".sub", ".md", ".html", ".ipynb", ".db", ".tar", ".sqsh", ".sif"}
     | {".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".npy", ".npz"}
 )
-TRACKING_STORES = ("mlartifacts", "mlruns")  # MLflow keeps copies of logs in these
 UNKNOWN = "unknown"
 MISSING_SERIES = "missing_series"
 NO_RUN = "it is empty or holds no MLLOG line of a run"
-MAX_DEPTH = 32
 MAX_LISTED = 20  # how many ignored files of a folder are named in findings
 
 
@@ -96,7 +95,10 @@ def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[RunSet]:
         unread = error("unreadable", f"The folder cannot be read: {problem.strerror}.")
         yield LogSet(folder, UNKNOWN, [], [unread])
         return
-    if folder / "plan.json" in entries:
+    # Plug-ins have no training runs, and looking for them would slow every audit down.
+    job_type = kind_at(folder) if any(entry.name in KINDS for entry in entries) else None
+    kind = job_type.kind if job_type else None
+    if kind == "series":
         yield SeriesFolder(folder)
         return
     files = [entry for entry in entries if not entry.is_dir() and entry.name not in SIDE_FILES]
@@ -113,7 +115,7 @@ def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[RunSet]:
     for child in folders:
         if not (sets and child.name == "power") and child.name not in TRACKING_STORES:
             yield from _walk(child, visited, depth - 1)
-    if folder / "suite.json" in entries:
+    if kind == "suite":
         yield from _missing_series(folder)
 
 

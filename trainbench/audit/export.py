@@ -15,13 +15,13 @@ import yaml
 
 from trainbench.audit import tree
 from trainbench.audit.auditor import audit
-from trainbench.audit.discovery import TRACKING_STORES, discover
+from trainbench.audit.discovery import discover
 from trainbench.audit.power import power_folder
 from trainbench.config.benchmark import BuiltIn
 from trainbench.config.named_files import is_script
 from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.files import fingerprint_of
-from trainbench.jobs.kinds import kind_at
+from trainbench.jobs.kinds import TRACKING_STORES, kind_at, open_job
 from trainbench.rules import official
 from trainbench.rules.mllog import MAX_RECORD_BYTES, open_log, read_log, without_colour
 from trainbench.rules.official import ruleset_named
@@ -139,7 +139,7 @@ def _require_valid(source: Path, result: Result) -> None:
 
 def _refuse_other_code(source: Path, code: Path) -> None:
     series = Series(source)
-    ran = finished(series.attempts()) if series.plan_file.is_file() else []
+    ran = finished(series.attempts()) if kind_at(series.path) is Series else []
     fingerprints = ran[-1].files if ran else {}
     for name, fingerprint in fingerprints.items():
         path = code / name
@@ -169,7 +169,7 @@ def _refuse_clashes(entries: list[Entry], package: Path) -> None:
 def _write_results(entry: Entry, staged: Path) -> None:
     folder = staged / entry.results
     series = Series(entry.source)
-    log_paths = series.log_paths() if series.plan_file.is_file() else {}
+    log_paths = series.log_paths() if kind_at(series.path) is Series else {}
     for index, run in enumerate(run for run in entry.result.runs if run.in_window):
         name = f"result_{index}.txt"
         _copy_log(log_paths.get(run.log, entry.source / run.log), folder / name)
@@ -196,14 +196,20 @@ def _is_not_code(path: Path, package: Path) -> bool:
     """Whether a file or folder under `--code` is hidden, a cache, or output of trainbench."""
     if path.name.startswith((".", "mlflow.db")) or path.name in ("__pycache__", *TRACKING_STORES):
         return True
-    if path == package or kind_at(path):
+    if path == package or _is_job(path):
         return True
     # Only its content tells the default output folder from a user's package of the same name.
-    return path.name == "results" and path.is_dir() and any(map(_is_output, path.iterdir()))
+    if path.name != "results" or not path.is_dir():
+        return False
+    return (path / "mlflow.db").exists() or any(map(_is_job, path.iterdir())) or any(discover(path))
 
 
-def _is_output(path: Path) -> bool:
-    return path.name == "mlflow.db" or (path.is_dir() and any(discover(path)))
+def _is_job(folder: Path) -> bool:
+    """A user's folder may have an unrelated file that is named like a plan, such as sweep.json."""
+    try:
+        return bool(open_job(folder).plan)
+    except (BadInput, OSError):
+        return False
 
 
 def _write_implementation(entry: Entry, staged: Path, code: Path | None, package: Path) -> None:
@@ -283,7 +289,7 @@ def _system_description(folder: Path, result: Result, given: System) -> System:
 
 def _recorded_hardware(folder: Path, result: Result) -> System:
     """Return what the runs recorded about their hardware."""
-    if (folder / "plan.json").is_file():
+    if kind_at(folder) is Series:
         return _recorded_by_series(Series(folder))
     log = read_log(folder / result.runs[0].log, {"submission_org", "submission_platform"})
     ours = BUILT_IN_PLATFORM.fullmatch(str(value_of(log, "submission_platform")))
@@ -310,7 +316,7 @@ def _contradictions(system: System, measured: System) -> Iterator[str]:
 
 def _detected(folder: Path) -> System:
     """Return the known fields. They never come from the machine that does the export."""
-    if (folder / "plan.json").is_file():
+    if kind_at(folder) is Series:
         return _recorded_by_series(Series(folder))
     described = tree.system_file_of(folder)
     return read_system(described) if described else {}

@@ -3,37 +3,43 @@
 A member is a suite's benchmark, a study's point, one collective at one size, or one metric.
 """
 
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from trainbench.audit.auditor import audit
 from trainbench.audit.discovery import MISSING_SERIES, discover
 from trainbench.compare.pair import changes_between
 from trainbench.compare.sides import Figure, Side, settings_of, side_of_folder, side_of_series
 from trainbench.config.identity import FOUND_FILES, identity_of, is_under
-from trainbench.config.schema import Config
+from trainbench.config.schema import Config, JobConfig
 from trainbench.config.units import size_text
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, gravest, warning
-from trainbench.inference.job import PLAN
+from trainbench.inference.job import InferenceJob
 from trainbench.inference.loadgen.slo import RESOLUTION
 from trainbench.inference.result import InferenceResult, is_inference, load_result
-from trainbench.jobs.group import without_groups
+from trainbench.jobs.group import Group
+from trainbench.jobs.job import Job
 from trainbench.jobs.kinds import jobs_under, kind_at
 from trainbench.network.result import NetPoint, NetResult
 from trainbench.rules.result import Result
 from trainbench.scaling.plan import name_of
 from trainbench.scaling.point import ScalePoint
 from trainbench.scaling.result import ScaleResult
-from trainbench.scaling.study import DerivedStudy, Study
-from trainbench.series.plan import Plan
-from trainbench.tracking.record import fetched
+from trainbench.scaling.study import Study, StudyFolder
+from trainbench.series.job import Series
+from trainbench.series.suite import Suite
+from trainbench.tracking.record import Record, fetched
 from trainbench.tracking.store import store_uri
 
 RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})/?")
 TRAINING, INFERENCE, GROUP = "training", "inference", "a group of jobs"
+# The end of a metric's name gives its unit. Higher is better for a rate, and lower for the rest.
+UNITS = {"_per_s": "/s", "qps": "/s", "seconds": "s", "_s": "s", "_ms": "ms", "joules": "J"}
 
 
 @dataclass
@@ -72,31 +78,33 @@ def members_of(given: str | Path, ruleset: str | None) -> Members:
         if run := RUN_ID.fullmatch(str(given)):
             return _of_mlflow_run(run[1])
         raise BadInput(f"{given} is neither a folder nor the id of an MLflow run.")
-    if found := _of_job(path):
-        return found
-    others = (job for job in without_groups(jobs_under(path)) if job.kind != "series")
-    jobs = [path / job.path.relative_to(path.absolute()) for job in others]
-    if jobs and not next(discover(path), None):
-        return _of_repeats(path, jobs)
+    kind = kind_at(path)
+    if kind and kind not in (Series, Suite):
+        return _of_job(path, kind(path))
+    if is_inference(path):
+        return _of_inference(str(path), load_result(path))
+    jobs = (job for job in jobs_under(path) if not _is_training(job))
+    folders = [path / job.path.relative_to(path.absolute()) for job in jobs]
+    if folders and not any(discover(path)):
+        return _of_repeats(path, folders)
     found = _of_training(path, ruleset)
     message = "Left out: only time to train is compared here."
-    found.findings += [warning("left_out", message, str(folder)) for folder in jobs]
+    found.findings += [warning("left_out", message, str(folder)) for folder in folders]
     return found
 
 
-def _of_job(path: Path) -> Members | None:
-    """Read a job of any kind that `audit` does not read."""
-    if (path / PLAN).is_file() or is_inference(path):
-        return _of_inference(str(path), load_result(path))
-    if Study(path).plan_file.is_file():
-        return _of_study(str(path), Study(path).result(), Study(path))
-    result = _stored_study(path)
-    return _of_study(str(path), result, None) if result else None
+def _is_training(job: Job[Any]) -> bool:
+    return isinstance(job, Series) or (isinstance(job, Group) and job.member_type is Series)
 
 
-def _stored_study(path: Path) -> NetResult | ScaleResult | None:
-    kind = kind_at(path)
-    return kind(path).result() if kind and issubclass(kind, DerivedStudy) else None
+def _of_job(path: Path, job: Job[Any]) -> Members:
+    if isinstance(job, Group):
+        return _of_group(path, [path / name for name in job.member_names()])
+    if isinstance(job, InferenceJob):
+        return _of_inference(str(path), job.result())
+    if isinstance(job, StudyFolder):
+        return _of_study(str(path), job.result(), job if isinstance(job, Study) else None)
+    return _of_record(str(path), job)
 
 
 def _of_training(path: Path, ruleset: str | None) -> Members:
@@ -110,21 +118,21 @@ def _of_training(path: Path, ruleset: str | None) -> Members:
 
 
 def _of_mlflow_run(run_id: str) -> Members:
-    files = ["result.json", "plan.json", NetResult.file_name, ScaleResult.file_name]
+    files = ["result.json", Series.plan_name, NetResult.file_name, ScaleResult.file_name]
     with fetched(store_uri(), run_id, files) as (folder, tags):
         name = f"{tags.get('mlflow.runName')} (run {run_id[:8]})"
         if is_inference(folder):
             return _of_inference(name, load_result(folder))
-        if study := _stored_study(folder):
-            return _of_study(name, study, None)
+        if (kind := kind_at(folder)) and issubclass(kind, StudyFolder):
+            return _of_study(name, kind(folder).result(), None)
         if not (folder / "result.json").is_file():
             raise BadInput(f"The MLflow run {run_id} has no result. Give that of a whole job.")
         result = Result.load(folder / "result.json")
         side = Side(name, result)
-        if (folder / "plan.json").is_file():
+        if kind is Series:
             prefix = "system."
             system = {k.removeprefix(prefix): v for k, v in tags.items() if k.startswith(prefix)}
-            side = side_of_series(name, result, Plan.load(folder / "plan.json"), system)
+            side = side_of_series(name, result, Series(folder).plan, system)
     found = Members(TRAINING)
     found.add(result.benchmark, side)
     return found
@@ -157,8 +165,15 @@ def _of_repeats(path: Path, folders: Sequence[Path]) -> Members:
 def _of_group(path: Path, folders: Sequence[Path]) -> Members:
     """Name the members after their folders. A job without a result hides no other."""
     group = Members(GROUP)
-    for folder in folders:
-        name = folder.relative_to(path).as_posix()
+    names = [folder.relative_to(path).as_posix() for folder in folders]
+    # A sweep numbers its folders, and another sweep may have the same members in another order.
+    unnumbered = [re.sub(r"^\d+-", "", name) for name in names]
+    if len(set(unnumbered)) == len(names):
+        names = unnumbered
+    for name, folder in zip(names, folders, strict=True):
+        if not folder.is_dir():
+            group.leave_out(name, path, "Its folder is missing.")
+            continue
         try:
             job = members_of(folder, None)
         except BadInput as problem:
@@ -256,7 +271,7 @@ def _label(point: NetPoint | ScalePoint) -> str:
 
 
 def _side_of_point(
-    name: str, figure: Figure, point: NetPoint | ScalePoint, config: Config | None
+    name: str, figure: Figure, point: NetPoint | ScalePoint, config: JobConfig | None
 ) -> Side:
     system = (point.system.facts if point.system else {}) | {"hosts": " ".join(point.hosts)}
     settings = settings_of(config.model_dump(mode="json", exclude=FOUND_FILES)) if config else {}
@@ -275,7 +290,7 @@ def _bandwidths(result: NetResult, point: int, label: str) -> Iterator[Figure]:
             yield Figure(name, measure, rate / 1e9, "GB/s", work)
 
 
-def _throughput(point: ScalePoint, config: Config | None, label: str) -> Iterator[Figure]:
+def _throughput(point: ScalePoint, config: JobConfig | None, label: str) -> Iterator[Figure]:
     if not (point.samples_per_s and point.global_batch_size):
         return
     is_quick = point.status == "throughput"
@@ -284,7 +299,7 @@ def _throughput(point: ScalePoint, config: Config | None, label: str) -> Iterato
         "global_batch_size": str(point.global_batch_size),
         "measurement": "a few steps" if is_quick else "whole runs",
     }
-    if config:
+    if isinstance(config, Config):
         task = identity_of(config).task
         work |= {k: str(v) for k, v in task.items() if not is_under(k, ["benchmark.target"])}
     else:
@@ -293,3 +308,38 @@ def _throughput(point: ScalePoint, config: Config | None, label: str) -> Iterato
     samples = [point.global_batch_size / step for step in point.repeats] if is_quick else []
     unit = f"{point.unit}/s"
     yield Figure(label, "throughput", point.samples_per_s, unit, work, samples=samples)
+
+
+def _of_record(name: str, job: Job[Any]) -> Members:
+    """Read a kind of job that `compare` does not know, such as a plug-in, from its record."""
+    if not job.has_result():
+        raise BadInput(f"{name} has no result yet.")
+    found = Members(f"the kind {job.kind}", unfinished=name if job.remaining() else None)
+    record = job.record()
+    for figure in _metrics(record, {}):
+        figure = replace(figure, run_id=record.id)
+        if figure.value is None:
+            found.leave_out(figure.title, name, "Its job did not succeed, or gave no number.")
+        else:
+            found.add(figure.title, Side(name, figure, dict(figure.work), source=job.kind))
+    if not (found.sides or found.failed):
+        raise BadInput(f"{name} has no metrics to compare.")
+    return found
+
+
+def _metrics(record: Record, work: Mapping[str, str], prefix: str = "") -> Iterator[Figure]:
+    """Yield the metrics of a record and of its children.
+
+    A record does not say which of its parameters define the work, so all of them are taken to.
+    """
+    work = {**work, **settings_of(record.parameters)}
+    for key, value in record.metrics.items():
+        if value is None:
+            continue
+        is_sound = record.status == "finished" and math.isfinite(value)
+        unit = next((unit for ending, unit in UNITS.items() if key.endswith(ending)), "")
+        message = f"The name {key} does not say whether higher or lower is better."
+        findings = [] if unit else [warning("unknown_direction", message)]
+        yield Figure(prefix + key, key, value if is_sound else None, unit, work, findings=findings)
+    for child in record.children:
+        yield from _metrics(child, work, f"{prefix}{child.name}: ")

@@ -10,6 +10,7 @@ from trainbench.audit.tree import RECORDED, described
 from trainbench.config.identity import FOUND_FILES, Identity, identity_of
 from trainbench.core.findings import Finding, Verdict
 from trainbench.core.models import flattened
+from trainbench.jobs.kinds import kind_at
 from trainbench.rules.result import Result
 from trainbench.series.attempt import facts_of
 from trainbench.series.changes import written_files
@@ -68,7 +69,8 @@ class Side:
 
 def side_of_folder(folder: Path, result: Result) -> Side:
     """Describe the result of a series, or of a set of logs, that is in `folder`."""
-    if (series := Series(folder)).plan_file.exists():
+    if kind_at(folder) is Series:
+        series = Series(folder)
         attempts = series.attempts()
         side = side_of_series(str(folder), result, series.plan, facts_of(attempts))
         return replace(side, outputs=written_files(series.plan, attempts))

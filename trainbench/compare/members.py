@@ -15,7 +15,8 @@ from trainbench.audit.discovery import MISSING_SERIES, discover
 from trainbench.compare.pair import changes_between
 from trainbench.compare.sides import Figure, Side, settings_of, side_of_folder, side_of_series
 from trainbench.config.identity import FOUND_FILES, identity_of, is_under
-from trainbench.config.schema import Config, JobConfig
+from trainbench.config.launcher import JobConfig
+from trainbench.config.schema import Config
 from trainbench.config.units import size_text
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, gravest, warning

@@ -1,0 +1,216 @@
+"""The reference of config keys, made from the models' fields, for the manual and for `--help`.
+
+Update the manual's page with: python -m trainbench.config.keys > docs/reference/keys.md
+"""
+
+import inspect
+import json
+import pkgutil
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined, to_jsonable_python
+
+from trainbench.config import benchmark, data, inference, launcher, schema, study, units
+from trainbench.config.compose import compose, compose_inference
+from trainbench.config.folders import config_files
+from trainbench.config.optimizer import Optimizer
+from trainbench.core.importing import TARGET
+
+INTRODUCTION = """\
+# Keys
+
+<!-- Made by `python -m trainbench.config.keys > docs/reference/keys.md`. Edit the models. -->
+
+Set a key on the command line as `KEY=VALUE`, or in a [config file](config.md). The bundled files
+set many keys, so a default here applies only if the chosen files do not set that key.
+"""
+# Each model's heading, and the prefix of its keys. Other models are listed within their parent.
+SECTIONS: dict[type, tuple[str, str]] = {
+    schema.Config: ("Training jobs", ""),
+    benchmark.BaseBenchmark: ("Every benchmark", "benchmark."),
+    benchmark.BuiltIn: ("A benchmark with a workload", "benchmark."),
+    Optimizer: ("Optimiser", "benchmark.optimizer."),
+    benchmark.DeepSpeed: ("DeepSpeed", "benchmark.deepspeed."),
+    benchmark.Wrapped: ("A benchmark that wraps a command", "benchmark."),
+    benchmark.Target: ("Target", "benchmark.target."),
+    data.Data: ("Data", "benchmark.data."),
+    launcher.BaseLauncher: ("Every launcher", "launcher."),
+    launcher.Slurm: ("Slurm", "launcher."),
+    launcher.Ray: ("Ray", "launcher."),
+    study.Net: ("`net`", "net."),
+    study.Scale: ("`scale`", "scale."),
+    inference.Inference: ("`infer`", ""),
+    inference.System: ("Every inference system", "system."),
+    inference.Limit: ("The SLO", "limit."),
+    inference.Price: ("Prices", "price."),
+    inference.WhatIf: ("`infer what-if`", ""),
+}
+# Hydra's config groups, which choose a file and are not fields of a model.
+GROUPS = {
+    "benchmark": ("llama_tiny", "A file in `benchmark/`, or a list of them for a suite."),
+    "deepspeed": ("", "`zero0` to `zero3`, which set the ZeRO stage."),
+    "launcher": ("local", "`slurm`, `pyxis`, `apptainer`, `ray`, `ray_on_slurm`, or another file."),
+    "system": ("embedding", "`language`, `vision`, `speech`, `endpoint`, or a file of yours."),
+    "preset": ("", "The SLO of an official inference benchmark, such as `llama3.1-8b`."),
+}
+NOT_SET_BY_USERS = {"user_files"}
+TYPE_NAMES: list[tuple[Any, str]] = [
+    *[(bool, "boolean"), (int, "integer"), (float, "number"), (str, "text"), (Path, "path")],
+    *[(units.Size, "size"), (units.Rate, "bandwidth"), (launcher.Words, "command line")],
+    *[(inference.Lengths, "length or range"), (dict, "mapping")],
+]
+HEAVY_LIBRARIES = {
+    *("deepspeed", "diffusers", "peft", "pycocotools", "safetensors", "scipy"),
+    *("torch", "torch_geometric", "torchmetrics", "torchvision", "transformers"),
+}
+
+
+class Key(NamedTuple):
+    name: str
+    type: str
+    default: str
+    description: str
+
+
+def keys_of(owner: Any, prefix: str) -> Iterator[Key]:
+    """The keys of a model or of a class's constructor, without those of other sections."""
+    for name, annotation, field in _fields_of(owner):
+        nested = next(_models_in(annotation), None)
+        if nested is None:
+            columns = _type_name(annotation), _default_of(field), field.description or ""
+            yield Key(prefix + (field.alias or name), *columns)
+        elif name not in NOT_SET_BY_USERS and SECTIONS.keys().isdisjoint(nested.__mro__):
+            index = "[]" if get_origin(annotation) is list else ""
+            yield from keys_of(nested, f"{prefix}{name}{index}.")
+
+
+def keys_matching(patterns: list[str], *, for_inference: bool) -> list[Key]:
+    """The keys that match these glob patterns, in the patterns' order."""
+    unused = schema.Config if for_inference else inference.Inference
+    keys = {key.name: key for key in _group_keys()}
+    for model, (_, prefix) in SECTIONS.items():
+        if model is not unused:
+            for key in keys_of(model, prefix):
+                keys.setdefault(key.name, key)
+    return [key for pattern in patterns for key in keys.values() if fnmatchcase(key.name, pattern)]
+
+
+def _group_keys() -> list[Key]:
+    return [Key(name, "name", *columns) for name, columns in GROUPS.items()]
+
+
+def _fields_of(owner: Any) -> Iterator[tuple[str, Any, FieldInfo]]:
+    if not issubclass(owner, BaseModel):
+        for name, parameter in inspect.signature(owner).parameters.items():
+            annotation, default = parameter.annotation, parameter.default
+            default = PydanticUndefined if default is parameter.empty else default
+            yield name, annotation, FieldInfo.from_annotated_attribute(annotation, default)
+        return
+    # A base class with a section of its own lists its fields there. Every workload has one.
+    bases = [base for base in owner.__mro__[1:] if base in SECTIONS or owner not in SECTIONS]
+    listed = {name for base in bases for name in inspect.get_annotations(base)}
+    annotations = get_type_hints(owner, include_extras=True)
+    for name, field in owner.model_fields.items():
+        if name not in listed:
+            yield name, annotations[name], field
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)
+
+
+def _type_name(annotation: Any) -> str:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    for known, name in TYPE_NAMES:
+        if known in (annotation, origin):
+            return name
+    if origin is Literal:
+        return ", ".join(f"`{value}`" for value in arguments)
+    if origin is list:
+        return f"list of {_type_name(arguments[0])}"
+    if origin is tuple:
+        return f"{len(arguments)} × {_type_name(arguments[0])}"  # noqa: RUF001
+    # What remains is `Annotated[X, ...]` or `X | None`.
+    return _type_name(arguments[0])
+
+
+def _default_of(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value = to_jsonable_python(field.get_default(call_default_factory=True))
+    return "" if value in (None, [], {}) else json.dumps(value).replace('"', "")
+
+
+def page() -> str:
+    """The manual's page. It imports every bundled workload and inference system."""
+    parts = [INTRODUCTION, _table("## Choosing files", _group_keys())]
+    for model, (title, prefix) in SECTIONS.items():
+        parts.append(_table(f"## {title}", list(keys_of(model, prefix))))
+    names = [file.split("/") for file in config_files([])]
+    workloads = {
+        name: compose([f"benchmark={name}"]).built_in.workload[TARGET]
+        for group, name in names
+        if group == "benchmark"
+    }
+    parts += ["## Workload options\n", *_class_tables(workloads, "benchmark.workload.")]
+    systems = {
+        name: compose_inference([f"system={name}"]).system.target
+        for group, name in names
+        if group == "system"
+    }
+    parts += ["## Inference system options\n", *_class_tables(systems, "system.")]
+    return "\n".join(parts)
+
+
+def _class_tables(targets: dict[str, str], prefix: str) -> Iterator[str]:
+    """A table for each class that declares options, headed by the config files that use it."""
+    users = defaultdict(list)
+    for name, target in targets.items():
+        for owner in reversed(pkgutil.resolve_name(target).__mro__):
+            declares = issubclass(owner, BaseModel) or "__init__" in vars(owner)
+            if declares and owner.__module__.startswith("trainbench"):
+                users[owner].append(f"`{name}`")
+    for owner, names in users.items():
+        if keys := list(keys_of(owner, prefix)):
+            yield _table(f"### {owner.__name__}\n\nFor {', '.join(names)}.", keys)
+
+
+def _table(heading: str, keys: list[Key]) -> str:
+    rows = [f"| `{key.name}` | {key.type} | {key.default} | {key.description} |\n" for key in keys]
+    return (
+        f"{heading}\n\n| Key | Type | Default | Description |\n|---|---|---|---|\n{''.join(rows)}"
+    )
+
+
+class _MockImporter(MetaPathFinder, Loader):
+    """Mocks the heavy libraries, so that the page needs no extra. torchvision may not import."""
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name.partition(".")[0] in HEAVY_LIBRARIES:
+            return ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        from unittest.mock import MagicMock
+
+        return MagicMock(__path__=[])
+
+    def exec_module(self, module: Any) -> None:
+        pass
+
+
+if __name__ == "__main__":
+    sys.meta_path.insert(0, _MockImporter())
+    print(page(), end="")

@@ -1,76 +1,221 @@
-"""The manual's commands, and its links."""
+"""The manual's commands work, its links lead somewhere, and its reference of keys is current.
 
+A command that starts a job is planned with --dry-run in an empty folder. Every other command really
+runs, on the sample results that `samples` makes under the names that the manual uses.
+"""
+
+import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
 import typer.main
-from support import ROOT
-from support.cluster import cluster_of
-from typer.testing import CliRunner
+from support import EXAMPLES, ROOT, Cli, nccl_output, submissions
+from support.inference import SYSTEMS
+from support.manual import PAGES, blocks_in
+from support.shell_runs import HONEST, Project
+from support.submissions import DAY_MS, SYSTEM, write_series, write_set
 
 from trainbench.cli import app
-from trainbench.inference.job import InferenceJob
-from trainbench.jobs.plan import Request
+from trainbench.tracking.store import open_store
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PLANNED = ("run", "net", "scale")  # these can be run as far as their plan without a cluster
-
-
-def scripts_in(page, language="sh"):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-def commands_in(page):
-    lines = "".join(scripts_in(page)).replace("\\\n", "").splitlines()
-    return [line for line in lines if line.startswith("trainbench ")]
-
-
-def every_command(command, words=()):
-    yield words, command
-    for name, inner in getattr(command, "commands", {}).items():
-        if not inner.hidden:
-            yield from every_command(inner, (*words, name))
-
-
-def examples():
-    for words, command in every_command(typer.main.get_command(app)):
-        if not hasattr(command, "commands") or words == ("infer",):
-            yield words, re.findall(r"Example: (trainbench .*)", command.help)
+STORED = ROOT / "tests/stored"
+STARTS_A_JOB = re.compile(
+    r"(?!.* --from )trainbench (run|net|scale|doctor|rcp generate|infer(?! rank| what-if| published))"
+)
+RUN_ID_IN_THE_MANUAL = "4f2a9c0e5b7d41c3a8e6d2f1b0c97a35"
+PUBLISHED_ROW = {
+    "version": "v5.1",
+    "Model": "llama2-70b-99",
+    "Scenario": "Server",
+    "Category": "closed",
+    "Availability": "available",
+    "Suite": "datacenter",
+    "Submitter": "Ash",
+    "System": "Rack",
+    "Accelerator": "H200",
+    "Performance_Result": 900,
+    "Performance_Units": "Tokens/s",
+}
 
 
-def tried(line):
-    words = shlex.split(line, comments=True)[1:]
-    words = words[: words.index(">")] if ">" in words else words
-    if words[0] == "infer" and all("=" in word for word in words[1:]):
-        assert InferenceJob.draft(Request.of("infer", words[1:]))
-        return
-    is_planned = words[0] in PLANNED and "--from" not in words
-    # Before --help is heeded, every command and option must have been found.
-    done = CliRunner().invoke(app, [*words, "--dry-run" if is_planned else "--help"])
-    assert done.exit_code == 0, f"{line}\n{done.output}\n{done.exception}"
+def write_training_logs(folder):
+    write_set(folder / "logs", "6.0.0")
+    write_set(folder / "our-logs", seconds=77)
+    submitter = folder / "training_results_v5.1/NVIDIA"
+    (submitter / "systems").mkdir(parents=True)
+    # Only v5.1 has both benchmarks, so `audit` needs no --ruleset.
+    for nodes, benchmark in ((1, "llama31_8b"), (2, "llama31_8b"), (4, "retinanet")):
+        system = SYSTEM | {"number_of_nodes": str(nodes)}
+        (submitter / f"systems/theia_{nodes}.json").write_text(json.dumps(system))
+        write_set(
+            submitter / f"results/theia_{nodes}/{benchmark}",
+            "5.1.0",
+            benchmark,
+            seconds=400 // nodes,
+        )
+    (folder / "src").mkdir()
+    (folder / "src/train.py").touch()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p.stem != "tour"], ids=lambda page: page.stem)
-def test_a_pages_commands_are_accepted_and_its_links_lead_somewhere(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    for line in commands_in(page):
-        tried(line)
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / file if file else page
-        assert target.exists(), file
-        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-        assert not anchor or anchor in [
-            re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
-        ]
+def write_network_logs(folder):
+    (folder / "all_reduce.log").write_text(nccl_output.output())
+    (folder / "alltoall.log").write_text(
+        nccl_output.output(program="alltoall", factor=0.75, op="none")
+    )
+    (folder / "nccl-logs").mkdir()
+    shutil.copy(folder / "all_reduce.log", folder / "nccl-logs")
 
 
-def test_every_commands_help_has_an_example_that_is_accepted():
-    assert [words for words, lines in examples() if not lines] == []
-    for _, lines in examples():
-        tried(lines[0])
+def write_inference_results(cli):
+    for name in ("a", "b"):
+        shutil.copytree(STORED / "inference_1", cli.cwd / "results" / name)
+    shutil.copy(STORED / "inference_1/service_times.csv", cli.cwd)
+    (cli.cwd / "prices.csv").write_text("name,hourly\ndoubler,2\n")
+    (cli.cwd / "summary_results.json").write_text(json.dumps([PUBLISHED_ROW]))
+    keys = (
+        "system=doubler",
+        "scenario=offline",
+        "duration_s=0.1",
+        "compliance=false",
+        "tracking=off",
+    )
+    cli("infer", "--config-dir", SYSTEMS, *keys, "out=inference_results/closed/AMD")
+
+
+def write_training_results(cli):
+    results = cli.cwd / "results"
+    write_series(results / "before")
+    with pytest.MonkeyPatch.context() as patch:  # or `compare` takes it for a copy
+        patch.setattr(submissions, "LAUNCH_MS", submissions.LAUNCH_MS + 10 * DAY_MS)
+        write_series(results / "after")
+    for name in ("slow", "fast"):
+        shutil.copytree(STORED / "study_1/scale", results / name)
+    (results / "reference").mkdir()
+    shutil.copy(ROOT / "rcp/llama_tiny.json", results / "reference/rcp.json")
+    project = Project(cli.cwd, f'[ "$RUN" = "$BREAK_RUN" ] && exit 1; {HONEST}')
+    words = project.words("launcher.retries=0", out="results/long")
+    cli("run", "--config-dir", project.conf, *words, code=3, BREAK_RUN=1)
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory, data_cache):
+    cli = Cli(tmp_path_factory.mktemp("samples"), {"TRAINBENCH_DATA": data_cache})
+    write_training_logs(cli.cwd)
+    write_network_logs(cli.cwd)
+    write_inference_results(cli)
+    write_training_results(cli)
+    (cli.cwd / "usb").mkdir()
+    cli("publish", "results/before")
+    with open_store(f"sqlite:///{cli.cwd}/results/mlflow.db") as client:
+        experiment = client.get_experiment_by_name("trainbench").experiment_id
+        (run,) = client.search_runs([experiment], "tags.kind = 'series'")
+    return cli, run.info.run_id
+
+
+@pytest.fixture
+def try_command(cli, samples):
+    reader, run_id = samples
+    (cli.cwd / "examples").symlink_to(EXAMPLES)
+    stand_ins = {RUN_ID_IN_THE_MANUAL: run_id, "DIR": "results/queued", "COMMAND": "list"}
+
+    def try_command(line):
+        words = []
+        for word in shlex.split(line.partition(" > ")[0], comments=True)[1:]:
+            words += sorted(reader.cwd.glob(word)) if "*" in word else [stand_ins.get(word, word)]
+        if STARTS_A_JOB.match(line):
+            cli(*words, "--dry-run")
+        elif words == ["--install-completion"]:  # it looks for a shell among its parents
+            Cli(cli.cwd, {"HOME": cli.cwd}, ["bash", "-c", '"$@"; exit $?', "bash"])(*words)
+        else:
+            done = reader(*words)
+            assert "--json" not in words or json.loads(done.stdout)
+
+    return try_command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_pages_commands_and_benchmarks_work(page, cli, samples, try_command):
+    for text in blocks_in(page, "yaml"):
+        if text.startswith("# box.yaml"):
+            (samples[0].cwd / "box.yaml").write_text(text)
+    for script in blocks_in(page, "sh"):
+        if script.startswith("mkdir"):  # it makes a config folder, and exports its path
+            shown = subprocess.check_output(
+                ["bash", "-ec", f"{script}echo $TRAINBENCH_CONFIG"], cwd=cli.cwd, text=True
+            )
+            cli.env["TRAINBENCH_CONFIG"] = shown.strip()
+        for line in script.replace("\\\n", "").splitlines():
+            if line.startswith("trainbench "):
+                try_command(line)
+    for line in re.findall(r"`(trainbench [^`]+)`", page.read_text()):
+        try_command(line)
+
+
+def test_every_benchmark_file_in_the_manual_can_be_planned(cli):
+    texts = [text for page in PAGES for text in blocks_in(page, "yaml")]
+    files = {text.split()[1]: text for text in texts if text.startswith("# my_configs/benchmark/")}
+    assert len(files) == 3
+    folder = shutil.copytree(EXAMPLES / "own_workload", cli.cwd / "my_configs")
+    (folder / "config_DGXH100_64x8.sh").write_text(
+        "GBS=1152 WARMUP_STEPS=8000 DECAY_STEPS=1192000\n"
+    )
+    for name, text in files.items():
+        (cli.cwd / name).write_text(text)
+        cli("run", "--config-dir", folder, f"benchmark={(cli.cwd / name).stem}", "--dry-run")
+
+
+def visible_commands(command):
+    for inner in command.commands.values():
+        if hasattr(inner, "commands"):
+            yield from visible_commands(inner)
+        elif not inner.hidden:
+            yield inner
+
+
+def test_every_commands_help_has_an_example_that_works(try_command, samples):
+    for command in visible_commands(typer.main.get_command(app)):
+        example = command.help.partition("Example: ")[2]
+        assert example.startswith("trainbench "), command.name
+        try_command(" ".join(example.split()))
+
+
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
+    return {re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings}
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    linked = {page: set() for page in [*PAGES, ROOT / "CHANGELOG.md"]}
+    for page, targets in linked.items():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = (page.parent / file).resolve() if file else page
+            assert target.exists(), (page, file)
+            assert not anchor or anchor in anchors_of(target), (page, file, anchor)
+            targets.add(target)
+    assert set(PAGES) - linked[ROOT / "README.md"] == {ROOT / "README.md"}
+
+
+def test_pages_that_messages_and_config_files_name_exist():
+    files = [
+        *ROOT.glob("trainbench/**/*.py"),
+        *ROOT.glob("conf/*.yaml"),
+        *ROOT.glob("launchers/*.yaml"),
+    ]
+    named = {name for file in files for name in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert named
+    assert {name for name in named if not (ROOT / name).exists()} == set()
+
+
+@pytest.mark.cold_start
+def test_the_reference_of_keys_is_current_and_describes_every_key():
+    made = subprocess.check_output([sys.executable, "-m", "trainbench.config.keys"], text=True)
+    assert re.findall(r"(?m)^\| `(\S+)` .*\|  \|$", made) == [], "These keys need a description."
+    advice = "Run: python -m trainbench.config.keys > docs/reference/keys.md"
+    assert (ROOT / "docs/reference/keys.md").read_text() == made, advice
 
 
 def test_the_shell_completes_commands(cli):
@@ -80,22 +225,3 @@ def test_the_shell_completes_commands(cli):
         "COMP_CWORD": 1,
     }
     assert cli(**asked).stdout.split() == ["resume", "report"]
-
-
-@pytest.mark.timeout(900)
-@pytest.mark.slow
-def test_the_tour_and_the_python_example_work_from_a_wheel(test_hosts, tmp_path, data_cache):
-    site, folder = tmp_path / "site", tmp_path / "tour"
-    subprocess.run([sys.executable, "-m", "build", "-w", "-o", tmp_path, ROOT], check=True)
-    install = "-m", "pip", "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")
-    subprocess.run([sys.executable, *install], check=True)
-    folder.mkdir()
-    (folder / "example.py").write_text(*scripts_in(ROOT / "docs/results.md", "python"))
-    script = "".join(scripts_in(ROOT / "docs/tour.md")) + "python example.py\n"
-    env = f"PYTHONPATH={site}", f"TRAINBENCH_DATA={data_cache}"
-    with cluster_of(2, "slurm") as cluster:
-        command = [*cluster.prefix("ctl"), "env", *env, "bash", "-ec", script]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "Result mine: valid" in done.stdout and "system speed" in done.stdout
-    assert len(list(folder.glob("results/*/report.html"))) == 2

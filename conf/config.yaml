@@ -1,4 +1,4 @@
-# Every key and its default is listed in docs/reference.md.
+# Every key and its default is listed in docs/reference/keys.md.
 defaults:
   - benchmark: llama_tiny
   - deepspeed: null

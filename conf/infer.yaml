@@ -1,4 +1,4 @@
-# Every key and its default is listed in docs/inference.md.
+# Every key and its default is listed in docs/reference/keys.md.
 defaults:
   - system: null
   - preset: null

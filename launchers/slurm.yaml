@@ -1,2 +1,3 @@
-# Submits the series with sbatch or, inside an allocation, uses that. docs/slurm.md has the keys.
+# Submits the series with sbatch or, inside an allocation, uses that.
+# docs/reference/keys.md lists the keys.
 kind: slurm

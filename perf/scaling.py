@@ -3,7 +3,7 @@
 python perf/scaling.py bandwidth    bus bandwidth against the cap, through Slurm and Ray
 python perf/scaling.py links        whom the pairwise sweep names, and the default sweep's time
 python perf/scaling.py model        predicted step times against measured ones
-python perf/scaling.py study DIR    the study of docs/scaling.md
+python perf/scaling.py study DIR    the study of docs/how-to/study-scaling.md
 """
 
 import json

@@ -20,11 +20,12 @@ from support.shell_runs import HONEST, Project
 from support.submissions import DAY_MS, SYSTEM, write_series, write_set
 
 from trainbench.cli import app
+from trainbench.config.compose import compose
 from trainbench.tracking.store import open_store
 
 STORED = ROOT / "tests/stored"
 STARTS_A_JOB = re.compile(
-    r"(?!.* --from )trainbench (run|net|scale|doctor|rcp generate|infer(?! rank| what-if| published))"
+    r"(?!.* --from )trainbench (run|net|scale|rcp generate|infer(?! rank| what-if| published))"
 )
 RUN_ID_IN_THE_MANUAL = "4f2a9c0e5b7d41c3a8e6d2f1b0c97a35"
 PUBLISHED_ROW = {
@@ -57,6 +58,7 @@ def write_training_logs(folder):
             benchmark,
             seconds=400 // nodes,
         )
+    (folder / "box.yaml").write_text(*blocks_in(ROOT / "docs/how-to/submit.md", "yaml"))
     (folder / "src").mkdir()
     (folder / "src/train.py").touch()
 
@@ -92,6 +94,8 @@ def write_training_results(cli):
     with pytest.MonkeyPatch.context() as patch:  # or `compare` takes it for a copy
         patch.setattr(submissions, "LAUNCH_MS", submissions.LAUNCH_MS + 10 * DAY_MS)
         write_series(results / "after")
+        patch.setattr(submissions, "compose", lambda keys: compose([*keys, "launcher=slurm"]))
+        write_series(results / "queued")
     for name in ("slow", "fast"):
         shutil.copytree(STORED / "study_1/scale", results / name)
     (results / "reference").mkdir()
@@ -128,6 +132,8 @@ def try_command(cli, samples):
             words += sorted(reader.cwd.glob(word)) if "*" in word else [stand_ins.get(word, word)]
         if STARTS_A_JOB.match(line):
             cli(*words, "--dry-run")
+        elif words[0] == "doctor":  # it plans a series, and then needs the nodes of tests/cluster
+            cli("run", *words[1:], "--dry-run")
         elif words == ["--install-completion"]:  # it looks for a shell among its parents
             Cli(cli.cwd, {"HOME": cli.cwd}, ["bash", "-c", '"$@"; exit $?', "bash"])(*words)
         else:
@@ -138,10 +144,7 @@ def try_command(cli, samples):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_a_pages_commands_and_benchmarks_work(page, cli, samples, try_command):
-    for text in blocks_in(page, "yaml"):
-        if text.startswith("# box.yaml"):
-            (samples[0].cwd / "box.yaml").write_text(text)
+def test_a_pages_commands_work(page, cli, try_command):
     for script in blocks_in(page, "sh"):
         if script.startswith("mkdir"):  # it makes a config folder, and exports its path
             shown = subprocess.check_output(
@@ -176,11 +179,35 @@ def visible_commands(command):
             yield inner
 
 
-def test_every_commands_help_has_an_example_that_works(try_command, samples):
+def test_every_commands_help_has_an_example_that_works(try_command):
     for command in visible_commands(typer.main.get_command(app)):
         example = command.help.partition("Example: ")[2]
         assert example.startswith("trainbench "), command.name
         try_command(" ".join(example.split()))
+
+
+@pytest.mark.parametrize(
+    ("command", "shown", "left_out"),
+    [
+        ("run", "benchmark=llama_tiny", "net.sizes"),
+        ("rcp generate", "benchmark.global_batch_size=", "seed="),
+        ("doctor", "nodes=1", "out="),
+        ("net", "net.factor=4", "benchmark"),
+        ("scale", "scale.kind=strong", "net.sizes"),
+        ("infer", "limit.percentile=99", "nodes="),
+        ("infer run", "scenario=server", "nodes="),
+    ],
+)
+def test_help_shows_a_commands_own_keys_and_the_common_ones(command, shown, left_out, cli):
+    keys = cli(*command.split(), "--help").stdout.partition("Main keys")[2]
+    assert shown in keys and "launcher=local" in keys and "docs/reference/keys.md" in keys
+    assert left_out not in keys
+
+
+def test_the_main_help_loads_no_config_model():
+    command = [sys.executable, "-X", "importtime", "-m", "trainbench", "--help"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "typer" in imported and "pydantic" not in imported
 
 
 def anchors_of(page):

@@ -9,6 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from trainbench.cli import data, infer, jobs, rcp, results, start
+from trainbench.cli.options import CommandWithKeys
 from trainbench.cli.streams import outlive_the_terminal, show_debug_log
 from trainbench.core.errors import InfrastructureError, TrainbenchError
 
@@ -55,7 +56,8 @@ for command in (
     *(start.doctor, start.net, start.scale),
     *(results.audit, results.export, results.compare, jobs.report),
 ):
-    app.command()(command)
+    takes_keys = command in (start.run, start.doctor, start.net, start.scale)
+    app.command(cls=CommandWithKeys if takes_keys else None)(command)
 app.command("list")(start.list_benchmarks)
 app.command(hidden=True)(jobs.drive)
 app.add_typer(rcp.app, name="rcp")

@@ -35,7 +35,7 @@ def fetch(
 ) -> None:
     """Download and prepare the data, or repair it.
 
-    Example: trainbench data fetch benchmark=llama_tiny --from /media/usb
+    Example: trainbench data fetch benchmark=llama_tiny --from usb/
     """
     from trainbench.config.folders import python_sources
     from trainbench.data import cache

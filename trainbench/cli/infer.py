@@ -6,7 +6,15 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from trainbench.cli.options import ConfigDirs, Detach, DryRun, Json, Overrides
+from trainbench.cli.options import (
+    CommandWithKeys,
+    ConfigDirs,
+    Detach,
+    DryRun,
+    Json,
+    Overrides,
+    write_keys,
+)
 from trainbench.cli.start import start_job
 
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
@@ -17,6 +25,9 @@ class RunByDefault(TyperGroup):
         is_command = args and "=" not in args[0] and (args[0] == "--help" or args[0][:1] != "-")
         return super().parse_args(ctx, args if is_command else ["run", *args])
 
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        write_keys("infer", formatter)
+
 
 app = typer.Typer(
     cls=RunByDefault,
@@ -25,7 +36,7 @@ app = typer.Typer(
 )
 
 
-@app.command()
+@app.command(cls=CommandWithKeys)
 def run(
     overrides: Overrides = None,
     config_dir: ConfigDirs = None,

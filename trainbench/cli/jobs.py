@@ -57,7 +57,7 @@ def resume(
 
     Overrides may change where and how long it queues, but not what it measures.
 
-    Example: trainbench resume results/my-series launcher.time=8:00:00
+    Example: trainbench resume results/queued launcher.time=8:00:00
     """
     from trainbench.jobs import lifecycle
     from trainbench.jobs.kinds import open_job
@@ -73,7 +73,7 @@ def resume(
 def status(path: JobDir, json: Json = False) -> None:
     """Say where a job stands, with its result so far.
 
-    Example: trainbench status results/my-series
+    Example: trainbench status results/long
     """
     from trainbench.jobs.kinds import open_job
     from trainbench.jobs.lifecycle import status_of
@@ -99,7 +99,7 @@ def status(path: JobDir, json: Json = False) -> None:
 def cancel(path: JobDir, json: Json = False) -> None:
     """Stop a job. Finished work is kept, and `resume` continues from there.
 
-    Example: trainbench cancel results/my-series
+    Example: trainbench cancel results/long
     """
     from trainbench.jobs import lifecycle
     from trainbench.jobs.kinds import open_job
@@ -122,7 +122,7 @@ def cancel(path: JobDir, json: Json = False) -> None:
 def publish(path: ResultsDir, ruleset: Ruleset = None, json: Json = False) -> None:
     """Copy a job or audited results to MLflow. Doing it again adds nothing twice.
 
-    Example: trainbench publish results/my-series
+    Example: trainbench publish results/after
     """
     from trainbench.jobs import lifecycle, publishing
     from trainbench.jobs.kinds import kind_at
@@ -153,7 +153,7 @@ def report(
 ) -> None:
     """Write a report, by default DIR/report.html, which needs no network and goes to MLflow too.
 
-    Example: trainbench report results/my-series
+    Example: trainbench report results/after
     """
     from trainbench.audit.overview import write_report_of
 

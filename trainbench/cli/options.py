@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 Overrides = Annotated[
     list[str] | None,
@@ -38,6 +39,26 @@ Ruleset = Annotated[
     str | None, typer.Option(help="Such as 5.1.0. Needed unless the benchmarks fit only one.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value instead of text.")]
+
+
+def write_keys(command: str, formatter: Any) -> None:
+    """Add a command's main config keys to its help. The models load only when help is shown."""
+    from trainbench.config.keys import keys_in_help
+
+    rows = [
+        (f"{key.name}={key.default.removesuffix('required')}", key.description.replace("`", ""))
+        for key in keys_in_help(command)
+    ]
+    with formatter.section("Main keys, with their defaults"):
+        formatter.write_dl(rows)
+    formatter.write_paragraph()
+    formatter.write_text("docs/reference/keys.md lists all keys.")
+
+
+class CommandWithKeys(TyperCommand):
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        is_infer_run = ctx.parent.info_name == "infer"
+        write_keys("infer" if is_infer_run else ctx.info_name, formatter)
 
 
 def reserving_stdout(for_json: bool) -> AbstractContextManager[Any]:

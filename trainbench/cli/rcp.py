@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from trainbench.cli.options import (
+    CommandWithKeys,
     ConfigDirs,
     Detach,
     DryRun,
@@ -59,7 +60,7 @@ def show(
         terminal.show(rcp_table_document(found))
 
 
-@app.command()
+@app.command(cls=CommandWithKeys)
 def generate(
     overrides: Overrides = None,
     config_dir: ConfigDirs = None,

@@ -25,7 +25,7 @@ def audit(
 ) -> None:
     """Score and check every result set under PATH, without writing there.
 
-    Example: trainbench audit path/to/logs --ruleset 6.0.0
+    Example: trainbench audit logs --ruleset 6.0.0
     """
     from trainbench.audit import auditor
     from trainbench.audit.document import audit_document, audit_json
@@ -94,7 +94,7 @@ def export(
 ) -> None:
     """Write valid results as an MLPerf submission tree. Nothing is ever overwritten.
 
-    Example: trainbench export results/my-series --to Example --system box.yaml
+    Example: trainbench export results/after --to Example --system box.yaml
     """
     from trainbench.audit.export import export as write_package
 

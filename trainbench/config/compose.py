@@ -35,7 +35,6 @@ DEFAULT_BENCHMARK = "llama_tiny"
 Model = TypeVar("Model", bound=BaseModel)
 
 DEFAULT_SYSTEM = "embedding"
-INFERENCE_PAGE = "inference"
 
 MAX_PROBLEMS_SHOWN = 5
 
@@ -81,10 +80,10 @@ def compose_inference(overrides: Sequence[str], user_folders: Sequence[Path] = (
         limit.setdefault("percentile", 90)
     defaults = {"name": name, "limit": limit}
     defaults |= {k: system.pop(k) for k in ("duration_s", "traffic", "accuracy") if k in system}
-    config = validated(Inference, deep_merge(defaults, tree), INFERENCE_PAGE)
+    config = validated(Inference, deep_merge(defaults, tree))
     if config.system.reference is not None:
         reference = dict(config.system.reference)
-        validated(type(config.system), {"_target_": ""} | reference, INFERENCE_PAGE)
+        validated(type(config.system), {"_target_": ""} | reference)
     return config
 
 
@@ -109,16 +108,16 @@ def compose_settings(
         raise BadInput("This command starts nothing, so it takes no launcher.")
     tree = _compose_tree(files, given, "infer")
     del tree["launcher"]
-    return validated(model, deep_merge(defaults, tree), INFERENCE_PAGE)
+    return validated(model, deep_merge(defaults, tree))
 
 
-def validated(model: type[Model], tree: dict[str, Any], page: str = "reference") -> Model:
-    """The model, or a BadInput that explains the problems and points to docs/`page`.md."""
+def validated(model: type[Model], tree: dict[str, Any]) -> Model:
+    """The model, or a BadInput that explains the problems."""
     try:
         config = model.model_validate(tree)
     except ValidationError as error:
         # The cause is dropped because it quotes values, which may be secrets.
-        raise BadInput(redact(_describe_problems(error, model, page))) from None
+        raise BadInput(redact(_describe_problems(error, model))) from None
     # Checked here too, because `resume` can change the address without composing a config.
     if isinstance(config, Resources):
         refuse_secrets(config.launcher.model_dump().get("address"), "launcher.address")
@@ -226,15 +225,13 @@ def _make_traffic_paths_absolute(traffic: dict[str, Any], base: Path) -> None:
             traffic[key] = (base / expanded(traffic[key])).absolute()
 
 
-def _describe_problems(error: ValidationError, model: type[BaseModel], page: str) -> str:
+def _describe_problems(error: ValidationError, model: type[BaseModel]) -> str:
     # Unknown keys come first, because a misspelt key also makes the right one look missing.
     problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    return " ".join(
-        _describe_problem(problem, model, page) for problem in problems[:MAX_PROBLEMS_SHOWN]
-    )
+    return " ".join(_describe_problem(problem, model) for problem in problems[:MAX_PROBLEMS_SHOWN])
 
 
-def _describe_problem(problem: Any, model: type[BaseModel], page: str) -> str:
+def _describe_problem(problem: Any, model: type[BaseModel]) -> str:
     path, kind = [str(part) for part in problem["loc"]], ""
     # After a union, pydantic's path names the chosen member, which is not part of the key.
     if path[:1] == ["launcher"] and len(path) > 1:
@@ -250,7 +247,7 @@ def _describe_problem(problem: Any, model: type[BaseModel], page: str) -> str:
         known = sorted(set(_all_keys(model)) - {key})
         moved = [name for name in known if name.endswith(f".{key}")]
         hint = f" Did you mean {moved[0]}?" if moved else did_you_mean(key, known)
-        return f"Unknown key {key}{kind}.{hint or f' docs/{page}.md lists the keys.'}"
+        return f"Unknown key {key}{kind}.{hint or ' docs/reference/keys.md lists the keys.'}"
     if problem["type"] == "missing":
         return f"{key} is missing. Add it to the config file."
     if problem["type"].startswith("union_tag"):

@@ -3,13 +3,13 @@
 Update the manual's page with: python -m trainbench.config.keys > docs/reference/keys.md
 """
 
+import fnmatch
 import inspect
 import json
 import pkgutil
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -35,6 +35,7 @@ set many keys, so a default here applies only if the chosen files do not set tha
 """
 # Each model's heading, and the prefix of its keys. Other models are listed within their parent.
 SECTIONS: dict[type, tuple[str, str]] = {
+    launcher.JobConfig: ("Training and network jobs", ""),
     schema.Config: ("Training jobs", ""),
     benchmark.BaseBenchmark: ("Every benchmark", "benchmark."),
     benchmark.BuiltIn: ("A benchmark with a workload", "benchmark."),
@@ -62,6 +63,16 @@ GROUPS = {
     "system": ("embedding", "`language`, `vision`, `speech`, `endpoint`, or a file of yours."),
     "preset": ("", "The SLO of an official inference benchmark, such as `llama3.1-8b`."),
 }
+HELP_PATTERNS = {
+    "run": "benchmark deepspeed runs seed rcp benchmark.global_batch_size nodes procs_per_node out",
+    "generate": "benchmark benchmark.global_batch_size runs nodes procs_per_node out",
+    "net": "net.* nodes procs_per_node out",
+    "scale": "scale.* benchmark deepspeed benchmark.global_batch_size nodes procs_per_node out",
+    "doctor": "benchmark nodes procs_per_node",
+    "infer": "system preset scenario limit.* qps duration_s traffic.data traffic.trace "
+    "system.serve system.max_batch price.hourly out",
+}
+COMMON_PATTERNS = "device tracking launcher launcher.partition launcher.gpus_per_node launcher.env"
 NOT_SET_BY_USERS = {"user_files"}
 TYPE_NAMES: list[tuple[Any, str]] = [
     *[(bool, "boolean"), (int, "integer"), (float, "number"), (str, "text"), (Path, "path")],
@@ -93,15 +104,16 @@ def keys_of(owner: Any, prefix: str) -> Iterator[Key]:
             yield from keys_of(nested, f"{prefix}{name}{index}.")
 
 
-def keys_matching(patterns: list[str], *, for_inference: bool) -> list[Key]:
-    """The keys that match these glob patterns, in the patterns' order."""
-    unused = schema.Config if for_inference else inference.Inference
+def keys_in_help(command: str) -> list[Key]:
+    """The keys that a command's `--help` shows."""
+    other_config = schema.Config if command == "infer" else inference.Inference
     keys = {key.name: key for key in _group_keys()}
     for model, (_, prefix) in SECTIONS.items():
-        if model is not unused:
+        if model is not other_config:
             for key in keys_of(model, prefix):
                 keys.setdefault(key.name, key)
-    return [key for pattern in patterns for key in keys.values() if fnmatchcase(key.name, pattern)]
+    patterns = f"{HELP_PATTERNS[command]} {COMMON_PATTERNS}".split()
+    return [keys[name] for pattern in patterns for name in fnmatch.filter(keys, pattern)]
 
 
 def _group_keys() -> list[Key]:
@@ -115,12 +127,12 @@ def _fields_of(owner: Any) -> Iterator[tuple[str, Any, FieldInfo]]:
             default = PydanticUndefined if default is parameter.empty else default
             yield name, annotation, FieldInfo.from_annotated_attribute(annotation, default)
         return
-    # A base class with a section of its own lists its fields there. Every workload has one.
+    # A base class with a section of its own lists its fields there. A workload's bases all do.
     bases = [base for base in owner.__mro__[1:] if base in SECTIONS or owner not in SECTIONS]
-    listed = {name for base in bases for name in inspect.get_annotations(base)}
+    listed = {name for base in bases for name in get_type_hints(base)}
     annotations = get_type_hints(owner, include_extras=True)
     for name, field in owner.model_fields.items():
-        if name not in listed:
+        if name not in listed or name in inspect.get_annotations(owner):
             yield name, annotations[name], field
 
 

@@ -46,7 +46,7 @@ class Options(Frozen):
 
 
 def _options(axes: Axes, command: str) -> Options:
-    return validated(Options, {command: axes.options}, "scaling")
+    return validated(Options, {command: axes.options})
 
 
 def draft_study(request: Request) -> tuple[Path, StudyPlan]:

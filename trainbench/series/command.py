@@ -69,7 +69,7 @@ def run_command(
     if not (recorder.started_at or recorder.is_over):
         raise BadInput(
             "The command exited with 0 and logged no run_start. It must print MLLOG lines, "
-            "as docs/wrapping.md shows."
+            "as docs/how-to/wrap-a-command.md shows."
         )
     if not recorder.is_over:
         recorder.add(ENDED, ending, readied[0].time_ms)

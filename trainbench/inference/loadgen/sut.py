@@ -30,7 +30,7 @@ def style_of(system: object) -> Style:
     if len(found) != 1:
         raise BadInput(
             f"{type(system).__name__} needs exactly one of the methods predict, generate and "
-            "stream. docs/inference.md describes them."
+            "stream. docs/reference/python.md describes them."
         )
     return found[0]
 

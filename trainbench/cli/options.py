@@ -52,7 +52,7 @@ def write_keys(command: str, formatter: Any) -> None:
     with formatter.section("Main keys, with their defaults"):
         formatter.write_dl(rows)
     formatter.write_paragraph()
-    formatter.write_text("docs/reference/keys.md lists all keys.")
+    formatter.write_text("A chosen file may change these. docs/reference/keys.md lists all keys.")
 
 
 class CommandWithKeys(TyperCommand):

@@ -35,8 +35,8 @@ set many keys, so a default here applies only if the chosen files do not set tha
 """
 # Each model's heading, and the prefix of its keys. Other models are listed within their parent.
 SECTIONS: dict[type, tuple[str, str]] = {
-    launcher.JobConfig: ("Training and network jobs", ""),
-    schema.Config: ("Training jobs", ""),
+    launcher.JobConfig: ("Nodes and results", ""),
+    schema.Config: ("A series", ""),
     benchmark.BaseBenchmark: ("Every benchmark", "benchmark."),
     benchmark.BuiltIn: ("A benchmark with a workload", "benchmark."),
     Optimizer: ("Optimiser", "benchmark.optimizer."),
@@ -59,8 +59,8 @@ SECTIONS: dict[type, tuple[str, str]] = {
 GROUPS = {
     "benchmark": ("llama_tiny", "A file in `benchmark/`, or a list of them for a suite."),
     "deepspeed": ("", "`zero0` to `zero3`, which set the ZeRO stage."),
-    "launcher": ("local", "`slurm`, `pyxis`, `apptainer`, `ray`, `ray_on_slurm`, or another file."),
-    "system": ("embedding", "`language`, `vision`, `speech`, `endpoint`, or a file of yours."),
+    "launcher": ("local", "Or `slurm`, `pyxis`, `apptainer`, `ray`, `ray_on_slurm`, `kuberay`."),
+    "system": ("embedding", "Or `language`, `vision`, `speech`, `endpoint`, or a file of yours."),
     "preset": ("", "The SLO of an official inference benchmark, such as `llama3.1-8b`."),
 }
 HELP_PATTERNS = {
@@ -79,9 +79,9 @@ TYPE_NAMES: list[tuple[Any, str]] = [
     *[(units.Size, "size"), (units.Rate, "bandwidth"), (launcher.Words, "command line")],
     *[(inference.Lengths, "length or range"), (dict, "mapping")],
 ]
-HEAVY_LIBRARIES = {
+MOCKED_PACKAGES = {
     *("deepspeed", "diffusers", "peft", "pycocotools", "safetensors", "scipy"),
-    *("torch", "torch_geometric", "torchmetrics", "torchvision", "transformers"),
+    *("torch", "torch_geometric", "torchmetrics", "torchvision", "transformers", "trainbench.training"),
 }
 
 
@@ -207,10 +207,10 @@ def _table(heading: str, keys: list[Key]) -> str:
 
 
 class _MockImporter(MetaPathFinder, Loader):
-    """Mocks the heavy libraries, so that the page needs no extra. torchvision may not import."""
+    """Mocks the workloads' libraries, so that the page can be made without every extra."""
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name.partition(".")[0] in HEAVY_LIBRARIES:
+        if name in MOCKED_PACKAGES or name.partition(".")[0] in MOCKED_PACKAGES:
             return ModuleSpec(name, self, is_package=True)
         return None
 

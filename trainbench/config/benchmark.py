@@ -51,9 +51,11 @@ NewFolder = Annotated[Path, AfterValidator(lambda path: expanded(path).absolute(
 
 
 class Target(Frozen):
-    metric: Annotated[str, Field(pattern=r"^\w[\w .-]*$")] = "quality"
-    value: FiniteFloat
-    direction: Literal["min", "max"]
+    metric: Annotated[str, Field(pattern=r"^\w[\w .-]*$")] = Field(
+        "quality", description="The metric's name, for display."
+    )
+    value: FiniteFloat = Field(description="The quality at which a run stops.")
+    direction: Literal["min", "max"] = Field(description="`min` if lower is better.")
 
     def is_met_by(self, quality: float) -> bool:
         met = quality <= self.value if self.direction == "min" else quality >= self.value
@@ -64,17 +66,27 @@ class Target(Frozen):
 
 
 class DeepSpeed(Frozen):
-    zero: int = Field(default=2, ge=0, le=3)
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    accumulation: PositiveInt | None = None
-    max_micro_batch: PositiveInt | None = None
-    partitioned: bool = False  # under ZeRO-3, no rank ever builds the whole model
-    offload: Literal["optimizer", "all"] | None = None  # to the host's memory
-    recompute: bool = False
-    tensor_parallel: PositiveInt = 1
-    expert_parallel: PositiveInt = 1
-    file: Path | None = None  # the user's own JSON, read into the other fields when composing
-    extra: dict[str, Any] = Field(default_factory=dict)  # passed to DeepSpeed as it stands
+    zero: int = Field(2, ge=0, le=3, description="The ZeRO stage, 0 to 3.")
+    precision: Literal["fp32", "bf16", "fp16"] = Field("fp32", description="The model's precision.")
+    accumulation: PositiveInt | None = Field(None, description="Gradient accumulation steps.")
+    max_micro_batch: PositiveInt | None = Field(
+        None, description="The largest micro-batch, from which accumulation is derived."
+    )
+    partitioned: bool = Field(
+        False, description="Under ZeRO-3, shard the model as it is built, so no rank has all of it."
+    )
+    offload: Literal["optimizer", "all"] | None = Field(
+        None, description="Keep the optimiser state, or under ZeRO-3 also the weights, in CPU RAM."
+    )
+    recompute: bool = Field(False, description="Use activation checkpointing.")
+    tensor_parallel: PositiveInt = Field(
+        1, description="How many neighbouring ranks split each layer of a Llama and share samples."
+    )
+    expert_parallel: PositiveInt = Field(1, description="How many ranks share DeepSeek's experts.")
+    file: Path | None = Field(
+        None, description="Your own DeepSpeed JSON file, which is read into these keys."
+    )
+    extra: dict[str, Any] = Field(default_factory=dict, description="Other DeepSpeed settings.")
 
     @property
     def partitions(self) -> bool:
@@ -103,11 +115,15 @@ class DeepSpeed(Frozen):
 
 
 class BaseBenchmark(Frozen):
-    name: Name
-    runs: int = Field(ge=3, le=MAX_RUNS)
-    division: Literal["closed", "open"] = "closed"
-    ruleset: Text | None = None  # makes it the official benchmark of that name
-    revision: Text | None = None  # of the user's own workload or command
+    name: Name = Field(description="The benchmark's name, which defaults to its file's name.")
+    runs: int = Field(ge=3, le=MAX_RUNS, description="How many runs a score needs.")
+    division: Literal["closed", "open"] = Field("closed", description="`open` has no RCP check.")
+    ruleset: Text | None = Field(
+        None, description="An MLPerf round, which makes this the official benchmark `name`."
+    )
+    revision: Text | None = Field(
+        None, description="The version of your workload or command, by default a hash of its files."
+    )
     user_files: UserFiles | None = None
 
     @property
@@ -123,20 +139,27 @@ class BaseBenchmark(Frozen):
 class BuiltIn(BaseBenchmark):
     """A workload, trained by our loop."""
 
-    workload: ObjectSpec
+    workload: ObjectSpec = Field(description="The workload's class as `_target_`, and its options.")
     data: Data
     target: Target
-    # The official sizes: of the model, and of the training and the evaluation data.
-    parameters: PositiveInt | None = None
-    samples: tuple[PositiveInt, PositiveInt] | None = None
-    eval_every: PositiveInt | None = None  # samples
-    eval_epochs: Positive | None = None
-    max_steps: PositiveInt
-    global_batch_size: int = Field(ge=1, le=MAX_BATCH)
+    parameters: PositiveInt | None = Field(
+        None, description="The model's size, which an official closed run must have."
+    )
+    samples: tuple[PositiveInt, PositiveInt] | None = Field(
+        None, description="The lengths of both data splits, which an official closed run must have."
+    )
+    eval_every: PositiveInt | None = Field(
+        None, description="Samples between evaluations, rounded up to whole steps."
+    )
+    eval_epochs: Positive | None = Field(
+        None, description="Epochs between evaluations, such as 0.05, instead of `eval_every`."
+    )
+    max_steps: PositiveInt = Field(description="The step at which a run gives up.")
+    global_batch_size: int = Field(ge=1, le=MAX_BATCH, description="The samples per step.")
     optimizer: Optimizer = Field(default_factory=Optimizer)
     deepspeed: DeepSpeed = Field(default_factory=DeepSpeed)
-    compile: bool = False
-    save: NewFolder | None = None  # for the model of the first run
+    compile: bool = Field(False, description="Whether to use `torch.compile`.")
+    save: NewFolder | None = Field(None, description="A new folder for the first run's model.")
 
     @model_validator(mode="before")
     @classmethod
@@ -180,10 +203,14 @@ class Wrapped(BaseBenchmark):
     """Any command that prints MLLOG lines. With a ruleset, it is an official benchmark."""
 
     command: Command
-    hyperparameters: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    hyperparameters: dict[str, bool | int | float | str] = Field(
+        default_factory=dict, description="Values by MLLOG key, checked against the rules first."
+    )
     data: Data | None = None
     target: Target | None = None
-    global_batch_size: int | None = Field(default=None, ge=1, le=MAX_BATCH)
+    global_batch_size: int | None = Field(
+        None, ge=1, le=MAX_BATCH, description="The samples per step."
+    )
 
     @model_validator(mode="after")
     def _has_one_target(self) -> Self:

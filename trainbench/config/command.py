@@ -17,16 +17,28 @@ SHELL_NOISE = {"_", "PWD", "OLDPWD", "SHLVL"}
 
 
 class Command(Frozen):
-    run: Annotated[Words, Field(min_length=1)]
-    per: Literal["rank", "node", "task"] = "rank"  # task: one srun of its own, as MPI needs
-    workdir: Path = Path()
-    env: Environment = Field(default_factory=dict)
-    env_file: Path | None = None  # read into env when composing
-    seed_variable: Variable = "SEED"
-    time_limit_s: PositiveFloat | None = None
-    linger_s: PositiveFloat = 600  # after run_stop, since the last MLLOG line
-    replay: bool = False  # the command prints recorded logs, so their timestamps are not checked
-    outputs: list[str] = Field(default_factory=list)  # patterns of the files that it writes
+    run: Annotated[Words, Field(min_length=1)] = Field(
+        description="The command, as a string or a list of words."
+    )
+    per: Literal["rank", "node", "task"] = Field(
+        "rank", description="Start it once per rank, once per node, or as an `srun` step for MPI."
+    )
+    workdir: Path = Field(Path(), description="Where it runs, relative to the config folder.")
+    env: Environment = Field(default_factory=dict, description="Its environment variables.")
+    env_file: Path | None = Field(None, description="A shell file that sets more variables.")
+    seed_variable: Variable = Field("SEED", description="The variable that gets the run's seed.")
+    time_limit_s: PositiveFloat | None = Field(
+        None, description="The time limit of one run, including initialisation."
+    )
+    linger_s: PositiveFloat = Field(
+        600, description="How long it may go on after `run_stop` without logging."
+    )
+    replay: bool = Field(
+        False, description="Whether it prints recorded logs, whose timestamps are not checked."
+    )
+    outputs: list[str] = Field(
+        default_factory=list, description="Patterns of the files that it writes."
+    )
 
 
 def variables_of(path: Path, given: dict[str, str]) -> dict[str, str]:

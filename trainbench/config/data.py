@@ -82,34 +82,42 @@ def portable(spec: dict[str, Any], own: UserFiles | None) -> dict[str, Any]:
 class Source(Frozen):
     """One file, from disk, from a URL or from the user's package index."""
 
-    file: Name
-    sha256: Sha256
-    url: str | None = None
-    package: str | None = None
-    path: Path | None = None
-    in_deb: str | None = None  # the URL is a Debian package's, and the file has this path in it
+    file: Name = Field(description="The file's name.")
+    sha256: Sha256 = Field(description="The file's SHA-256.")
+    url: str | None = Field(None, description="Where to download it, if it is not at `path`.")
+    package: str | None = Field(None, description="A package on your pip index that has the file.")
+    path: Path | None = Field(None, description="Where the file is on disk.")
+    in_deb: str | None = Field(None, description="The file's path in a Debian package at `url`.")
     # If mirrors pack the same content differently, `sha256` can be that of the unpacked content:
-    members: str | None = None  # of a tar archive's files that match this, joined in name order
-    gunzipped: bool = False
+    members: str | None = Field(
+        None, description="Hash only the tar members that match this pattern, joined in name order."
+    )
+    gunzipped: bool = Field(False, description="Hash the content after unzipping it.")
 
 
 class Supplied(Frozen):
     """Files too large to fetch and hash. The user downloads them, and they are read in place."""
 
-    what: str
-    how: str
-    files: list[Pattern] = Field(min_length=1)
+    what: str = Field(description="What the files are, for the message if they are missing.")
+    how: str = Field(description="How to get them, for the same message.")
+    files: list[Pattern] = Field(min_length=1, description="Their glob patterns in the folder.")
 
 
 class Data(Frozen):
-    name: Name
+    name: Name = Field(description="The data set's name.")
     sources: list[Source] = Field(default_factory=list)
-    prepare: ObjectSpec | None = None
-    prepared: dict[str, Sha256] = Field(default_factory=dict)
-    revision: Text | None = None  # of the user's own preparation
+    prepare: ObjectSpec | None = Field(
+        None, description="A function that prepares the sources, as `_target_`, and its options."
+    )
+    prepared: dict[str, Sha256] = Field(
+        default_factory=dict, description="The expected SHA-256 of prepared files, by name."
+    )
+    revision: Text | None = Field(
+        None, description="The version of your preparation, by default a hash of its files."
+    )
     user_files: UserFiles | None = None
     supplied: list[Supplied] = Field(default_factory=list)
-    folder: Path | None = None  # of the supplied files, if not the cache's folder of this name
+    folder: Path | None = Field(None, description="Where supplied files are, if not in the cache.")
 
     @model_validator(mode="after")
     def _check_sources_or_supplied(self) -> Self:

@@ -56,10 +56,14 @@ Lengths = Annotated[
 class Limit(Frozen):
     """The latency SLO: bounds that a percentile of the queries must meet."""
 
-    percentile: Annotated[float, AfterValidator(_is_percentile)] = 99
-    latency_ms: Positive | None = None
-    ttft_ms: Positive | None = None  # time to the first token
-    tpot_ms: Positive | None = None  # time per output token after the first
+    percentile: Annotated[float, AfterValidator(_is_percentile)] = Field(
+        99, description="The SLO's percentile, 50 to 99.99; `single_stream` defaults to 90."
+    )
+    latency_ms: Positive | None = Field(
+        None, description="The limit on a request's latency; `null` removes a preset's limit."
+    )
+    ttft_ms: Positive | None = Field(None, description="The limit on the time to first token.")
+    tpot_ms: Positive | None = Field(None, description="The limit on the time per output token.")
 
     @property
     def fraction(self) -> float:
@@ -80,13 +84,19 @@ def label(bound: Bound) -> str:
 
 
 class Traffic(Frozen):
-    data: Path | None = None
-    samples: int = Field(default=256, ge=2, le=MAX_SAMPLES)  # synthetic, if there is no data
-    prompt_tokens: Lengths = (128, 128)
-    output_tokens: Lengths = (64, 64)
-    trace: Path | None = None
-    trace_unit: Literal["s", "ms", "us", "ns"] | None = None
-    trace_speed: Positive = 1
+    data: Path | None = Field(None, description="A table of your prompts or files.")
+    samples: int = Field(
+        256, ge=2, le=MAX_SAMPLES, description="How many synthetic samples to make without `data`."
+    )
+    prompt_tokens: Lengths = Field(
+        (128, 128), description="A synthetic prompt's length, or a range such as [32,512]."
+    )
+    output_tokens: Lengths = Field((64, 64), description="The output length, or a range.")
+    trace: Path | None = Field(None, description="A table of arrival times to replay.")
+    trace_unit: Literal["s", "ms", "us", "ns"] | None = Field(
+        None, description="The unit of the trace's numeric timestamps."
+    )
+    trace_speed: Positive = Field(1, description="How much faster to replay the trace.")
 
     @model_validator(mode="after")
     def _has_a_second_token(self) -> Self:
@@ -100,16 +110,30 @@ class System(Frozen):
 
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
-    target: str = Field(alias="_target_")
-    max_batch: Parallel = 1
-    max_wait_ms: float = Field(default=0, ge=0, le=60_000)
-    workers: int = Field(default=1, ge=1, le=1024)
-    concurrency: Parallel = 256  # queries in flight to an asynchronous system, except in Server
-    timeout_s: Positive = 300
-    loaded_samples: PositiveInt | None = None
-    serve: Words | None = None
-    reference: dict[str, Any] | None = None  # the keys in which the reference differs
-    agreement: Share = 0.99  # the share of timed answers that must equal the untimed answers
+    target: str = Field(
+        alias="_target_", description="The class, which gets all other keys as arguments."
+    )
+    max_batch: Parallel = Field(1, description="The largest batch that a worker takes.")
+    max_wait_ms: float = Field(
+        0, ge=0, le=60_000, description="How long a worker waits for its batch to fill."
+    )
+    workers: int = Field(1, ge=1, le=1024, description="The number of worker threads.")
+    concurrency: Parallel = Field(
+        256, description="The cap on open requests, except in Server, Interactive and traces."
+    )
+    timeout_s: Positive = Field(300, description="The timeout of a request.")
+    loaded_samples: PositiveInt | None = Field(
+        None, description="How many samples to keep in memory and use in timed runs, if not all."
+    )
+    serve: Words | None = Field(
+        None, description="A command that starts the server, with `{port}` filled in."
+    )
+    reference: dict[str, Any] | None = Field(
+        None, description="The keys in which the accuracy reference differs from the system."
+    )
+    agreement: Share = Field(
+        0.99, description="How far timed answers must agree with untimed ones; `endpoint` sets 0.8."
+    )
 
     @model_validator(mode="after")
     def _refuse_secrets(self) -> Self:
@@ -147,18 +171,28 @@ class System(Frozen):
 
 
 class Accuracy(Frozen):
-    target: float = Field(default=99, ge=50, le=100)  # percent of the reference
-    metric: Literal["similarity", "exact", "contains", "last_number"] = "similarity"
-    reference_score: Share | None = None
-    reference_run: Path | None = None
+    target: float = Field(
+        99, ge=50, le=100, description="The percentage of the reference's score to reach."
+    )
+    metric: Literal["similarity", "exact", "contains", "last_number"] = Field(
+        "similarity", description="How answers are scored."
+    )
+    reference_score: Share | None = Field(None, description="The reference's known score.")
+    reference_run: Path | None = Field(
+        None, description="An earlier benchmark's folder to use as the reference."
+    )
 
 
 class Price(Frozen):
-    hourly: Positive | None = None  # the price of one replica
-    utilisation: Share = 1
-    sell_per_request: Positive | None = None
-    sell_per_million_tokens: Positive | None = None
-    target_qps: Positive | None = None
+    hourly: Positive | None = Field(None, description="The price of one replica per hour.")
+    utilisation: Share = Field(1, description="The share of the maximum QPS that is used.")
+    sell_per_request: Positive | None = Field(
+        None, description="Your revenue per request, for the gross margin."
+    )
+    sell_per_million_tokens: Positive | None = Field(
+        None, description="Your revenue per million output tokens, instead."
+    )
+    target_qps: Positive | None = Field(None, description="The QPS to count replicas for.")
 
     @model_validator(mode="after")
     def _sells_one_way(self) -> Self:
@@ -168,23 +202,35 @@ class Price(Frozen):
 
 
 class Inference(Frozen):
-    name: Text = Field(min_length=1, max_length=200)
+    name: Text = Field(
+        min_length=1, max_length=200, description="The name in rankings; the system's if unset."
+    )
     system: System
-    scenario: Scenario = "server"
+    scenario: Scenario = Field("server", description="The MLPerf scenario.")
     limit: Limit = Limit()
     traffic: Traffic = Traffic()
-    qps: Positive | None = None  # test this rate, and do not search
-    duration_s: float = Field(default=OFFICIAL_DURATION_S, ge=0.1, le=86_400)
-    samples_per_query: int = Field(default=8, ge=1, le=1024)
+    qps: Positive | None = Field(None, description="Test this rate instead of searching.")
+    duration_s: float = Field(
+        OFFICIAL_DURATION_S, ge=0.1, le=86_400, description="The minimum length of the final run."
+    )
+    samples_per_query: int = Field(
+        8, ge=1, le=1024, description="The size of a multi-stream query."
+    )
     accuracy: Accuracy = Accuracy()
-    compliance: bool = True
+    compliance: bool = Field(True, description="Whether to run the compliance tests.")
     price: Price = Price()
     launcher: LauncherSettings
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    seed: int | None = Field(default=None, ge=0, lt=2**32)
-    out: Path | None = None
-    tracking: bool = True
-    experiment: Text = Field(default="trainbench", min_length=1, max_length=200)
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="`auto` uses a GPU if the node has one."
+    )
+    seed: int | None = Field(
+        None, ge=0, lt=2**32, description="Replaces LoadGen's seeds, and seeds the prompts."
+    )
+    out: Path | None = Field(None, description="The job's folder, by default a new one.")
+    tracking: bool = Field(True, description="Whether to publish to MLflow.")
+    experiment: Text = Field(
+        "trainbench", min_length=1, max_length=200, description="The MLflow experiment."
+    )
 
     @property
     def has_arrivals(self) -> bool:
@@ -210,9 +256,9 @@ class WhatIf(Frozen):
     """The settings that a simulation of a measured system may change."""
 
     limit: Limit = Limit()
-    replicas: Parallel = 1
-    workers: Parallel = 1  # per replica
-    qps: Positive | None = None
+    replicas: Parallel = Field(1, description="The replicas to simulate.")
+    workers: Parallel = Field(1, description="The workers of each replica.")
+    qps: Positive | None = Field(None, description="A rate at which to predict the latency.")
     price: Price = Price()
 
 

@@ -6,7 +6,6 @@ Update the manual's page with: python -m trainbench.config.keys > docs/reference
 import fnmatch
 import inspect
 import json
-import pkgutil
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ from trainbench.config import benchmark, data, inference, launcher, schema, stud
 from trainbench.config.compose import compose, compose_inference
 from trainbench.config.folders import config_files
 from trainbench.config.optimizer import Optimizer
-from trainbench.core.importing import TARGET
+from trainbench.core.importing import TARGET, resolve
 
 INTRODUCTION = """\
 # Keys
@@ -79,10 +78,10 @@ TYPE_NAMES: list[tuple[Any, str]] = [
     *[(units.Size, "size"), (units.Rate, "bandwidth"), (launcher.Words, "command line")],
     *[(inference.Lengths, "length or range"), (dict, "mapping")],
 ]
-MOCKED_PACKAGES = {
-    *("deepspeed", "diffusers", "peft", "pycocotools", "safetensors", "scipy"),
-    *("torch", "torch_geometric", "torchmetrics", "torchvision", "transformers", "trainbench.training"),
-}
+MOCKED_PREFIXES = (
+    *("deepspeed", "diffusers", "peft", "pycocotools", "safetensors", "scipy", "torch"),
+    *("transformers", "trainbench.training"),
+)
 
 
 class Key(NamedTuple):
@@ -190,7 +189,8 @@ def _class_tables(targets: dict[str, str], prefix: str) -> Iterator[str]:
     """A table for each class that declares options, headed by the config files that use it."""
     users = defaultdict(list)
     for name, target in targets.items():
-        for owner in reversed(pkgutil.resolve_name(target).__mro__):
+        chosen_class, _ = resolve({TARGET: target})
+        for owner in reversed(chosen_class.__mro__):
             declares = issubclass(owner, BaseModel) or "__init__" in vars(owner)
             if declares and owner.__module__.startswith("trainbench"):
                 users[owner].append(f"`{name}`")
@@ -210,7 +210,7 @@ class _MockImporter(MetaPathFinder, Loader):
     """Mocks the workloads' libraries, so that the page can be made without every extra."""
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name in MOCKED_PACKAGES or name.partition(".")[0] in MOCKED_PACKAGES:
+        if name.startswith(MOCKED_PREFIXES):
             return ModuleSpec(name, self, is_package=True)
         return None
 

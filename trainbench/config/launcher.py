@@ -80,55 +80,81 @@ Environment = Annotated[dict[Variable, Text | None], AfterValidator(_without_sec
 class BaseLauncher(Frozen):
     starts_tasks: ClassVar[bool] = False  # whether it supports benchmark.command.per=task
 
-    env: Environment = Field(default_factory=dict)  # null passes on the driver's own value
-    bind: Words = Field(default_factory=list)
-    before_run: Lines = Field(default_factory=list)
-    after_run: Lines = Field(default_factory=list)
-    clear_cache: str | None = None
-    interface: str | None = None
-    peak_tflops: PositiveFloat | None = None  # of a device, at the precision in use
-    min_busbw: Rate | None = None
-    retries: int = Field(default=2, ge=0, le=100)
-    start_s: PositiveFloat = 600
-    silence_s: float = Field(default=60, ge=1)
-    stall_s: float = Field(default=1800, ge=1)
+    env: Environment = Field(
+        default_factory=dict, description="The ranks' variables; `null` passes on your own value."
+    )
+    bind: Words = Field(
+        default_factory=list, description="A rank's command prefix, which may use `{local_rank}`."
+    )
+    before_run: Lines = Field(
+        default_factory=list, description="Shell lines to run on every node before each run."
+    )
+    after_run: Lines = Field(
+        default_factory=list, description="Shell lines to run on every node after each run."
+    )
+    clear_cache: str | None = Field(
+        None, description="A shell line that replaces the built-in eviction from the page cache."
+    )
+    interface: str | None = Field(
+        None, description="The network interface for the rendezvous, by default detected."
+    )
+    peak_tflops: PositiveFloat | None = Field(
+        None, description="A device's peak at the precision in use, for the MFU."
+    )
+    min_busbw: Rate | None = Field(
+        None, description="The all-reduce busbw that the nodes must reach, such as 200GB/s."
+    )
+    retries: int = Field(2, ge=0, le=100, description="The retries of a run after faults.")
+    start_s: PositiveFloat = Field(600, description="How long the nodes may take to start.")
+    silence_s: float = Field(
+        60, ge=1, description="The heartbeat timeout, for a silent node or a suspended rank."
+    )
+    stall_s: float = Field(
+        1800, ge=1, description="After how long without progress a run counts as hung."
+    )
 
 
 class Local(BaseLauncher):
-    kind: Literal["local"]
+    kind: Literal["local"] = Field(description="Set by `launcher=local`.")
 
 
 class Container(Frozen):
-    runtime: Literal["pyxis", "apptainer"]
-    image: str
-    mounts: Lines = Field(default_factory=list)  # source:target
-    flags: Words = Field(default_factory=list)
+    runtime: Literal["pyxis", "apptainer"] = Field(description="The container runtime.")
+    image: str = Field(description="The container image.")
+    mounts: Lines = Field(default_factory=list, description="Bind mounts, as SOURCE:TARGET.")
+    flags: Words = Field(default_factory=list, description="More flags for the runtime.")
 
 
 class Slurm(BaseLauncher):
     starts_tasks: ClassVar[bool] = True
 
-    kind: Literal["slurm"]
-    partition: OneLine | None = None
-    account: OneLine | None = None
-    qos: OneLine | None = None
-    time: Annotated[Text, AfterValidator(_is_slurm_time)] | None = None
-    gpus_per_node: int = Field(default=0, ge=0)
-    gpu_type: OneLine | None = None
-    cpus_per_node: PositiveInt | None = None
-    memory: OneLine | None = None
-    constraint: OneLine | None = None
-    exclusive: bool = True
-    nodelist: HostList | None = None
-    exclude: HostList | None = None
-    sbatch: Flags = Field(default_factory=list)
-    srun: Flags = Field(default_factory=list)
-    setup: Lines = Field(default_factory=list)
+    kind: Literal["slurm"] = Field(description="Set by `launcher=slurm`.")
+    partition: OneLine | None = Field(None, description="sbatch's `--partition`.")
+    account: OneLine | None = Field(None, description="sbatch's `--account`.")
+    qos: OneLine | None = Field(None, description="sbatch's `--qos`.")
+    time: Annotated[Text, AfterValidator(_is_slurm_time)] | None = Field(
+        None, description="sbatch's `--time`."
+    )
+    gpus_per_node: int = Field(0, ge=0, description="The GPUs to request on each node.")
+    gpu_type: OneLine | None = Field(None, description="The type of GPU to request in `--gres`.")
+    cpus_per_node: PositiveInt | None = Field(
+        None, description="`--cpus-per-task` for each node's only task."
+    )
+    memory: OneLine | None = Field(None, description="sbatch's `--mem`.")
+    constraint: OneLine | None = Field(None, description="sbatch's `--constraint`.")
+    exclusive: bool = Field(True, description="Whether to request whole nodes.")
+    nodelist: HostList | None = Field(None, description="sbatch's `--nodelist`.")
+    exclude: HostList | None = Field(None, description="sbatch's `--exclude`.")
+    sbatch: Flags = Field(default_factory=list, description="More flags for sbatch.")
+    srun: Flags = Field(default_factory=list, description="More flags for srun.")
+    setup: Lines = Field(
+        default_factory=list, description="Shell lines for the batch script, such as `module load`."
+    )
     container: Container | None = None
-    python: str | None = None
-    array: bool = False
-    requeue: bool = True
-    ray: bool = False
+    python: str | None = Field(None, description="The Python on the nodes, if not the current one.")
+    array: bool = Field(False, description="Submit a job array, with one job per run.")
+    requeue: bool = Field(True, description="Whether the job may be requeued.")
+    ray: bool = Field(False, description="Start a private Ray cluster in the allocation.")
 
     @model_validator(mode="after")
     def _ray_is_bare(self) -> Self:
@@ -142,12 +168,20 @@ def is_dashboard(address: str) -> bool:
 
 
 class Ray(BaseLauncher):
-    kind: Literal["ray"]
-    address: Text | None = None
-    gpus_per_node: int | None = Field(default=None, ge=0)
-    cpus_per_node: PositiveInt | None = None
-    resources: dict[str, PositiveFloat] = Field(default_factory=dict)  # of each node
-    placement_s: PositiveFloat = 30
+    kind: Literal["ray"] = Field(description="Set by `launcher=ray`.")
+    address: Text | None = Field(
+        None, description="The cluster's address; without it, a private cluster is started."
+    )
+    gpus_per_node: int | None = Field(
+        None, ge=0, description="The GPUs to reserve on each node, by default as many as it has."
+    )
+    cpus_per_node: PositiveInt | None = Field(
+        None, description="The CPUs to reserve on each node, by default one per rank."
+    )
+    resources: dict[str, PositiveFloat] = Field(
+        default_factory=dict, description="Custom resources that each node must have."
+    )
+    placement_s: PositiveFloat = Field(30, description="How long to wait for missing nodes.")
 
 
 class Plugin(BaseLauncher):
@@ -175,9 +209,13 @@ class Resources(Frozen):
     """The nodes and ranks that a job needs. A launcher is told nothing else about the job."""
 
     launcher: LauncherSettings
-    nodes: int = Field(default=1, ge=1, le=MAX_NODES)
-    procs_per_node: int | None = Field(default=None, ge=1, le=MAX_PROCS_PER_NODE)
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    nodes: int = Field(1, ge=1, le=MAX_NODES, description="The number of nodes.")
+    procs_per_node: int | None = Field(
+        None, ge=1, le=MAX_PROCS_PER_NODE, description="Ranks per node; one per GPU, else 2."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="`auto` uses GPUs if the nodes have any."
+    )
 
     @property
     def resources(self) -> "Resources":
@@ -212,6 +250,8 @@ class Resources(Frozen):
 class JobConfig(Resources):
     """The keys that jobs have in common: their resources, and where their results go."""
 
-    out: Path | None = None
-    tracking: bool = True
-    experiment: Text = Field(default="trainbench", min_length=1, max_length=200)
+    out: Path | None = Field(None, description="The job's folder, by default a new one.")
+    tracking: bool = Field(True, description="Whether to publish to MLflow.")
+    experiment: Text = Field(
+        "trainbench", min_length=1, max_length=200, description="The MLflow experiment."
+    )

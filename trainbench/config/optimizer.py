@@ -15,20 +15,20 @@ Positive = Annotated[FiniteFloat, Field(gt=0)]
 class Optimizer(Frozen):
     """A linear warm-up, then a constant rate or, given `decay_steps`, a decay."""
 
-    name: Literal["adamw", "adam", "adagrad"] = "adamw"
-    lr: NonNegative = 1e-3
-    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.1
-    decay_vectors: bool = True  # whether weight decay also reaches biases and norms
-    clip: NonNegative = 1.0
-    warmup_steps: int = Field(default=0, ge=0)
-    warmup_epochs: NonNegative = 0
-    warmup_factor: Fraction = 0  # the share of `lr` that the warm-up starts from
-    decay: Literal["cosine", "polynomial"] = "cosine"
-    decay_steps: int = Field(default=0, ge=0)
-    power: Positive = 1  # of a polynomial decay
-    end_lr: NonNegative = 0.0
+    name: Literal["adamw", "adam", "adagrad"] = Field("adamw", description="The optimiser.")
+    lr: NonNegative = Field(1e-3, description="The learning rate after the warm-up.")
+    betas: tuple[Fraction, Fraction] = Field((0.9, 0.95), description="Adam's betas.")
+    eps: Positive = Field(1e-8, description="The optimiser's epsilon.")
+    weight_decay: NonNegative = Field(0.1, description="The weight decay.")
+    decay_vectors: bool = Field(True, description="Whether to decay biases and norms too.")
+    clip: NonNegative = Field(1.0, description="The limit of the gradient norm, or 0 for none.")
+    warmup_steps: int = Field(0, ge=0, description="The warm-up's length in steps.")
+    warmup_epochs: NonNegative = Field(0, description="The warm-up's length in epochs.")
+    warmup_factor: Fraction = Field(0, description="The share of `lr` that the warm-up starts at.")
+    decay: Literal["cosine", "polynomial"] = Field("cosine", description="The shape of the decay.")
+    decay_steps: int = Field(0, ge=0, description="The decay's length, or 0 for no decay.")
+    power: Positive = Field(1, description="The power of a polynomial decay.")
+    end_lr: NonNegative = Field(0.0, description="The learning rate after the decay.")
 
     @model_validator(mode="after")
     def _has_one_warmup(self) -> Self:

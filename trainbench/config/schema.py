@@ -16,9 +16,13 @@ class Batches(NamedTuple):
 
 class Config(JobConfig):
     benchmark: Benchmark
-    runs: int | None = Field(default=None, ge=1, le=MAX_RUNS)
-    seed: int | None = Field(default=None, ge=0)
-    rcp: Text | None = None
+    runs: int | None = Field(
+        None, ge=1, le=MAX_RUNS, description="How many runs to make, if not `benchmark.runs`."
+    )
+    seed: int | None = Field(None, ge=0, description="Makes the runs' seeds repeatable.")
+    rcp: Text | None = Field(
+        None, description="The RCP table's version, hash or `.json` file, if not the newest."
+    )
 
     @property
     def built_in(self) -> BuiltIn:

@@ -34,14 +34,22 @@ class Sweep(Frozen):
     Unless `sizes` lists them, the sizes grow up to `max_size`, or else until a call takes too long.
     """
 
-    collectives: Listed[Collective] = Field(default=list(COLLECTIVES), min_length=1)
-    sizes: Listed[Size] = Field(default_factory=list)
-    min_size: Size = 1024
-    max_size: Size | None = None
-    factor: int = Field(default=4, ge=2)
-    warmups: int = Field(default=2, ge=1, le=MAX_ITERATIONS)
-    iterations: int | None = Field(default=None, ge=1, le=MAX_ITERATIONS)
-    budget_s: PositiveFloat = 0.25  # the time for each size, which sets the iterations
+    collectives: Listed[Collective] = Field(
+        list(COLLECTIVES), min_length=1, description="The collectives to time."
+    )
+    sizes: Listed[Size] = Field(
+        default_factory=list, description="Message sizes, instead of a range of sizes."
+    )
+    min_size: Size = Field(1024, description="The smallest message.")
+    max_size: Size | None = Field(
+        None, description="The largest message; by default it depends on speed and memory."
+    )
+    factor: int = Field(4, ge=2, description="The ratio between successive sizes.")
+    warmups: int = Field(2, ge=1, le=MAX_ITERATIONS, description="Untimed iterations per size.")
+    iterations: int | None = Field(
+        None, ge=1, le=MAX_ITERATIONS, description="Iterations per size, if not by `budget_s`."
+    )
+    budget_s: PositiveFloat = Field(0.25, description="The time to spend on each size.")
 
     @model_validator(mode="after")
     def _check_size_range(self) -> Self:
@@ -51,18 +59,35 @@ class Sweep(Frozen):
 
 
 class Net(Sweep):
-    pairs: bool = True
-    pair_rounds: int = Field(default=15, ge=1)  # how many other nodes each node is paired with
-    pair_size: Size | None = None
-    slow: float = Field(default=0.7, gt=0, lt=1)  # as a share of the typical link's bandwidth
+    pairs: bool = Field(
+        True, description="Whether to look for slow nodes, at the points with the most nodes."
+    )
+    pair_rounds: int = Field(15, ge=1, description="How many partners each node is tested with.")
+    pair_size: Size | None = Field(
+        None, description="The message for pairs: by default 4M per node on CPUs, and 256M per GPU."
+    )
+    slow: float = Field(
+        0.7, gt=0, lt=1, description="A link is slow below this share of the typical one."
+    )
 
 
 class Scale(Frozen):
-    kind: Literal["strong", "weak"] = "strong"  # weak: the global batch grows with the ranks
-    quick: bool = False
-    profile_s: PositiveFloat = 6
-    predict: Listed[Annotated[int, Field(ge=1, le=MAX_PREDICTED_NODES)]] = Field(
-        default_factory=list
+    kind: Literal["strong", "weak"] = Field(
+        "strong", description="`weak` grows the batch with the ranks, from that of the fewest."
     )
-    bandwidths: Listed[Rate] = Field(default_factory=list, max_length=8)
-    worth: float = Field(default=1.25, ge=1, le=2)  # the speed-up that justifies twice the nodes
+    quick: bool = Field(False, description="Only profile, which measures throughput alone.")
+    profile_s: PositiveFloat = Field(
+        6, description="About how long to profile a point, for at least 15 steps and an evaluation."
+    )
+    predict: Listed[Annotated[int, Field(ge=1, le=MAX_PREDICTED_NODES)]] = Field(
+        default_factory=list,
+        description="Node counts to predict, besides the powers of two up to 1,024.",
+    )
+    bandwidths: Listed[Rate] = Field(
+        default_factory=list,
+        max_length=8,
+        description="Bus bandwidths to predict, if not 2x and 4x.",
+    )
+    worth: float = Field(
+        1.25, ge=1, le=2, description="The speed-up at which doubling the nodes is worthwhile."
+    )

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torch import nn
 from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
@@ -21,19 +21,21 @@ from trainbench.workloads.tokens import IGNORED
 
 
 class DeepSeek(Pretraining):
-    q_rank: PositiveInt
-    kv_rank: PositiveInt
-    head_dim: PositiveInt  # of values, and of the part of queries and keys that is not rotated
-    rope_dim: PositiveInt
-    dense_layers: NonNegativeInt
-    experts: PositiveInt
-    expert_ffn: PositiveInt
-    top_k: PositiveInt
-    groups: PositiveInt
-    top_groups: PositiveInt
-    balance_weight: NonNegativeFloat = 0.01
-    bias_rate: NonNegativeFloat = 1e-3
-    second_token_weight: NonNegativeFloat = 0.1
+    q_rank: PositiveInt = Field(description="The rank of the query compression.")
+    kv_rank: PositiveInt = Field(description="The rank of the key and value compression.")
+    head_dim: PositiveInt = Field(description="A head's size, without its rotary part.")
+    rope_dim: PositiveInt = Field(description="The size of a head's rotary part.")
+    dense_layers: NonNegativeInt = Field(description="How many first layers have no experts.")
+    experts: PositiveInt = Field(description="The number of routed experts.")
+    expert_ffn: PositiveInt = Field(description="An expert's feed-forward size.")
+    top_k: PositiveInt = Field(description="The experts per token.")
+    groups: PositiveInt = Field(description="The number of groups of experts.")
+    top_groups: PositiveInt = Field(description="The groups that a token may use.")
+    balance_weight: NonNegativeFloat = Field(0.01, description="The balance loss's weight.")
+    bias_rate: NonNegativeFloat = Field(1e-3, description="The update rate of the routers' biases.")
+    second_token_weight: NonNegativeFloat = Field(
+        0.1, description="The weight of the multi-token prediction loss."
+    )
 
     @model_validator(mode="after")
     def _check_expert_groups(self) -> Self:

@@ -34,14 +34,16 @@ with needing("dlrm"):
 class Dlrm(Workload):
     in_order: ClassVar[bool] = True
 
-    days: int = Field(ge=2)
-    dense_features: PositiveInt
-    table_rows: list[PositiveInt] = Field(min_length=1)
-    ids_per_table: list[PositiveInt]
-    bottom: list[PositiveInt] = Field(min_length=1)  # the last is also the tables' width
-    cross_layers: PositiveInt
-    cross_rank: PositiveInt
-    top: list[PositiveInt] = Field(min_length=1)
+    days: int = Field(ge=2, description="The number of days of data.")
+    dense_features: PositiveInt = Field(description="The number of dense features.")
+    table_rows: list[PositiveInt] = Field(min_length=1, description="Each table's rows.")
+    ids_per_table: list[PositiveInt] = Field(description="A sample's ids in each table.")
+    bottom: list[PositiveInt] = Field(
+        min_length=1, description="The bottom MLP's widths; the last is also the embedding size."
+    )
+    cross_layers: PositiveInt = Field(description="The number of cross layers.")
+    cross_rank: PositiveInt = Field(description="The rank of a cross layer.")
+    top: list[PositiveInt] = Field(min_length=1, description="The top MLP's widths.")
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:

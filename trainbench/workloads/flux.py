@@ -47,20 +47,24 @@ class Flux(Workload):
     read_ahead: ClassVar[bool] = True
     partitions: ClassVar[bool] = True
 
-    double_layers: PositiveInt
-    single_layers: PositiveInt
-    heads: PositiveInt
-    rope: tuple[PositiveInt, PositiveInt, PositiveInt]  # a head's width, split among three axes
-    latent_channels: PositiveInt
-    latent_side: int = Field(gt=0, multiple_of=PATCH)
-    latent_shift: FiniteFloat
-    latent_scale: FiniteFloat
-    text_tokens: PositiveInt
-    text_width: PositiveInt
-    pooled_width: PositiveInt
-    caption_dropout: float = Field(ge=0, le=1)
-    train_folder: str
-    eval_folder: str
+    double_layers: PositiveInt = Field(description="The number of double-stream blocks.")
+    single_layers: PositiveInt = Field(description="The number of single-stream blocks.")
+    heads: PositiveInt = Field(description="The number of attention heads.")
+    rope: tuple[PositiveInt, PositiveInt, PositiveInt] = Field(
+        description="A head's size, split among the three rotary axes."
+    )
+    latent_channels: PositiveInt = Field(description="The channels of an image's latent.")
+    latent_side: int = Field(gt=0, multiple_of=PATCH, description="A latent's height and width.")
+    latent_shift: FiniteFloat = Field(description="The value subtracted from latents.")
+    latent_scale: FiniteFloat = Field(description="The factor applied to shifted latents.")
+    text_tokens: PositiveInt = Field(description="The length of a caption's T5 encoding.")
+    text_width: PositiveInt = Field(description="The width of the T5 encoding.")
+    pooled_width: PositiveInt = Field(description="The width of the CLIP encoding.")
+    caption_dropout: float = Field(
+        ge=0, le=1, description="The share of captions that are dropped in training."
+    )
+    train_folder: str = Field(description="The training data, within the data's folder.")
+    eval_folder: str = Field(description="The evaluation data, within the data's folder.")
 
     @model_validator(mode="after")
     def _rope_is_even(self) -> Self:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from transformers import GptOssConfig, GptOssForCausalLM
 
 from trainbench.workloads.language import Pretraining
@@ -11,12 +11,14 @@ from trainbench.workloads.language import Pretraining
 class GptOss(Pretraining):
     """`ffn` is the width of one expert."""
 
-    head_dim: PositiveInt
-    window: PositiveInt
-    experts: PositiveInt
-    top_k: PositiveInt
+    head_dim: PositiveInt = Field(description="The size of an attention head.")
+    window: PositiveInt = Field(description="The size of the sliding attention window.")
+    experts: PositiveInt = Field(description="The number of experts.")
+    top_k: PositiveInt = Field(description="The experts per token.")
     # Eager attention keeps all scores in memory. Flex attention does not, but needs a GPU.
-    attention: Literal["eager", "flex_attention"] = "eager"
+    attention: Literal["eager", "flex_attention"] = Field(
+        "eager", description="The attention implementation."
+    )
 
     @model_validator(mode="after")
     def _has_enough_experts(self) -> Self:

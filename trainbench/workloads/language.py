@@ -49,19 +49,21 @@ class LanguageModel(Workload):
     partitions: ClassVar[bool] = True
     steady_shapes: ClassVar[bool] = True
 
-    vocabulary: int = Field(ge=256)
-    hidden: PositiveInt
-    ffn: PositiveInt
-    layers: PositiveInt
-    heads: PositiveInt
-    kv_heads: PositiveInt
-    sequence: int = Field(ge=2)
-    eval_sequences: PositiveInt
-    tied: bool = False  # whether the embedding is also the output layer
-    rope: dict[str, Any] | None = None  # Transformers' rope_parameters
-    norm_eps: PositiveFloat = 1e-6
-    init_std: PositiveFloat = 0.02
-    checkpoint: str | None = None  # a folder inside the data set's folder
+    vocabulary: int = Field(ge=256, description="The size of the vocabulary.")
+    hidden: PositiveInt = Field(description="The hidden size.")
+    ffn: PositiveInt = Field(description="The feed-forward size, which in GPT-OSS is one expert's.")
+    layers: PositiveInt = Field(description="The number of layers.")
+    heads: PositiveInt = Field(description="The number of attention heads.")
+    kv_heads: PositiveInt = Field(description="The number of key and value heads.")
+    sequence: int = Field(ge=2, description="The sequence length.")
+    eval_sequences: PositiveInt = Field(description="The number of evaluation sequences.")
+    tied: bool = Field(False, description="Whether the embedding is also the output layer.")
+    rope: dict[str, Any] | None = Field(None, description="Transformers' `rope_parameters`.")
+    norm_eps: PositiveFloat = Field(1e-6, description="The epsilon of the norms.")
+    init_std: PositiveFloat = Field(0.02, description="The standard deviation of initial weights.")
+    checkpoint: str | None = Field(
+        None, description="A folder of initial weights, within the data's folder."
+    )
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
@@ -168,10 +170,14 @@ class LanguageModel(Workload):
 class Pretraining(LanguageModel):
     """Reads Megatron's indexed files if it has their names, and else the bytes of tokens.bin."""
 
-    train_files: list[str] = Field(default_factory=list)  # without .bin and .idx
-    eval_file: str | None = None
-    scaled_init: bool = False  # as in Megatron: scale output projections by 1/sqrt(2 * layers)
-    separator: int | None = None  # the token after which nothing is predicted
+    train_files: list[str] = Field(
+        default_factory=list, description="Megatron's indexed files, without their suffixes."
+    )
+    eval_file: str | None = Field(None, description="The indexed file for evaluation.")
+    scaled_init: bool = Field(
+        False, description="Scale each block's initial output weights by depth, as Megatron does."
+    )
+    separator: int | None = Field(None, description="The token after which no loss is taken.")
 
     @model_validator(mode="after")
     def _has_both_splits(self) -> Self:

@@ -44,12 +44,12 @@ class Packed:
 class Lora(LanguageModel):
     """Reads data/train*.parquet and data/validation*.parquet, with `input_ids` and `labels`."""
 
-    checkpoint: str = "checkpoint"
-    rank: PositiveInt
-    alpha: PositiveInt
-    dropout: float = Field(ge=0, lt=1)
-    bos: int = 1
-    eos: int = 2
+    checkpoint: str = Field("checkpoint", description="The base model, in the data's folder.")
+    rank: PositiveInt = Field(description="The adapters' rank.")
+    alpha: PositiveInt = Field(description="LoRA's alpha.")
+    dropout: float = Field(ge=0, lt=1, description="The adapters' dropout.")
+    bos: int = Field(1, description="The id of the beginning-of-sequence token.")
+    eos: int = Field(2, description="The id of the end-of-sequence token.")
 
     def decoder(self) -> Any:
         # The reference adapts queries, keys and values as one projection. Transformers' Llama

@@ -41,20 +41,30 @@ class RetinaNet(Workload):
     exact: ClassVar[tuple[str, ...]] = ("boxes",)
     read_ahead: ClassVar[bool] = True
 
-    classes: PositiveInt
-    side: int = Field(ge=32, multiple_of=32)  # of the square that images are stretched to
-    pixel_mean: tuple[float, float, float]
-    pixel_deviation: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
-    blocks: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
-    groups: PositiveInt
-    group_width: PositiveInt
-    narrower: int = Field(ge=1, le=64)  # divides the widths of a standard ResNet's stages
-    trained_stages: int = Field(ge=0, le=len(STAGES))
-    pyramid_width: PositiveInt
-    head_deviation: PositiveFloat  # of the initial weights of the heads' hidden layers
-    smallest_anchor: PositiveInt
-    detections: PositiveInt  # per image
-    checkpoint: str | None  # the backbone's weights, in the data set's folder
+    classes: PositiveInt = Field(description="The number of object classes.")
+    side: int = Field(
+        ge=32, multiple_of=32, description="The side of the square that images are resized to."
+    )
+    pixel_mean: tuple[float, float, float] = Field(description="Each colour's mean.")
+    pixel_deviation: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = Field(
+        description="Each colour's standard deviation."
+    )
+    blocks: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = Field(
+        description="The blocks in each stage of the backbone."
+    )
+    groups: PositiveInt = Field(description="ResNeXt's number of groups.")
+    group_width: PositiveInt = Field(description="ResNeXt's width per group.")
+    narrower: int = Field(ge=1, le=64, description="The divisor of a ResNet's stage widths.")
+    trained_stages: int = Field(
+        ge=0, le=len(STAGES), description="How many of the backbone's last stages are trained."
+    )
+    pyramid_width: PositiveInt = Field(description="The channels of the feature pyramid.")
+    head_deviation: PositiveFloat = Field(
+        description="The standard deviation of the heads' initial hidden weights."
+    )
+    smallest_anchor: PositiveInt = Field(description="The smallest anchor, in pixels.")
+    detections: PositiveInt = Field(description="The most detections per image.")
+    checkpoint: str | None = Field(description="The backbone's weights, within the data's folder.")
     _held_out: "Images"
 
     def model(self) -> nn.Module:

@@ -36,14 +36,16 @@ Relation = Annotated[str, Field(pattern=r"^[a-z]+__[a-z]+(_[a-z]+)*__[a-z]+$")]
 class Rgat(Workload):
     read_ahead: ClassVar[bool] = True
 
-    relations: list[Relation]  # as sender__name__receiver
-    labelled: str  # the kind of node that is classified
-    features: PositiveInt
-    hidden: PositiveInt
-    heads: PositiveInt
-    classes: PositiveInt
-    fanouts: list[PositiveInt] = Field(min_length=1)  # per layer, from the classified node outward
-    dropout: float = Field(ge=0, lt=1)
+    relations: list[Relation] = Field(description="The edge types, as sender__name__receiver.")
+    labelled: str = Field(description="The node type that is classified.")
+    features: PositiveInt = Field(description="The size of a node's features.")
+    hidden: PositiveInt = Field(description="The hidden size.")
+    heads: PositiveInt = Field(description="The number of attention heads.")
+    classes: PositiveInt = Field(description="The number of classes.")
+    fanouts: list[PositiveInt] = Field(
+        min_length=1, description="Neighbours sampled per layer, from the labelled node outward."
+    )
+    dropout: float = Field(ge=0, lt=1, description="The dropout between layers.")
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

@@ -4,10 +4,11 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Iterator
 from itertools import groupby
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import aiohttp
+from pydantic import Field
 from pydantic_core import from_json, to_json
 
 from trainbench.core.errors import BadInput, InfrastructureError
@@ -32,11 +33,19 @@ class Reasoning(str):
 class Endpoint:
     def __init__(
         self,
-        url: str | None,
-        model: str | None = None,
-        api: str = "chat",
-        api_key_env: str | None = None,
-        extra: dict[str, Any] | None = None,
+        url: Annotated[
+            str | None, Field(description="The API's address, as in http://HOST:8000/v1.")
+        ],
+        model: Annotated[
+            str | None, Field(description="The model, by default the first that is listed.")
+        ] = None,
+        api: Annotated[str, Field(description="`chat` or `completions`.")] = "chat",
+        api_key_env: Annotated[
+            str | None, Field(description="The variable that has the API key.")
+        ] = None,
+        extra: Annotated[
+            dict[str, Any] | None, Field(description="More request fields; `null` leaves one out.")
+        ] = None,
     ) -> None:
         parts = urlsplit(url or "")
         if not url or parts.scheme not in ("http", "https") or not parts.hostname:

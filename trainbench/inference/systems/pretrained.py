@@ -1,10 +1,11 @@
 """The base class of the systems that run a Transformers model in the test's own process."""
 
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import transformers
+from pydantic import Field
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel  # noqa: F401  (slow, so import it before tests are forked)
 from transformers.utils import logging
@@ -21,7 +22,15 @@ class Pretrained:
     loader: str  # the name of one of Transformers' Auto classes
 
     def __init__(
-        self, model: str, dtype: str = "float32", threads: int | None = None, device: str = "auto"
+        self,
+        model: Annotated[str, Field(description="A name on Hugging Face, or a folder.")],
+        dtype: Annotated[str, Field(description="`float32`, `bfloat16` or `float16`.")] = "float32",
+        threads: Annotated[
+            int | None, Field(description="Torch's CPU threads, by default all but one.")
+        ] = None,
+        device: Annotated[
+            str, Field(description="The device, by default the job's `device`.")
+        ] = "auto",
     ) -> None:
         if dtype not in DTYPES:
             raise BadInput(f"system.dtype is {dtype}. Choose from {', '.join(DTYPES)}.")

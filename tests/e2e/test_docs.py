@@ -100,9 +100,9 @@ def write_training_results(cli):
         shutil.copytree(STORED / "study_1/scale", results / name)
     (results / "reference").mkdir()
     shutil.copy(ROOT / "rcp/llama_tiny.json", results / "reference/rcp.json")
-    project = Project(cli.cwd, f'[ "$RUN" = "$BREAK_RUN" ] && exit 1; {HONEST}')
+    project = Project(cli.cwd, f'[ "$RUN" = 1 ] && mkdir ../failed-once && exit 1; {HONEST}')
     words = project.words("launcher.retries=0", out="results/long")
-    cli("run", "--config-dir", project.conf, *words, code=3, BREAK_RUN=1)
+    cli("run", "--config-dir", project.conf, *words, code=3)
 
 
 @pytest.fixture(scope="module")

@@ -94,7 +94,7 @@ def export(
 ) -> None:
     """Write valid results as an MLPerf submission tree. Nothing is ever overwritten.
 
-    Example: trainbench export results/after --to Example --system box.yaml
+    Example: trainbench export logs --to Acme --ruleset 6.0.0 --system box.yaml
     """
     from trainbench.audit.export import export as write_package
 

@@ -115,16 +115,20 @@ class InferenceJob(Job[Plan]):
         (self.path / TESTS).mkdir()
         procedure, retries = self.new_procedure(), list(self._retry_findings())
 
-        def save(result: InferenceResult) -> None:
-            result.replace(findings=[*result.findings, *retries]).save(self.path / RESULT)
-
         try:
-            procedure.run(self.pool, Narrator())
-        except TrainbenchError as interruption:
-            if procedure.has_begun or not isinstance(interruption, BadInput):
-                save(procedure.result(interruption))
+            with self.pool.between_hooks():
+                procedure.run(self.pool, Narrator())
+                self._save(procedure.result(), retries)
+        except TrainbenchError as failure:
+            if self.has_result():
+                message = f"After the benchmark had finished: {failure}"
+                self._save(self.result(), [warning("after_run", message)])
+            elif procedure.has_begun or not isinstance(failure, BadInput):
+                self._save(procedure.result(failure), retries)
             raise
-        save(procedure.result())
+
+    def _save(self, result: InferenceResult, more: list[Finding]) -> None:
+        result.replace(findings=[*result.findings, *more]).save(self.path / RESULT)
 
     def unit_name(self, unit: int) -> str:
         return "The benchmark"

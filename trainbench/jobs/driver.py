@@ -81,6 +81,8 @@ def _run_with_retries(job: Job[Any], unit: int) -> None:
             if stop := stop_behind(error, job.pool):
                 raise stop from error
             job.pool.close()
+            if unit not in job.remaining():
+                return  # the failure came after the measurement, which therefore stands
             if number == tries:
                 times = f"{tries} times" if tries > 1 else "once"
                 raise OutOfRetries(f"{job.unit_name(unit)} failed {times}. {error}") from error

@@ -16,7 +16,7 @@ from filelock import FileLock
 from trainbench.config.benchmark import BuiltIn
 from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
-from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.core.errors import BadInput
 from trainbench.core.files import out_folder
 from trainbench.core.locks import is_owned, owning
 from trainbench.data.cache import Prepared, folder_of
@@ -151,13 +151,8 @@ class Series(Job[Plan]):
         # Each run has its own lock, because each task of a job array owns one run.
         with owning(self.path / f"attempts/.lock.{unit}", self.busy_message):
             self.settle(unit)
-            try:
-                if unit in self.remaining():
-                    attempt_run(self, unit)
-            except InfrastructureError:
-                if unit not in self.logs():
-                    raise
-                self.pool.close()  # the failure came after the clock had stopped, so the run counts
+            if unit in self.remaining():
+                attempt_run(self, unit)
 
     def is_driven(self) -> bool:
         return super().is_driven() or any(map(is_owned, self.path.glob("attempts/.lock.*")))

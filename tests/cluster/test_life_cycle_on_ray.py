@@ -1,0 +1,34 @@
+"""The life cycle of every kind of job as Ray jobs, which work in a copy of the job folder."""
+
+import json
+
+import pytest
+from support import SCRIPTED
+from support.cluster import RAY_HEAD, cluster_of
+from support.life_cycle import KINDS, check_life_cycle
+
+RAY_JOBS = ["launcher=ray", f"launcher.address=http://{RAY_HEAD}:8265"]
+
+
+@pytest.fixture(scope="module")
+def cluster(test_hosts):
+    with cluster_of(1, "ray", TB_DASHBOARD="true") as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("name", [name for name in KINDS if name != "toy"])
+def test_start_status_cancel_kill_resume_publish_and_report(cli, cluster, name):
+    def drivers():
+        """A group's own driver runs on the login host, and a Ray job's on the cluster."""
+        hosts = "ctl", "n1"
+        return [
+            one for host in hosts for one in cluster.processes(host, "trainbench drive")
+        ]
+
+    check_life_cycle(cli.on(cluster, "ctl"), KINDS[name], RAY_JOBS, drivers)
+
+
+def test_doctor_makes_its_checks_in_a_ray_job(cli, cluster):
+    checks = json.loads(cli.on(cluster, "ctl")("doctor", *SCRIPTED, *RAY_JOBS, "--json").stdout)
+    texts = {check["name"]: check["text"] for check in checks}
+    assert texts["queue"].startswith("ray job") and texts["nodes"] == "n1"

@@ -1,0 +1,25 @@
+"""The life cycle of every kind of job on a real Slurm cluster."""
+
+import pytest
+from support.cluster import cluster_of
+from support.life_cycle import KINDS, check_life_cycle, with_plugins
+
+
+@pytest.fixture(scope="module")
+def cluster(test_hosts):
+    with cluster_of(1, "slurm") as cluster:  # with one node, the members of a group take turns
+        yield cluster
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_start_status_cancel_kill_resume_publish_and_report(cli, cluster, name):
+    login = with_plugins(cli).on(cluster, "ctl")
+    try:
+        check_life_cycle(
+            login,
+            KINDS[name],
+            ["launcher=slurm"],
+            lambda: cluster.processes("n1", "trainbench drive"),
+        )
+    finally:
+        cluster.do("on", "ctl", "scancel", "--me")

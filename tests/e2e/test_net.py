@@ -26,7 +26,7 @@ def test_every_collective_is_timed_and_checked(cli):
     assert len(result["points"][0]["links"]) == 6
     assert len(list(csv.DictReader((cli.cwd / "out/net.csv").open()))) == 12
     assert {path.stem for path in (cli.cwd / "out/plots").iterdir()} == {"bandwidth", "links"}
-    assert cli("status", "out").stdout.startswith("finished: 1 of 1 points")
+    assert cli("status", "out").stdout.startswith("finished: 1 of 1 point")
     assert "already holds a study" in cli("run", "out=out", code=2).stderr
 
 

@@ -160,7 +160,7 @@ def report(
     with reserving_stdout(json):
         file, document = write_report_of(path, to, ruleset)
     if json:
-        print_json({"report": file, "verdict": document.headline.verdict})
+        print_json({"report": file.absolute(), "verdict": document.headline.verdict})
     else:
         print(file)
 

@@ -38,7 +38,7 @@ def test_every_kind_retries_as_often_and_then_exits_with_3(cli, name):
 
 
 def test_a_retried_inference_benchmark_keeps_and_discloses_its_first_attempt(cli):
-    hook = f"launcher.before_run=[ -e {cli.cwd}/once ] || {{ touch {cli.cwd}/once; exit 1; }}"
+    hook = f"launcher.before_run=test -e {cli.cwd}/once || {{ touch {cli.cwd}/once; exit 1; }}"
     cli(*start_words(cli, KINDS["inference"], [hook, "tracking=off"]))
     (retry,) = (one for one in cli.result()["findings"] if one["code"] == "retry")
     assert retry["level"] == "warning" and "exited with code 1" in retry["message"]

@@ -111,9 +111,7 @@ def comparable_rows(rows: Sequence[Row], filters: Mapping[str, str]) -> list[Row
     # A row that is in both suites compares with the rows of either.
     if common := set.intersection(*(row.suites for row in rows)):
         rows = [row.replace(basis=row.basis | {"suite": ",".join(sorted(common))}) for row in rows]
-    require_comparable(
-        [row.basis for row in rows], "Add a filter for per_node, as in scenario=server."
-    )
+    require_comparable([row.basis for row in rows], "Add a filter for each, as in scenario=server.")
     return sorted(rows, key=lambda row: row.result, reverse=not rows[0].is_latency)
 
 

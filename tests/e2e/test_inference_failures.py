@@ -12,7 +12,6 @@ from trainbench.config.compose import compose_inference
 from trainbench.config.folders import config_files
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.inference import pool as pool_module
-from trainbench.inference.display import Narrator
 from trainbench.inference.loadgen.metrics import client_bottleneck
 from trainbench.inference.loadgen.protocol import LoadTest
 from trainbench.inference.loadgen.scenarios import ScenarioRunner
@@ -35,7 +34,7 @@ def runner_for(bench, tmp_path):
             trial = LoadTest(
                 kind="server", system=system, traffic=config.traffic, limit=config.limit
             )
-            return ScenarioRunner(bench, trial, tmp_path, Narrator())
+            return ScenarioRunner(bench, trial, tmp_path)
 
         yield make
 
@@ -53,7 +52,7 @@ def runner_for(bench, tmp_path):
 def test_a_faulty_system_is_invalid(runner_for, fault, reason):
     runner = runner_for(*fault, "system.after=10", "system.max_batch=1", "scenario=offline")
     done = runner.closed_loop("offline", 1, 0.1)
-    assert reason in done.run.problem
+    assert reason in done.problem
 
 
 def test_a_server_run_that_hangs_is_aborted(runner_for):
@@ -61,8 +60,8 @@ def test_a_server_run_that_hangs_is_aborted(runner_for):
         "system=doubler", "system.fault=hang", "system.after=9", "system.timeout_s=0.5"
     )
     done = runner.server(100, 600, 1)
-    assert done.run.measurement.given_up
-    assert "no answer within" in done.run.problem
+    assert done.measurement.given_up
+    assert "no answer within" in done.problem
 
 
 @pytest.mark.parametrize(
@@ -101,7 +100,7 @@ def test_failed_requests_count_as_missing_the_slo(runner_for, fault, reason):
     limit = ("limit.percentile=90", "limit.ttft_ms=300", "limit.tpot_ms=200")
     server = served(f"--fault {fault} --every 5")
     runner = runner_for(*server, *limit, "traffic.output_tokens=3", "system.timeout_s=1")
-    run = runner.server(300, 0.2, 1e9).run
+    run = runner.server(300, 0.2, 1e9)
     assert run.measurement.failed >= run.measurement.requests // 5
     assert reason in run.problem
     assert "performance constraints" in run.loadgen.unmet  # its own logs agree
@@ -110,7 +109,7 @@ def test_failed_requests_count_as_missing_the_slo(runner_for, fault, reason):
 
 def test_a_connection_that_the_server_has_closed_is_no_failure(runner_for):
     runner = runner_for(*served("--one-use"), "traffic.output_tokens=2")
-    assert runner.run("repeats", "repeats").passed
+    assert runner.run("repeats").passed
 
 
 def test_a_run_too_short_for_early_stopping_is_extended(runner_for):
@@ -125,13 +124,13 @@ def test_a_run_too_short_for_early_stopping_is_extended(runner_for):
 
 def test_a_run_that_ends_too_soon_is_extended(runner_for):
     runner = runner_for("system=doubler", "system.delay_s=0.002", "scenario=offline")
-    assert runner.closed_loop("offline", 1, 1).run.measurement.seconds >= 1
+    assert runner.closed_loop("offline", 1, 1).measurement.seconds >= 1
     assert runner.runs[0].loadgen.unmet == ["min duration"]
 
 
 def test_an_overload_is_seen_before_it_reaches_the_bound(runner_for):
     runner = runner_for("system=doubler", "system.delay_s=0.02", "limit.latency_ms=60000")
-    run = runner.server(600, 0.5, safe_qps=360).run
+    run = runner.server(600, 0.5, safe_qps=360)
     assert run.loadgen.valid
     assert "backlog" in run.problem
 
@@ -139,7 +138,7 @@ def test_an_overload_is_seen_before_it_reaches_the_bound(runner_for):
 def test_a_client_bottleneck_is_detected(runner_for):
     limit = ("limit.ttft_ms=100", "limit.tpot_ms=null", "traffic.output_tokens=2")
     runner = runner_for(*served(), *limit)
-    measured = runner.run("flood", "server", qps=10**5, min_queries=600).run.measurement
+    measured = runner.run("server", qps=10**5, min_queries=600).measurement
     assert client_bottleneck(measured, runner.base.limit)
     assert measured.times["ttft"].tail >= measured.client_lag_s > 0.01
 

@@ -154,7 +154,7 @@ def test_the_checkers_summary_is_read_and_a_row_may_be_in_both_suites(tmp_path, 
     assert elm["note"] == "errors found by the submission checker: 2"
     assert [row["submitter"] for row in ranked("suite=edge")] == ["Elm", "Oak"]
     assert [row["submitter"] for row in ranked("suite=datacenter,edge")] == ["Elm"]
-    with pytest.raises(BadInput, match="differ in suite"):
+    with pytest.raises(BadInput, match=r"differ in suite.*Add a filter for each,"):
         ranked()
 
 

@@ -129,6 +129,17 @@ def cost_lines(cost: Cost | None) -> dict[str, str]:
     return lines
 
 
+def progress_line(test: TestRun, limit: Limit) -> str:
+    """Return the line that is printed when a test has ended."""
+    measured = test.measurement
+    line = f"{test.name:<17}{measured.requests:>10,} requests in {measured.seconds:5.1f} s"
+    line += f" {figure(measured.offered_qps or measured.throughput):>9}/s"
+    if measured.offered_qps:
+        bounded = [name for name in limit.seconds if name in measured.times]
+        line += f"  {tails_line({name: measured.times[name].tail for name in bounded}, limit)}"
+    return f"{line}  no: {test.problem}" if test.problem else line
+
+
 def tails_line(tails: Mapping[Bound, float], limit: Limit) -> str:
     """Return text such as "p99 TTFT 120 ms, TPOT 8 ms"."""
     parts = (f"{label(name)} {_milliseconds(seconds)}" for name, seconds in tails.items())

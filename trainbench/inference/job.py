@@ -109,15 +109,13 @@ class InferenceJob(Job[Plan]):
         return [] if self.has_result() and not _why_unfinished(self.result()) else [0]
 
     def run_unit(self, unit: int) -> None:
-        from trainbench.inference.display import Narrator
-
         self._set_attempt_aside()
         (self.path / TESTS).mkdir()
         procedure, retries = self.new_procedure(), list(self._retry_findings())
 
         try:
             with self.pool.between_hooks():
-                procedure.run(self.pool, Narrator())
+                procedure.run(self.pool)
                 self._save(procedure.result(), retries)
         except TrainbenchError as failure:
             if self.has_result():

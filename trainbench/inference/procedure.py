@@ -7,7 +7,6 @@ from trainbench.config.inference import OFFICIAL_DURATION_S, Limit
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, sha256_of, write_atomically
 from trainbench.core.findings import Finding, error, has_error, warning
-from trainbench.inference.display import Narrator
 from trainbench.inference.job import TESTS, InferenceJob
 from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.accuracy import Answers, check_accuracy
@@ -15,18 +14,19 @@ from trainbench.inference.loadgen.compliance import check_caching, check_timed_a
 from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
 from trainbench.inference.loadgen.metrics import MAX_SERVER_TO_OFFLINE, caveats, metrics_of
 from trainbench.inference.loadgen.protocol import LoadTest, Outcome
-from trainbench.inference.loadgen.scenarios import SAFE_LOAD, FinishedRun, ScenarioRunner
+from trainbench.inference.loadgen.scenarios import SAFE_LOAD, ScenarioRunner
 from trainbench.inference.pool import InferencePool
 from trainbench.inference.result import (
     ANSWERS,
     SERVICES,
     InferenceResult,
+    TestRun,
     load_result,
     require_checks_passed,
 )
 from trainbench.inference.traffic import read_samples, read_trace
 from trainbench.report.formats import csv_text
-from trainbench.report.terminal import finding_line
+from trainbench.report.terminal import print_finding
 
 PROBE_SHARE, MIN_PROBE_S = 0.1, 2.0  # a probe's share of a full run, and its minimum length
 # A server's Offline run lasts this many request latencies, so that its ramp-down hardly counts.
@@ -68,7 +68,7 @@ class Procedure:
         self._basis = self._basis_from_config()
         self._fields: dict[str, Any] = {}  # the fields of the result that are known so far
         self._runner: ScenarioRunner | None = None
-        self._final: FinishedRun | None = None
+        self._final: TestRun | None = None
 
     def _basis_from_config(self) -> dict[str, str]:
         config, traffic = self.config, self.config.traffic
@@ -91,10 +91,10 @@ class Procedure:
         """Whether the SUT's accuracy run has finished, so that there is a result worth keeping."""
         return "style" in self._fields
 
-    def run(self, bench: InferencePool, narrator: Narrator) -> None:
+    def run(self, pool: InferencePool) -> None:
         config, system = self.config, self.config.system
         for finding in self._findings:  # show problems with the user's files before the long wait
-            narrator.say(finding_line(finding))
+            print_finding(finding)
         base = LoadTest(
             kind="accuracy",
             system=system,
@@ -107,17 +107,17 @@ class Procedure:
             seed=config.seed,
             measure_energy=bool(system.serve) or not system.options.get("url"),
         )
-        self._runner = runner = ScenarioRunner(bench, base, self.folder / TESTS, narrator)
-        self._fields["node"] = node = bench.describe()
+        self._runner = runner = ScenarioRunner(pool, base, self.folder / TESTS)
+        self._fields["node"] = node = pool.describe()
         self._basis["version"] = "LoadGen " + node["loadgen"].rpartition(".")[0]
         has_reference = self._reference or config.accuracy.reference_score
         if system.reference is not None and not has_reference:
-            with bench.serving(system.as_reference()) as reference:
-                done = runner.run("reference", "accuracy", system=reference, limit=Limit())
+            with pool.serving(system.as_reference()) as reference:
+                done = runner.run("accuracy", name="reference", system=reference, limit=Limit())
             if not done.passed:
-                raise BadInput(f"The reference does not work: {done.run.problem}.")
-            self._reference = Answers.of(done.outcome)
-        with bench.serving(system) as served:
+                raise BadInput(f"The reference does not work: {done.problem}.")
+            self._reference = Answers.of(runner.outcomes[done.name])
+        with pool.serving(system) as served:
             runner.base = base.replace(system=served)
             # The user's own samples are tested for caching first, because the accuracy run could
             # put them into a cache that outlives the process.
@@ -129,7 +129,8 @@ class Procedure:
                 self._run_scenario(runner, accuracy_run, unloaded)
 
     def _check_accuracy(self, runner: ScenarioRunner) -> Outcome:
-        run, outcome = runner.run("accuracy", "accuracy")
+        run = runner.run("accuracy")
+        outcome = runner.outcomes[run.name]
         self._fields["style"], self._basis["traffic"] = outcome.style, outcome.samples_digest[:12]
         if run.problem:
             message = f"In the accuracy run {run.problem}."
@@ -150,78 +151,74 @@ class Procedure:
             self._findings.append(warning("no_reference", message))
         return outcome
 
-    def _test_caching(self, runner: ScenarioRunner) -> FinishedRun | None:
+    def _test_caching(self, runner: ScenarioRunner) -> TestRun | None:
         """The test sends one request at a time, so it also measures the latency without load."""
         if not self.config.compliance:
             self._findings.append(warning("compliance_skipped", "No compliance test was run."))
             return None
-        done = runner.run("repeats", "repeats")
+        done = runner.run("repeats")
         if done.passed:
-            self._findings += check_caching(done.outcome)
+            self._findings += check_caching(runner.outcomes[done.name])
         else:
-            message = f"In the test for caching, {done.run.problem}."
+            message = f"In the test for caching, {done.problem}."
             self._findings.append(error("failed_requests", message))
         return done
 
     def _run_scenario(
-        self, runner: ScenarioRunner, accuracy_run: Outcome, unloaded: FinishedRun | None
+        self, runner: ScenarioRunner, accuracy_run: Outcome, unloaded: TestRun | None
     ) -> None:
         config, qps = self.config, accuracy_run.measurement.throughput
-        timed: list[FinishedRun] = []  # the runs whose answers must match the accuracy run's
+        timed: list[TestRun] = []  # the runs whose answers must match the accuracy run's
         if config.has_arrivals or self._probe_s < config.duration_s / 2:
             length_s = self._probe_s
             if accuracy_run.style == "stream" and slo.searches_for_qps(config):
                 fastest_s = min(request.seconds for request in accuracy_run.service_times)
                 length_s = max(length_s, OFFLINE_ROUNDS * fastest_s)
             timed.append(runner.estimate_throughput(qps, length_s))
-            self._fields["offline_qps"] = qps = timed[0].measured.throughput
+            self._fields["offline_qps"] = qps = timed[0].measurement.throughput
         if self._trace:
             final = self._replay_trace(runner, qps)
         elif config.qps:
             final = runner.server(config.qps, config.duration_s, SAFE_LOAD * qps, is_user_qps=True)
         elif config.scenario == "server" or config.scenario == "interactive":
-            final = self._search(runner, qps, accuracy_run, unloaded)
+            final = self._search(runner, qps, unloaded)
         else:
             if config.scenario == "single_stream":
                 # The expected QPS sets the length of the run, and Offline's is far too high. If
                 # single requests were not timed, start with the shortest possible run.
                 qps = 1 / config.duration_s
                 if unloaded:
-                    qps = 1 / (unloaded.measured.times["latency"].mean + LOADGEN_OVERHEAD_S)
+                    qps = 1 / (unloaded.measurement.times["latency"].mean + LOADGEN_OVERHEAD_S)
             final = runner.closed_loop(config.scenario, qps, config.duration_s)
         self._final = final
         if not final.passed:
-            self._findings.append(error("scenario", f"In {final.run.name}, {final.run.problem}."))
+            self._findings.append(error("scenario", f"In {final.name}, {final.problem}."))
         if not (self._trace and self._trace.samples):  # such a trace has prompts of its own
             timed.append(final)
         if config.compliance:
-            for done in timed:
-                if findings := check_timed_answers(done.outcome.answers, accuracy_run, config):
+            for answers in (runner.outcomes[run.name].answers for run in timed):
+                if findings := check_timed_answers(answers, accuracy_run, config):
                     self._findings += findings
                     break
 
     def _search(
-        self,
-        runner: ScenarioRunner,
-        offline_qps: float,
-        accuracy_run: Outcome,
-        unloaded: FinishedRun | None,
-    ) -> FinishedRun:
+        self, runner: ScenarioRunner, offline_qps: float, unloaded: TestRun | None
+    ) -> TestRun:
         limit = self.config.limit
-        if unloaded and (problem := slo.violation_without_load(unloaded.measured, limit)):
-            done = FinishedRun(unloaded.run.replace(problem=problem), unloaded.outcome)
+        if unloaded and (problem := slo.violation_without_load(unloaded.measurement, limit)):
+            done = unloaded.replace(problem=problem)
         else:
             # Offline caps the requests in flight, so a server may exceed its throughput. A short
             # run cannot tell that from an overload, so only a full-length search may go far above.
             ceiling = offline_qps
-            if accuracy_run.style == "stream":
+            if self._fields["style"] == "stream":
                 ceiling *= MAX_SERVER_TO_OFFLINE if self._is_shortened else math.inf
             done = runner.search(offline_qps, ceiling, self._probe_s, self.config.duration_s)
         if not done.passed:
             self._findings.append(error("no_rate", f"No QPS was found that meets the SLO {limit}."))
         return done
 
-    def _replay_trace(self, runner: ScenarioRunner, offline_qps: float) -> FinishedRun:
+    def _replay_trace(self, runner: ScenarioRunner, offline_qps: float) -> TestRun:
         assert self._trace
         limit, (arrivals, samples) = self.config.limit, self._trace
         # The Offline throughput says nothing about a trace that has its own token counts.
@@ -229,7 +226,6 @@ class Procedure:
         if not self._is_shortened and limit.seconds.keys() != {"tpot"}:
             safe_qps = math.inf  # in a long trace, any backlog that matters violates the bound
         done = runner.run(
-            "trace",
             "trace",
             lambda run: slo.slo_violation(run.measurement, limit, safe_qps),
             arrivals=arrivals,
@@ -239,12 +235,12 @@ class Procedure:
         )
         message = "The arrivals come from the trace and not LoadGen, so this is no MLPerf scenario."
         for length in ("prompt_tokens", "output_tokens"):
-            if done.outcome.style != "predict" and not (samples and getattr(samples[0], length)):
+            if self._fields["style"] != "predict" and not (samples and getattr(samples[0], length)):
                 message += f" The trace has no {length}, so they come from the traffic settings."
         self._findings.append(Finding(level="note", code="not_loadgen", message=message))
-        if done.passed and (needed := slo.too_few_queries(done.measured, limit)):
+        if done.passed and (needed := slo.too_few_queries(done.measurement, limit)):
             message = (
-                f"The trace has {done.measured.requests:,} requests, and it takes {needed:,} to "
+                f"The trace has {done.measurement.requests:,} requests, and it takes {needed:,} to "
                 f"show with confidence that p{limit.percentile:g} meets the SLO."
             )
             self._findings.append(warning("too_few_requests", message))
@@ -252,26 +248,28 @@ class Procedure:
 
     def result(self, interruption: BaseException | None = None) -> InferenceResult:
         """Return the result so far, and write the service times and the final LoadGen logs."""
-        config, runs = self.config, self._runner.runs if self._runner else []
+        config, runner, final = self.config, self._runner, self._final
+        runs = runner.runs if runner else []
         findings, fields = list(self._findings), dict(self._fields)
         if interruption:
             findings.append(error("unfinished", str(interruption)))
-        if self._runner and self._runner.service_times:
-            rows = [request._asdict() for request in self._runner.service_times]
+        if runner and runner.service_times:
+            rows = [request._asdict() for request in runner.service_times]
             write_atomically(self.folder / SERVICES, csv_text(rows))
         if self._is_shortened:
             message = f"The run was shortened from MLPerf's {OFFICIAL_DURATION_S} s."
             findings.append(warning("shortened", message))
-        if final := self._final:
-            for name in final.outcome.logs.keys() & {SUMMARY, DETAIL}:
-                write_atomically(self.folder / name, final.outcome.logs[name])
-            findings += caveats(config, final.run, runs)
+        if runner and final:
+            for name, text in runner.outcomes[final.name].logs.items():
+                if name in (SUMMARY, DETAIL):
+                    write_atomically(self.folder / name, text)
+            findings += caveats(config, final, runs)
         codes = {finding.code for finding in findings}
         if not final or has_error(findings):
             verdict = "invalid"
         else:
             verdict = "provisional" if codes & PROVISIONAL else "valid"
-            fields |= metrics_of(config, final.run, fields.get("offline_qps"))
+            fields |= metrics_of(config, final, fields.get("offline_qps"))
         return InferenceResult(
             name=config.name,
             scenario=config.scenario,
@@ -281,7 +279,7 @@ class Procedure:
             client_bottleneck="client_bottleneck" in codes,
             findings=findings,
             basis=self._basis,
-            final=final.run if final else None,
+            final=final,
             steps=runs,
             config=config,
             **fields,

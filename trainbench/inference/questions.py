@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from trainbench.core.errors import BadInput
 from trainbench.inference.analysis.cost import priced, ranked, results_under
-from trainbench.inference.analysis.published import Row, comparable_rows, read_rows
+from trainbench.inference.analysis.published import comparable_rows, read_rows
 from trainbench.inference.analysis.what_if import Prediction, predict
 from trainbench.inference.document import (
     basis_text,
@@ -96,19 +96,12 @@ def _table_document(path: Path, filters: Sequence[str]) -> Document:
             "accelerators": row.accelerators,
             "result": row.result,
             "per_accelerator_(derived)": row.per_accelerator,
-            "note": _note_on(row),
+            "note": row.note,
         }
         for row in found
     ]
     sections: Sections = {"Results": [basis_text(found[0].basis), Table(rows)]}
     return Document("Published results", sections=sections, csv_rows=lambda: rows)
-
-
-def _note_on(row: Row) -> str:
-    notes = ["inferred from another scenario"] if row.inferred else []
-    if row.errors:
-        notes.append(f"errors found by the submission checker: {row.errors}")
-    return "; ".join(notes)
 
 
 def _logs_document(path: Path) -> Document:

@@ -51,6 +51,10 @@ class TestRun(Frozen):
     loadgen: Summary | None = None
     problem: str | None = None  # why it failed, or None if it passed
 
+    @property
+    def passed(self) -> bool:
+        return self.problem is None
+
 
 class InferenceResult(Stored):
     kind: Literal["inference"] = "inference"

@@ -44,16 +44,14 @@ class Usage:
 def with_defaults(samples: list[Sample], traffic: Traffic, seed: int) -> list[Sample]:
     """Give each sample a synthetic prompt and an output length, unless it has them."""
     rng = random.Random(seed)
-
-    def complete(sample: Sample) -> Sample:
+    completed = []
+    for sample in samples:
         if sample.input is None:
             length = sample.prompt_tokens or rng.randint(*traffic.prompt_tokens)
             sample = replace(sample, input=_random_words(length, rng), prompt_tokens=length)
-        return replace(
-            sample, output_tokens=sample.output_tokens or rng.randint(*traffic.output_tokens)
-        )
-
-    return list(map(complete, samples))
+        output_tokens = sample.output_tokens or rng.randint(*traffic.output_tokens)
+        completed.append(replace(sample, output_tokens=output_tokens))
+    return completed
 
 
 def is_prompt(value: Any) -> bool:

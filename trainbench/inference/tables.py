@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
-from trainbench.report.terminal import console, finding_line
+from trainbench.report.terminal import print_finding
 
 MAX_BYTES = 2**30
 MAX_ROWS = 2_000_000
@@ -31,10 +31,6 @@ GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?")
 
 Columns = Mapping[str, Sequence[str]]  # the accepted aliases of each column name
 Report = Callable[[Finding], None]  # receives a finding about each unused row or column
-
-
-def print_finding(finding: Finding) -> None:
-    console(stderr=True).print(finding_line(finding))
 
 
 @dataclass(frozen=True)

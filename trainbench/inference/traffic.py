@@ -11,7 +11,8 @@ from trainbench.config.inference import MAX_TOKENS, Traffic
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded
 from trainbench.inference.samples import Sample, as_chat
-from trainbench.inference.tables import Report, Table, print_finding, read_table
+from trainbench.inference.tables import Report, Table, read_table
+from trainbench.report.terminal import print_finding
 
 PROMPT_COLUMNS = {
     "messages": ("conversations", "conversation"),

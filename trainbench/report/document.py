@@ -240,10 +240,8 @@ def summary_of(title: str, parts: Sequence[Document]) -> Document:
 
 def interval_columns(name: str, estimate: Estimate | None) -> dict[str, object]:
     """Return the CSV columns NAME, NAME_low and NAME_high."""
-    columns = [name, f"{name}_low", f"{name}_high"]
-    if not estimate:
-        return dict.fromkeys(columns)
-    return dict(zip(columns, (estimate.value, estimate.low, estimate.high), strict=True))
+    values = (estimate.value, estimate.low, estimate.high) if estimate else (None, None, None)
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
 
 def rerun_command(name: str, overrides: Sequence[str], config_dirs: Sequence[Path]) -> Command:

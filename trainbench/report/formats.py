@@ -2,13 +2,12 @@
 
 import base64
 import csv
+import html
 import io
 import re
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from trainbench import __version__
 from trainbench.report.document import (
@@ -21,6 +20,7 @@ from trainbench.report.document import (
     Sections,
     Table,
     Text,
+    Tone,
     caveats,
     finding_text,
     location,
@@ -38,7 +38,6 @@ MARKDOWN_SYNTAX = re.compile(
     """,
     re.VERBOSE,
 )
-HTML_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 LIST_NUMBER = re.compile(r"^(\d+)([.)](?:\s|$))")
 
 
@@ -136,7 +135,7 @@ def _bullets(lines: Iterable[str]) -> str:
 
 def _escaped(text: str) -> str:
     text = MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text).strip())
-    return LIST_NUMBER.sub(r"\1\\\2", text).translate(HTML_ENTITIES)
+    return html.escape(LIST_NUMBER.sub(r"\1\\\2", text), quote=False)
 
 
 def to_csv(document: Document) -> str:
@@ -185,46 +184,35 @@ def to_junit(document: Document) -> str:
     """
     from xml.etree import ElementTree as ET
 
-    title, cases = printable(document.title), list(_test_cases(document))
-    outcomes = Counter(case.outcome for case in cases)
-    counts = {
-        "name": title,
-        "tests": str(len(cases)),
-        "failures": str(outcomes["failure"]),
-        "errors": "0",
-        "skipped": str(outcomes["skipped"]),
-    }
-    root = ET.Element("testsuites", counts)
-    suite = ET.SubElement(root, "testsuite", counts)
-    for case in cases:
-        element = ET.SubElement(suite, "testcase", classname=title, name=printable(case.name))
-        if case.outcome == "passed":
-            body = ET.SubElement(element, "system-out")
+    title, root = printable(document.title), ET.Element("testsuites")
+    suite = ET.SubElement(root, "testsuite")
+
+    def add_case(name: str, tone: Tone, message: str, lines: list[str]) -> None:
+        case = ET.SubElement(suite, "testcase", classname=title, name=printable(name))
+        if tone == "valid":
+            body = ET.SubElement(case, "system-out")
         else:
-            body = ET.SubElement(element, case.outcome, message=printable(case.message))
-        body.text = "\n".join(printable(line) for line in case.lines if line)
-    ET.indent(root)
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{ET.tostring(root, encoding="unicode")}\n'
+            outcome = "skipped" if tone in ("warning", "note") else "failure"
+            body = ET.SubElement(case, outcome, message=printable(message))
+        body.text = "\n".join(printable(line) for line in lines if line)
 
-
-class _TestCase(NamedTuple):
-    name: str
-    outcome: str  # "passed", or the name of JUnit's element: "skipped" or "failure"
-    message: str
-    lines: list[str]
-
-
-def _test_cases(document: Document) -> Iterator[_TestCase]:
-    outcomes = {"valid": "passed", "warning": "skipped", "note": "skipped"}
     for name, result in [("verdict", document), *((part.title, part) for part in document.parts)]:
         verdict, tone = result.headline
         lines = [result.score, result.summary, *map(finding_text, result.all_findings)]
         lines += [f"{label}: {text}" for label, text in result.key_figures.items()]
-        yield _TestCase(name, outcomes.get(tone, "failure"), verdict or "no verdict", lines)
+        add_case(name, tone, verdict or "no verdict", lines)
     errors = [finding for finding in document.all_findings if finding.level == "error"]
     for number, error in enumerate(errors, start=1):  # CI systems merge cases that share a name
-        name = f"error {number}: {error.code}"
-        yield _TestCase(name, "failure", error.message, [finding_text(error)])
+        add_case(f"error {number}: {error.code}", "invalid", error.message, [finding_text(error)])
+    root.attrib = suite.attrib = {
+        "name": title,
+        "tests": str(len(suite)),
+        "failures": str(len(suite.findall("testcase/failure"))),
+        "errors": "0",
+        "skipped": str(len(suite.findall("testcase/skipped"))),
+    }
+    ET.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ET.tostring(root, encoding="unicode")}\n'
 
 
 FORMATS: dict[str, Callable[[Document], str]] = {

@@ -62,7 +62,12 @@ def show(document: Document) -> None:
             out.print(item, soft_wrap=isinstance(item, RichText))
 
 
-def finding_line(finding: Finding) -> RichText:
+def print_finding(finding: Finding) -> None:
+    """Print a finding on standard error, without waiting for a document."""
+    console(stderr=True).print(_finding_line(finding))
+
+
+def _finding_line(finding: Finding) -> RichText:
     line = _line(finding_text(finding))
     line.stylize(STYLES[finding.level], 0, len(finding.level))
     return line
@@ -119,12 +124,12 @@ def _table(table: Table) -> rich_table.Table:
 def _part_findings(document: Document) -> Iterator[list[Printable]]:
     for part in document.parts:
         if part.findings and document.print_part_findings:
-            lines = (RichText("  ") + finding_line(finding) for finding in part.findings)
+            lines = (RichText("  ") + _finding_line(finding) for finding in part.findings)
             yield [_line(f"{part.title} {part.subtitle}".strip(), "bold"), *lines]
 
 
 def _conclusion(document: Document) -> Iterator[Printable]:
-    yield from map(finding_line, document.findings)
+    yield from map(_finding_line, document.findings)
     width = max(map(len, ["Result", *document.key_figures]))
     for name, text in document.key_figures.items():
         yield _line(f"{name:{width}} {text}", "bold" if name == "Score" else "")

@@ -178,12 +178,8 @@ class RcpStore:
         from mlflow.entities import Metric, Param
 
         version = self._next_version(key_of(table), origin)
-        tags = {"benchmark": table.benchmark, "subject": table.subject, "origin": origin}
-        tags |= {
-            "version": str(version),
-            "digest": table.digest,
-            DESCRIPTION_TAG: _description(table),
-        }
+        tags = {"benchmark": table.benchmark, "subject": table.subject, "version": str(version)}
+        tags |= {"origin": origin, "digest": table.digest, DESCRIPTION_TAG: _description(table)}
         name = f"{table.benchmark} v{version} ({table.subject})"
         info = self._client.create_run(self._experiment, tags=tags, run_name=name).info
         text = json.dumps(table.model_dump(mode="json"), separators=(",", ":"))
@@ -220,10 +216,8 @@ def key_of(table: RcpTable) -> TableKey:
 
 
 def _table_of(run: "Run") -> VersionedTable:
-    tags = run.data.tags
-    text = "".join(
-        part for key, part in sorted(run.data.params.items()) if key.startswith("table.")
-    )
+    tags, parameters = run.data.tags, sorted(run.data.params.items())
+    text = "".join(part for key, part in parameters if key.startswith("table."))
     try:
         table = RcpTable.model_validate_json(text)
     except ValidationError:

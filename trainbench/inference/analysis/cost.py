@@ -19,7 +19,8 @@ from trainbench.inference.result import (
     load_result,
     require_comparable,
 )
-from trainbench.inference.tables import print_finding, read_table
+from trainbench.inference.tables import read_table
+from trainbench.report.terminal import print_finding
 
 HOUR_S = 3600
 PRICE_COLUMNS = {

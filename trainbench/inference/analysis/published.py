@@ -43,12 +43,7 @@ class Row(Frozen):
     labels: dict[str, str]
     result: float
     accelerators: int | None
-    inferred: bool  # whether the submitter derived it from another scenario instead of measuring it
-    errors: int = 0  # how many errors the submission checker found
-
-    @property
-    def suites(self) -> set[str]:
-        return _suites(self.basis["suite"])
+    note: str  # why the result should be read with care, if there is a reason
 
     @property
     def is_latency(self) -> bool:
@@ -83,14 +78,18 @@ def read_rows(path: Path) -> list[Row]:
         basis = {name: texts[name][at].lower() for name in CONDITIONS}
         # A name such as llama2-70b-99.9 ends with the accuracy target.
         model, *target = re.split(r"-(99(?:\.9)?)$", basis["model"])
+        notes = []
+        if texts["inferred"][at].lower() in ("1", "true"):
+            notes.append("inferred from another scenario")
+        if found := errors[at]:
+            notes.append(f"errors found by the submission checker: {found:.0f}")
         rows.append(
             Row(
                 basis=basis | {"model": model, "accuracy": target[0] if target else "standard"},
                 labels={name: texts[name][at] for name in LABELS},
                 result=results[at] or 0,
                 accelerators=int((nodes[at] or 1) * (per_node[at] or 0)) or None,
-                inferred=texts["inferred"][at].lower() in ("1", "true"),
-                errors=int(errors[at] or 0),
+                note="; ".join(notes),
             )
         )
     return rows
@@ -109,7 +108,7 @@ def comparable_rows(rows: Sequence[Row], filters: Mapping[str, str]) -> list[Row
             )
         rows = kept
     # A row that is in both suites compares with the rows of either.
-    if common := set.intersection(*(row.suites for row in rows)):
+    if common := set.intersection(*(_suites(row.basis["suite"]) for row in rows)):
         rows = [row.replace(basis=row.basis | {"suite": ",".join(sorted(common))}) for row in rows]
     require_comparable([row.basis for row in rows], "Add a filter for each, as in scenario=server.")
     return sorted(rows, key=lambda row: row.result, reverse=not rows[0].is_latency)
@@ -123,7 +122,7 @@ def _matches(row: Row, name: str, text: str) -> bool:
     if name in LABELS:
         return text in row.labels[name].lower()
     if name == "suite":
-        return _suites(text) <= row.suites
+        return _suites(text) <= _suites(row.basis["suite"])
     if name == "model":
         if text == f"{row.basis['model']}-{row.basis['accuracy']}":
             return True

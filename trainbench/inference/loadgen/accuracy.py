@@ -1,7 +1,7 @@
 """The accuracy check: scoring a system's answers against labels or against a reference's."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from statistics import fmean
 from typing import Any, Self
@@ -101,18 +101,20 @@ def agreement(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
 
 
 def score(answer: Any, expected: Any, metric: str = "similarity") -> float:
-    """Score one answer from 0 to 1."""
-    return float(METRICS[metric](answer, expected))
-
-
-def _similarity(answer: Any, expected: Any) -> float:
-    if isinstance(answer, list | float):
-        if answer == expected:
-            return 1
-        if (similarity := _numeric_similarity(answer, expected)) is not None:
-            return similarity
+    """Score one answer from 0 to 1, by one of the choices of accuracy.metric."""
+    if metric == "last_number":
+        number = _last_number(answer)
+        return float(number is not None and number == _last_number(expected))
+    if metric == "similarity" and isinstance(answer, list | float):
+        similarity = 1.0 if answer == expected else _numeric_similarity(answer, expected)
+        if similarity is not None:
+            return float(similarity)
     ours, theirs = _words(answer), _words(expected)
-    return 1 if ours == theirs else SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
+    if metric == "exact":
+        return float(ours == theirs)
+    if metric == "contains":
+        return float(f" {' '.join(theirs)} " in f" {' '.join(ours)} ")
+    return 1.0 if ours == theirs else SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
 
 
 def _numeric_similarity(answer: Any, expected: Any) -> float | None:
@@ -132,28 +134,6 @@ def _numeric_similarity(answer: Any, expected: Any) -> float | None:
     if a.size == 1:
         return float(max(1 - abs(a[0] - b[0]) / max(abs(a[0]), abs(b[0]), 1e-300), 0))
     return float(max(2 * (a @ b) / total, 0)) if total else 1
-
-
-def _exact(answer: Any, expected: Any) -> bool:
-    return _words(answer) == _words(expected)
-
-
-def _contains(answer: Any, expected: Any) -> bool:
-    return f" {' '.join(_words(expected))} " in f" {' '.join(_words(answer))} "
-
-
-def _same_last_number(answer: Any, expected: Any) -> bool:
-    number = _last_number(answer)
-    return number is not None and number == _last_number(expected)
-
-
-# The choices of accuracy.metric.
-METRICS: dict[str, Callable[[Any, Any], float]] = {
-    "similarity": _similarity,
-    "exact": _exact,
-    "contains": _contains,
-    "last_number": _same_last_number,
-}
 
 
 def _words(value: Any) -> list[str]:

@@ -71,17 +71,14 @@ class LoadGen(Listener):
         if self._logs_answers:
             buffers = [ctypes.create_string_buffer(to_json(answer)) for answer in answers]
             pairs = zip(ids, buffers, strict=True)
-            lg.QuerySamplesComplete(
-                [response(i, ctypes.addressof(b), len(b) - 1) for i, b in pairs]
-            )
+            responses = [response(i, ctypes.addressof(b), len(b) - 1) for i, b in pairs]
         elif self._with_tokens:
             # The count gives tokens/s in Offline and TPOT in Server. LoadGen needs at least 2.
             counts = (max(n.generated if self._is_offline else n.streamed, 2) for n in tokens)
-            lg.QuerySamplesComplete(
-                [response(i, 0, 0, n) for i, n in zip(ids, counts, strict=True)]
-            )
+            responses = [response(i, 0, 0, n) for i, n in zip(ids, counts, strict=True)]
         else:
-            lg.QuerySamplesComplete([response(id_, 0, 0) for id_ in ids])
+            responses = [response(id_, 0, 0) for id_ in ids]
+        lg.QuerySamplesComplete(responses)
 
 
 def _schedule_arrivals(settings: Any, test: LoadTest, loaded: int) -> NDArray[np.float64]:

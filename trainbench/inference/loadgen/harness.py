@@ -40,8 +40,7 @@ from trainbench.inference.loadgen.sut import (
     timeout_reason,
 )
 from trainbench.inference.samples import Sample, is_prompt, salted, with_defaults
-from trainbench.launch import hardware
-from trainbench.launch.hardware import inventory
+from trainbench.launch.hardware import describe_gpus, inventory, usable_cores
 
 POLL_S = 0.05
 HEARTBEAT_S = 1
@@ -69,7 +68,7 @@ def describe() -> dict[str, str]:
     for library in ("torch", "transformers"):
         with suppress(PackageNotFoundError):
             facts[library] = version(library)
-    return facts | {"cores": str(hardware.usable_cores())} | hardware.describe_gpus() | inventory()
+    return facts | {"cores": str(usable_cores())} | describe_gpus() | inventory()
 
 
 def _build_system(test: LoadTest) -> Any:
@@ -177,13 +176,12 @@ class _Harness:
 
     def _samples_digest(self) -> str:
         """Results store this digest, so the way in which it is computed must not change."""
-
-        def digest_of(sample: Sample) -> str:
+        digests, has_tokens = [], self.style != "predict"
+        for sample in self.samples:
             value = sample.input
             content = value.tobytes().hex() if isinstance(value, np.ndarray) else str(value)
-            return digest([content, False if self.style == "predict" else sample.output_tokens])
-
-        return digest([digest_of(sample) for sample in self.samples])
+            digests.append(digest([content, sample.output_tokens if has_tokens else False]))
+        return digest(digests)
 
     def _warm_up(self) -> None:
         """Send two single requests and a full batch. Raise if the SUT does not work at all."""

@@ -50,20 +50,18 @@ def read_summary(path: Path) -> Summary:
     ending = re.search(r"(?im)^(No|\d+) errors? encountered", text)
     if not (scenario and verdict and ending):
         raise BadInput(f"{path} is not a complete summary of a LoadGen performance run.")
-    metrics = [
-        Metric(name="throughput", value=value, unit=unit)
-        for label, unit in THROUGHPUTS
-        if (value := number(label)) is not None
-    ]
     if stream := re.search(rf"(?m)^([\d.]+)th percentile latency \(ns\){NUMBER}", text):
         # With tokens, the early-stopping estimates are of TTFT and TPOT, so use the percentile.
         estimate = number(rf" \* Early stopping {re.escape(stream[1])}th percentile estimate")
         nanoseconds = estimate if estimate and "TTFT" not in text else float(stream[2])
-        metrics = [
-            Metric(name=f"p{float(stream[1]):g} latency", value=nanoseconds / 1e6, unit="ms")
-        ]
-    if not metrics:
-        raise BadInput(f"{path} has no throughput or latency.")
+        metric = Metric(name=f"p{float(stream[1]):g} latency", value=nanoseconds / 1e6, unit="ms")
+    else:
+        for label, unit in THROUGHPUTS:
+            if (value := number(label)) is not None:
+                metric = Metric(name="throughput", value=value, unit=unit)
+                break
+        else:
+            raise BadInput(f"{path} has no throughput or latency.")
     detail = path.with_name(path.name.replace("summary", "detail"))
     events = read_log(detail).events if detail.is_file() and detail != path else []
     errors = [str(event.value) for event in events if event.metadata.get("is_error")]
@@ -73,7 +71,7 @@ def read_summary(path: Path) -> Summary:
     return Summary(
         scenario=scenario[1].replace(" ", ""),
         valid=verdict[1] == "VALID" and not errors,
-        metric=metrics[0],
+        metric=metric,
         samples_per_s=number("(?:Completed samples|Samples) per second"),
         scheduled_qps=number("Scheduled samples per second"),
         unmet=[name.lower() for name in re.findall(r"(?m)^\s+(\w[\w ]*) satisfied ?: NO", text)],

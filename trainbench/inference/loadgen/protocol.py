@@ -8,7 +8,6 @@ from trainbench.config.inference import Bound, Limit, System, Traffic
 from trainbench.core.models import Frozen
 from trainbench.inference.samples import Sample
 
-MAX_REQUESTS = 50_000_000
 PROGRESS = "@progress "  # starts a heartbeat line, and is followed by the count of ended requests
 
 # "repeats" is the compliance test for caching. It and "trace" run without LoadGen.

@@ -3,27 +3,24 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from rich.text import Text
 
 from trainbench.config.inference import OFFICIAL_DURATION_S
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import write_atomically
-from trainbench.inference.display import Narrator
+from trainbench.inference.document import progress_line
 from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.logs import SUMMARY, read_summary
-from trainbench.inference.loadgen.protocol import (
-    MAX_REQUESTS,
-    Kind,
-    LoadTest,
-    Measurement,
-    Outcome,
-    ServiceTime,
-)
+from trainbench.inference.loadgen.protocol import Kind, LoadTest, Measurement, Outcome, ServiceTime
 from trainbench.inference.loadgen.request_log import MIN_REQUESTS_FOR_GROWTH
 from trainbench.inference.pool import InferencePool
 from trainbench.inference.result import TestRun
-from trainbench.report.text import duration
+from trainbench.report.terminal import console
+from trainbench.report.text import duration, printable
 
+MAX_REQUESTS = 50_000_000
 ATTEMPTS = 4  # at a run that ends too soon because the SUT is faster than expected
 MAX_EXTENSION = 3  # the largest factor by which a Server run is lengthened at a time
 FIRST_PROBE = 0.8  # of the Offline throughput
@@ -33,19 +30,6 @@ BACKOFFS = (0.95, 0.93, 0.9, 0.8, 0.7, 0.5)  # factors on the QPS after each ful
 NO_IMPROVEMENT = 0.95  # a latency or failure rate must fall below this ratio to count as better
 
 Judge = Callable[[TestRun], str | None]  # returns why a test run failed, or None if it passed
-
-
-class FinishedRun(NamedTuple):
-    run: TestRun  # what result.json stores
-    outcome: Outcome
-
-    @property
-    def passed(self) -> bool:
-        return self.run.problem is None
-
-    @property
-    def measured(self) -> Measurement:
-        return self.run.measurement
 
 
 def _failed_requests(run: TestRun) -> str | None:
@@ -63,28 +47,28 @@ def _loadgen_problem(run: TestRun) -> str | None:
 class ScenarioRunner:
     """Runs variations of the `base` test on the node, and saves the logs of each in `folder`."""
 
-    def __init__(
-        self, bench: InferencePool, base: LoadTest, folder: Path, narrator: Narrator
-    ) -> None:
-        self.base, self._bench, self._folder, self._narrator = base, bench, folder, narrator
+    def __init__(self, pool: InferencePool, base: LoadTest, folder: Path) -> None:
+        self.base, self._pool, self._folder = base, pool, folder
+        self._console = console(stderr=True)
         self.runs: list[TestRun] = []
+        self.outcomes: dict[str, Outcome] = {}  # by the name of the run
         self.service_times: list[ServiceTime] = []
         self._sample_count = 0  # known after the first test
 
     def run(
-        self, name: str, kind: Kind, judge: Judge = _failed_requests, **changes: Any
-    ) -> FinishedRun:
-        """Run one test, which is the base test with `changes` to its settings."""
+        self, kind: Kind, judge: Judge = _failed_requests, name: str = "", **changes: Any
+    ) -> TestRun:
+        """Run one test, the base test with `changes` to its settings, and print a line on it."""
         test = self.base.replace(kind=kind, **changes)
         if max(test.qps * test.duration_s, test.min_queries) > MAX_REQUESTS:
             raise BadInput(
                 f"{test.qps:,.0f} requests a second for {test.duration_s:g} s are more than the "
                 f"{MAX_REQUESTS:,} that a test can record. Lower duration_s."
             )
-        name = f"{len(self.runs) + 1:02}-{name}"
+        name = f"{len(self.runs) + 1:02}-{name or kind}"
         self._warn_of_long_pass(test)
-        with self._narrator.during(name) as progress:
-            outcome = self._bench.run(test, progress)
+        with self._console.status(Text(name), refresh_per_second=2) as status:
+            outcome = self._pool.run(test, lambda n: status.update(Text(f"{name}: {n:,} requests")))
         (folder := self._folder / name).mkdir()
         for file, text in outcome.logs.items():
             write_atomically(folder / file, text)
@@ -93,37 +77,38 @@ class ScenarioRunner:
             run = run.replace(loadgen=read_summary(folder / SUMMARY))
         run = run.replace(problem=judge(run))
         self.runs.append(run)
+        self.outcomes[name], self._sample_count = outcome, outcome.sample_count
         if kind == "repeats":
             self.service_times += outcome.service_times[::2]  # a repeat may have been cached
         elif kind != "accuracy":
             self.service_times += outcome.service_times
-        self._narrator.after(run, test.limit)
-        self._sample_count = outcome.sample_count
-        return FinishedRun(run, outcome)
+        line = printable(progress_line(run, test.limit))
+        self._console.print(line, style="dim" if run.problem else None)
+        return run
 
     def _warn_of_long_pass(self, test: LoadTest) -> None:
         if not (test.whole_passes and test.kind in ("server", "single_stream")):
             return
         samples = test.loaded_samples(self._sample_count)
         if samples / test.qps > max(2 * test.duration_s, OFFICIAL_DURATION_S):
-            self._narrator.say(
+            self._console.print(
                 f"Each of the {samples:,} samples is sent at least once, which may take "
                 f"{duration(samples / test.qps)}. Set system.loaded_samples=N to use only N."
             )
 
-    def estimate_throughput(self, expected_qps: float, duration_s: float) -> FinishedRun:
+    def estimate_throughput(self, expected_qps: float, duration_s: float) -> TestRun:
         """Do a short Offline run. A server may refuse some requests without aborting it."""
         settings: dict[str, Any] = {"duration_s": duration_s, "max_failures": MAX_REQUESTS}
         for _ in range(ATTEMPTS):
-            done = self.run("throughput", "offline", qps=expected_qps, **settings)
-            if not done.measured.throughput:
-                raise InfrastructureError(f"The system has stopped working: {done.run.problem}.")
-            if done.measured.failed or done.measured.seconds > 0.75 * duration_s:
+            done = self.run("offline", name="throughput", qps=expected_qps, **settings)
+            if not done.measurement.throughput:
+                raise InfrastructureError(f"The system has stopped working: {done.problem}.")
+            if done.measurement.failed or done.measurement.seconds > 0.75 * duration_s:
                 break
-            expected_qps = done.measured.throughput
+            expected_qps = done.measurement.throughput
         return done
 
-    def closed_loop(self, kind: Kind, expected_qps: float, duration_s: float) -> FinishedRun:
+    def closed_loop(self, kind: Kind, expected_qps: float, duration_s: float) -> TestRun:
         """Run Offline, SingleStream or MultiStream.
 
         LoadGen fixes the number of queries from the expected QPS, so a run that ends too soon is
@@ -134,20 +119,20 @@ class ScenarioRunner:
         for _ in range(ATTEMPTS):
             done = self.run(
                 kind,
-                kind,
                 lambda run: _failed_requests(run) or _loadgen_problem(run),
                 qps=expected_qps / query_size,
                 duration_s=duration_s,
                 min_queries=min_queries,
             )
-            if done.passed or done.measured.failed or done.measured.seconds > 1.05 * duration_s:
+            measured = done.measurement
+            if done.passed or measured.failed or measured.seconds > 1.05 * duration_s:
                 break
-            expected_qps = max(expected_qps, done.measured.throughput) * 1.2
+            expected_qps = max(expected_qps, measured.throughput) * 1.2
         return done
 
     def server(
         self, qps: float, duration_s: float, safe_qps: float, *, is_user_qps: bool = False
-    ) -> FinishedRun:
+    ) -> TestRun:
         """Do a full Server run, and lengthen it until early stopping passes it or it fails.
 
         A search stops lengthening sooner, because trying a lower QPS is quicker.
@@ -169,14 +154,13 @@ class ScenarioRunner:
         while True:
             done = self.run(
                 "server",
-                "server",
                 judge,
                 qps=qps,
                 duration_s=duration_s,
                 min_queries=max(count, MIN_REQUESTS_FOR_GROWTH),
                 max_failures=count // 2,
             )
-            measured = done.measured
+            measured = done.measurement
             if slo.slo_violation(measured, limit, safe_qps) or measured.requests >= longest:
                 return done
             if not slo.too_few_queries(measured, limit):
@@ -187,17 +171,17 @@ class ScenarioRunner:
 
     def search(
         self, offline_qps: float, ceiling: float, probe_s: float, duration_s: float
-    ) -> FinishedRun:
+    ) -> TestRun:
         """Find the maximum QPS under the SLO with short probes, and confirm it with a full run."""
         limit, safe_qps = self.base.limit, SAFE_LOAD * offline_qps
-        probes: list[FinishedRun] = []
+        probes: list[TestRun] = []
 
         def probe(qps: float) -> slo.ProbeResult:
             count = max(round(LATE_PER_PROBE / (1 - limit.fraction)), math.ceil(qps * probe_s))
             done = self.run(
-                "probe",
                 "server",
                 lambda run: slo.slo_violation(run.measurement, limit, safe_qps),
+                name="probe",
                 qps=qps,
                 duration_s=probe_s,
                 min_queries=max(count, MIN_REQUESTS_FOR_GROWTH),
@@ -207,7 +191,7 @@ class ScenarioRunner:
             probes.append(done)
             if done.passed:
                 return "pass"
-            if len(probes) > 2 and _is_no_better(done.measured, probes[-3].measured):
+            if len(probes) > 2 and _is_no_better(done.measurement, probes[-3].measurement):
                 return "hopeless"
             return "fail"
 

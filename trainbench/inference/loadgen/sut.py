@@ -21,12 +21,11 @@ from trainbench.inference.loadgen.protocol import Style
 from trainbench.inference.loadgen.request_log import RequestLog, Tokens
 from trainbench.inference.samples import Sample, Usage
 
-STYLES: tuple[Style, ...] = get_args(Style)
 MAX_REASON_LENGTH = 300
 
 
 def style_of(system: object) -> Style:
-    found = [style for style in STYLES if callable(getattr(system, style, None))]
+    found: list[Style] = [name for name in get_args(Style) if callable(getattr(system, name, None))]
     if len(found) != 1:
         raise BadInput(
             f"{type(system).__name__} needs exactly one of the methods predict, generate and "

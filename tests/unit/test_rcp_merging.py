@@ -20,7 +20,6 @@ from trainbench.rules.rcp_table import (
     merge,
     require_same_recipe,
 )
-from trainbench.series.reference import recipe_of
 from trainbench.tracking.rcps import shipped_tables
 
 BUNDLED = [found for found in shipped_tables(benchmark="") if found.origin == "bundled"]
@@ -73,9 +72,9 @@ def test_new_runs_that_disagree_with_the_table_are_pointed_out(seeds, is_warned)
 def test_the_recipe_of_a_table_from_an_earlier_release_is_understood(override, difference):
     plan = json.loads((Path(__file__).parents[1] / "stored/format_1/series/plan.json").read_text())
     point = RcpTable.model_validate(plan["rcp"]["table"]).points[0]
-    require_same_recipe(point, recipe_of(compose(["benchmark.deepspeed.zero=3"]).benchmark))
+    require_same_recipe(point, compose(["benchmark.deepspeed.zero=3"]).benchmark.recipe())
     with pytest.raises(BadInput, match=difference):
-        require_same_recipe(point, recipe_of(compose([override]).benchmark))
+        require_same_recipe(point, compose([override]).benchmark.recipe())
 
 
 @pytest.mark.parametrize("runs", [3, 5, 10])

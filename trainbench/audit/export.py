@@ -17,7 +17,6 @@ from trainbench.audit import tree
 from trainbench.audit.auditor import audit
 from trainbench.audit.discovery import discover
 from trainbench.audit.power import power_folder
-from trainbench.config.benchmark import BuiltIn
 from trainbench.config.named_files import is_script
 from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.files import fingerprint_of
@@ -335,7 +334,7 @@ def _recorded_by_series(folder: Series) -> System:
     elif config.device == "cuda" and config.procs_per_node:
         system["accelerators_per_node"] = str(config.procs_per_node)
     # A wrapped command may run in a container, whose versions differ from the node's.
-    if isinstance(config.benchmark, BuiltIn) and {"torch", "deepspeed"} <= recorded.keys():
+    if config.benchmark.workload_class and {"torch", "deepspeed"} <= recorded.keys():
         system["framework"] = f"PyTorch {recorded['torch']}, DeepSpeed {recorded['deepspeed']}"
     if stack := {key: recorded[key] for key in SOFTWARE_FACTS if key in recorded}:
         system["other_software_stack"] = stack

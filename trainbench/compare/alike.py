@@ -1,14 +1,13 @@
 """Decides whether two training results measured the same work, and so can be compared."""
 
 from trainbench.compare.sides import Side
-from trainbench.config.benchmark import Wrapped
 from trainbench.config.identity import Difference, differences, is_under
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
 from trainbench.core.models import digest
 from trainbench.inference.result import require_comparable
 from trainbench.rules.result import Result
-from trainbench.series.inputs import differing_inputs
+from trainbench.series.changes import differing_inputs
 
 MAX_LISTED = 5
 COMMAND, REVISION, RULESET = "benchmark.command.run", "benchmark.revision", "benchmark.ruleset"
@@ -98,7 +97,7 @@ def _both_record_inputs(a: Side, b: Side) -> bool:
 
 
 def _is_wrapped(side: Side) -> bool:
-    return bool(side.plan and isinstance(side.plan.config.benchmark, Wrapped))
+    return bool(side.plan and side.plan.config.benchmark.kind == "command")
 
 
 def _has_hashed_revision(side: Side) -> bool:

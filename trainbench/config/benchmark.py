@@ -1,28 +1,29 @@
-"""What is measured."""
+"""The models of a benchmark: a workload that our loop trains, or a command that we wrap."""
 
 import math
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
     Discriminator,
     Field,
     FiniteFloat,
+    PositiveFloat,
     PositiveInt,
     Tag,
     field_validator,
     model_validator,
 )
 
-from trainbench.config.command import Command
-from trainbench.config.data import Data, Name, ObjectSpec, UserFiles
-from trainbench.config.launcher import Text
+from trainbench.config.data import Data, Name, ObjectSpec, UserFiles, portable
+from trainbench.config.launcher import Environment, Text, Variable, Words
 from trainbench.config.optimizer import Optimizer, Positive
 from trainbench.config.ruleset import follow_ruleset
 from trainbench.core.files import expanded
+from trainbench.core.importing import TARGET
 from trainbench.core.models import Frozen
 from trainbench.core.redaction import is_secret_name
 from trainbench.rules.evaluation_schedule import first_step
@@ -30,7 +31,11 @@ from trainbench.rules.evaluation_schedule import first_step
 MAX_RUNS = 1000
 MAX_BATCH = 2**24
 INIT_LIMIT_S = {"closed": 30 * 60, "open": 4 * 3600}
-# DeepSpeed's settings that a key of the benchmark decides.
+# The keys that say what is measured. The other keys say how it is trained.
+TASK_KEYS = {"workload", "data", "target", "eval_every", "eval_epochs", "revision", "ruleset"}
+# These variables choose devices and tune communication, so they do not change what a run learns.
+SYSTEM_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_", "OMP_")
+# The DeepSpeed settings that we set ourselves, each with the benchmark's key that decides it.
 OUR_SETTINGS = {
     "train_batch_size": "global_batch_size",
     "train_micro_batch_size_per_gpu": "deepspeed.max_micro_batch",
@@ -100,21 +105,51 @@ class DeepSpeed(Frozen):
 
     @field_validator("extra")
     @classmethod
-    def _only_what_has_no_key(cls, extra: dict[str, Any]) -> dict[str, Any]:
+    def _refuse_our_settings_and_secrets(cls, extra: dict[str, Any]) -> dict[str, Any]:
         for name, section in extra.items():
             inner = [f"{name}.{key}" for key in section] if isinstance(section, dict) else []
-            if taken := next((key for key in (name, *inner) if key in OUR_SETTINGS), None):
-                raise ValueError(f"{taken} would be ignored. Set benchmark.{OUR_SETTINGS[taken]}")
+            for key in (name, *inner):
+                if key in OUR_SETTINGS:
+                    raise ValueError(f"{key} would be ignored. Set benchmark.{OUR_SETTINGS[key]}")
             if name in SECTIONS and not isinstance(section, dict):
                 raise ValueError(f"{name} must be a mapping")
-            if secret := next(
-                (key for key in inner if is_secret_name(key.partition(".")[2])), None
-            ):
-                raise ValueError(f"{secret} is a secret, and configs are stored with the results")
+            for key in inner:
+                if is_secret_name(key.partition(".")[2]):
+                    raise ValueError(f"{key} is a secret, and configs are stored with the results")
         return extra
 
 
+class Command(Frozen):
+    """A user's own training command."""
+
+    run: Annotated[Words, Field(min_length=1)] = Field(
+        description="The command, as a string or a list of words."
+    )
+    per: Literal["rank", "node", "task"] = Field(
+        "rank", description="Start it once per rank, once per node, or as an `srun` step for MPI."
+    )
+    workdir: Path = Field(Path(), description="Where it runs, relative to the config folder.")
+    env: Environment = Field(default_factory=dict, description="Its environment variables.")
+    env_file: Path | None = Field(None, description="A shell file that sets more variables.")
+    seed_variable: Variable = Field("SEED", description="The variable that gets the run's seed.")
+    time_limit_s: PositiveFloat | None = Field(
+        None, description="The time limit of one run, including initialisation."
+    )
+    linger_s: PositiveFloat = Field(
+        600, description="How long it may go on after `run_stop` without logging."
+    )
+    replay: bool = Field(
+        False, description="Whether it prints recorded logs, whose timestamps are not checked."
+    )
+    outputs: list[str] = Field(
+        default_factory=list, description="Patterns of the files that it writes."
+    )
+
+
 class BaseBenchmark(Frozen):
+    """What both kinds share. How each is run and judged is in `trainbench.series.strategy`."""
+
+    kind: ClassVar[str]  # the key that tells the two kinds apart in a config file
     name: Name = Field(description="The benchmark's name, which defaults to its file's name.")
     runs: int = Field(ge=3, le=MAX_RUNS, description="How many runs a score needs.")
     division: Literal["closed", "open"] = Field("closed", description="`open` has no RCP check.")
@@ -127,8 +162,27 @@ class BaseBenchmark(Frozen):
     user_files: UserFiles | None = None
 
     @property
+    def env(self) -> dict[str, str | None]:
+        """The environment variables that the benchmark sets. None passes on the shell's value."""
+        return {}
+
+    @property
     def output_patterns(self) -> list[str]:
+        """The files that the user has declared to be outputs."""
         return []
+
+    @property
+    def pinned_files(self) -> dict[Path, str]:
+        """The fingerprints that the user's files had when the series was planned."""
+        return self.user_files.files if self.user_files else {}
+
+    def file_name(self, path: Path) -> str:
+        """A short name for a pinned file, which stays the same if the config folder moves."""
+        is_unique = sum(other.name == path.name for other in self.pinned_files) == 1
+        return path.name if is_unique else str(path)
+
+    def fingerprints_by_name(self) -> dict[str, str]:
+        return {self.file_name(path): found for path, found in self.pinned_files.items()}
 
     @property
     def has_computed_revision(self) -> bool:
@@ -139,6 +193,7 @@ class BaseBenchmark(Frozen):
 class BuiltIn(BaseBenchmark):
     """A workload, trained by our loop."""
 
+    kind: ClassVar[str] = "workload"
     workload: ObjectSpec = Field(description="The workload's class as `_target_`, and its options.")
     data: Data
     target: Target
@@ -180,8 +235,44 @@ class BuiltIn(BaseBenchmark):
         return self
 
     @property
-    def is_officially_closed(self) -> bool:
+    def must_equal_reference(self) -> bool:
+        """Whether the closed division holds the config to MLPerf's reference."""
         return bool(self.ruleset) and self.division == "closed"
+
+    @property
+    def workload_class(self) -> str:
+        return str(self.workload[TARGET])
+
+    @property
+    def precision(self) -> str:
+        return self.deepspeed.precision
+
+    @property
+    def task_keys(self) -> set[str]:
+        return TASK_KEYS
+
+    @property
+    def model_id(self) -> Any:
+        """What stands for the model in the identity."""
+        return portable(self.workload, self.user_files)
+
+    @property
+    def format_1_model_id(self) -> tuple[Any, str | None]:
+        """The model and its revision as release 0.2.0 hashed them, with module paths."""
+        if self.user_files:
+            return self.workload, self.user_files.format_1_revision
+        return self.model_id, self.revision
+
+    @property
+    def evaluation_id(self) -> list[Any]:
+        """What stands for the evaluation interval in the identity."""
+        return [self.eval_every or [self.eval_epochs]]
+
+    def recipe(self) -> dict[str, Any]:
+        """The settings that change how many samples a run needs, for an RCP table's provenance."""
+        keys = {"eval_every", "eval_epochs", "optimizer"}
+        settings = self.model_dump(mode="json", include=keys, exclude_none=True)
+        return settings | {"precision": self.precision}
 
     @property
     def eval_steps(self) -> int:
@@ -189,10 +280,10 @@ class BuiltIn(BaseBenchmark):
         return math.ceil(self.eval_every / self.global_batch_size)
 
     def evaluated_steps(self, train_samples: int) -> Iterator[int]:
-        """The steps that an evaluation follows."""
+        """The steps after which the model is evaluated."""
         if self.eval_epochs:
-            apart = max(self.eval_epochs * train_samples / self.global_batch_size, 1)
-            return (math.ceil(round(number * apart, 6)) for number in count(1))
+            interval = max(self.eval_epochs * train_samples / self.global_batch_size, 1)
+            return (math.ceil(round(number * interval, 6)) for number in count(1))
         if not self.ruleset:
             return count(self.eval_steps, self.eval_steps)
         first = first_step(self.name, self.ruleset, self.global_batch_size, self.eval_steps)
@@ -201,6 +292,15 @@ class BuiltIn(BaseBenchmark):
 
 class Wrapped(BaseBenchmark):
     """Any command that prints MLLOG lines. With a ruleset, it is an official benchmark."""
+
+    kind: ClassVar[str] = "command"
+    # These are known only of a workload.
+    must_equal_reference: ClassVar[bool] = False
+    workload_class: ClassVar[None] = None
+    precision: ClassVar[None] = None
+    parameters: ClassVar[None] = None
+    save: ClassVar[None] = None
+    evaluation_id: ClassVar[list[Any]] = []
 
     command: Command
     hyperparameters: dict[str, bool | int | float | str] = Field(
@@ -219,15 +319,42 @@ class Wrapped(BaseBenchmark):
         return self
 
     @property
+    def env(self) -> dict[str, str | None]:
+        return self.command.env
+
+    @property
     def output_patterns(self) -> list[str]:
         return self.command.outputs
 
+    def file_name(self, path: Path) -> str:
+        if path.is_relative_to(self.command.workdir):
+            return str(path.relative_to(self.command.workdir))
+        return super().file_name(path)
+
+    @property
+    def task_keys(self) -> set[str]:
+        if not self.ruleset:
+            return TASK_KEYS | {"name"}  # the name and the revision stand for the model
+        # In the closed division the rules fix the model, and its code is up to the submitter.
+        return TASK_KEYS - {"revision"} if self.division == "closed" else TASK_KEYS
+
+    @property
+    def model_id(self) -> Any:
+        return self.name
+
+    @property
+    def format_1_model_id(self) -> tuple[Any, str | None]:
+        return self.name, None
+
+    def recipe(self) -> dict[str, Any]:
+        env = {name: v for name, v in self.env.items() if not name.startswith(SYSTEM_VARIABLES)}
+        return {"command": self.command.run, "env": env, "hyperparameters": self.hyperparameters}
+
 
 def _kind_of(benchmark: Any) -> str:
-    wraps = (
-        "command" in benchmark if isinstance(benchmark, dict) else isinstance(benchmark, Wrapped)
-    )
-    return "command" if wraps else "workload"
+    if isinstance(benchmark, dict):
+        return Wrapped.kind if "command" in benchmark else BuiltIn.kind
+    return str(getattr(benchmark, "kind", BuiltIn.kind))
 
 
 Benchmark = Annotated[

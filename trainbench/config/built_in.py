@@ -24,10 +24,11 @@ def logged_settings(config: Config) -> dict[str, Any]:
     if not benchmark.ruleset:
         return settings
     precision = benchmark.deepspeed.precision.replace("bf16", "bfloat16")
-    sent = str(benchmark.deepspeed.extra.get("communication_data_type")).replace("bf16", "bfloat16")
+    stated = str(benchmark.deepspeed.extra.get("communication_data_type"))
+    communication = {"fp16": "fp16", "bf16": "bfloat16", "bfloat16": "bfloat16"}.get(stated)
     settings |= {
         **{f"lowest_numerical_precision_in_{at}": precision for at in ("linear", "attn")},
-        "lowest_numerical_precision_in_comm": sent if sent in ("fp16", "bfloat16") else precision,
+        "lowest_numerical_precision_in_comm": communication or precision,
         "tensor_parallelism": benchmark.deepspeed.tensor_parallel,
         "expert_parallelism": benchmark.deepspeed.expert_parallel,
         "pipeline_parallelism": 1,
@@ -43,7 +44,7 @@ def logged_settings(config: Config) -> dict[str, Any]:
 
 
 def check_built_in(config: Config) -> None:
-    """For a new series. A resumed one may have saved its model already."""
+    """Check a new series only, because a resumed one may have saved its model already."""
     config.batches()
     check_rules(config, {})
     save = config.built_in.save
@@ -55,13 +56,14 @@ def check_built_in(config: Config) -> None:
         raise BadInput(f"benchmark.save names {save}, which is in use. Name a new or empty folder.")
 
 
-def check_rules(config: Config, of_workload: Mapping[str, Any]) -> None:
+def check_rules(config: Config, logged_by_workload: Mapping[str, Any]) -> None:
+    """Refuse settings whose runs the official rule files would reject."""
     benchmark = config.built_in
     name, ruleset, target = benchmark.name, benchmark.ruleset, benchmark.target
     if not ruleset:
         return
     known = {"global_batch_size": benchmark.global_batch_size} | logged_settings(config)
-    check_values(name, ruleset, benchmark.division, known | {**of_workload})
+    check_values(name, ruleset, benchmark.division, known | dict(logged_by_workload))
     # Both divisions train to the same quality.
     official = target_of(name, ruleset)
     is_reversed = official and (official[0] == "<") != (target.direction == "min")
@@ -72,7 +74,8 @@ def check_rules(config: Config, of_workload: Mapping[str, Any]) -> None:
         )
     if benchmark.division == "open":
         check_open_target(name, ruleset, target.value)
-        for key in quality_keys(name, ruleset, "open") - {"eval_accuracy"}:
+        if other_keys := quality_keys(name, ruleset, "open") - {"eval_accuracy"}:
+            key = min(other_keys)
             raise BadInput(
                 f"No run of {name} can be valid in the open division: its rule file wants {key}, "
                 f"where the closed one wants eval_accuracy. {WITHOUT_RULESET}"

@@ -61,7 +61,7 @@ DEPARTURES = {
 
 def check_closed_division(config: Config) -> None:
     benchmark = config.built_in
-    if benchmark.is_officially_closed and (changes := forbidden_changes(config)):
+    if benchmark.must_equal_reference and (changes := forbidden_changes(config)):
         tunable = ", ".join(f"optimizer.{key}" for key in TUNABLE[benchmark.name])
         raise BadInput(
             f"The closed division of {benchmark.name} does not allow this: {_listed(changes)}. It "
@@ -73,7 +73,7 @@ def check_closed_division(config: Config) -> None:
 def departures(config: Config) -> list[Finding]:
     """Why the runs of a built-in benchmark cannot count as those of the closed division."""
     benchmark = config.built_in
-    if not benchmark.is_officially_closed:
+    if not benchmark.must_equal_reference:
         return []
     reason = DEPARTURES.get(benchmark.name)
     if benchmark.name not in TUNABLE:

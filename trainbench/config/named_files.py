@@ -1,8 +1,8 @@
 """Finds the user's files that a command or a workload reads, by following the names in them.
 
 The search starts at the config's values and goes on through every script and settings file that it
-finds. It errs towards finding too much: an extra file unties an RCP table, which `run` says before
-it starts, while a missed one would let two different benchmarks pass for one.
+finds. It makes the revision, which is needed before anything runs. What it misses is caught during
+the runs, by `trainbench.series.file_watch`.
 """
 
 import fnmatch
@@ -28,21 +28,21 @@ from trainbench.core.files import expanded, fingerprint_of
 
 SCRIPTS = {".py", ".sh", ".bash", ".sub", ".sbatch", ".slurm", ".mk", ".pl", ".jl", ".lua"}
 SETTINGS = {".json", ".jsonnet", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".env"}
-BY_PEOPLE = SETTINGS - {".json"}
+HAND_WRITTEN = SETTINGS - {".json"}
 WEIGHTS = {".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".bin", ".pkl", ".npz"}
-NEVER_READ = {".md", ".rst", ".html", ".log", ".out", ".err", ".pyc", ".lock", ".db"}
-# What training scripts call the files and folders that they write.
-USUAL_OUTPUT = re.compile(
+NEVER_INPUT = {".md", ".rst", ".html", ".log", ".out", ".err", ".pyc", ".lock", ".db"}
+# The usual names that training scripts give to the files and folders that they write.
+OUTPUT_NAME = re.compile(
     r"(?i)(^|[\W_])(results?|metrics|outputs?|out|logs?|runs|history|summary|wandb|"
     r"checkpoints?|ckpts?|caches?|cached)([\W_\d]|$)"
 )
 # A folder that contains one of these is a Python environment or a job folder.
 PYTHON_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
-FOREIGN_FOLDER = {"plan.json", "study.json", "inference.json", *PYTHON_ENVIRONMENT}
-OF_THE_SYSTEM = re.compile(r"^/(etc|usr|var|run|proc|sys|dev)/|/(profile\.d|site-packages)/")
-MAX_FOLDER_ENTRIES = 2000  # a folder with more holds a data set
-MAX_LISTED = 50_000  # files, and a tenth as many folders
-MAX_DATA_FILES = 200  # in a folder that is named
+FOREIGN_MARKERS = {"plan.json", "study.json", "inference.json", *PYTHON_ENVIRONMENT}
+SYSTEM_PATH = re.compile(r"^/(etc|usr|var|run|proc|sys|dev)/|/(profile\.d|site-packages)/")
+MAX_FOLDER_ENTRIES = 2000  # a folder with more is taken for a data set
+MAX_LISTED_FILES, MAX_LISTED_FOLDERS = 50_000, 5000
+MAX_DATA_FILES = 200  # hashed in one folder or for one pattern
 MAX_SEARCHED_BYTES = 2**20
 MAX_HINTS = 500  # names of each kind that the plan keeps for the nodes' file watch
 FILE_NAME = re.compile(r"[\w*.+-]{0,60}\.[A-Za-z]\w{0,7}")
@@ -58,9 +58,9 @@ def is_our_config(path: Path) -> bool:
 
 
 def looks_like_output(name: Path) -> bool:
-    """People write YAML and TOML, and programs seldom do."""
-    is_usual = name.suffix in WEIGHTS or any(map(USUAL_OUTPUT.search, name.parts))
-    return is_usual and name.suffix not in BY_PEOPLE
+    """Judge by the name alone. YAML and TOML never count, since programs seldom write them."""
+    is_usual = name.suffix in WEIGHTS or any(map(OUTPUT_NAME.search, name.parts))
+    return is_usual and name.suffix not in HAND_WRITTEN
 
 
 def matches_any(name: Path, patterns: Sequence[str]) -> bool:
@@ -76,17 +76,18 @@ def named_files(
     frozen_code: Iterable[str] | None = None,
     outputs: Sequence[str] = (),
 ) -> UserFiles:
-    """The files behind a command's words or, given its `frozen_code`, behind a workload's options.
+    """Find the files that `values` lead to: a command's words, or a workload's options.
 
     A name is looked up as a path from `workdir`, and as a file's name anywhere in `folders`.
+    `frozen_code` is given only for a workload, and is the text of its modules.
     """
-    search = _Search(folders, workdir, outputs, of_workload=frozen_code is not None)
+    search = _Search(folders, workdir, outputs, is_workload=frozen_code is not None)
     search.read(" ".join(values), workdir, is_stated=True)
-    for value in values:  # whole, since a path may hold spaces
+    for value in values:  # also unsplit, since a path may contain spaces
         search.follow(value, workdir, is_stated=True)
     for text in frozen_code or ():
         search.read(text, workdir, is_python=True)
-    for path in search.found:  # grows on the way
+    for path in search.found:  # the list grows as files are found
         is_text = not path.suffix or is_script_or_settings(path)
         if is_text and path.stat().st_size <= MAX_SEARCHED_BYTES and not search.is_output(path):
             text = path.read_text(errors="replace")
@@ -107,7 +108,7 @@ def named_files(
 
 class _Search:
     def __init__(
-        self, folders: Sequence[Path], workdir: Path, outputs: Sequence[str], *, of_workload: bool
+        self, folders: Sequence[Path], workdir: Path, outputs: Sequence[str], *, is_workload: bool
     ) -> None:
         self.found: list[Path] = []
         self.variables: set[str] = set()
@@ -115,8 +116,8 @@ class _Search:
         self.outside: set[Path] = set()
         self.wanted: dict[str, None] = {}  # in the order in which they were met
         self._folders, self._outputs = list(dict.fromkeys(folders)), outputs
-        self._of_workload = of_workload
-        self._starts = [workdir]  # and the folders that a script changes to or imports from
+        self._is_workload = is_workload
+        self._base_folders = [workdir]  # and the folders that a script changes to or imports from
         self._seen: set[object] = set()
         self._read: set[str] = set()
         self.written: set[str] = set()
@@ -125,7 +126,7 @@ class _Search:
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
         self._by_folder: dict[str, list[Path]] = defaultdict(list)
         for folder in self._folders:
-            for path in islice(_files_under(folder), MAX_LISTED):
+            for path in islice(_files_under(folder), MAX_LISTED_FILES):
                 self._by_name[path.name].append(path)
                 self._by_stem[path.stem].append(path)
                 for part in path.parts[len(folder.parts) : -1]:
@@ -134,13 +135,13 @@ class _Search:
     def read(
         self, text: str, place: Path, *, is_python: bool = False, is_stated: bool = False
     ) -> None:
-        """`place` is the text's own folder. `is_stated` is true of the config's values."""
+        """Follow the names in a text from the folder `place`. `is_stated` marks config values."""
         self.variables |= variables_in(text)
         self.may_resume |= mentions_checkpoints(text)
-        starts = (place, place.parent) if is_python else self._starts[:1]
+        starts = (place, place.parent) if is_python else self._base_folders[:1]
         entered = [start / expanded(name) for name in folders_entered(text) for start in starts]
         outside = [path.resolve() for path in entered if os.path.isdir(path)]  # noqa: PTH112
-        self._starts = list(dict.fromkeys([*self._starts, *outside]))
+        self._base_folders = list(dict.fromkeys([*self._base_folders, *outside]))
         for module in imports_in(text):
             self._import(module, place)
             if module not in sys.stdlib_module_names:
@@ -153,22 +154,24 @@ class _Search:
             self._note_hints(name, place)
 
     def _note_hints(self, name: str, place: Path) -> None:
-        """The file need not exist yet, or on this machine."""
+        """Keep a name for the file watch, since the file may appear later or only on the nodes."""
         parent, _, last = name.rpartition("/")
         if FILE_NAME.fullmatch(last) and not last.startswith("*"):
             self.wanted[last] = None
         elif FILE_NAME.fullmatch(last) and (folder := Path(parent).name.strip("*.")):
             self.wanted[f"{folder}/{last}"] = None
         if name.startswith(("/", "~/", "..")) and name.isprintable() and len(name) < 256:
-            for start in (place, self._starts[0]):
+            for start in (place, self._base_folders[0]):
                 path = Path(os.path.normpath(start / expanded(name.partition("*")[0])))
                 # Most words that start with a slash, such as the rest of a URL, are no paths.
                 is_path = os.path.isdir(Path(*path.parts[:2]))  # noqa: PTH112
-                if is_path and not (self._folder_of(path) or OF_THE_SYSTEM.search(f"{path}/")):
+                if is_path and not (
+                    self._searched_folder_of(path) or SYSTEM_PATH.search(f"{path}/")
+                ):
                     self.outside.add(path)
 
     def follow(self, name: str, place: Path, *, is_stated: bool = False) -> None:
-        for start in (place, *self._starts):
+        for start in (place, *self._base_folders):
             if self._is_new((start, name)) and "*" not in name and "\0" not in name:
                 path = os.path.join(start, os.path.expanduser(name))  # noqa: PTH111, PTH118
                 if os.access(path, os.R_OK):  # most words are no path, and pathlib is slow
@@ -179,12 +182,12 @@ class _Search:
                 self._import(name.partition(".")[0], place)
 
     def is_output(self, path: Path) -> bool:
-        inner = path.relative_to(self._folder_of(path) or path.parent)
+        inner = path.relative_to(self._searched_folder_of(path) or path.parent)
         if matches_any(inner, self._outputs):
             return True
         if is_script(path):  # a script in a folder that is written to is still run
             return path.name in self.written
-        if not (self._of_workload or path in self._stated) and looks_like_output(inner):
+        if not (self._is_workload or path in self._stated) and looks_like_output(inner):
             return True
         # Scripts often save a copy of their settings under the same name, beside their outputs.
         is_read = path.suffix in SETTINGS and path.name in self._read
@@ -195,70 +198,83 @@ class _Search:
         self._seen.add(key)
         return is_new
 
-    def _folder_of(self, path: Path) -> Path | None:
-        return next(
-            (one for one in self._folders if path.parts[: len(one.parts)] == one.parts), None
-        )
+    def _searched_folder_of(self, path: Path) -> Path | None:
+        for folder in self._folders:
+            if path.parts[: len(folder.parts)] == folder.parts:  # faster than is_relative_to
+                return folder
+        return None
 
     def _visit(self, path: Path, is_stated: bool) -> None:
-        is_ours = self._folder_of(path)
-        is_users = is_stated or not OF_THE_SYSTEM.search(f"{path}/")
+        is_inside = self._searched_folder_of(path)
+        is_users = is_stated or not SYSTEM_PATH.search(f"{path}/")
         if path.is_file():
             is_installed = (path.parent.parent / "pyvenv.cfg").exists()
-            if not is_installed and (is_ours or (is_users and is_script_or_settings(path))):
+            if not is_installed and (is_inside or (is_users and is_script_or_settings(path))):
                 self._add([path])
-                self._stated |= {path} if is_stated else set()
-        elif path.is_dir() and is_stated and self._of_workload:  # such as a Hugging Face model's
+                if is_stated:
+                    self._stated.add(path)
+        elif path.is_dir() and is_stated and self._is_workload:  # a Hugging Face model, say
             entries = islice(path.iterdir(), MAX_FOLDER_ENTRIES)
             self._add(one for one in entries if one.suffix in SETTINGS and one.is_file())
-        elif is_ours and path not in self._folders:
-            self._add_few(p for p in self._by_folder.get(path.name, ()) if p.is_relative_to(path))
+        elif is_inside and path not in self._folders:
+            self._add_if_few(
+                p for p in self._by_folder.get(path.name, ()) if p.is_relative_to(path)
+            )
 
-    def _add_few(self, paths: Iterable[Path]) -> None:
-        """Files of any kind, unless they are too many to hash before every run."""
+    def _add_if_few(self, paths: Iterable[Path]) -> None:
+        """Add files of any kind, unless they are too many to hash before every run."""
         found = list(islice(paths, MAX_DATA_FILES + 1))
         self._add(found if len(found) <= MAX_DATA_FILES else ())
 
     def _look_up(self, name: str) -> None:
-        """Among the files of our folders, wherever they lie."""
+        """Add the files of that name, anywhere in the searched folders."""
         parent, _, last = name.rstrip("/").rpartition("/")
-        if "*" in last:  # a name with a variable in it stands for all that fit
-            stem, suffix = os.path.splitext(last)  # noqa: PTH122
-            is_telling = re.search(r"[^\W_]", stem) and suffix in SCRIPTS | SETTINGS
-            for fitting in fnmatch.filter(self._by_name, last) if is_telling else ():
-                self._add(self._by_name[fitting])
-            inside = self._by_folder.get(Path(parent).name, ())
-            self._add(
-                p for p in inside if fnmatch.fnmatch(p.name, last) and is_script_or_settings(p)
-            )
-            if suffix and "*" not in suffix and parent in ("", "."):  # in the working directory
-                alike = (
-                    p for one in fnmatch.filter(self._by_name, last) for p in self._by_name[one]
-                )
-                self._add_few(path for path in alike if path.parent == self._starts[0])
-            self._add_few(path for path in inside if fnmatch.fnmatch(path.name, last))
+        if "*" in last:
+            self._look_up_pattern(parent, last)
             return
-        namesakes = self._by_stem.get(last, ())  # as in "data/train" + ".csv"
-        self._add(path for path in namesakes if parent and path.parent.name == Path(parent).name)
+        same_stem = self._by_stem.get(last, ())
+        if parent:  # as in "data/train" + ".csv"
+            self._add(path for path in same_stem if path.parent.name == Path(parent).name)
         self._add(self._by_name.get("Makefile" if last == "make" else last, ()))
-        self._add(path for path in self._by_stem.get(last, ()) if path.suffix in SETTINGS)
+        self._add(path for path in same_stem if path.suffix in SETTINGS)
         inside = self._by_folder.get(last, ())
-        self._add(path for path in inside if self._of_workload or is_script_or_settings(path))
+        self._add(path for path in inside if self._is_workload or is_script_or_settings(path))
+
+    def _look_up_pattern(self, parent: str, pattern: str) -> None:
+        """A name with a variable in it stands for all the files that match it."""
+        stem, suffix = os.path.splitext(pattern)  # noqa: PTH122
+        is_specific = re.search(r"[^\W_]", stem) and suffix in SCRIPTS | SETTINGS
+        is_in_workdir = suffix and "*" not in suffix and parent in ("", ".")
+        if is_specific or is_in_workdir:
+            names = fnmatch.filter(self._by_name, pattern)
+            anywhere = [path for name in names for path in self._by_name[name]]
+            in_workdir = (path for path in anywhere if path.parent == self._base_folders[0])
+            if is_specific:
+                self._add(anywhere)
+            if is_in_workdir:
+                self._add_if_few(in_workdir)
+        inside = self._by_folder.get(Path(parent).name, ())
+        matching = [path for path in inside if fnmatch.fnmatch(path.name, pattern)]
+        self._add(filter(is_script_or_settings, matching))
+        self._add_if_few(matching)
 
     def _import(self, module: str, place: Path) -> None:
-        """A package counts whole."""
+        """Add a module, or all the modules of a package."""
         paths = []
         if self._is_new(("module", module)):
             paths = [*self._by_stem.get(module, ()), *self._by_folder.get(module, ())]
-        for start in (place, *self._starts[1:]):
-            if self._is_new((start, "module", module)) and not self._folder_of(start):
-                paths += [start / f"{module}.py", *islice(_files_under(start / module), MAX_LISTED)]
+        for start in (place, *self._base_folders[1:]):
+            if self._is_new((start, "module", module)) and not self._searched_folder_of(start):
+                paths += [
+                    start / f"{module}.py",
+                    *islice(_files_under(start / module), MAX_LISTED_FILES),
+                ]
         self._add(path for path in paths if path.suffix == ".py")
 
     def _add(self, paths: Iterable[Path]) -> None:
         for path in paths:
             # A workload's modules are frozen into the plan, so those on disk are never read.
-            is_read = path.suffix not in NEVER_READ and not (self._of_workload and is_script(path))
+            is_read = path.suffix not in NEVER_INPUT and not (self._is_workload and is_script(path))
             if is_read and self._is_new(path) and os.access(path, os.R_OK):
                 self.found.append(path)
 
@@ -272,24 +288,26 @@ def is_script_or_settings(path: Path) -> bool:
 
 
 def _files_under(root: Path) -> Iterator[Path]:
-    """The nearest first. trainbench's own configs are left out, since they are in the plan."""
+    """List files breadth first, without trainbench's own configs, which are in the plan."""
     folders, linked = [root], {root.resolve()}
-    for folder in islice(folders, MAX_LISTED // 10):
+    for folder in islice(folders, MAX_LISTED_FOLDERS):
         try:
             with os.scandir(folder) as listing:
                 entries = sorted(islice(listing, MAX_FOLDER_ENTRIES + 1), key=lambda e: e.name)
         except OSError:
             continue
         names = {entry.name for entry in entries}
-        if folder != root and (len(names) > MAX_FOLDER_ENTRIES or names & FOREIGN_FOLDER):
+        if folder != root and (len(names) > MAX_FOLDER_ENTRIES or names & FOREIGN_MARKERS):
             continue
         for entry in entries:
             if entry.name.startswith((".", "__pycache__")):
                 continue
-            if entry.is_dir():
-                target = Path(entry.path).resolve() if entry.is_symlink() else None
-                if not (target and (target in linked or folder.resolve().is_relative_to(target))):
-                    folders.append(Path(entry.path))
-                    linked |= {target} if target else set()
+            if entry.is_dir() and entry.is_symlink():
+                target = Path(entry).resolve()
+                if target not in linked and not folder.resolve().is_relative_to(target):
+                    folders.append(Path(entry))
+                    linked.add(target)
+            elif entry.is_dir():
+                folders.append(Path(entry))
             elif entry.is_file() and not (folder.parent == root and is_our_config(Path(entry))):
                 yield Path(entry.path)

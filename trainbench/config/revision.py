@@ -18,26 +18,29 @@ from trainbench.core.errors import BadInput
 from trainbench.core.importing import TARGET
 from trainbench.core.models import digest, leaves
 
+# The folders of an absolute path, which are left out so that a project can move.
 FOLDERS_OF_A_PATH = re.compile(r"(?<![\w./:}])~?/(?:[^\s/'\"=]+/)+")
 
 
 def with_revisions(config: Config, sources: Mapping[str, str], folders: Sequence[Path]) -> Config:
-    """`sources` are the Python files of the config `folders`. A stated revision is kept."""
+    """Add the revisions that the user has not stated. `sources` are the folders' Python files."""
     benchmark, data = config.benchmark, config.benchmark.data
     folders = [Path(os.path.normpath(folder.absolute())) for folder in folders]
     if data:
-        data = data.replace(**_of_object(data.prepare, data.revision, sources, folders))
+        data = data.replace(**_pins_of_object(data.prepare, data.revision, sources, folders))
     if isinstance(benchmark, Wrapped):
-        pins = _of_command(benchmark, config.launcher.env, folders)
+        pins = _pins_of_command(benchmark, config.launcher.env, folders)
     else:
-        pins = _of_object(benchmark.workload, benchmark.revision, sources, folders)
+        pins = _pins_of_object(benchmark.workload, benchmark.revision, sources, folders)
     return config.replace(benchmark=benchmark.replace(data=data, **pins))
 
 
-def _of_object(
+def _pins_of_object(
     spec: dict[str, Any] | None, stated: str | None, sources: Mapping[str, str], folders: list[Path]
 ) -> dict[str, Any]:
-    if not spec or spec[TARGET].startswith("trainbench."):  # ours read only their data set
+    if not spec or spec[TARGET].startswith(
+        "trainbench."
+    ):  # our own classes read only their data set
         return {"user_files": None}
     modules = _modules_behind(spec[TARGET], sources)
     code = {name: ast.unparse(tree) for name, tree in modules.items()}
@@ -45,8 +48,8 @@ def _of_object(
     texts = [text for one in options for text in _as_list(one) if isinstance(text, str)]
     found = named_files(texts, folders, Path.cwd(), frozen_code=code.values())
     own = {_package_of(name) for name in sources} | {"trainbench"}
-    unnamed = sorted(filter(None, (_without_module_paths(tree, own) for tree in modules.values())))
-    content = [unnamed, _by_name(found.files)]
+    portable_code = (_without_module_paths(tree, own) for tree in modules.values())
+    content = [sorted(filter(None, portable_code)), _by_name(found.files)]
     return {
         "revision": stated or (digest(content)[:16] if any(content) else None),
         "user_files": found.replace(
@@ -57,7 +60,7 @@ def _of_object(
     }
 
 
-def _of_command(
+def _pins_of_command(
     benchmark: Wrapped, launcher_env: Mapping[str, str | None], folders: list[Path]
 ) -> dict[str, Any]:
     command = benchmark.command
@@ -91,7 +94,7 @@ def _package_of(file: str) -> str:
 def _modules_behind(target: str, sources: Mapping[str, str]) -> dict[str, ast.Module]:
     """The module that `target` names and the user's modules that it imports, by file."""
     packages, trees = [target.partition(".")[0]], {}
-    for package in packages:  # grows on the way
+    for package in packages:  # the list grows as imports are found
         for name, text in sources.items():
             if _package_of(name) == package:
                 try:

@@ -7,7 +7,7 @@ import re
 
 PLACEHOLDER = re.compile(r"\$\{[^{}]{0,99}\}|\$\w+|\{[\w.:]{0,99}\}|%[sd]")
 NAME = re.compile(r"[\w.*/~+@-]+")
-ATTACHED = re.compile(r"^(@|-[A-Za-z](?=.+\.\w))")  # as in @flags.txt and -cconfig.yaml
+FLAG_PREFIX = re.compile(r"^(@|-[A-Za-z](?=.+\.\w))")  # as in @flags.txt and -cconfig.yaml
 BARE_SUFFIX = re.compile(r"^\.\w+$")  # as in split + ".csv"
 QUOTED = re.compile(r""""([^"\n]{1,300})"|'([^'\n]{1,300})'""")
 COMMENT = re.compile(r"(?m)(?<!\S)#\s.*")
@@ -27,8 +27,8 @@ VARIABLE = re.compile(
     """,
     re.VERBOSE,
 )
-# Shells and schedulers set these anew for each login or job.
-OF_ONE_LOGIN = re.compile(
+# These differ between logins or jobs without changing the work.
+PER_SESSION = re.compile(
     r"(SLURMD?|RAY|TRAINBENCH|SSH|XDG|PMIX?|OMPI|PBS|LSB|CI|GITHUB|WANDB|MLFLOW|TMUX)_\w+"
     r"|(?!\w*(DATA|CONF|CFG|MODEL|INPUT))\w*(PATH|DIR)|\w*(PWD|VISIBLE_DEVICES|(JOB|RUN)_?ID)"
     r"|HOME|HOSTNAME|USER|SHLVL|TERM|TMUX|STY|DISPLAY|COLUMNS|LINES|DATESTAMP"
@@ -69,7 +69,9 @@ def names_in(text: str, *, is_python: bool) -> tuple[list[str], set[str]]:
             written.add(text[start:end])
         else:
             name = text[start:end]
-            read |= dict.fromkeys([name, ATTACHED.sub("", name), BARE_SUFFIX.sub(r"*\g<0>", name)])
+            read |= dict.fromkeys(
+                [name, FLAG_PREFIX.sub("", name), BARE_SUFFIX.sub(r"*\g<0>", name)]
+            )
     return list(read), written
 
 
@@ -80,7 +82,7 @@ def imports_in(text: str) -> list[str]:
 
 
 def folders_entered(text: str) -> list[str]:
-    """By `cd`, or by adding them to Python's path."""
+    """The folders that the text changes to with `cd`, or adds to Python's path."""
     lines = re.findall(r"sys\.path\b.*", text)
     added = ("/".join(a or b for a, b in QUOTED.findall(line)) for line in lines)
     return [*CHANGE_FOLDER.findall(text), *added]
@@ -92,4 +94,4 @@ def mentions_checkpoints(text: str) -> bool:
 
 def variables_in(text: str) -> set[str]:
     names = ("".join(groups) for groups in VARIABLE.findall(text))
-    return {name for name in names if not OF_ONE_LOGIN.fullmatch(name)}
+    return {name for name in names if not PER_SESSION.fullmatch(name)}

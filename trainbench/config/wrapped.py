@@ -1,6 +1,7 @@
 """Completing and checking a benchmark that wraps a command, before it joins any queue."""
 
 import os
+import subprocess
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -8,14 +9,17 @@ from string import Template
 from typing import Any
 
 from trainbench.config.benchmark import Wrapped
-from trainbench.config.command import variables_of
 from trainbench.config.ruleset import check_open_target, check_values, follow_ruleset
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.files import expanded
+from trainbench.core.redaction import redact
 from trainbench.rules.official import ruled_keys, target_of
 
-SIZE_VARIABLES = {"DGXNNODES": "nodes", "DGXNGPU": "procs_per_node"}  # of submitters' config files
+# Submitters' config files state the job's size in these variables.
+SIZE_VARIABLES = {"DGXNNODES": "nodes", "DGXNGPU": "procs_per_node"}
+SET_BY_BASH = {"_", "PWD", "OLDPWD", "SHLVL"}
+SOURCE_TIMEOUT_S = 30
 
 
 def complete_wrapped(
@@ -32,9 +36,11 @@ def complete_wrapped(
     stated = command.get("env") or {}
     if command.get("env_file") and isinstance(stated, dict):
         given = {name: str(value) for name, value in stated.items() if value is not None}
-        sourced = variables_of(command["env_file"], given)
-        for name in sourced.keys() & stated.keys() - given.keys() - os.environ.keys():
-            raise BadInput(f"{name} is null, so it comes from your shell, where it is not set.")
+        sourced = _variables_of(command["env_file"], given)
+        if unset := sourced.keys() & (stated.keys() - given.keys() - os.environ.keys()):
+            raise BadInput(
+                f"{min(unset)} is null, so it comes from your shell, where it is not set."
+            )
         command["env"] = sourced | stated
     variables = command.get("env") if isinstance(command.get("env"), dict) else {}
     for variable in SIZE_VARIABLES.keys() & variables.keys():
@@ -50,7 +56,55 @@ def complete_wrapped(
         follow_ruleset(benchmark)
 
 
+def _variables_of(path: Path, given: dict[str, str]) -> dict[str, str]:
+    """The variables that a file such as config_DGXH100.sh sets when bash sources it."""
+    if not path.is_file():
+        raise BadInput(f"The env_file {path} does not exist.")
+    content = path.read_bytes()
+    if b"\r" in content or content.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
+        raise BadInput(
+            f"{path} has Windows line ends or a byte order mark, which bash would take into the "
+            "values. Save it as plain UTF-8 with Unix line ends."
+        )
+    before = {**os.environ, **given}
+    after = _sourced(path, before)
+    # An empty environment also reveals the variables that already had the same value.
+    bare: dict[str, str] = {name: before[name] for name in ("PATH", "HOME") if name in before}
+    names = _sourced(path, bare, strict=False).keys() - bare.keys()
+    return {
+        name: value
+        for name, value in sorted(after.items())
+        if (name in names or before.get(name) != value)
+        and name.isidentifier()
+        and name not in SET_BY_BASH
+    }
+
+
+def _sourced(path: Path, env: dict[str, str], *, strict: bool = True) -> dict[str, str]:
+    script = 'set -a; source "$0" >/dev/null; env -0'
+    try:
+        done = subprocess.run(
+            ["bash", "-c", script, path],
+            cwd=path.parent,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=SOURCE_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise BadInput(f"Sourcing {path} took over {SOURCE_TIMEOUT_S} s.") from error
+    # Bash carries on after a syntax error or a missing file, with half the variables set.
+    complaints = [line for line in done.stderr.splitlines() if ": line " in line]
+    if strict and (complaints or not done.stdout):
+        reason = complaints[0] if complaints else done.stderr.strip() or "it calls exit"
+        raise BadInput(redact(f"Cannot source {path}: {reason}"))
+    return dict(entry.split("=", 1) for entry in done.stdout.split("\0") if "=" in entry)
+
+
 def _expanded(key: str, value: Any, variables: dict[str, Any]) -> Any:
+    """A hyperparameter with its variables filled in, as a number if it is one."""
     if not isinstance(value, str):
         return value
     try:
@@ -78,7 +132,8 @@ def check_wrapped(config: Config, benchmark: Wrapped) -> None:
         raise BadInput("benchmark.command.per=task starts Slurm tasks. Use rank or node here.")
     if benchmark.ruleset:
         known = dict(benchmark.hyperparameters)
-        for key in known.keys() - ruled_keys() if benchmark.division == "closed" else ():
+        if benchmark.division == "closed" and (unknown := known.keys() - ruled_keys()):
+            key = min(unknown)
             raise BadInput(
                 f"No rule knows the hyperparameter {key}.{did_you_mean(key, ruled_keys())}"
             )

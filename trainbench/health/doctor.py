@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from trainbench.config.benchmark import Wrapped
 from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
 from trainbench.config.study import Sweep
@@ -83,7 +82,7 @@ def _check_nodes(pool: TrainingPool, data: Prepared | None) -> Iterator[Check]:
             return
     if data:
         yield _checked("data on nodes", lambda: _data(pool, data))
-    if not isinstance(pool.config.benchmark, Wrapped):  # a command's nodes need not have torch
+    if pool.strategy.runs_our_loop:  # a command's nodes need not have torch
         yield _checked("all-reduce", lambda: _all_reduce(pool))
 
 

@@ -1,6 +1,5 @@
 """Measures one point of a study: its network, its step profile and its series."""
 
-from trainbench.config.benchmark import Wrapped
 from trainbench.config.study import Net, Scale
 from trainbench.core.errors import BadInput
 from trainbench.core.locks import owning
@@ -10,8 +9,8 @@ from trainbench.network import probe
 from trainbench.network.spec import Row
 from trainbench.scaling.profile import PROFILE, Profile, ProfileSpec
 from trainbench.scaling.study import Study
-from trainbench.series.changes import ACCEPT, changed_files, written_files
-from trainbench.series.inputs import InputWatch, SeriesInputs
+from trainbench.series.changes import ACCEPT, SeriesInputs, changed_files, written_files
+from trainbench.series.drive import InputWatch
 from trainbench.series.pool import TrainingPool
 
 
@@ -70,7 +69,7 @@ def _profile(study: Study, point: int, pool: TrainingPool, scale: Scale) -> None
     study.update(point, system=pool.system(), hosts=pool.nodes().hosts())
     probe.check_network(pool)
     with pool.between_hooks():
-        if isinstance(config.benchmark, Wrapped):
+        if not pool.strategy.runs_our_loop:
             _measure_network_only(study, point)
             return
         assert data

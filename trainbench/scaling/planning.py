@@ -6,7 +6,6 @@ from itertools import repeat
 from multiprocessing import get_context
 from pathlib import Path
 
-from trainbench.config.benchmark import Wrapped
 from trainbench.config.compose import compose, compose_job, validated
 from trainbench.config.identity import identity_of
 from trainbench.config.launcher import JobConfig
@@ -28,8 +27,9 @@ from trainbench.rules.rcp_table import VersionedTable
 from trainbench.scaling.plan import Heading, Point, StudyPlan, name_of
 from trainbench.scaling.study import GatheredScale, ImportedNet
 from trainbench.series.plan import Plan, make_plan
-from trainbench.series.planning import check_config, refuse_accidental_cpus
+from trainbench.series.planning import refuse_accidental_cpus
 from trainbench.series.rcp_choice import choose_rcp
+from trainbench.series.strategy import strategy_of
 from trainbench.tracking.store import store_uri
 
 POINTS_PER_WORKER, MAX_WORKERS = 4, 8
@@ -115,12 +115,12 @@ def _weak_batch_size(config: Config, fewest_ranks: int) -> int:
 
 
 def _check(config: Config, scale: Scale) -> None:
-    if isinstance(config.benchmark, Wrapped):
-        if scale.quick:
-            raise BadInput("A wrapped command has no steps to time. Drop scale.quick.")
-    elif config.built_in.save:
+    strategy = strategy_of(config)
+    if scale.quick and not strategy.runs_our_loop:
+        raise BadInput("A wrapped command has no steps to time. Drop scale.quick.")
+    if config.benchmark.save:
         raise BadInput("The points would all save to one folder. Drop benchmark.save.")
-    check_config(config)
+    strategy.check_config()
 
 
 def completed(draft: StudyPlan) -> tuple[StudyPlan, list[Plan]]:

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainbench.config.benchmark import BuiltIn
 from trainbench.config.compose import compose
 from trainbench.config.data import Data
 from trainbench.config.folders import config_files
 from trainbench.core.errors import BadInput
 from trainbench.core.extras import extra_of, is_installed
 from trainbench.core.findings import warning
-from trainbench.core.importing import TARGET
 from trainbench.core.models import Frozen
 from trainbench.data.cache import folder_of
 from trainbench.report.document import Block, Document, Row, Table, Text
@@ -46,15 +44,13 @@ def _entry(name: str, config_dirs: Sequence[Path]) -> Entry:
         benchmark = compose([f"benchmark={name}"], config_dirs).benchmark
     except BadInput as error:
         return Entry(name=name, problem=str(error))
-    extra, parameters = None, None
-    if isinstance(benchmark, BuiltIn):
-        extra, parameters = extra_of(benchmark.workload[TARGET]), benchmark.parameters
+    extra = extra_of(benchmark.workload_class) if benchmark.workload_class else None
     return Entry(
         name=name,
         ruleset=benchmark.ruleset,
         target=str(benchmark.target) if benchmark.target else None,
         runs=benchmark.runs,
-        parameters=parameters,
+        parameters=benchmark.parameters,
         data=benchmark.data.name if benchmark.data else None,
         extra=extra,
         has_data=not benchmark.data or _is_here(benchmark.data),

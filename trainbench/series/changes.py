@@ -1,74 +1,76 @@
-"""What has changed between the attempts of a series: the system, or the user's files."""
+"""Finds what has changed between the attempts of a series: the system, files or variables.
 
+The user's files are known in two ways. The plan pins those that the search by names has found, and
+the nodes report any others that the runs read. They cannot tell which program opened a file, so a
+read alone never counts against a series. A file counts only if it was read and has then changed.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from trainbench.config.benchmark import Wrapped
-from trainbench.config.identity import differences, fingerprints_by_name
-from trainbench.config.named_files import is_script
+from trainbench.config.identity import differences
+from trainbench.config.named_files import is_script, is_script_or_settings
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
+from trainbench.rules.result import Inputs
 from trainbench.series.attempt import Attempt, finished
-from trainbench.series.inputs import InputWatch, SeriesInputs
 from trainbench.series.plan import Plan
+from trainbench.series.strategy import strategy_of
 
 ACCEPT = "pass --accept-changes to `trainbench resume`, which says so in the result"
 LIST_OUTPUTS = " If the command writes such a file, list it in benchmark.command.outputs."
 
 
+class FileChanges(NamedTuple):
+    edited: set[str]
+    missing: set[str]
+
+
 def refuse_changes(
-    plan: Plan, attempts: list[Attempt], new: Attempt, watch: InputWatch, *, resuming: bool
+    plan: Plan, attempts: list[Attempt], new: Attempt, of_inputs: FileChanges, *, resuming: bool
 ) -> None:
-    """Before `new` starts. `resuming` is true of the first attempt that this driver makes."""
-    kept = [one for one in attempts if one.outcome in ("finished", "running") and one.system]
-    if not kept:
+    """Call this before `new` starts. `resuming` marks the first attempt of this driver."""
+    earlier = finished(attempts, or_running=True)
+    if not earlier:
         return
-    latest = max(kept, key=lambda attempt: attempt.started)
+    latest = earlier[-1]
+    pinned = changed_files(latest.files, new.files) - _outputs(plan, [*finished(attempts), new])
+    # Between two runs the command itself may have written a file. The result settles that later.
+    edited = {name for name in pinned if resuming or not _may_be_output(plan, name)}
+    missing = latest.files.keys() - new.files.keys()
     changes = [str(change) for change in new.system_changes(latest)]
-    names = changed_files(latest.files, new.files) - _outputs(plan, [*finished(attempts), new])
-    # Between two runs the command itself may have written a file. The result settles that.
-    changes += [
-        f"{name} has been edited"
-        for name in sorted(names)
-        if resuming or not _may_be_output(plan, name)
-    ]
-    edited, missing = watch.changes(resuming=resuming)
-    changes += [f"{name} has been edited" for name in sorted(edited)]
-    missing |= latest.files.keys() - new.files.keys()
-    changes += [f"{name} is missing" for name in sorted(missing)]
+    changes += [f"{name} has been edited" for name in sorted(edited | of_inputs.edited)]
+    changes += [f"{name} is missing" for name in sorted(missing | of_inputs.missing)]
     changes += [f"{name} differs in your shell" for name in _changed_variables(latest, new)]
     if changes:
-        hint = LIST_OUTPUTS if any(_may_be_output(plan, name) for name in names | edited) else ""
         raise BadInput(
             f"The system has changed since run {latest.run} ({'; '.join(changes)}), so a score "
-            f"would mix two systems. Restore it, ask for alike nodes, or {ACCEPT}.{hint}"
+            f"would mix two systems. Restore it, ask for alike nodes, or {ACCEPT}."
+            + _outputs_hint(plan, pinned | of_inputs.edited)
         )
-
-
-def edited_since_planning(plan: Plan, attempts: list[Attempt]) -> list[str]:
-    """The files that were edited after planning. The plan's RCP table is for the old ones."""
-    planned, runs = fingerprints_by_name(plan.config.benchmark), finished(attempts)
-    names = {name for one in runs for name in changed_files(planned, one.files)}
-    return sorted(names - _outputs(plan, runs))
 
 
 def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
-    runs = finished(attempts)
-    changes = {str(change) for one in runs for change in one.system_changes(runs[0])}
-    inputs = SeriesInputs(attempts)
-    edited = {name for one in runs for name in changed_files(one.files, runs[0].files)}
-    if changes := changes | {f"{name} differs" for name in edited if is_script(Path(name))}:
+    runs, inputs = finished(attempts), SeriesInputs(attempts)
+    edited = {name for a, b in pairwise(runs) for name in changed_files(a.files, b.files)}
+    changes = {str(change) for run in runs for change in run.system_changes(runs[0])}
+    for run in runs:
+        names = changed_files(run.files, runs[0].files)
+        changes |= {f"{name} differs" for name in names if is_script(Path(name))}
+    if changes:
         message = f"The runs were not all made on the same system: {'; '.join(sorted(changes))}."
         yield warning("system_changed", message)
-    if read := sorted({name for a, b in pairwise(runs) for name in _changed_variables(a, b)}):
+    if variables := sorted({name for a, b in pairwise(runs) for name in _changed_variables(a, b)}):
         message = (
-            f"Your code reads {', '.join(read)} from the shell, which changed between the runs, "
-            "so the result is provisional."
+            f"Your code reads {', '.join(variables)} from the shell, which changed between the "
+            "runs, so the result is provisional."
         )
         yield warning("variables_changed", message)
-    planned = fingerprints_by_name(plan.config.benchmark).keys()
-    absent = {name for one in runs for name in planned - one.files.keys()}
+    planned = plan.config.benchmark.fingerprints_by_name().keys()
+    absent = {name for run in runs for name in planned - run.files.keys()}
     if missing := sorted(absent | inputs.missing()):
         message = (
             f"Some runs were made without {', '.join(missing[:5])}, which a node could not find, "
@@ -76,18 +78,23 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
         )
         yield warning("files_missing", message)
     outputs = _outputs(plan, runs)
-    names = {name for a, b in pairwise(runs) for name in changed_files(a.files, b.files)} - outputs
-    if names := names | inputs.edited() | inputs.added():
-        hint = LIST_OUTPUTS if any(_may_be_output(plan, name) for name in names) else ""
+    if changed := (edited - outputs) | inputs.edited() | inputs.added():
         yield warning(
             "files_changed",
-            f"{', '.join(sorted(names))} changed between the runs, so they are not all runs of "
-            f"one benchmark, and the result is provisional.{hint}",
+            f"{', '.join(sorted(changed))} changed between the runs, so they are not all runs of "
+            f"one benchmark, and the result is provisional.{_outputs_hint(plan, changed)}",
         )
     if outputs:
         message = f"{', '.join(sorted(outputs))} changed in every run, and so counts as output."
         yield Finding(level="note", code="output_files", message=message + LIST_OUTPUTS)
     yield from inputs.notes()
+
+
+def edited_since_planning(plan: Plan, attempts: list[Attempt]) -> list[str]:
+    """The pinned files that the runs found with other content than the plan did."""
+    planned, runs = plan.config.benchmark.fingerprints_by_name(), finished(attempts)
+    names = {name for run in runs for name in changed_files(planned, run.files)}
+    return sorted(names - _outputs(plan, runs))
 
 
 def edited_since_reference(plan: Plan, attempts: list[Attempt]) -> list[str]:
@@ -110,7 +117,7 @@ def _changed_variables(before: Attempt, after: Attempt) -> list[str]:
 
 
 def written_files(plan: Plan, attempts: list[Attempt]) -> set[str]:
-    """Those of the plan's files that have turned out to be the command's output."""
+    """The pinned files that have turned out to be the command's output."""
     return _outputs(plan, finished(attempts))
 
 
@@ -119,12 +126,117 @@ def changed_files(before: dict[str, str], after: dict[str, str]) -> set[str]:
 
 
 def _may_be_output(plan: Plan, name: str) -> bool:
-    path = Path(name)
-    return isinstance(plan.config.benchmark, Wrapped) and not is_script(path)
+    return strategy_of(plan.config).may_write_user_files and not is_script(Path(name))
+
+
+def _outputs_hint(plan: Plan, names: set[str]) -> str:
+    return LIST_OUTPUTS if any(_may_be_output(plan, name) for name in names) else ""
 
 
 def _outputs(plan: Plan, runs: list[Attempt]) -> set[str]:
-    """A person edits a file once. One that is new after every run is written by the command."""
+    """A person edits a file once, so a file that changes in every run is the command's output."""
     steps = [changed_files(a.files, b.files) for a, b in pairwise(runs)]
     always = set.intersection(*steps) if len(steps) > 1 else set()
     return {name for name in always if _may_be_output(plan, name)}
+
+
+class SeriesInputs:
+    """What the attempts of one series have read, told apart from what they have written."""
+
+    def __init__(self, attempts: list[Attempt]) -> None:
+        self.runs = [attempt.reads for attempt in finished(attempts) if attempt.reads]
+        self._all = [attempt.reads for attempt in attempts if attempt.reads]
+        self._outputs = {name for reads in self._all for name in reads.outputs}
+        if len(self.runs) > 1:  # a person edits a file once, and a command writes it in every run
+            self._outputs |= set.intersection(*(set(reads.written) for reads in self.runs))
+        self._versions: defaultdict[str, list[str]] = defaultdict(list)
+        for reads in self.runs:
+            for name in reads.files:
+                if not self.is_output(name):
+                    self._versions[name].append(reads.files[name])
+
+    def is_output(self, name: str) -> bool:
+        return _is_among(name, self._outputs)
+
+    def latest(self) -> dict[str, str]:
+        return {name: versions[-1] for name, versions in sorted(self._versions.items())}
+
+    def of_every_run(self) -> dict[str, str]:
+        count, latest = len(self.runs), self.latest()
+        return {name: latest[name] for name in latest if len(self._versions[name]) == count}
+
+    def summary(self) -> Inputs | None:
+        if not self.runs:
+            return None
+        read = {name for reads in self.runs for name in reads.files}
+        return Inputs(
+            files=self.latest(),
+            of_every_run=list(self.of_every_run()),
+            outputs=sorted(name for name in self._outputs if name in read or name.endswith("/")),
+            is_complete=len(self.runs) > 1 and all(reads.is_complete for reads in self.runs),
+        )
+
+    def edited(self) -> set[str]:
+        """Every run loads its code. A script that only some runs read was opened by its author."""
+        always = self.of_every_run()
+        return {
+            name
+            for name, versions in self._versions.items()
+            if len(set(versions)) > 1 and (name in always or not is_script(Path(name)))
+        }
+
+    def added(self) -> set[str]:
+        """The files that appeared during the series, and that every run has read since."""
+        written = {name for reads in self._all for name in reads.written}
+        return {
+            name
+            for index, reads in enumerate(self.runs)
+            for name in set(reads.added) - written
+            if index and len(self._versions.get(name, ())) == len(self.runs) - index
+        }
+
+    def missing(self) -> set[str]:
+        return {name for reads in self.runs for name in reads.missing if not self.is_output(name)}
+
+    def notes(self) -> Iterator[Finding]:
+        if not all(reads.is_complete for reads in self.runs):
+            message = (
+                "Not every file that the runs read could be watched, so an edit to one may have "
+                "gone unnoticed. Keep large trees out of the working directory."
+            )
+            yield Finding(level="note", code="unwatched_files", message=message)
+
+
+def differing_inputs(ours: Inputs | None, theirs: Inputs | None) -> set[str]:
+    """The files by which two series differ."""
+    if not (ours and theirs):
+        return set()
+    shared = ours.files.keys() & theirs.files.keys()
+    always = {*ours.of_every_run} & {*theirs.of_every_run}
+    names = {name for name in shared if name in always or not is_script(Path(name))}
+    names = {name for name in names if ours.files[name] != theirs.files[name]}
+    if ours.is_complete and theirs.is_complete:
+        names |= _read_only_by(ours, theirs) | _read_only_by(theirs, ours)
+    outputs = {*ours.outputs, *theirs.outputs}
+    return {name for name in names if not _is_among(name, outputs)}
+
+
+def _is_among(name: str, outputs: set[str]) -> bool:
+    """An output that ends in a slash is a folder, and stands for everything in it."""
+    return not outputs.isdisjoint([name, *(f"{folder}/" for folder in Path(name).parents)])
+
+
+def _read_only_by(ours: Inputs, theirs: Inputs) -> set[str]:
+    """The settings and data that each of our runs read, and that the other series did without."""
+    contents = set(theirs.files.values())
+    groups = {(path.parent, path.suffix) for path in map(Path, theirs.files)}
+    names = set()
+    for name in set(ours.of_every_run) - theirs.files.keys():
+        path = Path(name)
+        is_moved = ours.files[name] in contents
+        # Runs that train for longer read more shards of the same data.
+        is_shard = (path.parent, path.suffix) in groups and not is_script_or_settings(path)
+        # A script is loaded through other code, and a change there shows by itself.
+        if not (is_moved or is_shard or is_script(path)):
+            names.add(name)
+    return names

@@ -1,8 +1,9 @@
-"""One attempt of a wrapped command. Its exit code proves nothing: its log decides."""
+"""Runs a wrapped command once. Its log, and not its exit code, decides how the run ended."""
 
 import math
 import sys
 import time
+from typing import NamedTuple
 
 from trainbench.config.benchmark import Wrapped
 from trainbench.core.errors import BadInput
@@ -14,16 +15,32 @@ from trainbench.launch.protocol import Task
 from trainbench.series.attempt import BEFORE_THE_STOP
 from trainbench.series.node import Readied
 from trainbench.series.pool import TrainingPool
-from trainbench.series.receipts import CRASHED, ENDED
 from trainbench.series.recorder import Recorder
+from trainbench.series.timestamps import CRASHED, ENDED
 
-LAST_BARRIER_S = 0.1  # a rank may leave this long before another has logged the stop
+LAST_BARRIER_S = 0.1  # a rank may exit this long before another has logged run_stop
 
 
-def run_command(
-    benchmark: Wrapped, task: Task, readied: list[Readied], pool: TrainingPool, recorder: Recorder
-) -> None:
+class Launch(NamedTuple):
+    """A timed run whose nodes are ready, and whose ranks are about to start."""
+
+    pool: TrainingPool
+    task: Task
+    recorder: Recorder
+    nodes: list[Readied]
+    asked_at: float  # when the nodes were asked for their time, by the driver's monotonic clock
+
+    def node_times(self, node: int) -> tuple[int, int]:
+        """The time of the launch and the present time, in milliseconds by that node's clock."""
+        launched = self.nodes[node].time_ms
+        return launched, launched + math.ceil(1000 * (time.monotonic() - self.asked_at))
+
+
+def run_command(benchmark: Wrapped, launch: Launch) -> None:
+    pool, task, recorder, nodes, _ = launch
     config, command = pool.config, benchmark.command
+    processes = 1 if command.per == "node" else config.local_ranks
+    recorder.node_clock = lambda rank: launch.node_times(rank // processes)
     env = task.env | {command.seed_variable: task.env["TRAINBENCH_SEED"]}
     env["NPROC_PER_NODE"] = str(config.local_ranks)
     if benchmark.global_batch_size:
@@ -31,9 +48,9 @@ def run_command(
     task = task.replace(
         command=command.run,
         workdir=str(command.workdir),
-        processes=1 if command.per == "node" else config.local_ranks,
+        processes=processes,
         env=env,
-        node_env={"TRAINBENCH_DATA_FOLDER": _compact([node.data_folder or "" for node in readied])},
+        node_env={"TRAINBENCH_DATA_FOLDER": _compact([node.data_folder or "" for node in nodes])},
     )
     ending, started = "the command exited before it had logged the end of its run", time.monotonic()
 
@@ -59,25 +76,28 @@ def run_command(
             raise
         if not recorder.has_diverged:
             if (failure.code or 0) > 0:
-                recorder.add(CRASHED, time.monotonic() - recorder.started_at, readied[0].time_ms)
+                recorder.add(CRASHED, time.monotonic() - recorder.started_at, nodes[0].time_ms)
             raise
         # Divergence is the run's result. Trying again until it goes well would hide it.
         ending = "it diverged: its last loss or evaluation is not a finite number"
     finally:
         if not (recorder.succeeded or recorder.has_diverged):
-            _refuse_if_preempted(pool, recorder)
+            _fail_if_preempted(pool, recorder)
     if not (recorder.started_at or recorder.is_over):
         raise BadInput(
             "The command exited with 0 and logged no run_start. It must print MLLOG lines, "
             "as docs/how-to/wrap-a-command.md shows."
         )
     if not recorder.is_over:
-        recorder.add(ENDED, ending, readied[0].time_ms)
+        recorder.add(ENDED, ending, nodes[0].time_ms)
         recorder.is_over = True
 
 
-def _refuse_if_preempted(pool: TrainingPool, recorder: Recorder) -> None:
-    """A script may answer a scheduler's signal by giving up politely. The agents die of it."""
+def _fail_if_preempted(pool: TrainingPool, recorder: Recorder) -> None:
+    """Fail the attempt if the job was preempted, even if the script logged an orderly stop.
+
+    The scheduler's signal also kills the agents, so the test is whether they still answer.
+    """
     was_over, recorder.is_over = recorder.is_over, False
     if was_over or sys.exception() is None:
         time.sleep(SIGNAL_LAG_S)
@@ -86,4 +106,5 @@ def _refuse_if_preempted(pool: TrainingPool, recorder: Recorder) -> None:
 
 
 def _compact(values: list[str]) -> list[str]:
+    """A task takes one value per node, or a single value for all nodes."""
     return values[:1] if len(set(values)) == 1 else values

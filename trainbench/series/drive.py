@@ -1,20 +1,37 @@
 """One attempt at a run of a series: check the nodes, run it, and record how it ended."""
 
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from trainbench.config.benchmark import RUN_VARIABLE
+from trainbench.config.launcher import MAX_PROCS_PER_NODE
+from trainbench.config.named_files import is_script, is_script_or_settings
 from trainbench.core.errors import BadInput, InfrastructureError, Stopped, TrainbenchError
+from trainbench.data.cache import Prepared
 from trainbench.jobs.driver import stop_behind
+from trainbench.launch.nodes import Failure
+from trainbench.launch.protocol import Rendezvous, Task
 from trainbench.network.probe import check_network
-from trainbench.series.attempt import Attempt, Outcome
-from trainbench.series.changes import ACCEPT, refuse_changes
-from trainbench.series.inputs import InputWatch
+from trainbench.rules.performance import GPU_METER
+from trainbench.series import file_watch
+from trainbench.series.attempt import Attempt, Outcome, Reads, finished
+from trainbench.series.changes import ACCEPT, FileChanges, SeriesInputs, refuse_changes
+from trainbench.series.command import Launch
+from trainbench.series.file_watch import NodeReport, WatchRequest
+from trainbench.series.node import Readied, Readying
+from trainbench.series.plan import Plan
+from trainbench.series.pool import TrainingPool
 from trainbench.series.recorder import Recorder
-from trainbench.series.timed_run import timed_run
 
 if TYPE_CHECKING:
     from trainbench.series.job import Series
+
+UNKNOWN = "changed during the run"  # in place of the fingerprint of what the run had read
 
 
 def attempt_run(series: "Series", run: int) -> None:
@@ -39,7 +56,7 @@ def attempt_run(series: "Series", run: int) -> None:
             records.save(attempt)
         pool.has_run = True
         with Recorder(records.folder_of(attempt)) as recorder, watch.watching():
-            timed_run(series.plan, run, pool, recorder)
+            _timed_run(series.plan, run, pool, recorder)
         if not recorder.is_over:
             raise InfrastructureError("The ranks exited without logging run_stop.")
     except (TrainbenchError, OSError) as error:
@@ -59,11 +76,158 @@ def attempt_run(series: "Series", run: int) -> None:
 
 
 def _refuse_changes(
-    series: "Series", attempt: Attempt, watch: InputWatch, *, resuming: bool
+    series: "Series", attempt: Attempt, watch: "InputWatch", *, resuming: bool
 ) -> None:
     if resuming and series.records.is_unrecorded():
         raise BadInput(
             f"The records of the finished runs are missing from {series.path / 'attempts'}, so it "
             f"is not known whether they ran on this system. Restore them, or {ACCEPT}."
         )
-    refuse_changes(series.plan, series.attempts(), attempt, watch, resuming=resuming)
+    of_inputs = watch.changes(resuming=resuming)
+    refuse_changes(series.plan, series.attempts(), attempt, of_inputs, resuming=resuming)
+
+
+def _timed_run(plan: Plan, run: int, pool: TrainingPool, recorder: Recorder) -> None:
+    """Run the hooks, clear the page cache, and start the ranks."""
+    spec, settings = plan.spec_of(run), plan.config.launcher
+    env = {
+        RUN_VARIABLE: spec.model_dump_json(),
+        "TRAINBENCH_RUN_INDEX": str(run),
+        "TRAINBENCH_SEED": str(spec.seed),
+    }
+    with pool.between_hooks(env, recorder), _gpu_telemetry(pool, recorder):
+        method = "fadvise" if plan.data else "none"
+        if settings.clear_cache:
+            method = "command"
+            pool.shell([settings.clear_cache], env, recorder)
+        request = Readying(data=plan.data, evict=not settings.clear_cache)
+        asked_at = time.monotonic()
+        answers = pool.nodes().call("trainbench.series.node:ready", request)
+        nodes = [Readied(**answer) for answer in answers]
+        cleared = bool(settings.clear_cache) or all(node.evicted for node in nodes)
+        recorder.add(
+            "cache_clear", cleared, nodes[0].time_ms, method=method, series=plan.id, run=run
+        )
+        task = Task(
+            processes=plan.config.local_ranks,
+            prefix=settings.bind,
+            env=env,
+            rendezvous=Rendezvous(address=pool.address(), port=nodes[0].port),
+        )
+        pool.strategy.run(plan, Launch(pool, task, recorder, nodes, asked_at))
+
+
+@contextmanager
+def _gpu_telemetry(pool: TrainingPool, recorder: Recorder) -> Iterator[None]:
+    """Have the agents read their GPUs' energy, power and clocks from run_start to run_stop."""
+    if "gpu" not in pool.known_hardware():
+        yield
+        return
+    config, nodes = pool.config, pool.nodes()
+    gpus = config.local_ranks if config.device == "cuda" else MAX_PROCS_PER_NODE
+    recorder.on_clock = lambda running: nodes.meter(gpus if running else 0)
+    yield
+    if recorder.stopped_ms is None or not (readings := nodes.readings()):
+        return
+    joules = [node.joules for node in readings if node.joules is not None]
+    recorder.add(
+        GPU_METER,
+        sum(joules) if len(joules) == config.nodes else None,
+        recorder.stopped_ms,
+        peak_watts=max((node.peak_watts or 0 for node in readings), default=0) or None,
+        lowest_mhz=min(filter(None, (node.lowest_mhz for node in readings)), default=None),
+        throttled_by=" ".join(sorted({why for node in readings for why in node.throttled_by})),
+        note="from NVML; not an official power measurement",
+    )
+
+
+class InputWatch:
+    """Has the nodes watch one attempt, and keeps what they saw in `reads`."""
+
+    def __init__(self, pool: TrainingPool, earlier: list[Attempt], data: Prepared | None) -> None:
+        self.reads: Reads | None = None
+        self._pool, self._earlier = pool, SeriesInputs(earlier)
+        self._series_started = min(
+            (run.started.timestamp() for run in finished(earlier)), default=0
+        )
+        self._data_folder = data.folder if data else None
+        self._expected = self._earlier.of_every_run()
+        self._before = self.fingerprints(self._expected)
+
+    def fingerprints(self, names: Iterable[str]) -> dict[str, str]:
+        """What the files hold now, on the first node that has each."""
+        request = self._request()
+        if not (request and (names := sorted(names))):
+            return {}
+        function = f"{file_watch.__name__}:fingerprints"
+        answers = self._pool.nodes().call(function, request.replace(names=names))
+        return {name: found[name] for found in reversed(answers) for name in found}
+
+    def changes(self, *, resuming: bool) -> FileChanges:
+        """The edited and the missing files that must keep this attempt from starting."""
+        # One run is too little evidence to stop a running job. The result still shows the change.
+        if not resuming and len(self._earlier.runs) < 2:
+            return FileChanges(set(), set())
+        edited = {name for name, now in self._before.items() if now != self._expected[name]}
+        if not resuming:  # the command itself may have written a file that is no script
+            edited = {name for name in edited if is_script(Path(name))}
+        return FileChanges(edited, self._expected.keys() - self._before.keys())
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        request, nodes = self._request(), self._pool.nodes()
+        if not request:
+            yield
+            return
+        nodes.call(f"{file_watch.__name__}:start", request)
+        try:
+            yield
+        except Failure:
+            with suppress(Failure):  # a failed attempt may leave a cache that later ones read
+                if nodes.all_answer:
+                    self._collect()
+            raise
+        self._collect()
+
+    def _request(self) -> WatchRequest | None:
+        """None for our own workloads, which read only their data set, and for plans of format 1."""
+        benchmark = self._pool.config.benchmark
+        if not benchmark.user_files:
+            return None
+        return WatchRequest(
+            user_files=benchmark.user_files,
+            outputs=benchmark.output_patterns,
+            data_folder=self._data_folder,
+            series_started=self._series_started,
+        )
+
+    def _collect(self) -> None:
+        answers = self._pool.nodes().call(f"{file_watch.__name__}:stop")
+        reports = [NodeReport.model_validate(answer) for answer in answers]
+        read = {name: report.read[name] for report in reversed(reports) for name in report.read}
+        written = {name for report in reports for name in report.written}
+        first = {name for report in reports for name in report.written_first}
+        recent = {name for report in reports for name in report.recent}
+        known = self._earlier.latest().keys()
+        generated = first - known
+        # The user may yet edit generated settings, so they stay inputs for the runs that follow.
+        outputs = {name for name in generated if not is_script_or_settings(Path(name))}
+        outputs |= {name for report in reports for name in report.outputs}
+        for name in (read.keys() & written) - first:
+            read[name] = self._before.get(name, UNKNOWN)
+        own = self._pool.config.benchmark.user_files
+        assert own
+        # Data that depends on the seed may be new in every run. Its folder's listing covers it.
+        added = {
+            name
+            for name in recent - known
+            if is_script_or_settings(Path(name)) or Path(name).name in own.wanted
+        }
+        self.reads = Reads(
+            files={name: read[name] for name in sorted(read.keys() - generated)},
+            written=sorted(written - outputs),
+            outputs=sorted(outputs),
+            added=sorted(added),
+            missing=sorted(self._expected.keys() - self._before.keys()),
+            is_complete=all(report.is_complete for report in reports),
+        )

@@ -25,12 +25,12 @@ from pydantic import Field
 
 from trainbench.config.data import UserFiles
 from trainbench.config.named_files import (
-    FOREIGN_FOLDER,
+    FOREIGN_MARKERS,
     MAX_DATA_FILES,
-    NEVER_READ,
-    OF_THE_SYSTEM,
+    NEVER_INPUT,
     PYTHON_ENVIRONMENT,
     SETTINGS,
+    SYSTEM_PATH,
     is_our_config,
     is_script,
     is_script_or_settings,
@@ -236,7 +236,7 @@ class _Watcher:
         in_config_folder = any(map(path.is_relative_to, own.folders))
         return not (
             path in own.files  # these are checked before every run anyway
-            or path.suffix in NEVER_READ
+            or path.suffix in NEVER_INPUT
             or path.name.startswith("mlflow.db")
             or (path.name.startswith(".") and path.parent == Path.home())
             or matches_any(Path(self._name(path)), self._request.outputs)
@@ -300,7 +300,7 @@ class _Tree:
         """Returns the subfolders to go on with."""
         entries = _entries_of(folder)
         self._entries += len(entries)
-        is_foreign = any(entry.name in FOREIGN_FOLDER for entry in entries)
+        is_foreign = any(entry.name in FOREIGN_MARKERS for entry in entries)
         if not is_root and (is_foreign or len(entries) > MAX_FOLDER_ENTRIES):
             return []
         self.folders[folder] = None
@@ -345,7 +345,7 @@ def _roots(own: UserFiles) -> Iterator[tuple[Path, float]]:
 
 def _is_installed_software(folder: Path) -> bool:
     markers = (step / name for step in (folder, *folder.parents) for name in PYTHON_ENVIRONMENT)
-    return bool(OF_THE_SYSTEM.search(f"{folder}/")) or any(map(os.path.exists, markers))
+    return bool(SYSTEM_PATH.search(f"{folder}/")) or any(map(os.path.exists, markers))
 
 
 def _editable_installs() -> Iterator[Path]:

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from trainbench.config.benchmark import BuiltIn
 from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
@@ -30,11 +29,11 @@ from trainbench.rules.mllog import Log
 from trainbench.rules.performance import peak_flops_of, throttling, with_performance
 from trainbench.rules.result import Result
 from trainbench.rules.run import first
-from trainbench.series.attempt import Attempt, finished, systems_of
+from trainbench.series.attempt import SET_ASIDE, Attempt, Records, finished, systems_of
 from trainbench.series.plan import Plan, plan_digest
 from trainbench.series.pool import TrainingPool
-from trainbench.series.receipts import ENDED
-from trainbench.series.records import SET_ASIDE, Records
+from trainbench.series.strategy import strategy_of
+from trainbench.series.timestamps import ENDED
 from trainbench.series.verdict import Evidence, is_lost, judge_series
 from trainbench.tracking.record import Record
 
@@ -75,9 +74,9 @@ class Series(Job[Plan]):
         return heading_of(self.plan)
 
     def estimates(self) -> list[str]:
-        from trainbench.series.planning import memory_estimate
-
-        return list(filter(None, [memory_estimate(self.plan)]))
+        parameters = self.plan.rcp.table.model_parameters if self.plan.rcp else None
+        estimate = strategy_of(self.config).memory_estimate(parameters)
+        return [estimate] if estimate else []
 
     def warnings(self) -> list[str]:
         warnings, data = list(self.plan.warnings()), self.config.benchmark.data
@@ -172,9 +171,7 @@ class Series(Job[Plan]):
         return SeriesDisplay(self)
 
     def resume_advice(self) -> str:
-        if isinstance(benchmark := self.config.benchmark, BuiltIn) and benchmark.revision:
-            return "It uses your code as it was; to run changed code, start anew with another out=."
-        return ""
+        return strategy_of(self.config).resume_advice()
 
     def document(self) -> Document:
         from trainbench.series.document import series_document
@@ -230,7 +227,7 @@ class Series(Job[Plan]):
         return {run: found.log for run, found in self.records.logs().items()}
 
     def log_paths(self) -> dict[str, Path]:
-        return self.records.sound_paths()
+        return self.records.log_paths()
 
     def remaining(self) -> list[int]:
         """The runs still to do. There are none once the series is certain to be invalid."""
@@ -270,8 +267,7 @@ class Series(Job[Plan]):
         if config.launcher.peak_tflops:
             return 1e12 * config.launcher.peak_tflops * config.ranks
         gpus = {system.hardware.get("gpu", "") for system in systems}
-        built_in = isinstance(config.benchmark, BuiltIn)
-        if len(gpus) != 1 or not built_in or config.built_in.deepspeed.precision == "fp32":
+        if len(gpus) != 1 or config.benchmark.precision in (None, "fp32"):
             return None
         peak = None if MIXED in (gpu := gpus.pop()) else peak_flops_of(gpu)
         return peak and peak * config.ranks

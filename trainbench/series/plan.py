@@ -103,7 +103,7 @@ def make_plan(config: Config, *, findings: list[Finding], **fields: Any) -> Plan
     if config.seed is not None:
         message = f"The seeds were fixed by seed={config.seed}; the rules ask for fresh ones."
         findings = [*findings, warning("fixed_seed", message)]
-    if isinstance(config.benchmark, BuiltIn):
+    if config.benchmark.must_equal_reference:
         from trainbench.config.closed_division import departures  # Hydra is slow to import
 
         findings = [*findings, *departures(config)]

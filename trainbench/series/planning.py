@@ -1,18 +1,11 @@
 """Turns a request into the plan of a series, refusing whatever can be known to fail."""
 
 import importlib.util
-import shlex
 from collections.abc import Mapping, Sequence
 
-from trainbench.config.benchmark import BuiltIn, Wrapped
-from trainbench.config.built_in import check_built_in
-from trainbench.config.closed_division import check_closed_division
 from trainbench.config.compose import compose
 from trainbench.config.launcher import Local
-from trainbench.config.memory import estimate
 from trainbench.config.schema import Config
-from trainbench.config.units import size_text
-from trainbench.config.wrapped import check_wrapped
 from trainbench.core.command_line import given
 from trainbench.core.errors import BadInput
 from trainbench.data.cache import fetch
@@ -23,6 +16,7 @@ from trainbench.report.text import plural
 from trainbench.series.plan import Plan, make_plan
 from trainbench.series.pool import TrainingPool
 from trainbench.series.rcp_choice import choose_rcp, choose_rcp_offline
+from trainbench.series.strategy import strategy_of
 from trainbench.tracking.store import store_uri
 
 
@@ -30,16 +24,8 @@ def checked_config(request: Request) -> Config:
     """Compose the request's config, place its ranks, and check it."""
     config = compose(request.overrides, request.config_dirs)
     config = config.placed(launcher_of(config).count_gpus(ask=not request.dry_run))
-    check_config(config)
+    strategy_of(config).check_config()
     return config
-
-
-def check_config(config: Config) -> None:
-    if isinstance(config.benchmark, Wrapped):
-        check_wrapped(config, config.benchmark)
-    else:
-        check_built_in(config)
-        check_closed_division(config)
 
 
 def draft_plan(request: Request, config: Config, *, is_reference: bool = False) -> Plan:
@@ -64,7 +50,7 @@ def completed(draft: Plan) -> Plan:
 
 
 def refuse_accidental_cpus(config: Config, overrides: Sequence[str]) -> None:
-    is_full_size = isinstance(config.benchmark, BuiltIn) and config.benchmark.ruleset
+    is_full_size = config.benchmark.ruleset and strategy_of(config).runs_our_loop
     is_meant = given(overrides, "device") == "cpu" or launcher_of(config).is_local
     if is_full_size and config.device == "cpu" and not is_meant:
         raise BadInput(
@@ -76,7 +62,7 @@ def refuse_accidental_cpus(config: Config, overrides: Sequence[str]) -> None:
 def stand_in_pool(config: Config, sources: Mapping[str, str]) -> TrainingPool | None:
     """One local process that checks the workload, if this machine has the nodes' software."""
     launcher = launcher_of(config)
-    if isinstance(config.benchmark, Wrapped) or not launcher.shares_software:
+    if not (strategy_of(config).runs_our_loop and launcher.shares_software):
         return None
     if not importlib.util.find_spec("deepspeed"):
         return None
@@ -100,29 +86,6 @@ def heading_of(plan: Plan) -> str:
     if plan.rcp:
         version = f"v{plan.rcp.version} " if plan.rcp.version else ""
         goal += f", RCP table {version}({plan.rcp.origin}, {plan.rcp.digest[:12]})"
-    if isinstance(benchmark, Wrapped):
-        how = f"per {benchmark.command.per}: {shlex.join(benchmark.command.run)}"
-    else:
-        micro, accumulation = config.batches()
-        copies = "ranks" if config.replicas == config.ranks else "tensor-parallel groups"
-        how = (
-            f"ZeRO-{benchmark.deepspeed.zero} in {benchmark.deepspeed.precision}, global batch "
-            f"{benchmark.global_batch_size} = {config.replicas} {copies} x {micro}"
-        )
-        if accumulation > 1:
-            how += f" x {accumulation} accumulation steps"
     runs = plural(len(plan.seeds), "run")
     size = f"{config.nodes} x {config.local_ranks} ranks on {config.device}"
-    return f"{benchmark.name}: {runs} {goal}\n{size}, {how}"
-
-
-def memory_estimate(plan: Plan) -> str | None:
-    if isinstance(plan.config.benchmark, Wrapped):
-        return None
-    found = estimate(plan.config, plan.rcp.table.model_parameters if plan.rcp else None)
-    if found is None:
-        return "Memory: set benchmark.parameters to the model's size for an estimate."
-    parts = ", ".join(f"{name} {size_text(size)}" for name, size in found._asdict().items() if size)
-    unknown = "activations and " if found.activations is None else ""
-    total = size_text(found.total)
-    return f"Memory: about {total} a rank ({parts}), without {unknown}the libraries' own."
+    return f"{benchmark.name}: {runs} {goal}\n{size}, {strategy_of(config).describe()}"

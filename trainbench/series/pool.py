@@ -4,17 +4,15 @@ import base64
 from collections.abc import Mapping, Sequence
 from typing import cast
 
-from trainbench.config.benchmark import Wrapped
 from trainbench.config.identity import differences
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
-from trainbench.core.importing import TARGET
 from trainbench.data.cache import Prepared
 from trainbench.data.node import Chunk, locate
 from trainbench.launch.hardware import Survey
 from trainbench.launch.launcher import Launcher
 from trainbench.launch.pool import NodePool
-from trainbench.network.spec import COLLECTIVES_MODULE
+from trainbench.series.strategy import Strategy, strategy_of
 from trainbench.training import spec as training
 
 CHUNK_BYTES = 2**22
@@ -26,22 +24,26 @@ class TrainingPool(NodePool):
         super().__init__(config, sources)
         self.has_run = False  # whether this process has started a timed run
         self._has_data = False
-        self._wraps = isinstance(config.benchmark, Wrapped)
 
     @property
     def config(self) -> Config:
         return cast(Config, self.resources)
 
     @property
+    def strategy(self) -> Strategy:
+        return strategy_of(self.config)
+
+    @property
     def launcher(self) -> Launcher:
         # A wrapped command's container needs no trainbench, so its agents stay outside it.
-        return super().launcher.outside_container() if self._wraps else super().launcher
+        launcher = super().launcher
+        return launcher if self.strategy.runs_our_loop else launcher.outside_container()
 
     def survey_again(self) -> None:
         """Do this before each run: a script may have been edited, or a power cap lowered."""
         is_first = not self._surveys
         super().survey_again()
-        if is_first and not self._wraps:
+        if is_first and self.strategy.runs_our_loop:
             try:
                 self.nodes().call(training.CHECK, self.config)
             except BaseException:
@@ -51,11 +53,10 @@ class TrainingPool(NodePool):
     def user_files(self) -> dict[str, str]:
         """The fingerprints of the user's files that all nodes have. They must not differ."""
         hosts, found = self.nodes().hosts(), [survey.files for survey in self.surveys()]
-        benchmark = self.config.benchmark
-        started = benchmark.command.run if isinstance(benchmark, Wrapped) else []
+        required = self.strategy.files_on_every_node()
         for host, files in zip(hosts, found, strict=True):
             for name, ours, theirs in differences(files, found[0]):
-                if (ours and theirs) or name in started:
+                if (ours and theirs) or name in required:
                     raise BadInput(
                         f"Nodes {host} and {hosts[0]} run different software: {name} differs."
                     )
@@ -75,23 +76,18 @@ class TrainingPool(NodePool):
         self._has_data = True
 
     def _modules(self) -> Sequence[str]:
-        if self._wraps:
-            return ["trainbench.series.node"]
-        workload = self.config.built_in.workload[TARGET].rpartition(".")[0]
-        return ["trainbench.series.node", COLLECTIVES_MODULE, *training.PRELOAD, workload]
+        return ["trainbench.series.node", "trainbench.series.file_watch", *self.strategy.preload()]
 
     def _default_variables(self) -> dict[str, str]:
-        return {"PYTHONUNBUFFERED": "1"} if self._wraps else super()._default_variables()
+        return self.strategy.default_variables(super()._default_variables())
 
     def _stated_variables(self) -> dict[str, str | None]:
-        benchmark = self.config.benchmark
-        of_command = benchmark.command.env if isinstance(benchmark, Wrapped) else {}
-        return self.config.launcher.env | of_command
+        return self.config.launcher.env | self.config.benchmark.env
 
     def _ask_for_surveys(self) -> list[Survey]:
         answers = self.nodes().call("trainbench.series.node:survey", self.config)
         surveys = [Survey.model_validate(answer) for answer in answers]
-        if self._surveys and not self._wraps:  # the agents keep the code that they have imported
+        if self._surveys and self.strategy.runs_our_loop:  # agents keep the code they imported
             software = self._surveys[0].system.software
             return [one.replace(system=one.system.replace(software=software)) for one in surveys]
         return surveys

@@ -1,6 +1,7 @@
 """`rcp generate`: a series of reference runs for each batch size, which become an RCP table."""
 
 import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,21 +19,32 @@ from trainbench.core.models import Stored
 from trainbench.jobs.group import Group
 from trainbench.jobs.plan import Request
 from trainbench.report.document import Document, summary_of
+from trainbench.rules.mllog import Log
 from trainbench.rules.rcp_table import (
+    INTERVAL_KEY,
     MIN_RUNS,
+    RcpPoint,
     RcpTable,
     VersionedTable,
     merge,
     require_same_recipe,
 )
+from trainbench.rules.run import quality_curve, value_of
+from trainbench.series.attempt import systems_of
+from trainbench.series.changes import edited_since_planning
 from trainbench.series.job import Series
 from trainbench.series.plan import draw_seeds
 from trainbench.series.rcp_document import rcp_table_document
-from trainbench.series.reference import recipe_of, table_from
+from trainbench.series.strategy import strategy_of
 from trainbench.tracking.store import StoreUnavailable, store_uri
 
 BATCH_KEY = "benchmark.global_batch_size"
 TABLE = "rcp.json"
+# Runs with any of these findings are not trustworthy enough to be a reference.
+DISQUALIFYING = {
+    *("timestamps", "resumed", "maybe_resumed", "mixed_models", "plan_changed", "unrecorded"),
+    *("files_changed", "files_missing", "variables_changed", "log_lost"),
+}
 
 
 class GenerationPlan(Stored):
@@ -89,7 +101,7 @@ class RcpGeneration(Group[GenerationPlan, Series]):
 
     def member_finished(self, member: Series) -> None:
         """Refuse runs that cannot join the table now, before the next batch size is paid for."""
-        merge(self.plan.base, table_from([member], self.plan.subject), replace=self.plan.replaces)
+        merge(self.plan.base, _table_from([member], self.plan.subject), replace=self.plan.replaces)
 
     def finish(self) -> None:
         """Add the runs to the table. Doing that twice could undo what others have done since."""
@@ -98,7 +110,7 @@ class RcpGeneration(Group[GenerationPlan, Series]):
         if self.result().table:
             return
         plan, file = self.plan, self.path / TABLE
-        new = table_from(self.members, plan.subject)
+        new = _table_from(self.members, plan.subject)
         table = merge(plan.base, new, replace=plan.replaces)
         table.save(file)
         print(f"The table is in {file}")
@@ -168,7 +180,7 @@ def _runs_to_make(config: Config, series: Series, base: RcpTable | None) -> int:
     benchmark = config.benchmark
     point = base.point_at(benchmark.global_batch_size) if base else None
     if point:
-        require_same_recipe(point, recipe_of(benchmark))
+        require_same_recipe(point, benchmark.recipe())
     if series.plan_file.exists():
         planned = series.plan.config
         is_same = series.plan.is_of(benchmark) and config.runs in (None, planned.runs)
@@ -196,3 +208,70 @@ def _runs_to_make(config: Config, series: Series, base: RcpTable | None) -> int:
             file=sys.stderr,
         )
     return runs
+
+
+def _table_from(members: Sequence[Series], subject: str) -> RcpTable:
+    """Make a table with one point for each series of reference runs."""
+    benchmark = members[0].plan.config.benchmark
+    return RcpTable(
+        benchmark=benchmark.name,
+        subject=subject,
+        model_parameters=value_of(next(iter(members[0].logs().values())), "model_parameters"),
+        points=[_point_from(series) for series in members],
+    )
+
+
+def _point_from(series: Series) -> RcpPoint:
+    plan, result = series.plan, series.result()
+    runs, edited = result.runs, edited_since_planning(plan, series.attempts())
+    problems = [f"{name} was edited after they were planned." for name in edited]
+    problems += [found.message for found in result.findings if found.code in DISQUALIFYING]
+    if problems:
+        raise BadInput(
+            f"The runs in {series.path} cannot make a table: {problems[0]} Use a new out=."
+        )
+    config, benchmark = plan.config, plan.config.benchmark
+    counts = [run.samples for run in runs if run.converged and run.compliant and run.samples]
+    if len(counts) < len(plan.seeds):
+        raise BadInput(
+            f"A run in {series.path} did not converge, and a table of the others alone would be "
+            "too fast. Raise benchmark.max_steps or tune the optimiser, and use a new out=."
+        )
+    logged_seeds = [run.seed for run in runs if run.seed is not None]
+    if len(set(logged_seeds)) < len(logged_seeds):
+        raise BadInput(
+            f"Runs in {series.path} log the same seed, so they are one run repeated. Make the "
+            "command use the seed that it is given, and use a new out=."
+        )
+    sizes = {run.global_batch_size for run in runs}
+    if len(sizes) > 1 or not (batch_size := sizes.pop()):
+        raise BadInput(f"The runs in {series.path} must all log one global_batch_size.")
+    if benchmark.global_batch_size not in (None, batch_size):
+        raise BadInput(
+            f"The runs in {series.path} log the global batch size {batch_size}, and were told "
+            f"{benchmark.global_batch_size}. Make the command use $TRAINBENCH_GLOBAL_BATCH_SIZE."
+        )
+    system = systems_of(series.attempts())[0]
+    provenance = {
+        "date": plan.created.date().isoformat(),
+        "target": str(benchmark.target or benchmark.ruleset),
+        **benchmark.recipe(),
+        "ranks": f"{config.nodes} x {config.local_ranks} on {config.device}",
+        "system": system.software | system.hardware,
+        "revision": benchmark.revision,
+        "seeds": plan.seeds,
+        "fixed_seed": config.seed,
+        **strategy_of(config).provenance(),
+    }
+    if (inputs := result.inputs) and inputs.of_every_run:
+        provenance["files"] = {name: inputs.files[name] for name in inputs.of_every_run}
+    # An official benchmark gets no allowance that the official checker would not give it.
+    if not benchmark.ruleset and (interval := _eval_interval(series.logs().values())):
+        provenance[INTERVAL_KEY] = interval
+    return RcpPoint(batch_size=batch_size, counts=counts, provenance=provenance)
+
+
+def _eval_interval(logs: Iterable[Log]) -> float:
+    """The most samples between a run's last two evaluations, or 0 if every run had only one."""
+    evaluated = (sorted({e.samples for e in quality_curve(log) if e.samples > 0}) for log in logs)
+    return max((counts[-1] - counts[-2] for counts in evaluated if len(counts) > 1), default=0)

@@ -1,4 +1,4 @@
-"""Writing down what the ranks of an attempt print."""
+"""Writes what the ranks of an attempt print to its folder, and follows the run's state."""
 
 import json
 import re
@@ -9,14 +9,14 @@ from typing import Self
 
 from trainbench.rules.mllog import TOKEN, Event, format_line, parse_line
 from trainbench.rules.run import number
-from trainbench.series.receipts import PREFIX, RECEIPT, RECEIPTED
+from trainbench.series.timestamps import ARRIVAL, PREFIX, TIMED_KEYS
 
 # These are matched as text, since shells and C print a NaN in ways that JSON does not know.
 QUALITY = re.compile(rb'"key":\s*"(eval_accuracy|eval_loss|eval_error|train_loss)"')
 NOT_FINITE = re.compile(rb'(?i)"value":\s*"?[-+]?(nan|inf|null)')
-OF_THE_DRIVER = re.compile(rb'"key":\s*"%s' % PREFIX.encode())
+DRIVER_EVENT = re.compile(rb'"key":\s*"%s' % PREFIX.encode())
 
-# For a rank: by its node's clock, when the command was launched and what time it is now.
+# Takes a rank. Returns the time of the launch and the present time, by the clock of its node.
 NodeClock = Callable[[int], tuple[int, int]]
 
 
@@ -29,7 +29,7 @@ class Recorder:
         self._not_finite: set[bytes] = set()  # the keys whose latest value is not a number
         self.logged_at = time.monotonic()
         self.started_at: float | None = None  # when run_start arrived
-        self.stopped_at: float | None = None  # and when run_stop did
+        self.stopped_at: float | None = None  # when run_stop arrived
         self.is_over = self.succeeded = False
         self.stopped_ms: int | None = None
         self.on_clock: Callable[[bool], None] = lambda running: None
@@ -39,8 +39,8 @@ class Recorder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._output, self._mllog:
-            pass
+        with self._output:
+            self._mllog.close()
 
     def __call__(self, rank: int, line: str) -> None:
         text = line.encode()
@@ -54,15 +54,16 @@ class Recorder:
         return bool(self._not_finite)
 
     def _note(self, rank: int, line: bytes) -> None:
-        if OF_THE_DRIVER.search(line):
-            return  # a command that prints an old log must not bring its receipts along
+        if DRIVER_EVENT.search(line):
+            return  # a command that prints an old log must not bring our events along
         quality = QUALITY.search(line)
         if quality and self.started_at:
             self._not_finite.discard(quality[1])
-            self._not_finite.update([quality[1]] if NOT_FINITE.search(line) else [])
+            if NOT_FINITE.search(line):
+                self._not_finite.add(quality[1])
         event = parse_line(line) if quality or b"run_st" in line else None
-        # In one write, so that a driver which is killed leaves no event without its receipt.
-        self.log(line + b"\n" + (self._receipt(rank, event) if event else b""))
+        # In one write, so that a driver which is killed leaves no event without its arrival time.
+        self.log(line + b"\n" + (self._arrival(rank, event) if event else b""))
         if event and event.key == "run_start" and not self.started_at:
             self.started_at = self.logged_at
             self.on_clock(True)
@@ -72,13 +73,13 @@ class Recorder:
             self.is_over, self.stopped_ms = True, int(number(event.time_ms) or 0)
             self.succeeded = event.metadata.get("status") == "success"
 
-    def _receipt(self, rank: int, event: Event) -> bytes:
-        if not self.node_clock or event.key not in RECEIPTED:
+    def _arrival(self, rank: int, event: Event) -> bytes:
+        if not self.node_clock or event.key not in TIMED_KEYS:
             return b""
         launched, now = self.node_clock(rank)
         metadata = {"process": rank, "launched_ms": launched}
         # It must not name the event's key: the official checker looks for keys anywhere in a line.
-        return format_line(RECEIPT, None, metadata, now).encode()
+        return format_line(ARRIVAL, None, metadata, now).encode()
 
     def log(self, line: bytes) -> None:
         self.logged_at = time.monotonic()
@@ -86,7 +87,7 @@ class Recorder:
         self._mllog.flush()
 
     def add(self, key: str, value: object, time_ms: int, **metadata: object) -> None:
-        """An event that only the driver can know of."""
+        """Log an event of the driver's own."""
         self.log(format_line(key, value, metadata, time_ms).encode())
 
 

@@ -4,19 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trainbench.config.benchmark import BuiltIn
 from trainbench.config.schema import Config
 from trainbench.core.command_line import given, without
 from trainbench.core.errors import BadInput
 from trainbench.core.extras import extra_of, install_command, is_installed
 from trainbench.core.files import out_folder
-from trainbench.core.importing import TARGET
 from trainbench.jobs.group import Group
 from trainbench.jobs.plan import Request
 from trainbench.report.document import Document
 from trainbench.series.document import suite_document
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
+from trainbench.series.strategy import strategy_of
 from trainbench.series.suite_summary import SUMMARY, Entry, Summary
 
 BENCHMARK, SAVE = "benchmark", "benchmark.save"
@@ -57,8 +56,8 @@ class Suite(Group[Summary, Series]):
     def prepare(self) -> None:
         """Check what can be checked now, so that the last series does not fail after days."""
         for series in self.members:
-            benchmark = series.config.benchmark
-            extra = isinstance(benchmark, BuiltIn) and extra_of(benchmark.workload[TARGET])
+            workload = series.config.benchmark.workload_class
+            extra = extra_of(workload) if workload else None
             if extra and series.draft_plan and series.launcher.is_local and not is_installed(extra):
                 command = install_command(extra)
                 raise BadInput(f"For {series.path.name}, run this in the checkout: {command}")
@@ -100,17 +99,17 @@ def _series_request(name: str, suite: Request) -> tuple[Request, Config]:
 
 def _member(path: Path, request: Request, config: Config) -> Series:
     """The series that an earlier call left in the folder, or else the draft of a new one."""
-    from trainbench.series.planning import check_config, draft_plan
+    from trainbench.series.planning import draft_plan
 
     if (earlier := Series(path)).plan_file.exists():
         if _is_plan_of(earlier.plan, config):
             return earlier
         if earlier.is_begun() or earlier.submission_file.exists():
             raise BadInput(f"{path} holds other runs. Choose another out=.")
-    if isinstance(config.benchmark, BuiltIn) and config.benchmark.save:
+    if config.benchmark.save:
         if config.benchmark.save == path:
             raise BadInput("benchmark.save and out= name the same folder. Choose two.")
-        check_config(config)
+        strategy_of(config).check_config()
     return Series(path, draft_plan(request, config))
 
 

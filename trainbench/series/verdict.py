@@ -1,10 +1,11 @@
-"""A series' result: the common scorer's, with what only the series knows disclosed beside it."""
+"""Judges a series: scores its logs, and adds the findings that only its attempts can show."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
-from trainbench.config.benchmark import BuiltIn, Wrapped
+from trainbench.config.benchmark import Target
 from trainbench.core.findings import Finding, error, warning
 from trainbench.launch.hardware import MIXED
 from trainbench.rules import official
@@ -25,18 +26,23 @@ from trainbench.rules.run import (
 from trainbench.rules.scoring import median_window, olympic_mean
 from trainbench.rules.submission import judge_official
 from trainbench.series.attempt import BEFORE_THE_STOP, Attempt
-from trainbench.series.changes import change_findings, edited_since_planning, edited_since_reference
-from trainbench.series.inputs import SeriesInputs
+from trainbench.series.changes import (
+    SeriesInputs,
+    change_findings,
+    edited_since_planning,
+    edited_since_reference,
+)
 from trainbench.series.plan import Plan
-from trainbench.series.wrapped import WrappedLogs
+from trainbench.series.strategy import strategy_of
+from trainbench.series.timestamps import ARRIVAL
 
 # These errors are about the median window, which may yet move while extra runs are to come.
-OF_THE_WINDOW = ("failed_runs", "rcp_too_fast")
+WINDOW_ERRORS = ("failed_runs", "rcp_too_fast")
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a series folder holds. Logs go by their file's name, in launch order."""
+    """The contents of a series folder. Logs go by their file's name, in launch order."""
 
     logs: dict[str, Log]
     attempts: list[Attempt] = field(default_factory=list)
@@ -46,14 +52,15 @@ class Evidence:
 
 def judge_series(plan: Plan, evidence: Evidence) -> Result:
     benchmark, logs, attempts = plan.config.benchmark, evidence.logs, evidence.attempts
-    table, about_table = _table_that_applies(plan, evidence)
-    findings = [*plan.findings, *evidence.findings, *about_table, *_departures(plan)]
-    findings += [*_about_logs(logs), *_about_attempts(attempts), *change_findings(plan, attempts)]
-    wrapped = (
-        WrappedLogs(plan, logs, evidence.abandoned) if isinstance(benchmark, Wrapped) else None
-    )
-    findings += wrapped.findings() if wrapped else ()
-    checked = wrapped.checked if wrapped else lambda run: run
+    table, table_findings = _table_that_applies(plan, evidence)
+    findings = [*plan.findings, *evidence.findings, *table_findings, *_departures(plan)]
+    findings += [
+        *_log_findings(logs),
+        *_attempt_findings(attempts),
+        *change_findings(plan, attempts),
+    ]
+    checks = strategy_of(plan.config).log_checks(logs, evidence.abandoned)
+    findings += checks.findings()
     if benchmark.ruleset:
         result = judge_official(
             list(logs.items()),
@@ -63,14 +70,14 @@ def judge_series(plan: Plan, evidence: Evidence) -> Result:
             planned=len(plan.seeds),
             findings=findings,
             division=benchmark.division,
-            checked=checked,
+            checked=checks.checked,
         )
     else:
         runs = []
         for name, log in logs.items():
-            run, about_target = _against_target(plan, summarise(name, log), log)
-            runs.append(checked(run))
-            findings += about_target
+            run, target_findings = _check_target(plan, summarise(name, log), log)
+            runs.append(checks.checked(run))
+            findings += target_findings
         findings += mixed_sizes(logs)
         result = judge(
             runs,
@@ -81,19 +88,19 @@ def judge_series(plan: Plan, evidence: Evidence) -> Result:
             planned=len(plan.seeds),
         ).replace(sizes=sizes_of(logs.values()))
     result = result.replace(inputs=SeriesInputs(attempts).summary())
-    return result.with_findings(_doomed(plan, result))
+    return result.with_findings(_cannot_be_valid(plan, result))
 
 
 def is_lost(plan: Plan, result: Result) -> bool:
     """Whether no outcome of the remaining runs could make the series valid."""
     if plan.is_reference:
         return not all(run.converged and run.compliant for run in result.runs)
-    may_move = OF_THE_WINDOW if len(plan.seeds) > plan.rules.runs else ()
-    return any(one.level == "error" and one.code not in may_move for one in result.findings)
+    may_move = WINDOW_ERRORS if len(plan.seeds) > plan.rules.runs else ()
+    return any(found.level == "error" and found.code not in may_move for found in result.findings)
 
 
-def _doomed(plan: Plan, result: Result) -> Iterator[Finding]:
-    """With extra runs: the median window has too many failures even if all the rest succeed."""
+def _cannot_be_valid(plan: Plan, result: Result) -> Iterator[Finding]:
+    """Report a series with extra runs that has too many failures even if the rest succeed."""
     rules, left = plan.rules, len(plan.seeds) - len(result.runs)
     if left and len(plan.seeds) > rules.runs:
         times = [1 if run.converged and run.compliant else math.inf for run in result.runs]
@@ -107,9 +114,15 @@ def _doomed(plan: Plan, result: Result) -> Iterator[Finding]:
             yield error("cannot_be_valid", message)
 
 
-def _against_target(plan: Plan, run: Run, log: Log) -> tuple[Run, list[Finding]]:
+def _check_target(plan: Plan, run: Run, log: Log) -> tuple[Run, list[Finding]]:
     """A run that claims success is believed only if its log shows the target being met."""
     target = plan.config.benchmark.target
+    if target and (rank := _rank_short_of(target, log)) is not None:
+        message = (
+            f"Rank {rank} never reaches the target, though another does. Log one quality, "
+            "reduced over all ranks."
+        )
+        return run.replace(converged=False), [warning("target_missed", message, run.log)]
     if not (run.converged and target):
         return run, []
     events = [event for event in until_stop(log) if event.key == "eval_accuracy"]
@@ -125,7 +138,7 @@ def _against_target(plan: Plan, run: Run, log: Log) -> tuple[Run, list[Finding]]
         why = "its last evaluation is not a number" if met else f"no evaluation reaches {target}"
         message = f"The run claims success, but {why}."
         return run.replace(converged=False), [warning("target_missed", message, run.log)]
-    # The first that met it: training on must not make convergence look slower than it was.
+    # Count samples up to the first evaluation that met the target, even if the run trained on.
     samples = evaluation.samples if (evaluation := evaluation_of(met[0])) else None
     trained = max((point.samples for point in quality_curve(Log(events))), default=None)
     if not samples or trained == samples:
@@ -135,6 +148,17 @@ def _against_target(plan: Plan, run: Run, log: Log) -> tuple[Run, list[Finding]]
         "is too long. Log run_stop at the first evaluation that meets the target."
     )
     return run.replace(samples=samples, trained=trained), [warning("trained_on", message, run.log)]
+
+
+def _rank_short_of(target: Target, log: Log) -> int | None:
+    """A command's ranks may each log the quality of their own share. All must meet the target."""
+    has_met: dict[int, bool] = {}
+    for event, arrival in pairwise(log.events):
+        if event.key == "eval_accuracy" and arrival.key == ARRIVAL:
+            rank, quality = arrival.metadata["process"], number(event.value)
+            has_met[rank] = has_met.get(rank) or (quality is not None and target.is_met_by(quality))
+    short = [rank for rank in has_met if not has_met[rank]]
+    return short[0] if short and any(has_met.values()) else None
 
 
 def _table_that_applies(plan: Plan, evidence: Evidence) -> tuple[RcpTable | None, list[Finding]]:
@@ -173,16 +197,16 @@ def _table_that_applies(plan: Plan, evidence: Evidence) -> tuple[RcpTable | None
 
 
 def _departures(plan: Plan) -> list[Finding]:
-    """A plan of format 1 was not checked against the shipped config when it was made."""
+    """Check a plan of format 1 against the shipped config. Later plans were checked when made."""
     benchmark = plan.config.benchmark
-    if plan.format > 1 or not (isinstance(benchmark, BuiltIn) and benchmark.is_officially_closed):
+    if plan.format > 1 or not benchmark.must_equal_reference:
         return []
     from trainbench.config.closed_division import departures  # Hydra is slow to import
 
     return departures(plan.config)
 
 
-def _about_logs(logs: dict[str, Log]) -> Iterator[Finding]:
+def _log_findings(logs: dict[str, Log]) -> Iterator[Finding]:
     clears = [event for log in logs.values() if (event := first(log, "cache_clear"))]
     if cached := [event for event in clears if event.value is False]:
         why = "another process had it mapped, it lies in memory, or it has too many files"
@@ -204,21 +228,20 @@ def _about_logs(logs: dict[str, Log]) -> Iterator[Finding]:
             yield warning("init_limit", message, name)
 
 
-def _about_attempts(attempts: list[Attempt]) -> Iterator[Finding]:
+def _attempt_findings(attempts: list[Attempt]) -> Iterator[Finding]:
     for attempt in attempts:
-        if attempt.reason:
-            finished = attempt.outcome == "finished"
-            what = "went wrong after its clock had stopped" if finished else "did not finish"
-            reason = attempt.reason.partition(" Last output")[0].splitlines()[0]
-            message = f"Attempt {attempt.number} at run {attempt.run} {what}. {reason}"
-            code = "after_run" if finished else "retry"
-            if finished and reason.startswith(BEFORE_THE_STOP):
-                code, message = (
-                    "rank_died",
-                    f"Attempt {attempt.number} at run {attempt.run}: {reason}",
-                )
-            yield warning(code, message, f"attempts/{attempt.name}")
-    facts = {pair for one in attempts if one.system for pair in one.system.facts.items()}
+        if not attempt.reason:
+            continue
+        reason = attempt.reason.partition(" Last output")[0].splitlines()[0]
+        if attempt.outcome != "finished":
+            code, what = "retry", " did not finish."
+        elif reason.startswith(BEFORE_THE_STOP):
+            code, what = "rank_died", ":"
+        else:
+            code, what = "after_run", " went wrong after its clock had stopped."
+        message = f"Attempt {attempt.number} at run {attempt.run}{what} {reason}"
+        yield warning(code, message, f"attempts/{attempt.name}")
+    facts = {pair for attempt in attempts for pair in attempt.system_facts.items()}
     if mixed := sorted(f"{key} {text}" for key, text in facts if MIXED in text):
         yield warning("mixed_hardware", f"The nodes are not alike: {'; '.join(mixed)}.")
     if gpu := next((a.details["unused_gpu"] for a in attempts if "unused_gpu" in a.details), None):

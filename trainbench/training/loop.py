@@ -121,7 +121,7 @@ def _seed(seed: int) -> None:
 
 def _check_parameter_count(benchmark: BuiltIn, found: int) -> None:
     wanted = benchmark.parameters
-    if benchmark.is_officially_closed and wanted not in (None, found):
+    if benchmark.must_equal_reference and wanted not in (None, found):
         raise BadInput(
             f"The model has {found:,} parameters, and that of {benchmark.name} has {wanted:,}. "
             "For another model, pass benchmark.division=open."
@@ -132,7 +132,7 @@ def _check_data(benchmark: BuiltIn, train: int, held_out: int) -> None:
     if not train or not held_out:
         raise BadInput("The workload's open() gave no training or no evaluation samples.")
     wanted = benchmark.samples
-    if benchmark.is_officially_closed and wanted and wanted != (train, held_out):
+    if benchmark.must_equal_reference and wanted and wanted != (train, held_out):
         raise BadInput(
             f"The data has {train:,} training and {held_out:,} evaluation samples, and that of "
             f"{benchmark.name} has {wanted[0]:,} and {wanted[1]:,}. For other data, pass "

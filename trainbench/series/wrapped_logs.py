@@ -1,6 +1,11 @@
-"""What must be checked in logs that somebody else's code wrote."""
+"""Checks the logs of a wrapped command: their timestamps, and signs of a resumed checkpoint.
 
-from collections.abc import Iterator, Mapping
+A run that resumed from a checkpoint has a normal log and too short a time. It is found by comparing
+it with the other attempts of its series.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from trainbench.config.benchmark import INIT_LIMIT_S, Wrapped
@@ -8,12 +13,19 @@ from trainbench.core.findings import Finding, error, warning
 from trainbench.rules.log_checks import check_clock, check_duplicates, check_seeds, misread_clock
 from trainbench.rules.mllog import Log
 from trainbench.rules.result import Run
-from trainbench.rules.run import first, number, summarise, value_of
-from trainbench.series.checkpoints import resumed_runs, suspicions
-from trainbench.series.plan import Plan
-from trainbench.series.receipts import (
+from trainbench.rules.run import (
+    evaluation_seconds,
+    first,
+    quality_curve,
+    summarise,
+    until_stop,
+    value_of,
+)
+from trainbench.series.strategy import LogChecks
+from trainbench.series.timestamps import (
+    ARRIVAL,
+    CRASHED,
     ENDED,
-    RECEIPT,
     SKEW,
     SKEW_LIMIT_MS,
     Timing,
@@ -22,45 +34,46 @@ from trainbench.series.receipts import (
 
 # These evaluate checkpoints after the training, and their rules date run_stop back.
 DATED_BACK = ("stable_diffusion", "qwen35_397b_grpo")
-# Below this share, the official reading of a log that several ranks wrote is as good as ours.
+# Below this relative difference from our reading of a log, the official time is used.
 NEGLIGIBLE = 0.001
+MIN_DIFFERENCE_S = 0.5  # a smaller difference between two runs may be scheduling noise
 REPLAY = "To judge recorded logs, use `trainbench audit`, or set benchmark.command.replay=true."
 
 
-class WrappedLogs:
-    """The logs of a command's runs, by file name, and of its `abandoned` attempts at each."""
+class WrappedLogChecks(LogChecks):
+    """`logs` go by their file's name, and so do those of the `abandoned` attempts at each run."""
 
     def __init__(
-        self, plan: Plan, logs: Mapping[str, Log], abandoned: Mapping[str, list[Log]]
+        self, benchmark: Wrapped, logs: Mapping[str, Log], abandoned: Mapping[str, list[Log]]
     ) -> None:
-        assert isinstance(plan.config.benchmark, Wrapped)
-        self._benchmark, self._logs = plan.config.benchmark, logs
+        self._benchmark, self._logs = benchmark, logs
         self._is_replay = self._benchmark.command.replay
         self._runs = {name: summarise(name, log) for name, log in logs.items()}
         self._timings = {name: self._timing(log) for name, log in logs.items()}
-        self._misfits = {} if self._is_replay else self._misfit_reasons()
+        self._problems = {} if self._is_replay else self._timestamp_problems()
         timed = [
             run.replace(seconds=self._seconds(name))
             for name, run in self._runs.items()
-            if run.converged and name not in self._misfits and not self._is_replay
+            if run.converged and name not in self._problems and not self._is_replay
         ]
-        self._resumed = resumed_runs(timed, logs, abandoned)
+        self._resumed = _resumed_runs(timed, logs, abandoned)
         may_resume = bool(self._benchmark.user_files and self._benchmark.user_files.may_resume)
         whole = [run for run in timed if run.log not in self._resumed]
-        self._suspicion = next(suspicions(whole, logs, may_resume=may_resume), None)
+        self._suspicion = next(_signs_of_resuming(whole, logs, may_resume=may_resume), None)
 
     def checked(self, run: Run) -> Run:
         """A run whose time cannot be believed has failed, and so counts as the slowest."""
-        if run.log in self._misfits:
+        if run.log in self._problems:
             return run.replace(compliant=False, seconds=None)
         log = self._logs[run.log]
         stops = [event for event in log.events if event.key == "run_stop"]
         return run.replace(
             seconds=self._seconds(run.log),
             converged=run.converged
-            and all(stop.metadata.get("status") == "success" for stop in stops)
-            and not self._ranks_short_of_target(log),
-            compliant=run.compliant and run.log not in self._resumed and not self._overran(log),
+            and all(stop.metadata.get("status") == "success" for stop in stops),
+            compliant=run.compliant
+            and run.log not in self._resumed
+            and not self._init_overran(log),
         )
 
     def findings(self) -> Iterator[Finding]:
@@ -74,11 +87,12 @@ class WrappedLogs:
             )
             yield warning("maybe_resumed", message)
         for index, (name, log) in enumerate(self._logs.items()):
-            if problem := self._misfits.get(name):
+            if problem := self._problems.get(name):
                 # One odd run may be bad luck. If it is the first, the others would be alike.
                 hint = f" {REPLAY}" if "recorded log" in problem else ""
                 message = f"The run has no time that can be believed: {problem}.{hint}"
-                yield (warning if index else error)("timestamps", message, name)
+                level = error if index == 0 else warning
+                yield level("timestamps", message, name)
             elif reason := self._resumed.get(name):
                 message = (
                     f"The run seems to have resumed from a checkpoint: {reason}. Every attempt "
@@ -86,10 +100,11 @@ class WrappedLogs:
                 )
                 yield warning("resumed", message, name)
             else:
-                yield from self._about_time(name, log)
-            yield from self._about_content(name, log)
+                yield from self._time_findings(name, log)
+            yield from self._content_findings(name, log)
         if self._benchmark.target:  # the rules of an official benchmark have their own checks
-            yield from check_duplicates(self._runs.values()) if self._is_replay else ()
+            if self._is_replay:
+                yield from check_duplicates(self._runs.values())
             if self._benchmark.division == "closed":
                 stopped = [pair for pair in self._logs.items() if first(pair[1], "run_stop")]
                 yield from check_seeds(stopped)
@@ -98,7 +113,7 @@ class WrappedLogs:
         if self._is_replay:
             return Timing()
         dated_back = self._benchmark.name in DATED_BACK
-        if first(log, RECEIPT):
+        if first(log, ARRIVAL):
             return timing_of(log, dated_back=dated_back)
         if abs(skew := value_of(log, SKEW) or 0) > SKEW_LIMIT_MS:
             return Timing(problem=f"run_start and run_stop come from clocks {skew:,} ms apart")
@@ -110,12 +125,12 @@ class WrappedLogs:
             return official
         return ours
 
-    def _misfit_reasons(self) -> dict[str, str]:
-        reasons = {name: one.problem for name, one in self._timings.items() if one.problem}
+    def _timestamp_problems(self) -> dict[str, str]:
+        reasons = {name: t.problem for name, t in self._timings.items() if t.problem}
         for copy in check_duplicates(self._runs.values()):
             reasons.setdefault(str(copy.file), "it repeats the timestamps of an earlier run")
         # A wrong clock is off by the same amount in other runs too. A recorded log is not.
-        offsets = {name: one.offset for name, one in self._timings.items() if one.offset}
+        offsets = {name: t.offset for name, t in self._timings.items() if t.offset}
         for name, offset in offsets.items():
             others = [other for other in offsets.values() if other is not offset]
             if others and not offset.is_confirmed and not any(map(offset.overlaps, others)):
@@ -126,22 +141,13 @@ class WrappedLogs:
                 )
         return reasons
 
-    def _ranks_short_of_target(self, log: Log) -> list[int]:
-        """Where each rank logs the quality of its own share, the luckiest must not decide."""
-        target, met = self._benchmark.target, dict[int, bool]()
-        for event, receipt in pairwise(log.events):
-            if target and event.key == "eval_accuracy" and receipt.key == RECEIPT:
-                rank, quality = receipt.metadata["process"], number(event.value)
-                met[rank] = met.get(rank) or (quality is not None and target.is_met_by(quality))
-        return [rank for rank in met if not met[rank]] if any(met.values()) else []
-
-    def _overran(self, log: Log) -> bool:
+    def _init_overran(self, log: Log) -> bool:
         start, stop = first(log, "init_start"), first(log, "run_start")
         limit_ms = 1000 * INIT_LIMIT_S[self._benchmark.division]
         overran = start and stop and stop.time_ms - start.time_ms > limit_ms
         return bool(overran and self._benchmark.target)
 
-    def _about_time(self, name: str, log: Log) -> Iterator[Finding]:
+    def _time_findings(self, name: str, log: Log) -> Iterator[Finding]:
         seconds, official = self._seconds(name), self._runs[name].seconds
         if seconds and official is not None and abs(seconds - official) > 0.01 * seconds + 0.05:
             message = (
@@ -156,22 +162,16 @@ class WrappedLogs:
                 "is buffered, or the time is too short by that much. Flush each MLLOG line."
             )
             yield warning("late_stop", message, name)
-        if self._benchmark.target and not first(log, RECEIPT):
+        if self._benchmark.target and not first(log, ARRIVAL):
             yield from check_clock(self._runs[name], log)
-        if self._overran(log):
+        if self._init_overran(log):
             yield warning("init_limit", "Initialisation ran past its limit, off the clock.", name)
 
-    def _about_content(self, name: str, log: Log) -> Iterator[Finding]:
+    def _content_findings(self, name: str, log: Log) -> Iterator[Finding]:
         benchmark = self._benchmark
         if ending := value_of(log, ENDED):
             message = f"The run ended because {ending}."
             yield Finding(level="note", code="not_converged", message=message, file=name)
-        if ranks := self._ranks_short_of_target(log):
-            message = (
-                f"Rank {ranks[0]} never reaches the target, though another does. Log one quality, "
-                "reduced over all ranks."
-            )
-            yield warning("target_missed", message, name)
         stated, logged = benchmark.global_batch_size, self._runs[name].global_batch_size
         if stated and logged and stated != logged:
             message = (
@@ -184,3 +184,80 @@ class WrappedLogs:
                 "Log closed, or set benchmark.division=open."
             )
             yield error("division", message, name)
+
+
+def _resumed_runs(
+    runs: Sequence[Run], logs: Mapping[str, Log], abandoned: Mapping[str, list[Log]]
+) -> dict[str, str]:
+    """Why each of the converged `runs` seems to have resumed, by the name of its log."""
+    counts = {run.log: _evaluated_at(logs[run.log]) for run in runs}
+    series_limit = min(
+        (_skipped_from(found) for found in counts.values() if len(found) > 1), default=math.inf
+    )
+    first_tries = [run for run in runs if not abandoned.get(run.log)]
+    paces = [(run.seconds or 0) / (run.samples or 1) for run in first_tries]
+    latest_first = max((counts[run.log][0] for run in first_tries if counts[run.log]), default=0)
+    evidence = {}
+    for run in runs:
+        earlier, seconds = abandoned.get(run.log, []), run.seconds or 0
+        first_count = counts[run.log][0] if counts[run.log] else 0
+        own_limit = min((_skipped_from(_evaluated_at(log)) for log in earlier), default=math.inf)
+        crashed_after = max((value_of(log, CRASHED) or 0 for log in earlier), default=0)
+        expected = min(paces) * (run.samples or 1) if paces else crashed_after
+        if first_count >= series_limit or first_count >= own_limit > latest_first:
+            evidence[run.log] = (
+                f"its first evaluation comes at {first_count:,} samples, where another attempt had "
+                "already evaluated"
+            )
+        elif earlier and _is_far_longer(expected, seconds):
+            evidence[run.log] = (
+                f"it took {seconds:,.3f} s after a failed attempt, where an attempt from the "
+                f"beginning takes at least {expected:,.3f} s"
+            )
+    return evidence
+
+
+def _signs_of_resuming(
+    runs: Sequence[Run], logs: Mapping[str, Log], *, may_resume: bool
+) -> Iterator[str]:
+    """Signs of a checkpoint that may have another cause, such as a cache or a slow evaluation."""
+    times = [run.seconds or 0 for run in runs]
+    if may_resume and len(runs) > 2 and _is_far_longer(times[0], max(times[1:])):
+        yield (
+            f"{runs[0].log} took {times[0]:,.3f} s, and every later run under half of that, as if "
+            "they began with what it had left behind"
+        )
+    for run in runs:
+        log = Log(until_stop(logs[run.log]))
+        curve, start = (
+            [point for point in quality_curve(log) if point.samples],
+            first(log, "run_start"),
+        )
+        steps = [(a, b) for a, b in pairwise(curve) if b.samples > a.samples]
+        if start and steps:
+            evaluating = 1000 * evaluation_seconds(log) / len(curve)
+            pace = min(
+                (b.time_ms - a.time_ms - evaluating) / (b.samples - a.samples) for a, b in steps
+            )
+            took, needs = (curve[0].time_ms - start.time_ms) / 1000, pace * curve[0].samples / 1000
+            if _is_far_longer(needs, took, factor=3):
+                yield (
+                    f"{run.log} reached {curve[0].samples:,} samples in {took:,.3f} s, which at "
+                    f"its later pace takes {needs:,.3f} s"
+                )
+
+
+def _is_far_longer(seconds: float, other: float, factor: float = 2) -> bool:
+    return seconds > max(factor * other, other + MIN_DIFFERENCE_S)
+
+
+def _evaluated_at(log: Log) -> list[int | float]:
+    curve = quality_curve(Log(until_stop(log)))
+    return sorted(
+        {point.samples for point in curve if point.samples and math.isfinite(point.quality)}
+    )
+
+
+def _skipped_from(counts: list[int | float]) -> float:
+    """The sample count at which a first evaluation shows that an earlier one was skipped."""
+    return min([2 * counts[0], *counts[1:2]]) if counts else math.inf

@@ -220,3 +220,30 @@ def test_a_tree_that_is_too_large_to_watch_is_disclosed(tmp_path):
         (project.conf / f"folder{number}").mkdir()
     result = project.run()
     assert (result.verdict, codes(result)) == ("valid", {"unwatched_files"})
+
+
+def test_a_file_that_one_node_generates_is_no_input_of_another(tmp_path):
+    generate = f"F={hidden('hosts.json')}; [ $RANK = 0 ] && now > $F; sleep 0.1; cat $F"
+    project = project_with(tmp_path, f"{generate}; {READS_SETTINGS}", {"knobs.json": "1"})
+    result = project.run("nodes=2")
+    assert (result.verdict, list(result.inputs.files)) == ("valid", ["knobs.json"])
+
+
+WORKLOAD = """
+from pathlib import Path
+
+from trainbench.workloads.llama import Llama
+
+
+class Mine(Llama):
+    def loss(self, model, batch):
+        return super().loss(model, batch) * float(Path("txt.elacs"[::-1]).read_text())
+"""
+
+
+def test_the_files_that_a_workload_reads_are_recorded(cli):
+    config = "defaults: [llama_tiny, _self_]\nworkload: {_target_: mine.Mine}"
+    write(cli.cwd, {"scale.txt": "1", "conf/mine.py": WORKLOAD, "conf/benchmark/mine.yaml": config})
+    words = "benchmark=mine", "runs=1", "procs_per_node=1", "benchmark.target.value=100"
+    cli("run", "--config-dir", "conf", *words, "benchmark.eval_every=1", "tracking=off", "out=out")
+    assert cli.result()["inputs"]["of_every_run"] == [str(cli.cwd / "scale.txt")]

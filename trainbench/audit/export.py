@@ -28,6 +28,7 @@ from trainbench.rules.result import PROVISIONAL, Result
 from trainbench.rules.run import value_of
 from trainbench.rules.system import ESSENTIAL, FIELDS, check_system, gpu_model
 from trainbench.series.attempt import facts_of, finished
+from trainbench.series.changes import SeriesInputs
 from trainbench.series.job import Series
 
 System = dict[str, Any]  # a system description, by the official field names
@@ -139,7 +140,7 @@ def _require_valid(source: Path, result: Result) -> None:
 def _refuse_other_code(source: Path, code: Path) -> None:
     series = Series(source)
     ran = finished(series.attempts()) if kind_at(series.path) is Series else []
-    fingerprints = ran[-1].files if ran else {}
+    fingerprints = ran[-1].files | SeriesInputs(ran).of_every_run() if ran else {}
     for name, fingerprint in fingerprints.items():
         path = code / name
         if is_script(path) and path.is_file() and fingerprint_of(path) != fingerprint:

@@ -10,6 +10,7 @@ from support.shell_runs import HONEST, Project, codes, message_of
 from trainbench import api
 from trainbench.config.compose import compose
 from trainbench.config.identity import identity_of
+from trainbench.jobs import lifecycle
 from trainbench.series import file_watch
 from trainbench.series.job import Series
 
@@ -42,10 +43,10 @@ def interrupt(project, *overrides):
     (project.root / "broken").unlink()
 
 
-def resume(project, **options):
-    from trainbench.jobs.lifecycle import resume
-
-    resume(series := Series(project.root / "out"), **options)
+def resume(project, accept_changes=False):
+    series = Series(project.root / "out")
+    series.accepts_changes = accept_changes
+    lifecycle.resume(series)
     return series.result()
 
 
@@ -95,6 +96,19 @@ def test_a_variable_from_the_shell_is_held_to_its_value(tmp_path, monkeypatch):
     with pytest.raises(api.BadInput, match=r"\(\$DATA_DIR differs in your shell\)"):
         resume(project)
     assert resume(project, accept_changes=True).verdict == "provisional"
+
+
+def test_runs_that_switch_to_other_settings_are_provisional(tmp_path):
+    script = f"cat {hidden('large.json')} > /dev/null"
+    script = f"if [ -e ../flag ]; then cat {hidden('small.json')}; else {script}; fi"
+    interrupt(project := project_with(tmp_path, script, {"large.json": "9", "small.json": "1"}))
+    (tmp_path / "flag").touch()
+    assert "large.json, small.json changed" in message_of(resume(project), "files_changed")
+
+
+def test_a_file_whose_name_is_not_utf_8_does_not_stop_a_series(tmp_path):
+    project = project_with(tmp_path, r"cat $'caf\xe9'", {"caf\udce9": "1"})
+    assert project.run().verdict == "valid"
 
 
 READS_SETTINGS = f"cat {hidden('knobs.json')}"
@@ -222,10 +236,10 @@ def test_a_tree_that_is_too_large_to_watch_is_disclosed(tmp_path):
     assert (result.verdict, codes(result)) == ("valid", {"unwatched_files"})
 
 
-def test_a_file_that_one_node_generates_is_no_input_of_another(tmp_path):
+def test_a_file_that_one_rank_generates_is_no_input_of_another(tmp_path):
     generate = f"F={hidden('hosts.json')}; [ $RANK = 0 ] && now > $F; sleep 0.1; cat $F"
     project = project_with(tmp_path, f"{generate}; {READS_SETTINGS}", {"knobs.json": "1"})
-    result = project.run("nodes=2")
+    result = project.run("procs_per_node=2")
     assert (result.verdict, list(result.inputs.files)) == ("valid", ["knobs.json"])
 
 

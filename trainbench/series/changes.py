@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainbench.config.identity import differences
-from trainbench.config.named_files import is_script, is_script_or_settings
+from trainbench.config.named_files import SETTINGS, is_script, is_script_or_settings
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
 from trainbench.rules.result import Inputs
@@ -78,7 +78,7 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
         )
         yield warning("files_missing", message)
     outputs = _outputs(plan, runs)
-    if changed := (edited - outputs) | inputs.edited() | inputs.added():
+    if changed := (edited - outputs) | inputs.edited() | inputs.added() | inputs.swapped():
         yield warning(
             "files_changed",
             f"{', '.join(sorted(changed))} changed between the runs, so they are not all runs of "
@@ -194,6 +194,19 @@ class SeriesInputs:
             for name in set(reads.added) - written
             if index and len(self._versions.get(name, ())) == len(self.runs) - index
         }
+
+    def swapped(self) -> set[str]:
+        """The settings that the first runs read, and those that the rest read in their place."""
+        known = {name for name in self._versions if Path(name).suffix in SETTINGS}
+        read = [known & reads.files.keys() for reads in self.runs]
+        # Two runs must agree first, because each run may have a file of its own.
+        for index in range(2, len(read)):
+            if read[index] != read[index - 1]:
+                dropped = set.intersection(*read[:index]).difference(*read[index:])
+                taken_up = set.intersection(*read[index:]).difference(*read[:index])
+                if dropped and taken_up:
+                    return dropped | taken_up
+        return set()
 
     def missing(self) -> set[str]:
         return {name for reads in self.runs for name in reads.missing if not self.is_output(name)}

@@ -37,7 +37,7 @@ from trainbench.config.named_files import (
     looks_like_output,
     matches_any,
 )
-from trainbench.core.files import PACKAGE, fingerprint_of
+from trainbench.core.files import PACKAGE, expanded, fingerprint_of
 from trainbench.core.models import Frozen, digest
 from trainbench.launch.protocol import SCRATCH
 
@@ -83,13 +83,11 @@ class NodeReport(Frozen):
 
 def start(request: WatchRequest) -> None:
     """Leave a watcher running until `stop` is called or the agent ends."""
-    try:
+    # A failure must not cost the run. `stop` then returns an incomplete report.
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as server:
         watcher = _Watcher(request)
-    except OSError:
-        return  # `stop` then returns an incomplete report
-    os.chdir(os.environ[SCRATCH])  # a socket's path must be short
-    Path(SOCKET).unlink(missing_ok=True)
-    with socket.socket(socket.AF_UNIX) as server:
+        os.chdir(os.environ[SCRATCH])  # a socket's path must be short
+        Path(SOCKET).unlink(missing_ok=True)
         server.bind(SOCKET)
         server.listen()
         if os.fork() == 0:
@@ -236,9 +234,10 @@ class _Watcher:
         in_config_folder = any(map(path.is_relative_to, own.folders))
         return not (
             path in own.files  # these are checked before every run anyway
+            or not str(path).isprintable()  # JSON cannot store a name that is not UTF-8
             or path.suffix in NEVER_INPUT
             or path.name.startswith("mlflow.db")
-            or (path.name.startswith(".") and path.parent == Path.home())
+            or (path.name.startswith(".") and path.parent == expanded("~"))
             or matches_any(Path(self._name(path)), self._request.outputs)
             # The plan holds our own configs and a workload's modules.
             or (path.parent.parent in own.folders and is_our_config(path))
@@ -255,11 +254,10 @@ class _Watcher:
         return not is_script(path) and (is_named or looks_like_output(name))
 
     def _name(self, path: Path) -> str:
-        name = path.relative_to(self._base) if path.is_relative_to(self._base) else path
-        return os.fsencode(name).decode(errors="replace")
+        return str(path.relative_to(self._base) if path.is_relative_to(self._base) else path)
 
     def _names(self, paths: Iterable[Path]) -> set[str]:
-        return set(map(self._name, paths))
+        return set(filter(str.isprintable, map(self._name, paths)))
 
 
 class _Tree:
@@ -339,7 +337,7 @@ def _roots(own: UserFiles) -> Iterator[tuple[Path, float]]:
     for path, depth in places:
         folder = Path(os.path.normpath(path))
         if folder not in shared and not _is_installed_software(folder):
-            yield folder, 0 if folder == Path.home() else depth
+            yield folder, 0 if folder == expanded("~") else depth
     yield from ((path, 0) for path in named if path.parent in shared and path not in folders)
 
 

@@ -85,7 +85,10 @@ def write_inference_results(cli):
         "compliance=false",
         "tracking=off",
     )
-    cli("infer", "--config-dir", SYSTEMS, *keys, "out=inference_results/closed/AMD")
+    cli("infer", "--config-dir", SYSTEMS, *keys, "out=offline")
+    (submitted := cli.cwd / "inference_results/closed/AMD").mkdir(parents=True)
+    for log in cli.cwd.glob("offline/mlperf_log_*.txt"):
+        shutil.copy(log, submitted)
 
 
 def write_training_results(cli):
@@ -120,8 +123,14 @@ def samples(tmp_path_factory, data_cache):
     return cli, run.info.run_id
 
 
+@pytest.fixture(scope="module")
+def passed():
+    """The command lines that have worked. Many appear on several pages."""
+    return []
+
+
 @pytest.fixture
-def try_command(cli, samples):
+def try_command(cli, samples, passed):
     reader, run_id = samples
     (cli.cwd / "examples").symlink_to(EXAMPLES)
     stand_ins = {RUN_ID_IN_THE_MANUAL: run_id, "DIR": "results/queued", "COMMAND": "list"}
@@ -130,6 +139,8 @@ def try_command(cli, samples):
         words = []
         for word in shlex.split(line.partition(" > ")[0], comments=True)[1:]:
             words += sorted(reader.cwd.glob(word)) if "*" in word else [stand_ins.get(word, word)]
+        if words in passed:
+            return
         if STARTS_A_JOB.match(line):
             cli(*words, "--dry-run")
         elif words[0] == "doctor":  # it plans a series, and then needs the nodes of tests/cluster
@@ -139,6 +150,7 @@ def try_command(cli, samples):
         else:
             done = reader(*words)
             assert "--json" not in words or json.loads(done.stdout)
+        passed.append(words)
 
     return try_command
 

@@ -37,6 +37,7 @@ Model = TypeVar("Model", bound=BaseModel)
 DEFAULT_SYSTEM = "embedding"
 
 MAX_PROBLEMS_SHOWN = 5
+COMPOSE_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError)
 
 
 def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Config:
@@ -45,14 +46,14 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
     given = parse_overrides(overrides, files)
     name = given.choices.setdefault("benchmark", DEFAULT_BENCHMARK)
     tree = _compose_tree(files, given)
-    benchmark = _mapping_at(tree, ["benchmark"])
+    benchmark = _mapping_at(tree, "benchmark")
     benchmark.setdefault("name", name)
     home = files[f"benchmark/{name}"].parent.parent
     if "command" in benchmark:
         complete_wrapped(benchmark, tree, home, given.keys)
     else:
         overridden = given.keys | _keys_of_deepspeed_choice(files, given)
-        if file := _mapping_at(benchmark, ["deepspeed"]).get("file"):
+        if file := _mapping_at(benchmark, "deepspeed").get("file"):
             base = Path() if "benchmark.deepspeed.file" in given.keys else home
             import_deepspeed_file(base / expanded(file), benchmark, overridden)
         sync_with_extra(benchmark, overridden)
@@ -67,15 +68,13 @@ def compose_inference(overrides: Sequence[str], user_folders: Sequence[Path] = (
     given = parse_overrides(overrides, files, INFERENCE_CHOICES)
     name = given.choices.setdefault("system", DEFAULT_SYSTEM)
     tree = _compose_tree(files, given, "infer")
-    system = _mapping_at(tree, ["system"])
-    _make_traffic_paths_absolute(
-        _mapping_at(system, ["traffic"]), files[f"system/{name}"].parent.parent
-    )
-    _make_traffic_paths_absolute(_mapping_at(tree, ["traffic"]), Path())
+    system = _mapping_at(tree, "system")
+    _make_traffic_paths_absolute(system, files[f"system/{name}"].parent.parent)
+    _make_traffic_paths_absolute(tree, Path())
     # A system's file may give defaults for the SLO, the duration, the traffic and the accuracy.
     scenario = str(tree.get("scenario", "server"))
     limits = system.pop("limits", None)
-    limit = _mapping_at({"limits": tree.pop("preset", None) or limits}, ["limits", scenario])
+    limit = _mapping_at({"limits": tree.pop("preset", None) or limits}, "limits", scenario)
     if scenario == "single_stream":
         limit.setdefault("percentile", 90)
     defaults = {"name": name, "limit": limit}
@@ -153,13 +152,7 @@ def _compose_tree(files: dict[str, Path], given: Overrides, root: str = "config"
                 "A config file has itself among its defaults. Your file replaces the bundled file "
                 "of the same name, so give it another name if it is to extend that file."
             ) from error
-        except (
-            HydraException,
-            OmegaConfBaseException,
-            yaml.YAMLError,
-            ValueError,
-            OSError,
-        ) as error:
+        except COMPOSE_ERRORS as error:
             message = _describe_hydra_error(error, files)
             for entry, path in files.items():
                 message = message.replace(f"{merged}/{entry}.yaml", str(path))
@@ -198,7 +191,7 @@ def _describe_hydra_error(error: Exception, files: dict[str, Path]) -> str:
     return f"Cannot compose the config: {summary}.{hint}"
 
 
-def _mapping_at(tree: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
+def _mapping_at(tree: dict[str, Any], *path: str) -> dict[str, Any]:
     for key in path:
         if tree.get(key) is None:
             tree[key] = {}
@@ -219,7 +212,8 @@ def _with_absolute_data_paths(config: Config, home: Path) -> Config:
     return config.replace(benchmark=config.benchmark.replace(data=data.replace(sources=sources)))
 
 
-def _make_traffic_paths_absolute(traffic: dict[str, Any], base: Path) -> None:
+def _make_traffic_paths_absolute(tree: dict[str, Any], base: Path) -> None:
+    traffic = _mapping_at(tree, "traffic")
     for key in ("data", "trace"):
         if traffic.get(key):
             traffic[key] = (base / expanded(traffic[key])).absolute()

@@ -72,9 +72,7 @@ def import_deepspeed_file(
         if value is not None:
             _assign(benchmark, key, value, where, overridden)
     _check_schedule(rest, where, _current_optimizer(benchmark))
-    kept = {
-        key: value for key, value in rest.items() if value != {} and not _is_removed(key, value)
-    }
+    kept = {key: value for key, value in rest.items() if not _has_no_effect(key, value)}
     extra = _section(benchmark["deepspeed"], "extra", "benchmark.deepspeed")
     benchmark["deepspeed"]["extra"] = deep_merge(kept, extra)
 
@@ -108,10 +106,9 @@ def _unquoted(name: str, value: Any) -> Any:
     return {"true": True, "false": False}.get(value.lower(), value)
 
 
-def _is_removed(name: str, value: Any) -> bool:
-    return name in REMOVED_FEATURES and not (
-        value.get("enabled") if isinstance(value, dict) else value
-    )
+def _has_no_effect(name: str, value: Any) -> bool:
+    is_on = value.get("enabled") if isinstance(value, dict) else value
+    return value == {} or (name in REMOVED_FEATURES and not is_on)
 
 
 def _precision(settings: dict[str, Any], where: str, before: str | None) -> str | None:
@@ -155,16 +152,12 @@ def _optimizer_settings(
         )
     # DeepSpeed's Adam is AdamW unless adam_w_mode is false. Without weight decay they are equal.
     decouples = parameters.pop("adam_w_mode", "type" in optimizer)
-    is_equal_to_adamw = ours["name"] == "adam" and not parameters.get(
-        "weight_decay", ours["weight_decay"]
-    )
-    if name == "adam" and decouples and not is_equal_to_adamw:
+    weight_decay = parameters.get("weight_decay", ours["weight_decay"])
+    if name == "adam" and decouples and (weight_decay or ours["name"] != "adam"):
         name = "adamw"
     for key, value in parameters.items():
-        if (
-            key not in (*OPTIMIZER_PARAMETERS, *IMPLEMENTATION_FLAGS)
-            and (key, value) not in FIXED_PARAMETERS.items()
-        ):
+        is_free = key in OPTIMIZER_PARAMETERS or key in IMPLEMENTATION_FLAGS
+        if not is_free and (key, value) not in FIXED_PARAMETERS.items():
             raise BadInput(
                 f"{where} sets optimizer.params.{key} to {value}, which trainbench would not "
                 f"follow. Remove it. trainbench takes {', '.join(OPTIMIZER_PARAMETERS)}."

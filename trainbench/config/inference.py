@@ -144,9 +144,8 @@ class System(Frozen):
         ]
         settings = dict(flattened(self.options | {"reference": self.reference}))
         key = os.environ.get(str(self.options.get("api_key_env")), "")
-        if len(key) >= SHORTEST_SECRET and key in " ".join(
-            [*settings.values(), *(self.serve or [])]
-        ):
+        stored = " ".join([*settings.values(), *(self.serve or [])])
+        if len(key) >= SHORTEST_SECRET and key in stored:
             raise ValueError("contains the API key itself, and configs are stored with the results")
         names = (
             name.rpartition(".")[2].replace("-", "_") for name, text in settings.items() if text

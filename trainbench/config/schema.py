@@ -43,11 +43,13 @@ class Config(JobConfig):
 
     def memory_advice(self) -> str:
         """The settings that make a rank need less memory."""
-        micro, stage = self.batches().micro, self.built_in.deepspeed.zero
-        ways = [f"lower benchmark.deepspeed.max_micro_batch below {micro}"] * (micro > 1)
-        ways += [f"raise benchmark.deepspeed.zero above {stage}"] * (stage < 3 and self.ranks > 1)
-        ways += ["set benchmark.deepspeed.recompute"] * (not self.built_in.deepspeed.recompute)
-        ways += ["set benchmark.deepspeed.offload"] * (not self.built_in.deepspeed.offload)
+        micro, settings, ways = self.batches().micro, self.built_in.deepspeed, []
+        if micro > 1:
+            ways.append(f"lower benchmark.deepspeed.max_micro_batch below {micro}")
+        if settings.zero < 3 and self.ranks > 1:
+            ways.append(f"raise benchmark.deepspeed.zero above {settings.zero}")
+        unused = [key for key in ("recompute", "offload") if not getattr(settings, key)]
+        ways += [f"set benchmark.deepspeed.{key}" for key in unused]
         return f"To need less, {', or '.join([*ways, 'use more nodes with ZeRO'])}."
 
     def batches(self) -> Batches:

@@ -56,12 +56,8 @@ def read_yaml(path: Path, group: str) -> str:
     text = read_text(path)
     header = match[0] if (match := HEADER.match(text)) else ""
     try:
-        events = iter(_without_aliases(yaml.parse(text), path))
-        rewritten = [
-            event
-            for first in events
-            for event in _rewritten(first, events, _package(header, group), path)
-        ]
+        events, package = iter(_without_aliases(yaml.parse(text), path)), _package(header, group)
+        rewritten = [new for first in events for new in _rewritten(first, events, package, path)]
     except yaml.MarkedYAMLError as error:
         # The message and its cause leave out the text of the line, which may contain a secret.
         marked = (error.context, error.context_mark), (error.problem, error.problem_mark)
@@ -170,14 +166,8 @@ def is_text_key(key: str) -> bool:
 
 def without_interpolation(text: str) -> str:
     """The text, escaped so that OmegaConf does not read ${...} in it as an interpolation."""
-    return re.sub(r"(\\+)(\$\{)?|(\$\{)", _escaped, text)
-
-
-def _escaped(match: re.Match[str]) -> str:
-    if not match[0].endswith("{"):
-        return match[0]  # backslashes are special only in front of ${
-    backslashes = match[1] or ""
-    return backslashes * 2 + r"\${"
+    # Backslashes are special only in front of ${, so only those are doubled.
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text)
 
 
 @cache
@@ -185,9 +175,8 @@ def _declared_text_keys() -> set[str]:
     types = defaultdict(set)
     for key, kind in (*_types_by_key(Config), *_types_by_key(Inference)):
         types[key].add(kind)
-    return {
-        key for key, kinds in types.items() if kinds <= {str, Path, NoneType}
-    } - SWITCH_LIKE_KEYS
+    text_keys = {key for key, kinds in types.items() if kinds <= {str, Path, NoneType}}
+    return text_keys - SWITCH_LIKE_KEYS
 
 
 def _types_by_key(annotation: Any, key: str = "") -> Iterator[tuple[str, Any]]:

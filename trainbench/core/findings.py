@@ -18,6 +18,10 @@ class Finding(Frozen):
     line: int | None = None
 
 
+def note(code: str, message: str, file: str | None = None, line: int | None = None) -> Finding:
+    return Finding(level="note", code=code, message=message, file=file, line=line)
+
+
 def warning(code: str, message: str, file: str | None = None, line: int | None = None) -> Finding:
     return Finding(level="warning", code=code, message=message, file=file, line=line)
 

@@ -33,9 +33,7 @@ def violations(name: str, log: Log, ruleset: str | None) -> list[Finding]:
     """List why a log does not comply. Without a ruleset, only the common rules are applied."""
     found = list(_read_problems(log))
     if log.events:
-        checker = _Checker(_lines(log.events))
-        checker.run(ruleset or COMMON_RULESET, follow=ruleset is not None)
-        found += checker.findings()
+        found += _Checker(log.events).run(ruleset or COMMON_RULESET, follow=ruleset is not None)
     return [finding.replace(file=name) for finding in found]
 
 
@@ -47,9 +45,8 @@ def check_hyperparameters(
     if ruleset not in official.rulesets_with(benchmark):
         raise BadInput(not_in_ruleset(benchmark, ruleset))
     values = {**known, "submission_division": division, "submission_benchmark": benchmark}
-    checker = _ConfigChecker([Line(key, {"value": values[key], "metadata": {}}) for key in values])
-    checker.run(ruleset)
-    return [error("hyperparameter", finding.message) for finding in checker.findings()]
+    checker = _ConfigChecker(Event(key, value, {}, time_ms=0) for key, value in values.items())
+    return [error("hyperparameter", finding.message) for finding in checker.run(ruleset)]
 
 
 def reaches_target(
@@ -60,7 +57,7 @@ def reaches_target(
     The open division's file may have another target than the closed division's, or none.
     """
     file = official.division_rules(benchmark, ruleset, division)
-    checker = _Checker(_lines(event for event in events if event.key == "eval_accuracy"))
+    checker = _Checker(event for event in events if event.key == "eval_accuracy")
     checker.begin(file)
     for line in reversed(checker.lines):
         with suppress(Exception):
@@ -72,15 +69,6 @@ def reaches_target(
 def not_in_ruleset(benchmark: str, ruleset: str) -> str:
     others = ", ".join(official.rulesets_with(benchmark)) or "no ruleset"
     return f"{benchmark} is not a benchmark of ruleset {ruleset}; it is in {others}."
-
-
-def _lines(events: Iterable[Event]) -> list[Line]:
-    return [
-        Line(
-            event.key, {"value": event.value, "metadata": event.metadata}, event.time_ms, event.line
-        )
-        for event in events
-    ]
 
 
 def _read_problems(log: Log) -> Iterator[Finding]:
@@ -101,19 +89,20 @@ def _read_problems(log: Log) -> Iterator[Finding]:
 class _Checker:
     """Applies the rule files to one log, starting at common.yaml, which enqueues the others."""
 
-    def __init__(self, lines: list[Line]) -> None:
-        self.lines = lines
+    ignored_errors: tuple[type[Exception], ...] = ()  # a rule that raises one of these is skipped
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        self.lines = [
+            Line(e.key, {"value": e.value, "metadata": e.metadata}, e.time_ms, e.line)
+            for e in events
+        ]
         self.queue: list[str] = []
         self.scope: dict[str, Any] = {}
         # Findings by key and cause. A later file's rule for a key replaces those of earlier files.
         self.by_key: dict[str, dict[str, Finding]] = defaultdict(dict)
         self.final: dict[str, Finding] = {}  # findings that no later file can replace
 
-    def findings(self) -> list[Finding]:
-        replaceable = (finding for found in self.by_key.values() for finding in found.values())
-        return [*replaceable, *self.final.values()]
-
-    def run(self, ruleset: str, *, follow: bool = True) -> None:
+    def run(self, ruleset: str, *, follow: bool = True) -> list[Finding]:
         self.enqueue(f"training_{ruleset}/common.yaml")
         for name in self.queue:  # applying a file may append to the queue
             if name in official.rule_file_paths():
@@ -124,6 +113,8 @@ class _Checker:
                 )
             if not follow:
                 break
+        replaceable = (finding for found in self.by_key.values() for finding in found.values())
+        return [*replaceable, *self.final.values()]
 
     def enqueue(self, name: str) -> None:
         if name not in self.queue:
@@ -197,15 +188,12 @@ class _Checker:
                 if self.evaluate(snippet, line) or not must_hold:
                     continue
             except Exception as problem:
-                if self.is_ignored(problem):
+                if isinstance(problem, self.ignored_errors):
                     continue
             found = self.by_key[line.key]
             if snippet.source not in found:  # report only the first line that breaks a rule
                 found[snippet.source] = self.finding(snippet, line, must_hold)
             return  # a key's later checks assume that its earlier checks passed
-
-    def is_ignored(self, problem: Exception) -> bool:
-        return False
 
     def finding(self, snippet: Snippet, line: Line, is_check: bool = True) -> Finding:
         if is_check:
@@ -245,6 +233,8 @@ class _Checker:
 class _ConfigChecker(_Checker):
     """Checks the values known before a run. A rule that needs an unknown value is skipped."""
 
+    ignored_errors = (KeyError,)
+
     def apply(self, file: RuleFile) -> None:
         self.begin(file)
         self.scope["s"] = {name: x for name, x in self.scope["s"].items() if x is not None}
@@ -253,9 +243,6 @@ class _ConfigChecker(_Checker):
             if key in known:
                 self.by_key.pop(key, None)
                 self.visit(rule, known[key])
-
-    def is_ignored(self, problem: Exception) -> bool:
-        return isinstance(problem, KeyError)
 
 
 def _same(a: Any, b: Any) -> bool:

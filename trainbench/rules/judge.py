@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from trainbench.core.findings import Finding, Verdict, error, has_error, warning
+from trainbench.core.findings import Finding, Verdict, error, has_error, note, warning
 from trainbench.rules import rcp
 from trainbench.rules.official import subject_of
 from trainbench.rules.rcp import Rules
@@ -86,12 +86,9 @@ def _run_findings(
         message = f"{len(runs)} of {needed} runs; a final result needs {needed - len(runs)} more."
         yield warning("run_count", message)
     if len(runs) > rules.runs:
-        yield Finding(
-            level="note",
-            code="median_window",
-            message=f"Of {len(runs)} runs, the median window of {rules.runs} is scored: "
-            f"{runs[window][0].log} to {runs[window][-1].log}.",
-        )
+        span = f"{runs[window][0].log} to {runs[window][-1].log}"
+        message = f"Of {len(runs)} runs, the median window of {rules.runs} is scored: {span}."
+        yield note("median_window", message)
 
 
 def _check_rcp(
@@ -118,13 +115,13 @@ def _check_rcp(
         findings.append(missing_rcp(table, batch_size))
     if check.status == "fail":
         findings.append(_too_fast(check, final=len(runs) >= rules.runs))
-    strict = rcp.check(table, batch_size, counts, rules, rcp.lower_envelope)
+    strict = rcp.check(table, batch_size, counts, rules, strict=True)
     if strict.status != check.status or not math.isclose(strict.factor, check.factor):
         message = (
             "The table is pruned as the official checker prunes it. Its true lower envelope would "
             f"give the status {strict.status} and the factor {strict.factor:.4f}."
         )
-        findings.append(Finding(level="note", code="rcp_envelope", message=message))
+        findings.append(note("rcp_envelope", message))
     return check, findings
 
 

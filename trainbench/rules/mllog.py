@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 from pydantic_core import from_json
 
@@ -19,7 +19,6 @@ CHUNK_BYTES = 2**16
 MAX_RECORD_BYTES = 2**20
 MAX_EVENTS = 500_000
 MAX_UNREADABLE_LINES = 1000
-EventType = Literal["INTERVAL_START", "INTERVAL_END", "POINT_IN_TIME"]
 _repr = reprlib.Repr()
 _repr.maxstring = _repr.maxother = 80
 _repr.maxlist = _repr.maxdict = 20
@@ -43,7 +42,7 @@ class Log:
 
 
 def format_line(key: str, value: Any, metadata: dict[str, Any], time_ms: int) -> str:
-    event_type: EventType = "POINT_IN_TIME"
+    event_type = "POINT_IN_TIME"
     if key.endswith(("_start", "_stop")):
         event_type = "INTERVAL_START" if key.endswith("_start") else "INTERVAL_END"
     fields = {

@@ -117,23 +117,24 @@ class Line:
     full_string: str = ""
 
 
-@dataclass(frozen=True)
 class Rule:
     """What a rule file demands of the log lines with one key."""
 
-    occurrence: str  # how often the key must be logged, such as EXACTLY_ONE
-    before: list[Snippet]
-    checks: list[Snippet]
-    after: list[Snippet]
-    first_checks: list[Snippet]
-    targets: list[Snippet]  # at least one line must pass one of these
+    def __init__(self, block: dict[str, Any]) -> None:
+        self.occurrence: str = block.get("REQ", "")  # such as EXACTLY_ONE
+        self.before = _compiled(block.get("PRE", []), "exec")
+        self.checks = _compiled(block.get("CHECK", []), "eval")
+        self.after = _compiled(block.get("POST", []), "exec")
+        self.first_checks = _compiled(block.get("FIRST_CHECK", []), "eval")
+        # At least one line must pass one of these.
+        self.targets = _compiled(block.get("ATLEAST_ONE_CHECK", []), "eval")
 
 
-@dataclass(frozen=True)
 class RuleFile:
-    begin: list[Snippet]
-    rules: dict[str, Rule]
-    end: Rule
+    def __init__(self, blocks: list[dict[str, Any]]) -> None:
+        self.begin = _compiled([b["BEGIN"]["CODE"] for b in blocks if "BEGIN" in b], "exec")
+        self.rules = {b["KEY"]["NAME"]: Rule(b["KEY"]) for b in blocks if "KEY" in b}
+        self.end = Rule(next((b["END"] for b in blocks if "END" in b), {}))
 
 
 @cache
@@ -153,27 +154,7 @@ def ruled_keys() -> frozenset[str]:
 @cache
 def rule_file(name: str) -> RuleFile:
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-    blocks = yaml.load(rule_file_paths()[name].read_bytes(), loader) or []
-
-    def of_kind(kind: str) -> list[dict[str, Any]]:
-        return [block[kind] for block in blocks if kind in block]
-
-    return RuleFile(
-        begin=_compiled([block["CODE"] for block in of_kind("BEGIN")], "exec"),
-        rules={block["NAME"]: _rule(block) for block in of_kind("KEY")},
-        end=_rule(next(iter(of_kind("END")), {})),
-    )
-
-
-def _rule(block: dict[str, Any]) -> Rule:
-    return Rule(
-        occurrence=block.get("REQ", ""),
-        before=_compiled(block.get("PRE", []), "exec"),
-        checks=_compiled(block.get("CHECK", []), "eval"),
-        after=_compiled(block.get("POST", []), "exec"),
-        first_checks=_compiled(block.get("FIRST_CHECK", []), "eval"),
-        targets=_compiled(block.get("ATLEAST_ONE_CHECK", []), "eval"),
-    )
+    return RuleFile(yaml.load(rule_file_paths()[name].read_bytes(), loader) or [])
 
 
 def _compiled(sources: str | list[str], mode: str) -> list[Snippet]:
@@ -184,7 +165,7 @@ def _compiled(sources: str | list[str], mode: str) -> list[Snippet]:
 def division_rules(benchmark: str, ruleset: str | None, division: str) -> RuleFile:
     """Return a benchmark's rule file for a division, or an empty one if there is no such file."""
     name = f"training_{ruleset}/{division}_{benchmark}.yaml"
-    return rule_file(name) if name in rule_file_paths() else RuleFile([], {}, _rule({}))
+    return rule_file(name) if name in rule_file_paths() else RuleFile([])
 
 
 def quality_keys(benchmark: str, ruleset: str, division: str) -> set[str]:

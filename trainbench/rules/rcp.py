@@ -6,7 +6,7 @@ always converge one evaluation earlier than the median reference run.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median_low, pstdev
@@ -45,18 +45,11 @@ class Reference(NamedTuple):
     least_margin: float = 0  # the limit lies at least this far below the mean
 
 
-Pruning = Callable[[list[Reference]], list[Reference]]
-
-
 def check(
-    table: RcpTable,
-    batch_size: int,
-    counts: Sequence[float],
-    rules: Rules,
-    pruning: Pruning | None = None,
+    table: RcpTable, batch_size: int, counts: Sequence[float], rules: Rules, *, strict: bool = False
 ) -> RcpCheck:
     """Test convergence counts, infinite for a run that did not converge, against a table."""
-    reference = reference_for(table, batch_size, rules, pruning)
+    reference = reference_for(table, batch_size, rules, strict=strict)
     if reference is None:
         return RcpCheck(status="missing", table=table.digest)
     mean = olympic_mean(counts, rules.drop)
@@ -78,13 +71,15 @@ def check(
 
 
 def reference_for(
-    table: RcpTable, batch_size: int, rules: Rules, pruning: Pruning | None = None
+    table: RcpTable, batch_size: int, rules: Rules, *, strict: bool = False
 ) -> Reference | None:
     """Find or interpolate the reference for a batch size.
 
     Below the table's smallest batch size, that one is used. Above its largest there is none.
+    `strict` uses the table's true lower envelope, where the official checker prunes only once.
     """
-    points = (pruning or prune)(references(table, rules.drop))
+    pruning = lower_envelope if strict else prune
+    points = pruning(references(table, rules.drop))
     if batch_size <= points[0].batch_size:
         return points[0]
     for low, high in pairwise(points):

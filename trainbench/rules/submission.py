@@ -3,14 +3,13 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
 
-from trainbench.core.findings import Finding, error, warning
+from trainbench.core.findings import Finding, error, note, warning
 from trainbench.rules import official
 from trainbench.rules.compliance import not_in_ruleset, reaches_target, violations
 from trainbench.rules.evaluation_schedule import check_schedule
 from trainbench.rules.judge import judge
 from trainbench.rules.log_checks import check_clock, check_duplicates, check_seeds, misread_clock
 from trainbench.rules.mllog import Log, short_repr
-from trainbench.rules.official import ruled_keys
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import RcpCheck, Result, Run
@@ -38,7 +37,7 @@ BERT_TRAIN_SAMPLES = "rcp-bert-train-samples"
 @cache
 def judged_keys() -> frozenset[str]:
     """Return the MLLOG keys that `read_log` must keep for a log to be judged."""
-    return ruled_keys() | {"seed", *EVALUATION_KEYS, *SIZE_KEYS}
+    return official.ruled_keys() | {"seed", *EVALUATION_KEYS, *SIZE_KEYS}
 
 
 def judge_official(
@@ -196,7 +195,7 @@ def _with_official_rcp_verdict(result: Result, rules: Rules, options: Collection
     findings = result.findings
     if result.benchmark == "bert" and BERT_TRAIN_SAMPLES not in options:
         message = "If epoch_num holds epochs and not samples, pass --bert-train-samples."
-        findings = [*findings, Finding(level="note", code="rcp_unit", message=message)]
+        findings = [*findings, note("rcp_unit", message)]
     if RCP_BYPASS in options:
         findings = [_bypassed(f, RCP_BYPASS) if f.code == "rcp_too_fast" else f for f in findings]
     return result.replace(verdict="provisional", findings=[]).with_findings(findings)

@@ -8,7 +8,7 @@ import pytest
 from support import CONFIGS
 
 from trainbench.core.errors import BadInput
-from trainbench.core.extras import needing
+from trainbench.core.importing import needing
 from trainbench.core.locks import owning
 from trainbench.jobs.lifecycle import start
 from trainbench.jobs.plan import Request

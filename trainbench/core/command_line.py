@@ -1,10 +1,10 @@
-"""Picking among overrides as the user typed them, without loading Hydra."""
+"""Reading and filtering overrides as the user typed them, without loading Hydra."""
 
 from collections.abc import Iterable
 
 
 def split(override: str) -> tuple[str, str]:
-    """Its key and its value. Hydra's + and ++ make no difference here."""
+    """Split an override into key and value. Hydra's + and ++ make no difference here."""
     key, _, value = override.lstrip("+").partition("=")
     return key, value
 

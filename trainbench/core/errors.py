@@ -1,4 +1,4 @@
-"""Failures that end a command with one message and the contract's exit code."""
+"""Failures that end a command with one message and a documented exit code."""
 
 import traceback
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ class Stopped(TrainbenchError):
 
 
 def is_our_bug(error: Exception) -> bool:
-    """Whether trainbench's own code raised this unexpectedly, so that it is no outage."""
+    """Whether trainbench's own code raised this unexpectedly, which is a bug and not an outage."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     is_ours = Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parents[1])
     return is_ours and not isinstance(error, TrainbenchError | OSError | ImportError)

@@ -12,18 +12,18 @@ FULLY_HASHED_BYTES = 2**22
 
 
 def bundled(folder: str) -> Path:
-    """conf, launchers, rcp or slurm: inside the package in a wheel, beside it in a checkout."""
+    """Find a data folder, which is inside the package in a wheel and beside it in a checkout."""
     packaged = PACKAGE / "_data"
     return (packaged if packaged.is_dir() else PACKAGE.parent) / folder
 
 
 def expanded(path: object) -> Path:
-    """With ~ expanded as a shell does it: an unknown user's name stays as typed."""
+    """Expand ~ as a shell does, which leaves an unknown user's name as typed."""
     return Path(os.path.expanduser(str(path)))  # noqa: PTH111
 
 
 def out_folder(chosen: Path | None, name: str) -> Path:
-    """What out= names, or else a new folder under ./results."""
+    """The folder that out= names, or else a new folder under ./results."""
     stamp = f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
     return expanded(chosen or Path("results", f"{name}-{stamp}")).absolute()
 
@@ -47,7 +47,7 @@ def sha256_of(path: Path) -> str:
 
 
 def fingerprint_of(path: Path) -> str:
-    """A short hash that is cheap to take before every run: of a large file, its size and ends."""
+    """A short hash, cheap enough for every run. For a large file it covers the size and ends."""
     if (size := path.stat().st_size) <= FULLY_HASHED_BYTES:
         return sha256_of(path)[:16]
     with path.open("rb") as file:

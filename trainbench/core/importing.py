@@ -1,15 +1,26 @@
-"""Objects named in configs, as `package.module.Name`."""
+"""Importing by name: the objects in configs, plug-ins, and the optional model libraries."""
 
 import pkgutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from trainbench.core.errors import BadInput
 
 TARGET = "_target_"
+# The packages of each pip extra, which is named after the module in `workloads` that needs them.
+EXTRAS = {
+    "dlrm": ["torchmetrics"],
+    "flux": ["diffusers", "pyarrow"],
+    "lora": ["peft", "pyarrow"],
+    "retinanet": ["torchvision", "pycocotools", "PIL"],
+    "rgat": ["torch_geometric"],
+}
 
 
 def make_importable(sources: Mapping[str, str], folder: Path) -> None:
@@ -42,4 +53,41 @@ def resolve(spec: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise BadInput(
             f"Cannot import {name}: {error}. Put its module in the config folder, or install it."
+        ) from error
+
+
+@cache
+def plugins(group: str) -> dict[str, str]:
+    """The `module:Class` of each entry point in the group, by name. Nothing is imported."""
+    return {entry.name: entry.value for entry in entry_points(group=group)}
+
+
+def extra_of(workload: str) -> str | None:
+    """The extra that a workload needs, given the workload's dotted name."""
+    module = workload.removeprefix("trainbench.workloads.").partition(".")[0]
+    return module if module in EXTRAS and workload.startswith("trainbench.") else None
+
+
+def install_command(extra: str) -> str:
+    return f"pip install '.[{extra}]'"
+
+
+def is_installed(extra: str) -> bool:
+    return all(find_spec(package) for package in EXTRAS[extra])
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Wrap the imports of an extra's packages, so that a failure says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise BadInput(
+            f"This benchmark needs the package {error.name}. In the checkout, run: "
+            f"{install_command(extra)}"
+        ) from error
+    except (ImportError, RuntimeError) as error:
+        raise BadInput(
+            f"The packages of the extra {extra} are installed, but do not import: {error}. "
+            "Install builds of them that match this torch."
         ) from error

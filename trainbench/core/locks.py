@@ -1,4 +1,4 @@
-"""One owner at a time. The kernel frees a lock when its owner dies, however it dies."""
+"""File locks with one owner at a time. The kernel frees a lock however its owner dies."""
 
 import fcntl
 import time
@@ -8,14 +8,14 @@ from pathlib import Path
 
 from trainbench.core.errors import BadInput
 
-PATIENCE_S = 1.0  # outlasts somebody who only looks
+TIMEOUT_S = 1.0  # `is_owned` takes the lock for a moment, which must not refuse an owner
 
 
 @contextmanager
 def owning(path: Path, refusal: str) -> Iterator[None]:
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     with path.open("a+b") as file:
-        while not _taken(file.fileno(), fcntl.LOCK_EX):
+        while not _try_lock(file.fileno(), fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 raise BadInput(refusal)
             time.sleep(0.02)
@@ -23,15 +23,15 @@ def owning(path: Path, refusal: str) -> Iterator[None]:
 
 
 def is_owned(path: Path) -> bool:
-    """Writes nothing, so it also works on a folder that is read-only."""
+    """Whether a process has the lock. This writes nothing, so a read-only folder will do."""
     try:
         with path.open("rb") as file:
-            return not _taken(file.fileno(), fcntl.LOCK_SH)
+            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
 
 
-def _taken(descriptor: int, mode: int) -> bool:
+def _try_lock(descriptor: int, mode: int) -> bool:
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -59,7 +59,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def is_generated(value: str) -> bool:
-    """Whether it has a long run of mixed letters and digits, as keys have and names do not."""
+    """Whether a value has a long run of mixed letters and digits, as keys have and names do not."""
     runs = re.findall(rf"[A-Za-z0-9+]{{{SHORTEST_GENERATED},}}|[0-9a-f-]{{32,}}", value)
     return any(re.search(r"\d", run) and re.search(r"[A-Za-z]", run) for run in runs)
 
@@ -97,7 +97,7 @@ def assigned_secret(text: str) -> str | None:
 
 
 def secrets_in(environment: Mapping[str, str]) -> list[str]:
-    """Longest first, so that one secret inside another leaves nothing behind."""
+    """The secrets among the variables, longest first, since one secret may contain another."""
     found = set()
     for name, value in environment.items():
         if is_secret_name(name) or is_secret(name, value):

@@ -23,7 +23,7 @@ class Estimate(Frozen):
 
 
 class Ratio(Estimate):
-    """A ratio of two scores, whose interval can be had at any confidence.
+    """A ratio of two scores, whose interval can be computed at any confidence.
 
     The interval lies around `centre`, the ratio of the runs' geometric means. That varies less
     than `value`, since the score of three runs is only their median.
@@ -47,7 +47,7 @@ def ratio_of(value: float, a: Sequence[float], b: Sequence[float], factor: float
     if min(len(a), len(b)) < 2:
         return Ratio(value=value, centre=value)
     logs = [sorted(map(math.log, sample)) for sample in (a, b)]
-    means = [fmean(one if len(one) < FEWEST_TO_TRIM else one[1:-1]) for one in logs]
+    means = [fmean(side if len(side) < FEWEST_TO_TRIM else side[1:-1]) for side in logs]
     errors = list(map(_squared_error, logs))
     total, most = (sum(column) for column in zip(*errors, strict=True))
     # Welch's own degrees of freedom (1947). Satterthwaite's are too few at three runs a side.
@@ -70,7 +70,7 @@ def around(value: float, *samples: Sequence[float]) -> Estimate:
 
 
 def geometric_mean(ratios: Sequence[Estimate]) -> Estimate:
-    """Of independent ratios, whose widths add as squares."""
+    """The geometric mean of independent ratios, whose interval widths add in quadrature."""
     value = math.exp(fmean(math.log(ratio.value) for ratio in ratios))
     ends = [(ratio.low, ratio.high) for ratio in ratios if ratio.low and ratio.high]
     if len(ends) < len(ratios):
@@ -88,9 +88,9 @@ def _width(log_error: float, freedom: float, confidence: float) -> float:
 
 
 def _squared_error(ordered: list[float]) -> tuple[float, int]:
-    """And its degrees of freedom. Yuen's, so that a dropped outlier widens nothing."""
+    """The squared standard error and its degrees of freedom. Yuen's method ignores outliers."""
     count = len(ordered)
     if count < FEWEST_TO_TRIM:
         return variance(ordered) / count, count - 1
-    drawn_in, kept = [ordered[1], *ordered[1:-1], ordered[-2]], count - 2
-    return variance(drawn_in) * (count - 1) / (kept * (kept - 1)), kept - 1
+    winsorised, kept = [ordered[1], *ordered[1:-1], ordered[-2]], count - 2
+    return variance(winsorised) * (count - 1) / (kept * (kept - 1)), kept - 1

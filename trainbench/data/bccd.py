@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from xml.etree import ElementTree
 
-from trainbench.core.extras import needing
+from trainbench.core.importing import needing
 from trainbench.data.sources import members
 
 with needing("retinanet"):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainbench.core.extras import needing
+from trainbench.core.importing import needing
 from trainbench.data.arrays import Array
 
 with needing("flux"):

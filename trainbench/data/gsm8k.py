@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from trainbench.core.extras import needing
+from trainbench.core.importing import needing
 
 with needing("lora"):
     import pyarrow as pa

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainbench.core.errors import BadInput
-from trainbench.core.plugins import plugins
+from trainbench.core.importing import plugins
 
 if TYPE_CHECKING:
     from trainbench.jobs.job import Job

@@ -16,8 +16,8 @@ import psutil
 
 from trainbench.config.launcher import Resources
 from trainbench.core.errors import BadInput
+from trainbench.core.importing import plugins
 from trainbench.core.models import Stored
-from trainbench.core.plugins import plugins
 from trainbench.data.cache import Prepared
 from trainbench.launch import hardware
 from trainbench.launch.link import AGENT, Link

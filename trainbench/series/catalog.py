@@ -7,8 +7,8 @@ from trainbench.config.compose import compose
 from trainbench.config.data import Data
 from trainbench.config.folders import config_files
 from trainbench.core.errors import BadInput
-from trainbench.core.extras import extra_of, is_installed
 from trainbench.core.findings import warning
+from trainbench.core.importing import extra_of, is_installed
 from trainbench.core.models import Frozen
 from trainbench.data.cache import folder_of
 from trainbench.report.document import Block, Document, Row, Table, Text

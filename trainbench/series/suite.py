@@ -7,8 +7,8 @@ from pathlib import Path
 from trainbench.config.schema import Config
 from trainbench.core.command_line import given, without
 from trainbench.core.errors import BadInput
-from trainbench.core.extras import extra_of, install_command, is_installed
 from trainbench.core.files import out_folder
+from trainbench.core.importing import extra_of, install_command, is_installed
 from trainbench.jobs.group import Group
 from trainbench.jobs.plan import Request
 from trainbench.report.document import Document

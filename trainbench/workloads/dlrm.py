@@ -15,7 +15,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, embedding_bag
 
-from trainbench.core.extras import needing
+from trainbench.core.importing import needing
 from trainbench.data.arrays import (
     Array,
     check_shape,

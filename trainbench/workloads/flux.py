@@ -19,7 +19,7 @@ from pydantic import Field, FiniteFloat, PositiveInt, model_validator
 from torch import nn
 from torch.nn.functional import pixel_unshuffle
 
-from trainbench.core.extras import needing
+from trainbench.core.importing import needing
 from trainbench.data.arrays import check_shape, mapped_npy, parse_npy, reading
 from trainbench.workloads.base import Batch, Indices, Splits, Workload
 from trainbench.workloads.partitions import whole

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 from transformers import Phi3Config, Phi3ForCausalLM
 
 from trainbench.core.errors import BadInput
-from trainbench.core.extras import needing
+from trainbench.core.importing import needing
 from trainbench.workloads.base import Batch, Indices, Splits
 from trainbench.workloads.language import LanguageModel, NextToken
 from trainbench.workloads.partitions import whole

@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.functional import batch_norm, interpolate, pad
 
 from trainbench.core.errors import BadInput
-from trainbench.core.extras import needing
+from trainbench.core.importing import needing
 from trainbench.data.arrays import Array, reading
 from trainbench.workloads.base import Batch, Indices, Splits, Workload
 

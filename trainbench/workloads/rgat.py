@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, leaky_relu
 
 from trainbench.core.errors import BadInput
-from trainbench.core.extras import needing
+from trainbench.core.importing import needing
 from trainbench.data.arrays import (
     Array,
     check_shape,

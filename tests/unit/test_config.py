@@ -129,7 +129,7 @@ def test_launcher_presets_compose(name):
     [
         ('{"train_batch_size": 64}', [], "global batch size is 32"),
         ('{"optimizer": {"type": "Lamb"}}', [], "would not follow"),
-        ('{"zero_optimization": {"stage": 1}}', ["deepspeed=zero3"], "Drop one"),
+        ('{"zero_optimization": {"stage": 1}}', ["deepspeed=zero3"], "Remove the setting"),
         ('{"bf16": {"enabled": "maybe"}}', [], "bf16.enabled must be true, false"),
         ('{"a": 1, "a": 2}', [], "twice"),
         ('{"a": ', [], "not valid JSON"),

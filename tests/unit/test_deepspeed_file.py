@@ -111,7 +111,11 @@ def test_expert_parallelism_that_is_switched_off(composed):
         ({}, [f"{EXTRA}.managed_gradient_accumulation=false"], "managed_gradient_accumulation"),
         (zero(2, offload_optimizer={"device": "CPU"}), [], "offload_optimizer.device is 'CPU'"),
         (zero(2, offload_optimizer="cpu"), [], "offload_optimizer must be a mapping"),
-        (zero(2, offload_optimizer=CPU), ["benchmark.deepspeed.offload=null"], "Drop one"),
+        (
+            zero(2, offload_optimizer=CPU),
+            ["benchmark.deepspeed.offload=null"],
+            "Remove the setting",
+        ),
     ],
 )
 def test_a_refusal_names_the_key(composed, settings, words, message):

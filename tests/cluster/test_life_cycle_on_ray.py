@@ -21,9 +21,7 @@ def test_start_status_cancel_kill_resume_publish_and_report(cli, cluster, name):
     def drivers():
         """A group's own driver runs on the login host, and a Ray job's on the cluster."""
         hosts = "ctl", "n1"
-        return [
-            one for host in hosts for one in cluster.processes(host, "trainbench drive")
-        ]
+        return [one for host in hosts for one in cluster.processes(host, "trainbench drive")]
 
     check_life_cycle(cli.on(cluster, "ctl"), KINDS[name], RAY_JOBS, drivers)
 

@@ -234,7 +234,7 @@ def test_an_interrupted_benchmark_keeps_its_tests_and_stops_its_server(cli):
     wait_until(lambda: (cli.cwd / "out/tests/02-repeats").exists())
     family = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(signal.SIGINT)
-    assert "Interrupted" in finish(process, code=3).stderr
+    assert "Interrupted" in finish(process, code=130).stderr
     assert not psutil.wait_procs(family, 10)[1]
     result = load_result(cli.cwd / "out")
     assert (errors_of(result), len(result.steps)) == (["unfinished"], 2)

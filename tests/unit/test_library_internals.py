@@ -144,3 +144,17 @@ def test_the_byte_tokenizer_gives_each_byte_its_own_number():
 
     text = "".join(map(chr, range(0x800))) + "€\U0001f600"
     assert byte_tokenizer().encode(text) == list(text.encode())
+
+
+def test_the_private_names_of_ray_that_a_private_cluster_needs():
+    """Only the source is read, because Ray may be started only on the isolated test hosts."""
+    import ray
+    from ray._private import ray_constants, services
+    from ray.scripts import scripts
+
+    assert isinstance(ray_constants.ENABLE_RAY_CLUSTER, bool)
+    assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(scripts)
+    assert "node_ip_address_from_perspective(" in inspect.getsource(services.get_node_ip_address)
+    assert len(inspect.signature(services.node_ip_address_from_perspective).parameters) == 1
+    for argument in ("_node_ip_address", "_temp_dir"):
+        assert f'"{argument}"' in inspect.getsource(ray.init)

@@ -137,10 +137,6 @@ class NodeCheck(Job[NodeCheckPlan]):
     kind, unit, total = "doctor", "check", 1
     plan_name, plan_type = "doctor.json", NodeCheckPlan
 
-    @classmethod
-    def draft(cls, request: Request) -> "NodeCheck":
-        raise AssertionError("`checks` drafts this job, in a temporary folder.")
-
     @property
     def resources(self) -> Resources:
         return launcher_of(self.plan.config).for_short_job()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
@@ -51,7 +51,7 @@ class InferenceJob(Job[Plan]):
     own_files = (*ATTEMPT_FILES, "attempts")
 
     @classmethod
-    def draft(cls, request: Request) -> "InferenceJob | InferenceSweep":  # type: ignore[override]
+    def draft(cls, request: Request) -> "InferenceJob | InferenceSweep":
         """One benchmark or, if the overrides have lists, a sweep over their combinations."""
         from trainbench.config.compose import compose_inference
         from trainbench.config.overrides import axes_of
@@ -224,10 +224,6 @@ class InferenceSweep(Group[SweepPlan, InferenceJob]):
     kind, unit, command = "sweep", "benchmark", "infer"
     plan_name, plan_type, member_type = "sweep.json", SweepPlan, InferenceJob
     own_files = ()
-
-    @classmethod
-    def draft(cls, request: Request) -> Job[Any]:
-        return InferenceJob.draft(request)
 
     def member_names(self) -> list[str]:
         return self.plan.members

@@ -11,7 +11,6 @@ from trainbench.core.errors import BadInput
 from trainbench.core.locks import owning
 from trainbench.jobs.job import Job, PlanT
 from trainbench.jobs.kinds import kind_at
-from trainbench.launch.pool import NodePool
 from trainbench.report.terminal import show
 from trainbench.tracking.record import Record
 
@@ -70,10 +69,6 @@ class Group(Job[PlanT], Generic[PlanT, MemberT]):
     @property
     def resources(self) -> Resources:
         return Resources(launcher=Local(kind="local"))
-
-    @cached_property
-    def pool(self) -> NodePool:
-        return NodePool(self.resources)
 
     @property
     def total(self) -> int:

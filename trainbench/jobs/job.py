@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Generic, Self, TypeVar, cast
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 from trainbench.config.launcher import Resources
 from trainbench.core.errors import BadInput, TrainbenchError
@@ -43,8 +43,8 @@ class Stop(Stored):
 class Job(ABC, Generic[PlanT]):
     """A job is divided into numbered units, such as runs. A finished unit is never repeated.
 
-    A new kind sets the class variables, writes the abstract methods, and is registered in
-    `jobs.kinds`. The other methods have defaults that suit a plan derived from `JobPlan`.
+    A new kind sets the class variables, writes `draft` and the abstract methods, and is
+    registered in `jobs.kinds`. The other methods have defaults that suit a `JobPlan`.
     """
 
     kind: ClassVar[str]  # its name in messages and in `status --json`
@@ -68,9 +68,9 @@ class Job(ABC, Generic[PlanT]):
     # Planning
 
     @classmethod
-    @abstractmethod
-    def draft(cls, request: Request) -> "Job[PlanT]":
+    def draft(cls, request: Request) -> "Job[Any]":
         """Compose and check a new job, without fetching, starting or writing anything."""
+        raise NotImplementedError(f"No command starts a {cls.kind} directly.")
 
     def prepare(self) -> None:
         """Complete `draft_plan` with whatever a dry run must not do, such as fetching data."""
@@ -139,7 +139,7 @@ class Job(ABC, Generic[PlanT]):
     @cached_property
     def pool(self) -> NodePool:
         """The nodes on which `run_unit` works. They start when they are first used."""
-        return NodePool(self.resources, cast(JobPlan, self.plan).sources)
+        return NodePool(self.resources, getattr(self.plan, "sources", None))
 
     def driver(self) -> Driver:
         flags = ["--accept-changes"] if self.accepts_changes else []

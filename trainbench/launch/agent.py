@@ -1,7 +1,8 @@
 """The node agent: imports the heavy libraries once, then forks fresh processes on demand.
 
-It has one thread, so that forking is safe, and never blocks on the driver, so that a slow driver
-cannot hold up a rank that prints. It ends, with all it started, when its standard input does.
+It has one thread, so that forking is safe. It never blocks on the driver, so that a slow driver
+cannot hold up a rank that prints.
+When its standard input closes, it kills its children and exits.
 """
 
 import gc
@@ -60,14 +61,14 @@ class Agent:
         self.secrets: list[str] = []
         self.children: dict[int, Child] = {}
         self.runs_ranks = False
-        self.spared: list[psutil.Process] = []  # daemons that hooks have started
+        self.spared: list[psutil.Process] = []  # daemons started by hooks, which are not killed
         self.inbox, self.outbox = bytearray(), bytearray()
-        self.heard = self.last_heartbeat = time.monotonic()
+        self.last_order = self.last_heartbeat = time.monotonic()
         self.cpu_seconds: dict[int, float] = {}
         self.working = False
         self.meter: Meter | None = None
         self.driver_fd = os.dup(1)
-        os.dup2(2, 1)  # what libraries print must not land among the reports
+        os.dup2(2, 1)  # keep what libraries print out of the stream of reports
         os.set_blocking(self.driver_fd, False)
         self.wake_fd, self.wake_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self.wake_end)
@@ -76,7 +77,7 @@ class Agent:
         prctl(PR_SET_CHILD_SUBREAPER, 1)
 
     def serve(self) -> None:
-        while time.monotonic() - self.heard < (self.setup.driver_timeout_s or inf):
+        while time.monotonic() - self.last_order < (self.setup.driver_timeout_s or inf):
             pipes = self.child_pipes() if len(self.outbox) < MAX_BACKLOG_BYTES else {}
             waiting = [self.driver_fd] if self.outbox else []
             due = min(
@@ -122,7 +123,7 @@ class Agent:
             *lines, self.inbox = self.inbox.split(b"\n")
             for line in lines:
                 self.obey(ORDERS.validate_json(line))
-        self.heard = time.monotonic()
+        self.last_order = time.monotonic()
         return bool(data)
 
     def obey(self, order: Order) -> None:
@@ -155,11 +156,11 @@ class Agent:
             make_importable(setup.sources, self.scratch)
             paths = [str(self.scratch), os.environ.get("PYTHONPATH", "")]
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        gc.disable()  # collecting during the imports costs a tenth of their time
+        gc.disable()  # garbage collection would slow the imports by a tenth
         for module in setup.preload:
-            with suppress(Exception):  # the process that needs it fails again, and says why
+            with suppress(Exception):  # a rank that needs the module will report the error
                 importlib.import_module(module)
-        gc.freeze()  # and children never walk, or copy, what was imported
+        gc.freeze()  # so that collections in the children do not copy the imported pages
         gc.enable()
         self.report(Ready(host=socket.gethostname()))
 
@@ -181,7 +182,7 @@ class Agent:
                     child.exited = child.printed = time.monotonic()
 
     def is_drained(self, child: Child) -> bool:
-        """A rank's last lines may still be on their way through a filter such as tee."""
+        """Whether an exited child's output is complete. A filter such as tee may delay it."""
         if child.code is None:
             return False
         if child.output_fd < 0 or child.code < 0 or not self.runs_ranks:
@@ -196,7 +197,7 @@ class Agent:
             os.close(descriptor)
         del self.children[child.pid]
         if self.runs_ranks and not self.children:
-            kill_descendants(self.spared)  # what a run leaves behind would slow the next
+            kill_descendants(self.spared)  # processes left over from a run would slow the next
         value = json.loads(child.value) if child.code >= 0 and child.value.strip() else None
         self.report(Exit(task=child.task, rank=child.rank, code=child.code, value=value))
 
@@ -207,7 +208,7 @@ class Agent:
                 parent = psutil.Process(child.pid)
                 for process in (parent, *parent.children(recursive=True)):
                     used = self.cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
-                    # One that is stopped and continued in turns is only slow.
+                    # A process that is stopped but still gains CPU time is only being throttled.
                     if process.status() == psutil.STATUS_STOPPED and used == before.get(
                         process.pid
                     ):
@@ -242,7 +243,7 @@ def main() -> None:
             Agent(node, Path(scratch)).serve()
         finally:
             kill_descendants()
-    os._exit(0)  # unloading torch takes a second
+    os._exit(0)  # a normal exit would spend a second unloading torch
 
 
 if __name__ == "__main__":

@@ -22,19 +22,19 @@ CLOSE_S = 5
 
 logger = logging.getLogger(__name__)
 
-# Called often during every wait. It raises to give the wait up.
+# A function that is called often during every wait, and raises an error to abort the wait.
 Poll = Callable[[], None]
 
 
 class Lost(NamedTuple):
-    """The end of the connection."""
+    """The last item in the inbox, which says how the connection ended."""
 
     reason: str
     code: int
 
 
 class Link:
-    """Agents behind the standard streams of one process: an agent itself, srun or Ray's bridge."""
+    """Pipes to one process that stands for all agents: an agent itself, srun or Ray's bridge."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], name: str) -> None:
         self._name = name
@@ -44,7 +44,7 @@ class Link:
         pipe = subprocess.PIPE
         logger.debug("Starting %s", shlex.join(command))
         try:
-            # In a session of its own, so that Ctrl-C reaches only the driver.
+            # The process gets its own session, so that Ctrl-C reaches only the driver.
             self._process = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
             )
@@ -55,7 +55,7 @@ class Link:
         _thread(self._write, self._process.stdin)
 
     def send(self, data: bytes) -> None:
-        """To every agent, without waiting."""
+        """Queue the data for every agent, without waiting for it to be written."""
         self._outbox.put(data)
 
     def close(self, *, at_once: bool = False) -> None:

@@ -11,12 +11,12 @@ from trainbench.launch.hardware import visible_handles
 from trainbench.launch.protocol import Metered
 
 INTERVAL_S = 1
-# NVML's bits. Those for an idle GPU and for clocks that were set on purpose are left out.
+# NVML's throttle reasons, without those for an idle GPU and for clocks that were set on purpose.
 REASONS = {0x4: "power_cap", 0x8: "hardware", 0x20: "heat", 0x40: "heat", 0x80: "power_brake"}
 
 
 class Meter:
-    """Of the first `count` visible GPUs. What a GPU cannot tell stays None."""
+    """Samples the first `count` visible GPUs. A figure that a GPU does not offer stays None."""
 
     def __init__(self, count: int) -> None:
         self._handles = visible_handles()[:count]
@@ -54,7 +54,7 @@ class Meter:
 
 
 def meter_of(count: int) -> Meter | None:
-    """A GPU that cannot be read must never cost a run."""
+    """A meter, or None if NVML fails. That must never make a run fail."""
     try:
         return Meter(count)
     except pynvml.NVMLError:

@@ -31,7 +31,7 @@ from trainbench.launch.protocol import (
 from trainbench.launch.watchdog import Alarm, Watchdog
 
 POLL_S = 0.2
-BLAME_S = 0.5  # peers of a dead rank fail within this, and may be heard first
+BLAME_S = 0.5  # a dead rank's peers fail within this time, and may report before it does
 KILL_S = 3
 TAIL_LINE_CHARACTERS = 500
 
@@ -42,16 +42,16 @@ Deadline = Callable[[], bool]
 
 
 class Failure(InfrastructureError):
-    """A task did not finish. The message names the culprit."""
+    """A task did not finish. The message names the rank or node that failed."""
 
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
-        self.code = code  # the culprit's, if it exited
+        self.code = code  # the exit code of the process that failed, if it exited
         self.exited_at: float | None = None  # when the first process failed, by the monotonic clock
 
 
 class TimeLimit(Exception):
-    """A task was still running at its limit."""
+    """A task was still running at its time limit."""
 
 
 class Nodes:
@@ -61,7 +61,7 @@ class Nodes:
         self._hosts: dict[int, str] = {}
         self._tasks = 0
         self._readings: dict[int, Metered] = {}
-        self.in_use = setup.nodes  # lower it, and the rest stand idle
+        self.in_use = setup.nodes  # tasks run only on this many nodes, counted from the first
         self.all_answer = True  # whether the last task ended on every node
         self._closed = threading.Event()
         link.send(encode_order(setup))
@@ -77,7 +77,7 @@ class Nodes:
         self._link.close()
 
     def hosts(self) -> list[str]:
-        """Waits until every agent is ready."""
+        """Wait until every agent is ready, and return the host names of the nodes in use."""
         count, deadline = self._setup.nodes, time.monotonic() + self._limits.start_s
         while len(self._hosts) < count:
             self._poll()
@@ -93,23 +93,23 @@ class Nodes:
         return [self._hosts[node] for node in range(self.in_use)]
 
     def meter(self, gpus: int) -> None:
-        """Start reading so many GPUs on each node. With 0, stop."""
+        """Start measuring the power of this many GPUs on each node, or with 0 stop."""
         self._readings.clear()
         self._link.send(encode_order(Measure(gpus=gpus)))
 
     def readings(self) -> list[Metered]:
-        """Of the nodes in use that could give one, once the meter has been stopped."""
+        """The power readings of the nodes that have one. Stop the meter first."""
         self.call("os:getpid")  # agents answer in order, so this comes after every reading
         return [reading for node, reading in self._readings.items() if node < self.in_use]
 
     def call(self, function: str, argument: Any = None) -> list[Any]:
-        """What `module:function` returns on each node."""
+        """Call `module:function` once on each node, and return the results in node order."""
         return self.run(Task(function=function, argument=argument))
 
     def run(
         self, task: Task, listener: Listener | None = None, is_late: Deadline | None = None
     ) -> list[Any]:
-        """What each process returned. If any fails, the others are ended too."""
+        """Run the task and return each process's result. If one fails, the others are killed."""
         self.hosts()
         self._tasks += 1
         logger.debug("Running %s on %d nodes", task.function or task.command, self.in_use)
@@ -141,7 +141,7 @@ class Nodes:
         if not running.failed:
             return None
         self._collect(running, BLAME_S)
-        # Trust the first failure, but a death by signal before the errors that it causes.
+        # Blame the first failure, unless a rank was killed by a signal, which causes the others.
         culprit = min(running.failed, key=lambda ended: ended.code >= 0)
         if culprit.code == BadInput.exit_code and isinstance(culprit.value, str):
             raise BadInput(culprit.value)
@@ -165,7 +165,7 @@ class Nodes:
         except Empty:
             return None
         if isinstance(item, Lost):
-            self._link.inbox.put(item)  # so that no later wait outlasts it
+            self._link.inbox.put(item)  # so that every later wait fails at once too
             raise Failure(redact(f"Lost the nodes: {item.reason}"))
         received = self._frames.add(item) if FRAME_MARK in item else None
         if received and isinstance(received[1], Gone):
@@ -189,7 +189,7 @@ class Nodes:
                 dict.fromkeys(self._hosts[r // task.processes] for r in running.unfinished)
             )
             what = "ranks are" if task.rendezvous else f"{task.function or 'a hook'} is"
-            who = f"{what} stuck on {', '.join(nodes[:8])}{' and more' * (len(nodes) > 8)}: "
+            who = f"{what} stuck on {', '.join(nodes[:8])}{' and more' if len(nodes) > 8 else ''}: "
         tail = "".join(f"\n  {line}" for line in running.tails[rank])
         last = f" Last output of rank {rank}:{tail}" if tail else ""
         message = f"{who}{alarm.reason}.{last}"
@@ -199,7 +199,7 @@ class Nodes:
 
 
 class _Running:
-    """What has been heard of one task."""
+    """The output and exits that have arrived so far for one task."""
 
     def __init__(self, task: Task, nodes: int, listener: Listener | None) -> None:
         self.task, self.count, self._listener = task, nodes * task.processes, listener

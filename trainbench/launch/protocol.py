@@ -13,7 +13,7 @@ from pydantic import Field, TypeAdapter
 from trainbench.core.models import Frozen
 
 FRAME_BYTES = 900
-SCRATCH = "TRAINBENCH_SCRATCH"  # names a folder on the node that goes when its agent does
+SCRATCH = "TRAINBENCH_SCRATCH"  # names a folder on the node that is deleted when its agent exits
 FRAME_MARK = b"@trainbench"
 
 
@@ -25,7 +25,7 @@ class Setup(Frozen):
     sources: dict[str, str] = Field(default_factory=dict)  # Python files to make importable
     preload: list[str] = Field(default_factory=list)
     heartbeat_s: float = 1
-    driver_timeout_s: float | None = None  # how long to outlive a silent driver
+    driver_timeout_s: float | None = None  # the agent exits if the driver is silent for this long
 
 
 class Rendezvous(Frozen):
@@ -34,16 +34,16 @@ class Rendezvous(Frozen):
 
 
 class Task(Frozen):
-    """Processes to start on every node: a Python function of one model, or a command."""
+    """Processes to start on every node. Each runs a command, or calls a function with one model."""
 
     kind: Literal["task"] = "task"
     id: int = 0
-    nodes: int | None = None  # only on so many, from the first
+    nodes: int | None = None  # run only on this many nodes, counted from the first
     processes: int = 1
     function: str | None = None
     argument: Any = None
     command: list[str] = Field(default_factory=list)
-    workdir: str | None = None  # where a node lacks it, the folder of the sources
+    workdir: str | None = None  # a node that lacks it uses the folder of the user's Python files
     prefix: list[str] = Field(default_factory=list)
     env: dict[str, str] = Field(default_factory=dict)
     node_env: dict[str, list[str]] = Field(default_factory=dict)  # a value per node, or one for all
@@ -55,7 +55,7 @@ class Signal(Frozen):
 
 
 class Measure(Frozen):
-    """Start reading so many GPUs on each node. With none, stop and report."""
+    """Start measuring the power of this many GPUs on each node, or with 0 stop and report."""
 
     kind: Literal["measure"] = "measure"
     gpus: int
@@ -77,7 +77,7 @@ class Ready(Frozen):
 class NodeHeartbeat(Frozen):
     kind: Literal["heartbeat"] = "heartbeat"
     working: bool = False
-    stopped: list[int] = Field(default_factory=list)  # ranks
+    stopped: list[int] = Field(default_factory=list)  # ranks that a signal has suspended
 
 
 class Output(Frozen):
@@ -96,7 +96,7 @@ class Exit(Frozen):
 
 
 class Gone(Frozen):
-    """Sent in an agent's name by whoever saw it die."""
+    """Reports that an agent has died. Ray's bridge sends it in the agent's place."""
 
     kind: Literal["gone"] = "gone"
     reason: str
@@ -122,7 +122,7 @@ def encode_report(node: int, report: Report) -> bytes:
 
 
 class Frames:
-    """Puts agents' reports together again."""
+    """Reassembles the agents' reports from their frames."""
 
     def __init__(self) -> None:
         self._parts: defaultdict[int, list[bytes]] = defaultdict(list)

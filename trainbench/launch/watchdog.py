@@ -1,4 +1,4 @@
-"""Telling a dead, stopped or stuck job from a slow one."""
+"""Uses the agents' heartbeats to tell a dead, stopped or stuck job from a slow one."""
 
 import time
 from typing import NamedTuple
@@ -20,13 +20,13 @@ class Watchdog:
         self._silence_s, self._stall_s = silence_s, stall_s
         self._tick = time.monotonic()
         self.elapsed = 0.0
-        self._heard = dict.fromkeys(range(nodes), 0.0)  # the longest silent comes first
-        self._stopped: dict[int, dict[int, float]] = {}  # node: rank: since
+        self._last_report = dict.fromkeys(range(nodes), 0.0)  # by node, the oldest first
+        self._stopped: dict[int, dict[int, float]] = {}  # since when, by node and rank
         self._worked = 0.0
 
     def note(self, node: int, report: Report) -> None:
-        del self._heard[node]
-        self._heard[node] = self.elapsed
+        del self._last_report[node]
+        self._last_report[node] = self.elapsed
         if not isinstance(report, NodeHeartbeat) or report.working:
             self._worked = self.elapsed
         if isinstance(report, NodeHeartbeat):
@@ -41,8 +41,8 @@ class Watchdog:
         now = time.monotonic()
         self.elapsed += min(now - self._tick, LONGEST_TICK_S)
         self._tick = now
-        node, heard = next(iter(self._heard.items()))
-        if self.elapsed - heard > self._silence_s:
+        node, last_report = next(iter(self._last_report.items()))
+        if self.elapsed - last_report > self._silence_s:
             return Alarm(f"has been silent for {self._silence_s:g} s: it is down or cut off", node)
         for node, ranks in self._stopped.items():
             for rank, since in ranks.items():

@@ -6,6 +6,7 @@ points/N/series/          the point's series, if the study trains to the target
 net.json or scale.json    the result, derived from the above
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -39,8 +40,8 @@ class StudyFolder(Job[PlanT]):
     kind, unit = "study", "point"
     own_files = ("points", *RESULTS)
 
-    def result(self) -> NetResult | ScaleResult:
-        raise NotImplementedError
+    @abstractmethod
+    def result(self) -> NetResult | ScaleResult: ...
 
     def all_series(self) -> list[Series]:
         return []
@@ -247,17 +248,9 @@ class DerivedStudy(StudyFolder[PlanT]):
 
     total = 0
 
-    @classmethod
-    def draft(cls, request: Request) -> "DerivedStudy[PlanT]":
-        raise AssertionError("scaling.planning.derive makes these, from the user's files.")
-
     @property
     def resources(self) -> Resources:
         return Resources(launcher=Local(kind="local"))
-
-    @cached_property
-    def pool(self) -> NodePool:
-        return NodePool(self.resources)
 
     def heading(self) -> str:
         return ""

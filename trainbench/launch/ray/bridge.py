@@ -21,7 +21,7 @@ CLOSE_S = 3
 
 
 def main() -> None:
-    # A reader of its own, since the interpreter cannot exit while a thread reads sys.stdin.
+    # Read a duplicate, because the interpreter cannot exit while a thread reads sys.stdin.
     stdin = os.fdopen(os.dup(0), "rb")
     request = BridgeRequest.model_validate_json(stdin.readline())
     launcher = request.resources.launcher
@@ -115,7 +115,7 @@ async def _relay(actors: list[Any], orders: SimpleQueue[bytes]) -> None:
                 loop.call_soon_threadsafe(queue.put_nowait, order)
 
     async def write(actor: Any, queue: asyncio.Queue[bytes]) -> None:
-        while True:  # one call at a time keeps the orders in order
+        while True:  # one call at a time, so that orders arrive in sequence
             await actor.write.remote(await queue.get())
 
     async def read(actor: Any) -> None:

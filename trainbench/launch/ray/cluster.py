@@ -93,6 +93,7 @@ def start_private(resources: Resources, stack: ExitStack) -> None:
         include_dashboard=False,
         log_to_driver=False,
         logging_level=logging.ERROR,
+        # Ray marks these two arguments as unstable, and has no other way to set them.
         _node_ip_address=address,
         _temp_dir=folder,
     )

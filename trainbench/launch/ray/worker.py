@@ -20,6 +20,7 @@ def main() -> None:
     own = address_toward(head.rpartition(":")[0])
     with ExitStack() as stack:
         flags.append(f"--temp-dir={go_private(stack)}")
+        # These are private names of Ray's. tests/unit/test_library_internals.py checks them.
         from ray._private import ray_constants, services
         from ray.scripts import scripts
 
@@ -36,7 +37,7 @@ def main() -> None:
 def _end_with_input(stack: ExitStack) -> None:
     while os.read(0, 1024):
         pass
-    kill_descendants()  # on a signal Ray would first drain the node for half a minute
+    kill_descendants()  # if asked with a signal, Ray would drain the node for half a minute
     stack.close()
     os._exit(0)
 

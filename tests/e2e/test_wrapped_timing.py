@@ -264,10 +264,10 @@ def test_an_honest_run_keeps_its_time_under_any_skew_of_nodes_and_any_buffering(
     for process, (skew, late, buffered) in enumerate(ranks):
         stop = 5000 + 1000 * seconds
         for key, at in (("run_start", late), ("run_stop", stop)):
-            receipt = {"process": process, "launched_ms": LAUNCH + skew}
+            metadata = {"process": process, "launched_ms": LAUNCH + skew}
             arrival = at + buffered * (stop + 9000 - at)
             events.append(Event(key, None, {}, LAUNCH + skew + at))
-            events.append(Event(ARRIVAL, key, receipt, LAUNCH + skew + arrival))
+            events.append(Event(ARRIVAL, key, metadata, LAUNCH + skew + arrival))
     timing = timing_of(Log(events))
     assert timing.problem is None
     assert timing.seconds == pytest.approx(seconds + 5 - first_start / 1000, abs=0.5)

@@ -9,6 +9,8 @@ import pkgutil
 import sys
 from datetime import timedelta
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -147,14 +149,14 @@ def test_the_byte_tokenizer_gives_each_byte_its_own_number():
 
 
 def test_the_private_names_of_ray_that_a_private_cluster_needs():
-    """Only the source is read, because Ray may be started only on the isolated test hosts."""
-    import ray
-    from ray._private import ray_constants, services
-    from ray.scripts import scripts
-
-    assert isinstance(ray_constants.ENABLE_RAY_CLUSTER, bool)
-    assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(scripts)
-    assert "node_ip_address_from_perspective(" in inspect.getsource(services.get_node_ip_address)
-    assert len(inspect.signature(services.node_ip_address_from_perspective).parameters) == 1
-    for argument in ("_node_ip_address", "_temp_dir"):
-        assert f'"{argument}"' in inspect.getsource(ray.init)
+    """Ray's source is read and not run, because Ray may start only on the isolated test hosts."""
+    ray = Path(find_spec("ray").origin).parent
+    expected = {
+        "_private/ray_constants.py": ["\nENABLE_RAY_CLUSTER = "],
+        "scripts/scripts.py": ["ray_constants.ENABLE_RAY_CLUSTER", "\ndef start("],
+        "_private/services.py": ["return node_ip_address_from_perspective(address)"],
+        "_private/worker.py": ['"_node_ip_address"', '"_temp_dir"'],
+    }
+    for file, texts in expected.items():
+        for text in texts:
+            assert text in (ray / file).read_text(), f"ray/{file} no longer has {text}"

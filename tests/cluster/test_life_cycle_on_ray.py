@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import SCRIPTED
+from support import SCRIPTED, wait_until
 from support.cluster import RAY_HEAD, cluster_of
 from support.life_cycle import KINDS, check_life_cycle
 
@@ -30,3 +30,14 @@ def test_doctor_makes_its_checks_in_a_ray_job(cli, cluster):
     checks = json.loads(cli.on(cluster, "ctl")("doctor", *SCRIPTED, *RAY_JOBS, "--json").stdout)
     texts = {check["name"]: check["text"] for check in checks}
     assert texts["queue"].startswith("ray job") and texts["nodes"] == "n1"
+
+
+def test_a_running_job_is_followed_without_fetching_its_whole_log(cli, cluster):
+    login, gate = cli.on(cluster, "ctl"), cli.cwd / "gate"
+    gate.touch()
+    hold = "launcher.env.HOLD=1", f"launcher.env.HOLD_FILE={gate}", "procs_per_node=1"
+    login("run", *SCRIPTED, *RAY_JOBS, *hold, "--detach")
+    wait_until(lambda: "1 of 3 runs" in login("status", "out").stdout)
+    done = login("--debug", "status", "out")
+    assert done.stdout.startswith("running") and "refused a part of the log" not in done.stderr
+    login("cancel", "out")

@@ -148,13 +148,15 @@ def test_the_byte_tokenizer_gives_each_byte_its_own_number():
     assert byte_tokenizer().encode(text) == list(text.encode())
 
 
-def test_the_private_names_of_ray_that_a_private_cluster_needs():
+def test_the_private_names_that_we_use_of_ray():
     """Ray's source is read and not run, because Ray may start only on the isolated test hosts."""
     ray = Path(find_spec("ray").origin).parent
     expected = {
         "_private/ray_constants.py": ["\nENABLE_RAY_CLUSTER = "],
         "scripts/scripts.py": ["ray_constants.ENABLE_RAY_CLUSTER", "\ndef start("],
         "_private/services.py": ["return node_ip_address_from_perspective(address)"],
+        "dashboard/modules/dashboard_sdk.py": ["def _do_request("],
+        "dashboard/modules/state/state_head.py": ['"/api/v0/logs/{media_type}"', '"lines"'],
         "_private/worker.py": ['"_node_ip_address"', '"_temp_dir"'],
     }
     for file, texts in expected.items():

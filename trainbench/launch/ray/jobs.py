@@ -19,6 +19,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ DELETED = -1  # in place of a record's offset
 NEVER_COPIED = (".*", "job.*", "cancel", DRIVER_LOG)  # these belong to the submitting side
 APPENDED_TO = (".log", ".txt")
 MIRROR_S = 1
+TIMEOUT_S = 60
 FIRST_TAIL_LINES, TAIL_GROWTH = 16, 4
 MAX_UPLOAD_BYTES = 90 * 2**20  # within the smallest limit that Ray has had on a working directory
 
@@ -69,28 +71,33 @@ def final_state(job: Submission, folder: Path) -> QueueState | None:
 
 
 def sync(job: Submission, folder: Path) -> QueueState:
-    from ray.util.state import get_log
-
-    def tail(count: int) -> str:
-        return "".join(get_log(job.where, submission_id=job.id, tail=count, errors="replace"))
-
+    receiver = Receiver(folder, job.id)
     try:
         with _client(job.where) as client:
             status = client.get_job_info(job.id).status
-            whole_log = client.get_job_logs(job.id) if status.is_terminal() else None
+            if status.is_terminal():
+                receiver.finish(client.get_job_logs(job.id))
+            elif status == "RUNNING":
+                receiver.catch_up(partial(_end_of_log, client, job.id))
     except InfrastructureError as error:
         if "does not exist" not in str(error):
             return QueueState(True, f"job {job.id} cannot be reached. {error}", unknown=True)
         return QueueState(False, f"job {job.id} is no longer known to the cluster")
-    receiver = Receiver(folder, job.id)
-    if whole_log is not None:
-        receiver.finish(whole_log)
+    if status.is_terminal():
         write_atomically(folder / f".ended.{job.id}", text := f"job {job.id} ended as {status}")
         return QueueState(False, text)
-    if status == "RUNNING":
-        with suppress(InfrastructureError), _reported(job.where):  # the next poll catches up
-            receiver.catch_up(tail)
     return QueueState(True, f"job {job.id} is {status.lower()}", waiting=status == "PENDING")
+
+
+def _end_of_log(client: Any, job_id: str, lines: int) -> str:
+    """The last lines of a job's log, or the whole log if the dashboard does not serve a part."""
+    # The client's public methods fetch only the whole log. This private one adds the token for us.
+    query = {"submission_id": job_id, "lines": lines}
+    response = client._do_request("GET", "/api/v0/logs/file", params=query, timeout=TIMEOUT_S)
+    if response.ok:
+        return str(response.content.decode(errors="replace"))
+    logger.debug("The dashboard refused a part of the log: %s", response.text)
+    return str(client.get_job_logs(job_id))
 
 
 def cancel(job: Submission) -> None:
@@ -106,14 +113,8 @@ def _client(dashboard: str) -> Iterator[Any]:
 
     for name in ("ray", "ray.dashboard.modules.dashboard_sdk"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    with _reported(dashboard):
-        yield JobSubmissionClient(dashboard)
-
-
-@contextmanager
-def _reported(dashboard: str) -> Iterator[None]:
     try:
-        yield
+        yield JobSubmissionClient(dashboard)
     except Exception as error:  # Ray raises RuntimeError, ConnectionError and types of its own
         if is_our_bug(error):
             raise
@@ -247,9 +248,9 @@ def mirroring(driver: Driver) -> Iterator[None]:
     for data in driver.datasets:
         uploaded = Path("data", Path(data.folder).name)
         if uploaded.is_dir() and not (cached := locate(data)).is_dir():
-            partial = shutil.copytree(uploaded, cached.with_name(f".{uuid.uuid4().hex}"))
+            copy = shutil.copytree(uploaded, cached.with_name(f".{uuid.uuid4().hex}"))
             with suppress(OSError):  # another job got there first
-                Path(partial).rename(cached)
+                Path(copy).rename(cached)
 
     def keep_mirroring() -> None:
         while True:

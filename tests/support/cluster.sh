@@ -11,6 +11,7 @@ nodes() { seq -f 'n%g' "$(cat "$D/count")"; }
 on() {  # at their usual niceness, Ray's workers would starve beside other tests
   nsenter -t "$(pid "$1")" -n -u -m -i -p --wdns="$PWD" env -i \
     PATH="$VENV/bin:/usr/sbin:/usr/bin" HOME="$D/home" LANG=C.UTF-8 SLURM_CONF="$D/slurm.conf" \
+    ${PYTHONPATH:+PYTHONPATH="$PYTHONPATH"} \
     GLOO_SOCKET_IFNAME=eth0 OMP_NUM_THREADS=1 DO_NOT_TRACK=true MLFLOW_DISABLE_TELEMETRY=true \
     MLFLOW_MODEL_CATALOG_URI= HF_HUB_OFFLINE=1 RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled:// RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 RAY_worker_niceness=0 "${@:2}"

@@ -160,8 +160,12 @@ def test_the_data_leaves_the_page_cache_before_a_run_or_the_result_says_so(cli, 
     (data,) = cache.glob("t-*/t.bin")
     assert data.read_bytes() == content and is_cached(data)
 
-    cli("run", *words, "runs=1")
+    gate = held(cli, "0")
+    driver = cli.start("run", *words, "runs=1")
+    cli.await_line("0.1", "under way")
     assert not is_cached(data)  # the script never reads it
+    gate.unlink()
+    finish(driver)
     assert value_of(read_log(cli.cwd / "out/result_0.txt"), "cache_clear") is True
     assert "cache_clear" not in codes_of(cli.result())
 

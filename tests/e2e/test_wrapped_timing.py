@@ -242,7 +242,8 @@ def test_a_killed_agent_leaves_no_process_behind(cli, victims):
     driver = cli.start("run", "--config-dir", project.conf, *project.words())
     pid = wait_until(lambda: (path := project.conf / "child").exists() and path.read_text())
     child, family = psutil.Process(int(pid)), psutil.Process(driver.pid).children(recursive=True)
-    (victim,) = (one for one in family if f"trainbench.launch.{victims}" in one.cmdline())
+    # Parents come first, and the agent's forks have its command line.
+    victim = next(one for one in family if f"trainbench.launch.{victims}" in one.cmdline())
     victim.send_signal(signal.SIGKILL)
     finish(driver)
     assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE

@@ -25,6 +25,7 @@ from contextlib import suppress
 from pathlib import Path
 
 PR_SET_CHILD_SUBREAPER = 36
+MADV_COLLAPSE = 25
 MAX_REQUEST_BYTES = 2**20
 PYTHONPATH = os.environ.get("PYTHONPATH")
 HEAVY_LIBRARIES = ["ray", "torch", "deepspeed", "transformers"]
@@ -174,6 +175,16 @@ def fill_caches():
     compose(["seed=1", "benchmark.optimizer.lr=1e-3"])
 
 
+def use_huge_pages():
+    """A fork copies the page tables, which are 512 times smaller then. Linux 6.1 added this."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, permissions, _, _, inode, *_ = line.split()
+        start, end = (int(address, 16) for address in addresses.split("-"))
+        if permissions == "rw-p" and inode == "0":
+            size = ctypes.c_size_t(end - start)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, MADV_COLLAPSE)
+
+
 def serve(connection):
     connection.send(b"ready")
     while True:
@@ -204,4 +215,5 @@ if __name__ == "__main__":
     fill_caches()
     subprocess.Popen = SelfForkingPopen
     gc.freeze()
+    use_huge_pages()
     serve(socket.socket(fileno=0))

@@ -96,15 +96,6 @@ def test_a_command_gets_its_variables_and_words_as_typed(cli):
     assert environment.items() >= (VARIABLES | {"A": "1.10"}).items()
 
 
-def test_fp16_on_a_cpu_without_it(cli):
-    (cli.cwd / "ds.json").write_text('{"fp16": {"enabled": true}}')
-    words = "benchmark.deepspeed.file=ds.json", "device=cpu", "tracking=off", "out=out"
-    # Limited to AVX2, oneDNN has no fp16 on any x86 processor.
-    done = cli("run", *words, code=2, ONEDNN_MAX_CPU_ISA="AVX2")
-    assert "error: This CPU does not support fp16" in done.stderr
-    assert "Traceback" not in done.stderr and not (cli.cwd / "out").exists()
-
-
 def test_a_secret_that_is_passed_on_reaches_no_file(cli):
     (cli.cwd / "run.sh").write_text(
         f'echo "key $WANDB_KEY, token {PREFIXED}"; exec python {CONFIGS}/scripted.py\n'

@@ -200,19 +200,6 @@ def test_a_wrong_folder_and_a_newer_format_are_refused(cli, command):
     assert "upgrade trainbench" in cli(command, ".", code=2).stderr
 
 
-def test_the_driver_imports_no_torch_and_needs_neither_ray_nor_mlflow(cli):
-    script = f"""
-import sys
-sys.modules.update(torch=None, ray=None, mlflow=None)
-sys.argv[1:] = ["run", *{BRIEF}, "benchmark.target.value=5", "runs=1"]
-from trainbench.cli import main
-main()
-"""
-    env = os.environ | {"TRAINBENCH_DATA": str(cli.env["TRAINBENCH_DATA"])}
-    subprocess.run([sys.executable, "-c", script], cwd=cli.cwd, env=env, check=True)
-    assert cli.result()["runs"][0]["converged"]
-
-
 def test_the_wheel_runs_outside_the_checkout(cli):
     build = [sys.executable, "-m", "build", "--outdir", cli.cwd / "dist", ROOT]
     subprocess.run(build, check=True, capture_output=True)

@@ -1,9 +1,18 @@
 """Whole series and studies of real training, through the command."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
-from support import CONFIGS, EXAMPLES, WARM, codes_of
+from support import (
+    BRIEF,
+    CONFIGS,
+    EXAMPLES,
+    WARM,
+    codes_of,
+)
 
 from trainbench.rules.compliance import violations
 from trainbench.rules.mllog import read_log
@@ -112,3 +121,25 @@ def test_weak_scaling_to_the_target_keeps_profiling_out_of_the_runs(cli):
     assert result["forecasts"][0]["predictions"][-1]["global_batch_size"] == 2048 * 16
     plots = {path.stem for path in (cli.cwd / "out/plots").iterdir()}
     assert plots == {"time", "efficiency", "split", "prediction"}
+
+
+def test_the_driver_imports_no_torch_and_needs_neither_ray_nor_mlflow(cli):
+    script = f"""
+import sys
+sys.modules.update(torch=None, ray=None, mlflow=None)
+sys.argv[1:] = ["run", *{BRIEF}, "benchmark.target.value=5", "runs=1"]
+from trainbench.cli import main
+main()
+"""
+    env = os.environ | {"TRAINBENCH_DATA": str(cli.env["TRAINBENCH_DATA"])}
+    subprocess.run([sys.executable, "-c", script], cwd=cli.cwd, env=env, check=True)
+    assert cli.result()["runs"][0]["converged"]
+
+
+def test_fp16_on_a_cpu_without_it(cli):
+    (cli.cwd / "ds.json").write_text('{"fp16": {"enabled": true}}')
+    words = "benchmark.deepspeed.file=ds.json", "device=cpu", "tracking=off", "out=out"
+    # Limited to AVX2, oneDNN has no fp16 on any x86 processor.
+    done = cli("run", *words, code=2, ONEDNN_MAX_CPU_ISA="AVX2")
+    assert "error: This CPU does not support fp16" in done.stderr
+    assert "Traceback" not in done.stderr and not (cli.cwd / "out").exists()

@@ -1,4 +1,4 @@
-# A byte-level DeepSeek-V3 on Shakespeare: the twin of deepseekv3_671b.
+# A byte-level DeepSeek-V3 on Shakespeare: the tiny variant of deepseekv3_671b.
 defaults:
   - /data: shakespeare
   - _self_

@@ -1,4 +1,4 @@
-# A byte-level GPT-OSS on Shakespeare: the twin of gpt_oss_20b.
+# A byte-level GPT-OSS on Shakespeare: the tiny variant of gpt_oss_20b.
 defaults:
   - /data: shakespeare
   - _self_

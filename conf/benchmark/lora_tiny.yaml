@@ -1,4 +1,4 @@
-# SmolLM2-135M learns to answer as GSM8K does: the twin of llama2_70b_lora.
+# SmolLM2-135M learns to answer as GSM8K does: the tiny variant of llama2_70b_lora.
 defaults:
   - /data: gsm8k
   - _self_

@@ -27,6 +27,7 @@ STORED = ROOT / "tests/stored"
 STARTS_A_JOB = re.compile(
     r"(?!.* --from )trainbench (run|net|scale|rcp generate|infer(?! rank| what-if| published))"
 )
+PLACEHOLDERS = {"DIR": "results/queued", "FOLDER": "results/long", "COMMAND": "list"}
 RUN_ID_IN_THE_MANUAL = "4f2a9c0e5b7d41c3a8e6d2f1b0c97a35"
 PUBLISHED_ROW = {
     "version": "v5.1",
@@ -133,7 +134,7 @@ def passed():
 def try_command(cli, samples, passed):
     reader, run_id = samples
     (cli.cwd / "examples").symlink_to(EXAMPLES)
-    stand_ins = {RUN_ID_IN_THE_MANUAL: run_id, "DIR": "results/queued", "COMMAND": "list"}
+    stand_ins = PLACEHOLDERS | {RUN_ID_IN_THE_MANUAL: run_id}
 
     def try_command(line):
         words = []

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from support import SHARED, require, shared_by_workers
 from trainbench.config.compose import compose
-from trainbench.launch.hardware import System
+from trainbench.launch.system import System
 from trainbench.rules import official, system
 from trainbench.rules.evaluation_schedule import interval_of, skipped
 from trainbench.rules.mllog import format_line

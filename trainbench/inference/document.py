@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainbench.config.inference import BOUNDS, Bound, Limit, label
 from trainbench.core.findings import gravest
 from trainbench.inference.analysis.cost import row_of
-from trainbench.inference.job import Plan
 from trainbench.inference.result import Cost, InferenceResult, TestRun
 from trainbench.report.document import (
     Block,
@@ -26,8 +26,11 @@ from trainbench.report.document import (
 from trainbench.report.plots import logarithmic, plot
 from trainbench.report.text import figure
 
+if TYPE_CHECKING:
+    from trainbench.jobs.plan import Origin
 
-def inference_document(result: InferenceResult, plan: Plan) -> Document:
+
+def inference_document(result: InferenceResult, plan: "Origin") -> Document:
     def details() -> Sections:
         return {
             "Latency": [_latency_plot([result])],

@@ -17,8 +17,18 @@ from trainbench.core.files import out_folder
 from trainbench.core.findings import Finding, error, warning
 from trainbench.core.models import Stored
 from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
-from trainbench.inference.pool import SERVER_LOG, SYSTEM_LOG, InferencePool
-from trainbench.inference.result import ANSWERS, RESULT, SERVICES, InferenceResult, load_result
+from trainbench.inference.result import (
+    ANSWERS,
+    PLAN,
+    PLOT,
+    RESULT,
+    SERVER_LOG,
+    SERVICES,
+    SYSTEM_LOG,
+    TESTS,
+    InferenceResult,
+    load_result,
+)
 from trainbench.jobs.group import Group
 from trainbench.jobs.job import Job
 from trainbench.jobs.plan import Origin, Request
@@ -28,9 +38,9 @@ from trainbench.report.live import Display
 from trainbench.tracking.record import Record
 
 if TYPE_CHECKING:
+    from trainbench.inference.pool import InferencePool
     from trainbench.inference.procedure import Procedure
 
-PLAN, TESTS, PLOT = "inference.json", "tests", "latency.svg"
 ATTEMPT_FILES = (TESTS, PLOT, RESULT, ANSWERS, SERVICES, SUMMARY, DETAIL, SERVER_LOG, SYSTEM_LOG)
 UNFINISHED_RESULT = "unfinished.json"  # under this name, nothing takes it for a result
 
@@ -97,7 +107,9 @@ class InferenceJob(Job[Plan]):
         return self.amendment().applied_to(planned)
 
     @cached_property
-    def pool(self) -> InferencePool:
+    def pool(self) -> "InferencePool":
+        from trainbench.inference.pool import InferencePool
+
         return InferencePool(self.resources, self.plan.sources, self.plan.config, self.path)
 
     def new_procedure(self) -> "Procedure":

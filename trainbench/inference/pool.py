@@ -13,12 +13,12 @@ from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchErro
 from trainbench.core.files import write_atomically
 from trainbench.core.redaction import redact, secrets_in
 from trainbench.inference.loadgen.protocol import PROGRESS, LoadTest, Outcome
+from trainbench.inference.result import SERVER_LOG, SYSTEM_LOG
 from trainbench.inference.systems import server
 from trainbench.launch.nodes import TimeLimit
 from trainbench.launch.pool import NodePool
 from trainbench.launch.protocol import Setup, Task
 
-SERVER_LOG, SYSTEM_LOG = "server.log", "system.log"
 RUNNER = "trainbench.inference.loadgen.harness"
 OWN_URL = f"http://127.0.0.1:{server.PORT}/v1"
 NO_CALLS_HOME = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}

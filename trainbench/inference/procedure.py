@@ -7,7 +7,7 @@ from trainbench.config.inference import OFFICIAL_DURATION_S, Limit
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, sha256_of, write_atomically
 from trainbench.core.findings import Finding, error, has_error, warning
-from trainbench.inference.job import TESTS, InferenceJob
+from trainbench.inference.job import InferenceJob
 from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.accuracy import Answers, check_accuracy
 from trainbench.inference.loadgen.compliance import check_caching, check_timed_answers
@@ -19,6 +19,7 @@ from trainbench.inference.pool import InferencePool
 from trainbench.inference.result import (
     ANSWERS,
     SERVICES,
+    TESTS,
     InferenceResult,
     TestRun,
     load_result,

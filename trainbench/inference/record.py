@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from trainbench.inference.job import PLAN, PLOT, Plan
+from trainbench.inference.job import Plan
 from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
-from trainbench.inference.result import RESULT, InferenceResult, load_result
+from trainbench.inference.result import PLAN, PLOT, RESULT, InferenceResult, load_result
 from trainbench.tracking.record import Record, Timeline, findings_tag
 
 

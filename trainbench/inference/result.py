@@ -14,6 +14,8 @@ from trainbench.core.models import Frozen, Stored
 from trainbench.inference.loadgen.logs import Metric, Summary
 from trainbench.inference.loadgen.protocol import Measurement, Style
 
+PLAN, TESTS, PLOT = "inference.json", "tests", "latency.svg"
+SERVER_LOG, SYSTEM_LOG = "server.log", "system.log"
 RESULT, ANSWERS, SERVICES = "result.json", "answers.json", "service_times.csv"
 # As in MLPerf's rules for language models, answers must be 90% as long as the reference's.
 MIN_LENGTH_RATIO = 0.9

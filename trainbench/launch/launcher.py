@@ -6,20 +6,17 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
-
-import psutil
 
 from trainbench.config.launcher import Resources
 from trainbench.core.errors import BadInput
 from trainbench.core.importing import plugins
 from trainbench.core.models import Stored
 from trainbench.data.cache import Prepared
-from trainbench.launch import hardware
 from trainbench.launch.link import AGENT, Link
 from trainbench.launch.nodes import Deadline, Listener
 from trainbench.launch.protocol import Task
@@ -100,12 +97,12 @@ class Launcher:
 
     def count_gpus(self, *, ask: bool) -> int:
         """The GPUs per node, as far as known before queueing. `ask` allows a network call."""
-        try:
+        from trainbench.launch.hardware import count_gpus  # NVML is slow to import
+
+        with suppress(PackageNotFoundError):
             if version("torch").endswith("+cpu"):
                 return 0
-        except PackageNotFoundError:
-            pass
-        return hardware.count_gpus()
+        return count_gpus()
 
     def connect(self, env: Mapping[str, str]) -> Link:
         """Start one agent on each node, with these variables added to its environment."""
@@ -166,11 +163,10 @@ class Launcher:
         return Submission(kind=BACKGROUND, id=str(process.pid), where=socket.gethostname())
 
     def state(self, submission: Submission) -> QueueState:
-        try:
-            is_here = submission.where == socket.gethostname()
-            alive = is_here and "drive" in psutil.Process(int(submission.id)).cmdline()
-        except psutil.Error:
-            alive = False
+        alive = False
+        with suppress(OSError):  # the command line tells our driver from a reused process id
+            words = Path("/proc", submission.id, "cmdline").read_bytes().split(b"\0")
+            alive = submission.where == socket.gethostname() and b"drive" in words
         ending = "is running" if alive else "has ended"
         return QueueState(alive, f"{submission} on {submission.where} {ending}")
 

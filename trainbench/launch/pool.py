@@ -9,12 +9,11 @@ from typing import Any, Self
 from trainbench.config.identity import differences
 from trainbench.config.launcher import Resources
 from trainbench.core.errors import BadInput
-from trainbench.launch.hardware import MIXED, Survey, System
 from trainbench.launch.launcher import Launcher, launcher_of
 from trainbench.launch.link import Poll
 from trainbench.launch.nodes import Failure, Listener, Nodes
 from trainbench.launch.protocol import Rendezvous, Setup, Task
-from trainbench.launch.rendezvous import rendezvous_address
+from trainbench.launch.system import MIXED, Survey, System
 
 HEARTBEATS_PER_TIMEOUT = 5
 MAX_HEARTBEAT_S = 5
@@ -142,6 +141,8 @@ class NodePool:
         return self._surveys[0].system.hardware if self._surveys else {}
 
     def address(self) -> str:
+        from trainbench.launch.rendezvous import rendezvous_address  # psutil is slow to import
+
         interfaces = [survey.interfaces for survey in self.surveys()]
         return rendezvous_address(interfaces, self.resources.launcher.interface)
 

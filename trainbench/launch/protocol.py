@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 
 from trainbench.core.models import Frozen
 
@@ -104,8 +104,11 @@ class Gone(Frozen):
 
 Order = Setup | Task | Signal | Measure
 Report = Ready | NodeHeartbeat | Output | Exit | Gone | Metered
-ORDERS: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")])
-REPORTS: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="kind")])
+LAZY = ConfigDict(defer_build=True)  # commands that only read results never need these
+ORDERS: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")], config=LAZY)
+REPORTS: TypeAdapter[Report] = TypeAdapter(
+    Annotated[Report, Field(discriminator="kind")], config=LAZY
+)
 
 
 def encode_order(order: Order) -> bytes:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainbench.config.units import both_units, rate_text, size_text
 from trainbench.core.models import flattened
-from trainbench.launch.hardware import System
+from trainbench.launch.system import System
 from trainbench.network.links import typical_bandwidth
 from trainbench.network.result import NetPoint, NetResult
 from trainbench.network.spec import Row

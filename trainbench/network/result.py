@@ -7,7 +7,7 @@ from pydantic import Field
 from trainbench.config.units import both_units
 from trainbench.core.findings import error
 from trainbench.core.models import Frozen
-from trainbench.launch.hardware import System
+from trainbench.launch.system import System
 from trainbench.network.links import diagnose
 from trainbench.network.probe import ends_of
 from trainbench.network.spec import FailedTest, Link, Row, bus_bandwidth

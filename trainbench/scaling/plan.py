@@ -10,7 +10,7 @@ from trainbench.config.study import Net, Scale
 from trainbench.core.models import Frozen, Stored
 from trainbench.data.cache import Prepared
 from trainbench.jobs.plan import Origin
-from trainbench.launch.hardware import System
+from trainbench.launch.system import System
 from trainbench.network.spec import Link, Row
 from trainbench.scaling.profile import Profile
 

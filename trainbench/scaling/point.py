@@ -7,7 +7,7 @@ from pydantic import Field
 
 from trainbench.core.models import Frozen
 from trainbench.core.statistics import Estimate, around
-from trainbench.launch.hardware import System
+from trainbench.launch.system import System
 from trainbench.scaling.profile import Profile
 
 SIZE_AXES = ("nodes", "procs_per_node")

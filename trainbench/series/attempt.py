@@ -19,7 +19,7 @@ from trainbench.core.errors import BadInput, NewerFormat
 from trainbench.core.files import write_atomically
 from trainbench.core.findings import Finding, error, warning
 from trainbench.core.models import Frozen, Stored
-from trainbench.launch.hardware import SETTINGS, System
+from trainbench.launch.system import SETTINGS, System
 from trainbench.rules.mllog import Log, read_log
 from trainbench.rules.run import first, value_of
 from trainbench.series.plan import Plan

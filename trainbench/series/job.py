@@ -10,6 +10,7 @@ result.json               derived from the above
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
@@ -21,8 +22,8 @@ from trainbench.core.locks import is_owned, owning
 from trainbench.data.cache import Prepared, folder_of
 from trainbench.jobs.job import Job
 from trainbench.jobs.plan import Request
-from trainbench.launch.hardware import MIXED
 from trainbench.launch.pool import NodePool
+from trainbench.launch.system import MIXED
 from trainbench.report.document import Document
 from trainbench.report.live import Display
 from trainbench.rules.mllog import Log
@@ -31,11 +32,13 @@ from trainbench.rules.result import Result
 from trainbench.rules.run import first
 from trainbench.series.attempt import SET_ASIDE, Attempt, Records, finished, systems_of
 from trainbench.series.plan import Plan, plan_digest
-from trainbench.series.pool import TrainingPool
 from trainbench.series.strategy import strategy_of
 from trainbench.series.timestamps import ENDED
 from trainbench.series.verdict import Evidence, is_lost, judge_series
 from trainbench.tracking.record import Record
+
+if TYPE_CHECKING:
+    from trainbench.series.pool import TrainingPool
 
 
 class Series(Job[Plan]):
@@ -132,7 +135,9 @@ class Series(Job[Plan]):
         return [self.plan.data] if self.plan.data else []
 
     @cached_property
-    def pool(self) -> TrainingPool:
+    def pool(self) -> "TrainingPool":
+        from trainbench.series.pool import TrainingPool
+
         return TrainingPool(self.config, self.plan.sources)
 
     @property

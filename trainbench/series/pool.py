@@ -9,9 +9,9 @@ from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
 from trainbench.data.cache import Prepared
 from trainbench.data.node import Chunk, locate
-from trainbench.launch.hardware import Survey
 from trainbench.launch.launcher import Launcher
 from trainbench.launch.pool import NodePool
+from trainbench.launch.system import Survey
 from trainbench.series.strategy import Strategy, strategy_of
 from trainbench.training import spec as training
 

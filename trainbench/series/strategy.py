@@ -20,7 +20,6 @@ from trainbench.config.schema import Config
 from trainbench.config.units import size_text
 from trainbench.core.files import sha256_of
 from trainbench.core.findings import Finding
-from trainbench.launch.hardware import count_gpus, library_versions
 from trainbench.launch.protocol import SCRATCH
 from trainbench.rules.mllog import Log
 from trainbench.rules.result import Run
@@ -150,6 +149,8 @@ class BuiltInStrategy(Strategy):
         return [COLLECTIVES_MODULE, *PRELOAD, self._workload_module()]
 
     def software(self) -> dict[str, str]:
+        from trainbench.launch.hardware import library_versions
+
         software = {"code": code_digest()} | library_versions()
         with suppress(ImportError, ValueError):
             module = importlib.util.find_spec(self._workload_module())
@@ -201,6 +202,8 @@ class WrappedStrategy(Strategy):
 
     def uses_gpus(self) -> bool:
         """A command sees whatever GPUs its nodes have."""
+        from trainbench.launch.hardware import count_gpus
+
         return super().uses_gpus() or count_gpus() > 0
 
     def user_files(self) -> dict[str, Path]:

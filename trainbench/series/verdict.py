@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from trainbench.config.benchmark import Target
 from trainbench.core.findings import Finding, error, warning
-from trainbench.launch.hardware import MIXED
+from trainbench.launch.system import MIXED
 from trainbench.rules import official
 from trainbench.rules.judge import judge
 from trainbench.rules.mllog import Log

@@ -10,9 +10,9 @@ from trainbench.config.compose import compose_settings
 from trainbench.config.inference import Price, Pricing
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.findings import warning
-from trainbench.inference.job import PLAN
 from trainbench.inference.result import (
     MIN_LENGTH_RATIO,
+    PLAN,
     Cost,
     InferenceResult,
     is_inference,

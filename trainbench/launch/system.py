@@ -1,0 +1,40 @@
+"""The description of the nodes that is stored with a result. `hardware` fills it in."""
+
+from pydantic import Field
+
+from trainbench.config.identity import Difference, differences
+from trainbench.core.models import Frozen
+
+MIXED = " and also "  # joins the kinds of hardware in a fact on which the nodes differ
+# The facts about a node, beside its hardware and software, that change its speed.
+SETTINGS = {
+    *("cores", "niceness", "cpu_governor"),
+    *("gpu_driver", "gpu_power_cap", "gpu_max_clock", "gpu_set_clock"),
+}
+
+
+class System(Frozen):
+    """Everything about the nodes that a time depends on. The runs of a series must agree in it."""
+
+    software: dict[str, str]
+    hardware: dict[str, str]
+    # Usable cores, the GPUs' driver, clocks and power caps, and variables such as NCCL_*.
+    settings: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return self.software | self.hardware | self.settings
+
+    def differences(self, other: "System") -> list[Difference]:
+        # trainbench's version is ignored: its code on the clock has a hash of its own.
+        return [one for one in differences(self.facts, other.facts) if one.key != "trainbench"]
+
+
+class Survey(Frozen):
+    """What one node reports about itself."""
+
+    system: System
+    details: dict[str, str]  # every fact, including those that may vary between runs
+    gpus: int
+    interfaces: list[tuple[str, str]]
+    files: dict[str, str] = Field(default_factory=dict)  # fingerprints of the user's files

@@ -21,9 +21,10 @@ from trainbench.launch.hardware import count_gpus
 
 # These files start first, so that no worker is left with a long one when the others are done.
 LONG_FILES = (
-    *("faults", "slurm", "ray", "life_cycle"),
+    *("faults", "slurm", "life_cycle_on_ray", "life_cycle_on_slurm", "ray"),
     *("whole_jobs", "loop", "language_models"),
-    *("inference", "tracking", "series", "rcp_tables", "docs", "identity", "compliance"),
+    *("life_cycle", "inference", "input_files", "tracking", "docs", "series", "wrapped_timing"),
+    *("rcp_tables", "identity", "compliance"),
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -27,7 +27,7 @@ def test_every_collective_is_timed_and_checked(cli):
     assert len(list(csv.DictReader((cli.cwd / "out/net.csv").open()))) == 12
     assert {path.stem for path in (cli.cwd / "out/plots").iterdir()} == {"bandwidth", "links"}
     assert cli("status", "out").stdout.startswith("finished: 1 of 1 point")
-    assert "already holds a study" in cli("run", "out=out", code=2).stderr
+    assert "already holds a job (study)" in cli("run", "out=out", code=2).stderr
 
 
 def test_a_collective_that_gives_wrong_values_is_an_invalid_result(cli):

@@ -100,7 +100,7 @@ def test_ctrl_c_keeps_finished_runs(cli):
 def test_a_folder_with_another_series_is_left_alone(cli):
     cli("run", *SCRIPTED)
     before = {path: path.read_bytes() for path in cli.cwd.rglob("*") if path.is_file()}
-    assert "already holds a series" in cli("run", *SCRIPTED, code=2).stderr
+    assert "already holds a job (series)" in cli("run", *SCRIPTED, code=2).stderr
     assert {path: path.read_bytes() for path in cli.cwd.rglob("*") if path.is_file()} == before
 
 

@@ -74,11 +74,11 @@ def sync(job: Submission, folder: Path) -> QueueState:
     receiver = Receiver(folder, job.id)
     try:
         with _client(job.where) as client:
-            status = client.get_job_info(job.id).status
+            status = (details := client.get_job_info(job.id)).status
             if status.is_terminal():
                 receiver.finish(client.get_job_logs(job.id))
             elif status == "RUNNING":
-                receiver.catch_up(partial(_end_of_log, client, job.id))
+                receiver.catch_up(partial(_end_of_log, client, job.id, details.driver_node_id))
     except InfrastructureError as error:
         if "does not exist" not in str(error):
             return QueueState(True, f"job {job.id} cannot be reached. {error}", unknown=True)
@@ -89,10 +89,10 @@ def sync(job: Submission, folder: Path) -> QueueState:
     return QueueState(True, f"job {job.id} is {status.lower()}", waiting=status == "PENDING")
 
 
-def _end_of_log(client: Any, job_id: str, lines: int) -> str:
+def _end_of_log(client: Any, job_id: str, node_id: str, lines: int) -> str:
     """The last lines of a job's log, or the whole log if the dashboard does not serve a part."""
     # The client's public methods fetch only the whole log. This private one adds the token for us.
-    query = {"submission_id": job_id, "lines": lines}
+    query = {"submission_id": job_id, "node_id": node_id, "lines": lines}
     response = client._do_request("GET", "/api/v0/logs/file", params=query, timeout=TIMEOUT_S)
     if response.ok:
         return str(response.content.decode(errors="replace"))

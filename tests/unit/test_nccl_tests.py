@@ -13,7 +13,7 @@ from support.nccl_output import CRASH, output, until
 
 from trainbench.core.errors import BadInput
 from trainbench.network import nccl_tests
-from trainbench.scaling.plan import Heading
+from trainbench.scaling.plan import StudyOrigin
 
 DEBUG = "10-0-0-1:1:1 [0] NCCL INFO Trees 1 2.5 3.5 0\n"
 
@@ -57,7 +57,7 @@ def read(folder, text, name="log.txt"):
 
 
 def imported(*paths):
-    return nccl_tests.imported(Heading(overrides=[]), paths, None)
+    return nccl_tests.imported(StudyOrigin(overrides=[]), paths, None)
 
 
 def assert_is_the_usual_test(test):

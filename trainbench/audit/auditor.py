@@ -35,20 +35,20 @@ def audit(
         raise BadInput(f"{path} does not exist. Give a log, or a folder with logs under it.")
     ruleset = None if ruleset is None else official.ruleset_named(ruleset)
     options = {BERT_TRAIN_SAMPLES} if bert_train_samples else set()
-    found: Iterable[RunSet] = discover(path)
-    submitted: set[str] = set()
+    run_sets: Iterable[RunSet] = discover(path)
+    submitted_benchmarks: set[str] = set()
     if ruleset is None:  # inferring the ruleset needs all sets in memory at once
-        found = list(found)
-        sets = [run_set for run_set in found if isinstance(run_set, LogSet)]
-        submitted = {run_set.benchmark for run_set in sets if _is_submitted(run_set)}
+        run_sets = list(run_sets)
+        log_sets = [run_set for run_set in run_sets if isinstance(run_set, LogSet)]
+        submitted_benchmarks = {run_set.benchmark for run_set in log_sets if _is_submitted(run_set)}
     results = []
-    for run_set in found:
+    for run_set in run_sets:
         if isinstance(run_set, MissingSeries):
             result = unscored(run_set.folder.name, error(MISSING_SERIES, run_set.reason))
         elif isinstance(run_set, SeriesFolder):
             result = _audit_series(run_set.folder, ruleset)
         elif official.rulesets_with(run_set.benchmark):
-            benchmarks = submitted if _is_submitted(run_set) else {run_set.benchmark}
+            benchmarks = submitted_benchmarks if _is_submitted(run_set) else {run_set.benchmark}
             chosen = ruleset or _infer_ruleset(benchmarks)
             result = _audit_official(run_set, chosen, options, check_folder=path.is_dir())
         else:
@@ -67,9 +67,9 @@ def audit(
     return list(_with_duplicate_warnings(results))
 
 
-def _is_submitted(found: LogSet) -> bool:
-    """Whether a set is in a submission tree. All such sets are assumed to be of one round."""
-    return bool(tree.submitter_of(found.folder) and official.rulesets_with(found.benchmark))
+def _is_submitted(log_set: LogSet) -> bool:
+    """Whether a set is in a submission tree. All such sets are assumed to share a ruleset."""
+    return bool(tree.submitter_of(log_set.folder) and official.rulesets_with(log_set.benchmark))
 
 
 def _infer_ruleset(benchmarks: set[str]) -> str:
@@ -90,20 +90,20 @@ def _infer_ruleset(benchmarks: set[str]) -> str:
 
 
 def _audit_official(
-    found: LogSet, ruleset: str, options: set[str], *, check_folder: bool
+    log_set: LogSet, ruleset: str, options: set[str], *, check_folder: bool
 ) -> Result:
-    folder, rules = found.folder, official.rules_of(found.benchmark)
+    folder, rules = log_set.folder, official.rules_of(log_set.benchmark)
     division, findings = tree.check_system_of(folder, ruleset)
-    logs = list(found.logs)
-    # A file without events counts as a failed run only if the set needs it to be complete.
+    logs = list(log_set.logs)
+    # A file without events is left out, unless the set would then have too few runs.
     while len(logs) > rules.runs and not logs[-1][1].events:
         findings.append(left_out(*logs.pop()))
     result = judge_official(
         logs,
-        found.benchmark,
+        log_set.benchmark,
         ruleset,
-        official.table_of(ruleset, found.benchmark),
-        findings=[*findings, *found.findings],
+        official.table_of(ruleset, log_set.benchmark),
+        findings=[*findings, *log_set.findings],
         division=division,
         options=options | tree.options_of(folder),
     )

@@ -81,8 +81,8 @@ def as_text(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
-def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[RunSet]:
-    if folder.resolve() in visited or depth < 0:
+def _walk(folder: Path, visited: set[Path], depth_left: int) -> Iterator[RunSet]:
+    if folder.resolve() in visited or depth_left < 0:
         return
     visited.add(folder.resolve())
     try:
@@ -95,7 +95,7 @@ def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[RunSet]:
         unread = error("unreadable", f"The folder cannot be read: {problem.strerror}.")
         yield LogSet(folder, UNKNOWN, [], [unread])
         return
-    # Plug-ins have no training runs, and looking for them would slow every audit down.
+    # Look only for built-in kinds of job: plug-ins have no training runs, and are slow to find.
     job_type = kind_at(folder) if any(entry.name in KINDS for entry in entries) else None
     kind = job_type.kind if job_type else None
     if kind == "series":
@@ -114,7 +114,7 @@ def _walk(folder: Path, visited: set[Path], depth: int) -> Iterator[RunSet]:
     yield from sets
     for child in folders:
         if not (sets and child.name == "power") and child.name not in TRACKING_STORES:
-            yield from _walk(child, visited, depth - 1)
+            yield from _walk(child, visited, depth_left - 1)
     if kind == "suite":
         yield from _missing_series(folder)
 

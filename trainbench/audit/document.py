@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
-from trainbench.audit.tree import described
+from trainbench.audit.tree import system_description_of
 from trainbench.report.document import (
     Cell,
     Command,
@@ -32,7 +32,7 @@ def set_document(place: Path, result: Result) -> Document:
     from trainbench.series import document as runs  # slow to import, and `audit` does not need it
 
     folder = place if place.is_dir() else place.parent
-    target, system = runs.official_target(result), described(folder)
+    target, system = runs.official_target(result), system_description_of(folder)
 
     def details() -> Sections:
         paths = {run.log: folder / run.log for run in result.runs}

@@ -50,7 +50,7 @@ class Entry(NamedTuple):
 
     @property
     def system_name(self) -> str:
-        """Each number of nodes counts as a separate system."""
+        """The name ends in the node count, because each size counts as a separate system."""
         words = re.findall(r"[A-Za-z0-9][A-Za-z0-9.-]*", self.system["system_name"])
         return f"{'_'.join(words)[:100] or 'system'}_n{int(self.system['number_of_nodes'])}"
 
@@ -86,7 +86,7 @@ def export(
     ]
     if code:
         for entry in entries:
-            _refuse_other_code(entry.source, code)
+            _refuse_changed_code(entry.source, code)
     package = package.resolve()
     _refuse_clashes(entries, package)
     # Stage on the package's file system, so that finished parts can be renamed into place.
@@ -137,10 +137,10 @@ def _require_valid(source: Path, result: Result) -> None:
     raise NotSubmittable(f"The result in {source} is {state}, so nothing was exported.{why}")
 
 
-def _refuse_other_code(source: Path, code: Path) -> None:
+def _refuse_changed_code(source: Path, code: Path) -> None:
     series = Series(source)
-    ran = finished(series.attempts()) if kind_at(series.path) is Series else []
-    fingerprints = ran[-1].files | SeriesInputs(ran).of_every_run() if ran else {}
+    attempts = finished(series.attempts()) if kind_at(series.path) is Series else []
+    fingerprints = attempts[-1].files | SeriesInputs(attempts).of_every_run() if attempts else {}
     for name, fingerprint in fingerprints.items():
         path = code / name
         if is_script(path) and path.is_file() and fingerprint_of(path) != fingerprint:
@@ -173,8 +173,8 @@ def _write_results(entry: Entry, staged: Path) -> None:
     for index, run in enumerate(run for run in entry.result.runs if run.in_window):
         name = f"result_{index}.txt"
         _copy_log(log_paths.get(run.log, entry.source / run.log), folder / name)
-        for meter in power_folder(entry.source, run.log).glob("*.txt*"):
-            _copy_log(meter, power_folder(folder, name) / meter.name.removesuffix(".gz"))
+        for power_log in power_folder(entry.source, run.log).glob("*.txt*"):
+            _copy_log(power_log, power_folder(folder, name) / power_log.name.removesuffix(".gz"))
     _write_json(folder / "scaling.json", {"scaling_factor": entry.result.rcp.factor})
     _write_json(staged / entry.system_file, entry.system)
 
@@ -205,7 +205,7 @@ def _is_not_code(path: Path, package: Path) -> bool:
 
 
 def _is_job(folder: Path) -> bool:
-    """A user's folder may have an unrelated file that is named like a plan, such as sweep.json."""
+    """Whether the folder has a valid plan, and not just a user's file named like sweep.json."""
     try:
         return bool(open_job(folder).plan)
     except (BadInput, OSError):
@@ -268,7 +268,9 @@ def read_system(path: Path) -> System:
 def _system_description(folder: Path, result: Result, given: System) -> System:
     """Describe the system from what the runs recorded, overridden by what the user has given."""
     known = _detected(folder) | ({"division": result.division} if result.division else {})
-    system = known | {field: x for field, x in given.items() if x != "" or field not in known}
+    system = known | {
+        field: value for field, value in given.items() if value != "" or field not in known
+    }
     missing = [field for field in ESSENTIAL if field not in system]
     missing += [field for field in ("submitter", "system_name") if system.get(field) == ""]
     if missing:
@@ -292,13 +294,11 @@ def _recorded_hardware(folder: Path, result: Result) -> System:
     if kind_at(folder) is Series:
         return _recorded_by_series(Series(folder))
     log = read_log(folder / result.runs[0].log, {"submission_org", "submission_platform"})
-    ours = BUILT_IN_PLATFORM.fullmatch(str(value_of(log, "submission_platform")))
-    if not ours or value_of(log, "submission_org") != "trainbench":
+    platform = BUILT_IN_PLATFORM.fullmatch(str(value_of(log, "submission_platform")))
+    if not platform or value_of(log, "submission_org") != "trainbench":
         return {}
-    return {
-        "number_of_nodes": ours[1],
-        "accelerators_per_node": ours[2] if ours[3] == "cuda" else 0,
-    }
+    nodes, ranks, device = platform.groups()
+    return {"number_of_nodes": nodes, "accelerators_per_node": ranks if device == "cuda" else 0}
 
 
 def _contradictions(system: System, measured: System) -> Iterator[str]:
@@ -306,8 +306,8 @@ def _contradictions(system: System, measured: System) -> Iterator[str]:
     for field in ("number_of_nodes", "accelerators_per_node", "accelerator_model_name"):
         given, recorded = str(system[field]).strip(), str(measured.get(field, "")).strip()
         if field.endswith("name"):
-            is_none = recorded == NO_ACCELERATOR and not re.search(r"\d", given)
-            agrees = is_none or gpu_model(given) == gpu_model(recorded)
+            both_say_no_gpu = recorded == NO_ACCELERATOR and not re.search(r"\d", given)
+            agrees = both_say_no_gpu or gpu_model(given) == gpu_model(recorded)
         else:
             agrees = given == recorded
         if recorded and not agrees:
@@ -315,18 +315,18 @@ def _contradictions(system: System, measured: System) -> Iterator[str]:
 
 
 def _detected(folder: Path) -> System:
-    """Return the known fields. They never come from the machine that does the export."""
+    """Return the fields that the results record. The exporting machine is never inspected."""
     if kind_at(folder) is Series:
         return _recorded_by_series(Series(folder))
     described = tree.system_file_of(folder)
     return read_system(described) if described else {}
 
 
-def _recorded_by_series(folder: Series) -> System:
-    config = folder.plan.config
-    recorded = facts_of(folder.attempts())
+def _recorded_by_series(series: Series) -> System:
+    config = series.plan.config
+    recorded = facts_of(series.attempts())
     system: System = {
-        field: recorded[key] for field, key in tree.RECORDED.items() if key in recorded
+        field: recorded[key] for field, key in tree.SERIES_KEY_OF_FIELD.items() if key in recorded
     }
     system |= {"division": config.benchmark.division, "number_of_nodes": str(config.nodes)}
     if "gpu" not in recorded and config.device == "cpu":

@@ -6,7 +6,7 @@ from typing import Any
 from trainbench.audit.auditor import audit
 from trainbench.audit.discovery import discover
 from trainbench.audit.document import overview_document, set_document
-from trainbench.audit.record import audited_record
+from trainbench.audit.mlflow_record import audited_record
 from trainbench.core.errors import BadInput
 from trainbench.core.files import REPORT
 from trainbench.core.findings import error
@@ -43,7 +43,7 @@ def _document_of(path: Path, ruleset: str | None) -> tuple[Document, Job[Any] | 
     others = [job for job in without_groups(jobs) if not isinstance(job, Series)]
     results = []
     if not (others or suites) or next(discover(path), None):
-        covered = {job.path for job in others}  # a study's document speaks for its series
+        covered = {job.path for job in others}  # a study's document includes its series
         audited = audit(path, ruleset)
         results = [r for r in audited if not covered & {*(path.absolute() / r.path).parents}]
     if len(results) + len(others) == 1 and not suites:
@@ -54,12 +54,14 @@ def _document_of(path: Path, ruleset: str | None) -> tuple[Document, Job[Any] | 
     root = path.absolute()
     for suite in suites:
         results = with_suite(results, suite.path.relative_to(root), suite.plan)
-    documents = {job.path.relative_to(root).as_posix(): _readable(job) for job in others}
+    documents = {
+        job.path.relative_to(root).as_posix(): _document_or_placeholder(job) for job in others
+    }
     return overview_document(path, results, documents), None
 
 
-def _readable(job: Job[Any]) -> Document:
-    """A result that is unfinished or damaged is listed as such, so that it hides no other."""
+def _document_or_placeholder(job: Job[Any]) -> Document:
+    """Return the job's document, or a placeholder so that a damaged job cannot fail the report."""
     try:
         return job.document()
     except (BadInput, OSError) as problem:

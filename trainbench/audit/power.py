@@ -36,11 +36,11 @@ def with_energy(result: Result, folder: Path, allowed_failures: int) -> Result:
         return result
     files = {run.log: _meter_files(power_folder(folder, run.log)) for run in result.runs}
     file_counts = Counter(_file_counts(meters) for meters in files.values() if meters["node"])
-    usual = file_counts.most_common(1)[0][0] if file_counts else ()
+    usual_counts = file_counts.most_common(1)[0][0] if file_counts else ()
     runs, findings, failed = [], [], []
     for run in result.runs:
         problems = list(_check_numbering(run.log, files[run.log]))
-        watts = _mean_watts(folder, run.log, files[run.log], usual)
+        watts = _mean_watts(folder, run.log, files[run.log], usual_counts)
         if isinstance(watts, Finding):
             problems.append(watts)
         elif run.seconds is not None:
@@ -86,15 +86,15 @@ def _check_numbering(log: str, meters: dict[str, list[Path]]) -> Iterator[Findin
 
 
 def _mean_watts(
-    folder: Path, log: str, meters: dict[str, list[Path]], usual: tuple[int, ...]
+    folder: Path, log: str, meters: dict[str, list[Path]], usual_counts: tuple[int, ...]
 ) -> float | Finding:
     """Return a run's mean power, or a finding that says why it cannot be computed."""
     place = str(power_folder(Path(), log))
     if not meters["node"]:
         return warning("power", f"{log} has no power logs; the rules want node_0.txt here.", place)
-    if _file_counts(meters) != usual:
+    if _file_counts(meters) != usual_counts:
         message = "{} node and {} switch logs, where the other runs have {} and {}."
-        return warning("power", message.format(*_file_counts(meters), *usual), place)
+        return warning("power", message.format(*_file_counts(meters), *usual_counts), place)
     total = 0.0
     for kind, paths in meters.items():
         if len({_stem(path.name) for path in paths}) < len(paths):

@@ -18,7 +18,7 @@ from trainbench.rules.system import DIVISIONS, check_system
 
 MAX_SIDE_FILE_BYTES = 2**18
 # The fields of a system description that a series records too, with the series' name for each.
-RECORDED = {
+SERIES_KEY_OF_FIELD = {
     "host_processor_model_name": "cpu",
     "host_memory_capacity": "memory",
     "accelerator_model_name": "gpu",
@@ -54,7 +54,7 @@ def system_file_of(folder: Path) -> Path | None:
     return submitter / "systems" / f"{folder.parent.name}.json" if submitter else None
 
 
-def described(folder: Path) -> dict[str, str]:
+def system_description_of(folder: Path) -> dict[str, str]:
     """Return a set's system description with dotted keys, or nothing if it cannot be read."""
     with suppress(OSError, ValueError):
         if file := system_file_of(folder.absolute()):

@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 
 from trainbench.cli import data, infer, jobs, rcp, results, start
 from trainbench.cli.options import CommandWithKeys
-from trainbench.cli.streams import outlive_the_terminal, show_debug_log
+from trainbench.cli.streams import show_debug_log, survive_closed_terminal
 from trainbench.core.errors import InfrastructureError, TrainbenchError
 
 DEBUG_HELP = "Log what trainbench does, and the traceback behind any error."
@@ -66,7 +66,7 @@ app.add_typer(infer.app, name="infer")
 
 
 def main() -> None:
-    outlive_the_terminal()
+    survive_closed_terminal()
     try:
         app(prog_name="trainbench")
     except (TrainbenchError, OSError) as error:

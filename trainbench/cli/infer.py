@@ -21,9 +21,13 @@ Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 
 class RunByDefault(TyperGroup):
+    """Inserts the subcommand `run` if the arguments name no other."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        is_command = args and "=" not in args[0] and (args[0] == "--help" or args[0][:1] != "-")
-        return super().parse_args(ctx, args if is_command else ["run", *args])
+        names_subcommand = (
+            args and "=" not in args[0] and (args[0] == "--help" or args[0][:1] != "-")
+        )
+        return super().parse_args(ctx, args if names_subcommand else ["run", *args])
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         write_keys("infer", formatter)

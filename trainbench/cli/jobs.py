@@ -39,7 +39,7 @@ def conclude(job: "Job[Any]", json: bool) -> None:
 
 
 def _print_status_as_json(job: "Job[Any]") -> None:
-    """One object, with the fields of the result so far and those of the status."""
+    """Print one object with the fields of the result so far and those of the status."""
     from trainbench.jobs.lifecycle import status_of
 
     status = status_of(job).model_dump(mode="json")

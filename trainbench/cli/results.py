@@ -13,7 +13,7 @@ BertTrainSamples = Annotated[
     bool,
     typer.Option("--bert-train-samples", help="Take bert's convergence from train_samples."),
 ]
-WHAT = "a job's folder, published logs, or an MLflow run's id"
+SIDE_HELP = "a job's folder, published logs, or an MLflow run's id"
 
 
 def audit(
@@ -44,7 +44,7 @@ def audit(
 
 
 def compare(
-    a: Annotated[str, typer.Argument(help=f"The baseline: {WHAT}.")],
+    a: Annotated[str, typer.Argument(help=f"The baseline: {SIDE_HELP}.")],
     b: Annotated[str, typer.Argument(help="The same, or a whole published round.")],
     tolerance: Annotated[
         str | None,

@@ -36,7 +36,7 @@ def start_job(
     detach: bool,
     json: bool,
 ) -> None:
-    """What every command that starts a job does, given the function that drafts its kind."""
+    """Plan a job with `draft`, then start it and print its result, or only describe it."""
     from trainbench.jobs import lifecycle
     from trainbench.jobs.plan import Request
 
@@ -66,7 +66,7 @@ def _print_dry_run(job: "Job[Any]", json: bool) -> None:
 
 
 def plugin_command(draft: Draft, name: str) -> Callable[..., None]:
-    """The command that starts a kind of job which another package has registered."""
+    """Build the command that starts a kind of job which another package has registered."""
 
     def command(
         overrides: Overrides = None,
@@ -117,7 +117,7 @@ def net(
 
     Example: trainbench net launcher=slurm nodes=2,4,8
     """
-    draft = _study_draft(outputs, None, runs_later=dry_run or detach)
+    draft = _study_draft(outputs, None, dry_run_or_detach=dry_run or detach)
     start_job(draft, "net", overrides, config_dir, dry_run, detach, json)
 
 
@@ -141,15 +141,17 @@ def scale(
 
     Example: trainbench scale launcher=slurm nodes=1,2,4
     """
-    draft = _study_draft(results, ruleset, runs_later=dry_run or detach)
+    draft = _study_draft(results, ruleset, dry_run_or_detach=dry_run or detach)
     start_job(draft, "scale", overrides, config_dir, dry_run, detach, json)
 
 
-def _study_draft(paths: list[Path] | None, ruleset: str | None, *, runs_later: bool) -> Draft:
+def _study_draft(
+    paths: list[Path] | None, ruleset: str | None, *, dry_run_or_detach: bool
+) -> Draft:
     from trainbench.scaling.planning import derive
     from trainbench.scaling.study import Study
 
-    if paths and runs_later:
+    if paths and dry_run_or_detach:
         raise BadInput("With --from nothing is run, so drop --dry-run and --detach.")
     if ruleset and not paths:
         raise BadInput("--ruleset is for the logs of --from. A run takes benchmark.ruleset=.")

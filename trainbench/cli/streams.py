@@ -11,7 +11,7 @@ from trainbench.core.redaction import redact
 
 
 class _Terminal(io.FileIO):
-    """After `& disown; exit` no SIGHUP comes, but every write fails. The job must go on."""
+    """Discards output once the terminal is gone, as after `& disown; exit`, so the job goes on."""
 
     def write(self, data: Any, /) -> int:
         try:
@@ -28,7 +28,7 @@ class _RedactingFormatter(logging.Formatter):
         return redact(super().format(record))
 
 
-def outlive_the_terminal() -> None:
+def survive_closed_terminal() -> None:
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) and stream.isatty():
             raw = io.BufferedWriter(_Terminal(stream.fileno(), "w", closefd=False))

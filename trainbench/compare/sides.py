@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from trainbench.audit.tree import RECORDED, described
+from trainbench.audit.tree import SERIES_KEY_OF_FIELD, system_description_of
 from trainbench.config.identity import FOUND_FILES, Identity, identity_of
 from trainbench.core.findings import Finding, Verdict
 from trainbench.core.models import flattened
@@ -20,7 +20,10 @@ from trainbench.series.plan import Plan
 # These config keys differ between any two jobs, and do not affect the result.
 INCIDENTAL = {"out", "seed", "runs", "tracking", "experiment", "rcp", "name"}
 # Maps the fields of a published system description to a series' names for the same facts.
-DESCRIBED = RECORDED | {"number_of_nodes": "nodes", "accelerators_per_node": "procs_per_node"}
+DESCRIBED = SERIES_KEY_OF_FIELD | {
+    "number_of_nodes": "nodes",
+    "accelerators_per_node": "procs_per_node",
+}
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ def side_of_folder(folder: Path, result: Result) -> Side:
         attempts = series.attempts()
         side = side_of_series(str(folder), result, series.plan, facts_of(attempts))
         return replace(side, outputs=written_files(series.plan, attempts))
-    facts = {DESCRIBED.get(key, key): text for key, text in described(folder).items()}
+    facts = {DESCRIBED.get(key, key): text for key, text in system_description_of(folder).items()}
     return Side(str(folder), result, facts)
 
 

@@ -43,9 +43,9 @@ def checks(request: Request) -> Iterator[Check]:
         return f"intact in {fetched[0].folder}"
 
     if config.benchmark.data:
-        yield _checked("data", fetch_data)
+        yield _run_check("data", fetch_data)
     if config.tracking:
-        yield _checked("store", _store)
+        yield _run_check("store", _check_store)
     data = next(iter(fetched), None)
     if launcher_of(config).must_submit:
         yield from _in_a_short_job(NodeCheckPlan(config=config, sources=request.sources, data=data))
@@ -54,14 +54,14 @@ def checks(request: Request) -> Iterator[Check]:
             yield from _check_nodes(pool, data)
 
 
-def _checked(name: str, check: Callable[[], str]) -> Check:
+def _run_check(name: str, check: Callable[[], str]) -> Check:
     try:
         return Check(name=name, text=check())
     except TrainbenchError as error:
         return Check(name=name, text=str(error), exit_code=error.exit_code)
 
 
-def _store() -> str:
+def _check_store() -> str:
     from trainbench.tracking.rcps import RcpStore
 
     with open_store(store_uri()) as client:
@@ -77,13 +77,13 @@ def _check_nodes(pool: TrainingPool, data: Prepared | None) -> Iterator[Check]:
         "network": lambda: _network(pool),
     }
     for name, check in basics.items():
-        yield (outcome := _checked(name, check))
+        yield (outcome := _run_check(name, check))
         if outcome.exit_code:  # every later check depends on these
             return
     if data:
-        yield _checked("data on nodes", lambda: _data(pool, data))
-    if pool.strategy.runs_our_loop:  # a command's nodes need not have torch
-        yield _checked("all-reduce", lambda: _all_reduce(pool))
+        yield _run_check("data on nodes", lambda: _data(pool, data))
+    if pool.strategy.runs_our_loop:  # the nodes of a wrapped command may lack torch
+        yield _run_check("all-reduce", lambda: _all_reduce(pool))
 
 
 def _listed(facts: dict[str, str]) -> str:
@@ -132,9 +132,11 @@ class NodeChecks(Stored):
 
 
 class NodeCheck(Job[NodeCheckPlan]):
-    """The checks of the nodes as a job, for launchers whose nodes only a submitted job reaches."""
+    """Runs the node checks as a queued job, where this process cannot reach the nodes itself."""
 
-    kind, unit, total = "doctor", "check", 1
+    kind = "doctor"
+    unit = "check"  # what messages call a unit of this job
+    total = 1
     plan_name, plan_type = "doctor.json", NodeCheckPlan
 
     @property
@@ -174,7 +176,7 @@ def _in_a_short_job(plan: NodeCheckPlan) -> Iterator[Check]:
     # The folder is in the working directory, because the nodes must be able to write there.
     with tempfile.TemporaryDirectory(prefix=".trainbench-doctor-", dir=Path.cwd()) as scratch:
         job = NodeCheck(Path(scratch), plan).create()
-        yield (queue := _checked("queue", lambda: _submit_and_wait(job)))
+        yield (queue := _run_check("queue", lambda: _submit_and_wait(job)))
         if not queue.exit_code:
             yield from job.result().checks
 

@@ -17,14 +17,14 @@ from trainbench.launch.link import Poll
 from trainbench.launch.pool import NodePool
 
 CANCEL_POLL_S = 0.25
-SIGNAL_LAG_S = 0.3  # between one signal reaching the ranks, the agents and the driver
+SIGNAL_LAG_S = 0.3  # how much later than the ranks the driver may get a scheduler's signal
 STOP_SIGNALS = {
     signal.SIGINT: "Interrupted from the keyboard.",
     signal.SIGTERM: "The driver was told to terminate.",
     signal.SIGHUP: "The driver's terminal closed.",
     signal.SIGUSR1: "The job was about to reach its time limit, launcher.time.",
 }
-CANNOT_WRITE = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
+WRITE_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +46,13 @@ def drive(job: Job[Any], only: int | None = None) -> None:
                 job.recover()
             run_units(job, job.remaining() if only is None else [only])
         except TrainbenchError as error:
-            _keep_what_is_done(job, error)
+            _save_stop_and_result(job, error)
             raise
         except OSError as error:
             message = f"The driver failed: {error}. `trainbench --debug` shows where."
-            if error.errno in CANNOT_WRITE:
+            if error.errno in WRITE_ERRNOS:
                 message = f"Cannot write to {job.path}: {error.strerror}."
-            _keep_what_is_done(job, failure := InfrastructureError(message))
+            _save_stop_and_result(job, failure := InfrastructureError(message))
             raise failure from error
 
 
@@ -78,11 +78,11 @@ def _run_with_retries(job: Job[Any], unit: int) -> None:
             raise
         except InfrastructureError as error:
             logger.debug("%s failed in attempt %d.", job.unit_name(unit), number, exc_info=True)
-            if stop := stop_behind(error, job.pool):
+            if stop := stop_that_caused(error, job.pool):
                 raise stop from error
             job.pool.close()
             if unit not in job.remaining():
-                return  # the failure came after the measurement, which therefore stands
+                return  # the unit was measured before the failure, so its result is kept
             if number == tries:
                 times = f"{tries} times" if tries > 1 else "once"
                 raise OutOfRetries(f"{job.unit_name(unit)} failed {times}. {error}") from error
@@ -90,7 +90,7 @@ def _run_with_retries(job: Job[Any], unit: int) -> None:
             return
 
 
-def stop_behind(error: Exception, pool: NodePool) -> Stopped | None:
+def stop_that_caused(error: Exception, pool: NodePool) -> Stopped | None:
     """The request to stop that caused the error, if any.
 
     A scheduler that ends a job may reach the ranks a moment before it reaches the driver.
@@ -104,7 +104,7 @@ def stop_behind(error: Exception, pool: NodePool) -> Stopped | None:
     return None
 
 
-def _keep_what_is_done(job: Job[Any], error: TrainbenchError) -> None:
+def _save_stop_and_result(job: Job[Any], error: TrainbenchError) -> None:
     job.note_stop(error)
     with suppress(OSError):
         if job.has_result():

@@ -18,7 +18,7 @@ MemberT = TypeVar("MemberT", bound=Job[Any])
 
 
 class Group(Job[PlanT], Generic[PlanT, MemberT]):
-    """Its units are whole jobs, each in a subfolder, which run one after another.
+    """A job whose units are whole jobs, its members. Each has a subfolder, and they run in turn.
 
     Each member queues, retries and publishes on its own, so the group needs no nodes itself.
     """
@@ -57,13 +57,15 @@ class Group(Job[PlanT], Generic[PlanT, MemberT]):
         return "\n".join(member.heading() for member in self.members)
 
     def estimates(self) -> list[str]:
-        return [f"{one.path.name}: {text}" for one in self.members for text in one.estimates()]
+        return [
+            f"{member.path.name}: {text}" for member in self.members for text in member.estimates()
+        ]
 
     def resolved_configs(self) -> list[dict[str, object]]:
         return [config for member in self.members for config in member.resolved_configs()]
 
     def warnings(self) -> list[str]:
-        named = ((one.path.name, text) for one in self.members for text in one.warnings())
+        named = ((member.path.name, text) for member in self.members for text in member.warnings())
         return [f"{name}: {text}" for name, text in named]
 
     @property
@@ -76,7 +78,11 @@ class Group(Job[PlanT], Generic[PlanT, MemberT]):
 
     def remaining(self) -> list[int]:
         members = enumerate(self.members)
-        return [index for index, one in members if not one.plan_file.exists() or one.remaining()]
+        return [
+            index
+            for index, member in members
+            if not member.plan_file.exists() or member.remaining()
+        ]
 
     def run_unit(self, unit: int) -> None:
         raise AssertionError("The life cycle runs each member as a job of its own.")
@@ -86,8 +92,8 @@ class Group(Job[PlanT], Generic[PlanT, MemberT]):
         show(member.document())
 
     def activity(self) -> tuple[str, str]:
-        running = (one for one in self.existing_members() if one.is_driven())
-        lines = [f"{one.path.name}: {one.activity()[0]}" for one in running]
+        running = (member for member in self.existing_members() if member.is_driven())
+        lines = [f"{member.path.name}: {member.activity()[0]}" for member in running]
         return f"{self.progress()} done", "\n".join(lines)
 
     def has_result(self) -> bool:
@@ -98,14 +104,14 @@ class Group(Job[PlanT], Generic[PlanT, MemberT]):
 
     def record(self) -> Record:
         """MLflow gets the members as runs of their own, and no run for the group."""
-        children = [one.record() for one in self.existing_members() if one.has_result()]
+        children = [member.record() for member in self.existing_members() if member.has_result()]
         return Record(self.path.name, self.path.name, children=children)
 
     def exit_code(self) -> int:
         return max(member.exit_code() for member in self.members)
 
     def check_unused(self) -> None:
-        """The command that started a group can be given again, to continue it."""
+        """Allow the folder to hold this kind of group, so that repeating a command continues it."""
         if kind_at(self.path) is not type(self):
             super().check_unused()
         for member in self.members:

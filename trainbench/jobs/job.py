@@ -1,7 +1,7 @@
-"""`Job`: what a kind of work must say about itself to get the whole life cycle.
+"""`Job`: the base class that each kind of work implements to be started, resumed and published.
 
 A job is a folder. Its plan is frozen there before anything runs, and its state is always read
-from the files, so any process can take the job up.
+from the files, so any process can continue the job.
 """
 
 import shutil
@@ -48,10 +48,10 @@ class Job(ABC, Generic[PlanT]):
     """
 
     kind: ClassVar[str]  # its name in messages and in `status --json`
-    unit: ClassVar[str] = "unit"
+    unit: ClassVar[str] = "unit"  # what messages call a unit; methods take a unit's index
     plan_name: ClassVar[str]
     plan_type: type[PlanT]
-    own_files: ClassVar[Sequence[str]] = ("result.json",)  # patterns of what it writes
+    own_files: ClassVar[Sequence[str]] = ("result.json",)  # glob patterns of what it writes
     has_independent_units: ClassVar[bool] = False  # whether they can be a Slurm job array
 
     def __init__(self, path: Path, draft: PlanT | None = None) -> None:
@@ -143,8 +143,8 @@ class Job(ABC, Generic[PlanT]):
 
     def driver(self) -> Driver:
         flags = ["--accept-changes"] if self.accepts_changes else []
-        is_divisible = self.has_independent_units and not self.draft_plan
-        units = self.remaining() if is_divisible else []
+        can_be_array = self.has_independent_units and not self.draft_plan
+        units = self.remaining() if can_be_array else []
         return Driver(self.name, self.path, flags, units, self.datasets)
 
     # The work
@@ -176,7 +176,7 @@ class Job(ABC, Generic[PlanT]):
         """Put the units that failed for good back among the remaining ones."""
 
     def may_restart(self, restarts: int) -> bool:
-        """Whether to requeue at the time limit. A unit may be too long ever to finish within it."""
+        """Whether to requeue at the time limit. This is capped, as a unit may never fit into it."""
         return restarts < self.total * self.resources.launcher.retries
 
     # Progress
@@ -235,9 +235,9 @@ class Job(ABC, Generic[PlanT]):
     # The folder
 
     def check_unused(self) -> None:
-        if held := kind_at(self.path):
+        if existing := kind_at(self.path):
             raise BadInput(
-                f"{self.path} already holds a job ({held.kind}). Continue it with `trainbench "
+                f"{self.path} already holds a job ({existing.kind}). Continue it with `trainbench "
                 f"resume {self.path}`, or choose another out=."
             )
         names = (*self.own_files, *LIFE_CYCLE_FILES)
@@ -271,7 +271,7 @@ class Job(ABC, Generic[PlanT]):
                     shutil.rmtree(path)
                 else:
                     path.unlink()
-        with suppress(OSError):  # it also holds files of the user's
+        with suppress(OSError):  # the folder stays if it has files of the user's
             self.path.rmdir()
 
     def amendment(self) -> Amendment:

@@ -22,7 +22,7 @@ KINDS = {
     "sweep.json": "trainbench.inference.job:InferenceSweep",
     "doctor.json": "trainbench.health.doctor:NodeCheck",
     "net.json": "trainbench.scaling.study:ImportedNet",
-    "scale.json": "trainbench.scaling.study:GatheredScale",
+    "scale.json": "trainbench.scaling.study:ImportedScale",
 }
 # Another package registers a kind here instead. The entry point NAME adds the command
 # `trainbench NAME`, and its plan file must be NAME.json.

@@ -26,7 +26,7 @@ from trainbench.launch.launcher import TRAINBENCH, QueueState, Submission, launc
 from trainbench.report.live import showing
 from trainbench.report.terminal import console, show
 
-FIRST_POLL_S, LAST_POLL_S = 0.5, 30  # the scheduler is asked less often the longer a job takes
+MIN_POLL_S, MAX_POLL_S = 0.5, 30  # the scheduler is asked less often the longer a job takes
 CANCEL_TIMEOUT_S, CANCEL_POLL_S = 60, 0.25
 LOG_TAIL_BYTES = 2000
 KEYBOARD_EXIT_CODE = 130
@@ -40,22 +40,22 @@ class Status(Frozen):
     folder: Path
     done: int
     total: int
-    scheduler: str | None = None  # what the scheduler says about a job that it has
+    scheduler: str | None = None  # what the scheduler says, while the job is in its queue
     stop_reason: str | None = None
 
 
 def dry_run(job: AnyJob) -> str | None:
     """Describe a drafted job, and return a batch script for it if its launcher takes one."""
     _check_request(job)
-    _introduce(job, "".join(f"\n{line}" for line in job.estimates()))
-    if isinstance(job, Group):  # sbatch would take the members' scripts for a single one
+    _print_heading(job, "".join(f"\n{line}" for line in job.estimates()))
+    if isinstance(job, Group):  # each member has its own script, and sbatch takes only one
         return None
     if job.launcher.splits_jobs:
         _warn("Submitted by hand, this is one job and not an array.")
-    return job.launcher.script(job.name, _plan_or_continue(job))
+    return job.launcher.script(job.name, _start_or_continue_script(job))
 
 
-def _plan_or_continue(job: AnyJob) -> str:
+def _start_or_continue_script(job: AnyJob) -> str:
     """Shell code that starts the job the first time it runs, and continues it after a requeue."""
     origin = cast(Origin, job.plan)
     folders = [word for folder in origin.config_dirs for word in ("--config-dir", str(folder))]
@@ -73,13 +73,13 @@ def start(job: AnyJob, *, detach: bool = False) -> None:
     _check_request(job)
     if isinstance(job, Group) and _own_driver_is_active(job):
         raise BadInput(job.busy_message)
-    for one in job.members if isinstance(job, Group) else [job]:
-        if one.draft_plan and one.launcher.must_submit:
-            one.launcher.check(one.driver())
+    for planned in job.members if isinstance(job, Group) else [job]:
+        if planned.draft_plan and planned.launcher.must_submit:
+            planned.launcher.check(planned.driver())
     with job.pool:
-        _prepare_and_try(job, is_submitted=detach or job.launcher.must_submit)
+        _prepare_and_check_nodes(job, is_submitted=detach or job.launcher.must_submit)
         job.create()
-        _introduce(job, f"\nFolder: {job.path}")
+        _print_heading(job, f"\nFolder: {job.path}")
         try:
             resume(job, detach=detach)
         except BadInput:
@@ -96,7 +96,7 @@ def _check_request(job: AnyJob) -> None:
         )
 
 
-def _prepare_and_try(job: AnyJob, *, is_submitted: bool) -> None:
+def _prepare_and_check_nodes(job: AnyJob, *, is_submitted: bool) -> None:
     with ExitStack() as stack:
         trial = job.trial_pool(is_submitted=is_submitted)
         if trial and trial is not job.pool:
@@ -112,7 +112,7 @@ def _prepare_and_try(job: AnyJob, *, is_submitted: bool) -> None:
             raise InfrastructureError(f"The nodes could not be started. {error}") from error
 
 
-def _introduce(job: AnyJob, more: str = "") -> None:
+def _print_heading(job: AnyJob, more: str = "") -> None:
     console(stderr=True).print(f"{job.heading()}{more}".strip())
     for message in dict.fromkeys(job.warnings()):
         _warn(message)
@@ -169,19 +169,20 @@ def resume(job: AnyJob, *, detach: bool = False) -> None:
 def _needs_own_driver(job: AnyJob, detach: bool) -> bool:
     if isinstance(job, Group):
         job.check_complete()
-        # Members that a scheduler keeps apart can all be queued now. Others must take turns.
+        # Members that get their own nodes are all queued now. Others need a driver to run in turn.
         return detach and not all(member.launcher.isolates_jobs for member in job.members)
     return detach or job.launcher.must_submit
 
 
 def run_submitted(job: AnyJob, only: int | None = None) -> bool:
-    """Be the driver that `submit` started. Returns whether the job is now finished here."""
+    """Be the driver that `submit` started. Return whether this process finished the job."""
     if isinstance(job, Group):
         _run_members(job, detach=False)
     else:
         with job.launcher.hosting(job.driver()):
             _drive_or_requeue(job, only)
-    if job.remaining() or job.launcher.drives_a_copy:  # a copy is published by whoever follows it
+    # A driver that works in a copy of the folder leaves publishing to the process that follows it.
+    if job.remaining() or job.launcher.drives_a_copy:
         return False
     _finish(job)
     return True
@@ -200,7 +201,9 @@ def _run_members(group: Group[Any, Any], *, detach: bool) -> None:
     with owning(group.lock(), group.busy_message):
         group.stop_file.unlink(missing_ok=True)
         try:
-            errors = [error for one in group.members if (error := _run_member(group, one, detach))]
+            errors = [
+                error for member in group.members if (error := _run_member(group, member, detach))
+            ]
             if errors:
                 worst = max(errors, key=lambda error: error.exit_code)
                 kind = BadInput if isinstance(worst, BadInput) else InfrastructureError
@@ -221,9 +224,10 @@ def _run_member(group: Group[Any, Any], member: AnyJob, detach: bool) -> Trainbe
     member.accepts_changes = group.accepts_changes
     try:
         if member.launcher.must_submit and not (member.is_begun() or is_active(member)):
-            _prepare_and_try(member, is_submitted=True)
+            _prepare_and_check_nodes(member, is_submitted=True)
         resume(member, detach=detach)
     except TrainbenchError as error:
+        # Drop the member's advice to resume, since the group adds its own.
         error.args = (str(error).partition(f"\n{member.progress()} are finished and kept")[0],)
         if isinstance(error, Stopped) or group.stops_at_first_failure:
             raise
@@ -258,7 +262,7 @@ def submit(job: AnyJob) -> Submission:
 
 def follow(job: AnyJob) -> None:
     """Wait for the submitted driver to end, and raise an error if the job is then unfinished."""
-    started = answered = time.monotonic()
+    started = last_answer = time.monotonic()
     timeout_s = job.resources.launcher.start_s
     try:
         with showing(job.display()) as display:
@@ -268,10 +272,10 @@ def follow(job: AnyJob) -> None:
                 if state.blocked:
                     raise InfrastructureError(f"The {state.text}. It stays in the queue.")
                 if not state.unknown:
-                    answered = time.monotonic()
-                elif time.monotonic() - answered > timeout_s:
+                    last_answer = time.monotonic()
+                elif time.monotonic() - last_answer > timeout_s:
                     raise InfrastructureError(f"No longer following: {state.text}")
-                time.sleep(min(FIRST_POLL_S + (time.monotonic() - started) / 100, LAST_POLL_S))
+                time.sleep(min(MIN_POLL_S + (time.monotonic() - started) / 100, MAX_POLL_S))
     except KeyboardInterrupt:
         raise Stopped("No longer following. The job itself goes on.", signal.SIGINT) from None
     job.recover()
@@ -309,14 +313,14 @@ def queue_state(job: AnyJob) -> QueueState | None:
 
 
 def submission_of(job: AnyJob) -> Submission | None:
-    """A copy of a folder has the original's `job.json`, and must not follow or cancel that job."""
+    """Read `job.json`, but ignore it in a copied folder, which must not cancel the original."""
     if not job.submission_file.exists():
         return None
     submission = Submission.load(job.submission_file)
-    # Format 1 does not name the folder, but a Slurm job's script lies in it.
+    # Format 1 of job.json does not name the folder, so take that of the batch script.
     script_folder = Path(submission.where).parent if submission.kind == "slurm" else job.path
-    home = submission.folder or script_folder
-    is_copy = os.path.exists(home / job.plan_name) and not home.samefile(job.path)  # noqa: PTH110
+    submitted_for = submission.folder or script_folder
+    is_copy = os.path.exists(submitted_for / job.plan_name) and not submitted_for.samefile(job.path)  # noqa: PTH110
     return None if is_copy else submission
 
 
@@ -338,16 +342,16 @@ def is_active(job: AnyJob) -> bool:
 def cancel(job: AnyJob) -> None:
     """Stop the job and wait until it has stopped. Finished units are kept."""
     job.cancel_file.touch()  # this reaches any driver that shares the folder
-    deadline, told = time.monotonic() + CANCEL_TIMEOUT_S, set()
+    deadline, cancelled_ids = time.monotonic() + CANCEL_TIMEOUT_S, set()
     while active := list(filter(_own_driver_is_active, _with_members(job))):
         if time.monotonic() > deadline:
             raise InfrastructureError(f"The {job.kind} was told to stop, and has not stopped yet.")
-        for one in active:  # a group may start its next member meanwhile
-            one.cancel_file.touch()
-            submission = submission_of(one)
-            if submission and submission.id not in told:
-                told.add(submission.id)
-                launcher_of(one.resources, submission).cancel(submission)
+        for running in active:  # a group may start its next member meanwhile
+            running.cancel_file.touch()
+            submission = submission_of(running)
+            if submission and submission.id not in cancelled_ids:
+                cancelled_ids.add(submission.id)
+                launcher_of(running.resources, submission).cancel(submission)
         time.sleep(CANCEL_POLL_S)
 
 
@@ -358,18 +362,18 @@ def status_of(job: AnyJob) -> Status:
     if not job.remaining():
         state = "finished"
     elif submitted:
-        state = "queued" if all(one.waiting for one in submitted) else "running"
-    elif any(one.is_driven() for one in jobs):
+        state = "queued" if all(queued.waiting for queued in submitted) else "running"
+    elif any(each.is_driven() for each in jobs):
         state = "running"
     else:
         state = "cancelled" if job.cancel_file.exists() else "stopped"
-    stop = next(filter(None, (one.last_stop() for one in jobs)), None)
+    stop = next(filter(None, (each.last_stop() for each in jobs)), None)
     return Status(
         kind=job.kind,
         state=state,
         folder=job.path,
         done=job.done,
         total=job.total,
-        scheduler="\n".join(one.text for one in submitted) or None,
+        scheduler="\n".join(queued.text for queued in submitted) or None,
         stop_reason=stop.message if stop and state == "stopped" else None,
     )

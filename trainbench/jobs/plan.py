@@ -62,7 +62,7 @@ class Request:
 
 
 class Origin(Stored):
-    """The start of every plan: which job this is, and what asked for it."""
+    """The fields that every plan has: the job's id, and the command line that asked for it."""
 
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))

@@ -32,8 +32,13 @@ if TYPE_CHECKING:
 def publish(job: Job[Any]) -> list[str]:
     """Publish to the tracking store that the job was planned with, and return the runs' ids."""
     if isinstance(job, Group):
-        return [run for one in job.existing_members() if one.has_result() for run in publish(one)]
-    # A driver and the process that follows it may both get here.
+        return [
+            run
+            for member in job.existing_members()
+            if member.has_result()
+            for run in publish(member)
+        ]
+    # Take a lock, because a driver and the process that follows it may publish at once.
     is_writable = access(job.path, W_OK)
     with FileLock(job.path / ".lock.publish") if is_writable else nullcontext():
         return publish_records(store_uri(job.store), [job.record()])
@@ -41,7 +46,7 @@ def publish(job: Job[Any]) -> list[str]:
 
 def publish_records(uri: str, records: Sequence[Record]) -> list[str]:
     with _client(uri) as client:
-        run_ids = [record.publish(client, one) for one in records]
+        run_ids = [record.publish(client, entry) for entry in records]
     if run_ids:
         what = f"as run {run_ids[0]}" if len(run_ids) == 1 else f"({len(run_ids)} results)"
         console(stderr=True).print(f"Published to {redact(uri, [])} {what}.")
@@ -59,7 +64,7 @@ def _client(uri: str) -> Iterator["MlflowClient"]:
 
 @contextmanager
 def store_may_fail(path: Path) -> Iterator[None]:
-    """The job folder holds everything, so a failure of the tracking store is only a warning."""
+    """Turn a failure of the tracking store into a warning, since the job folder has everything."""
     try:
         yield
     except (StoreUnavailable, BadInput, OSError) as error:

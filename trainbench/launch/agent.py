@@ -50,8 +50,9 @@ from trainbench.launch.supervisor import (
 READ_BYTES = 2**20
 MAX_LINE_BYTES = 2**20
 MAX_BACKLOG_BYTES = 2**28
-DRAIN_QUIET_S, DRAIN_S = 2, 30
-BUSY_CORES = 0.05  # idle communication threads stay well below this
+# An exited rank's output is read until it has been quiet for this long, or until the timeout.
+DRAIN_QUIET_S, DRAIN_TIMEOUT_S = 2, 30
+BUSY_CORES = 0.05  # a process that uses more counts as working; idle threads use far less
 
 
 class Agent:
@@ -79,14 +80,14 @@ class Agent:
     def serve(self) -> None:
         while time.monotonic() - self.last_order < (self.setup.driver_timeout_s or inf):
             pipes = self.child_pipes() if len(self.outbox) < MAX_BACKLOG_BYTES else {}
-            waiting = [self.driver_fd] if self.outbox else []
-            due = min(
+            to_write = [self.driver_fd] if self.outbox else []
+            wake_at = min(
                 self.last_heartbeat + self.setup.heartbeat_s, self.meter.due if self.meter else inf
             )
-            timeout = max(due - time.monotonic(), 0)
+            timeout = max(wake_at - time.monotonic(), 0)
             if any(child.code is not None for child in self.children.values()):
                 timeout = min(timeout, DRAIN_QUIET_S / 4)
-            readable, writable, _ = select.select([0, self.wake_fd, *pipes], waiting, [], timeout)
+            readable, writable, _ = select.select([0, self.wake_fd, *pipes], to_write, [], timeout)
             for descriptor in set(readable) & pipes.keys():
                 self.read_child(pipes[descriptor])
             if self.wake_fd in readable:
@@ -135,13 +136,14 @@ class Agent:
                 order = order.replace(workdir=str(self.scratch))
             nodes = order.nodes or self.setup.nodes
             for local_rank in range(order.processes if self.node < nodes else 0):
-                ours = [self.driver_fd, self.wake_fd, self.wake_end, *self.child_pipes()]
-                child = spawn(order, self.node, nodes, local_rank, ours)
+                agent_fds = [self.driver_fd, self.wake_fd, self.wake_end, *self.child_pipes()]
+                child = spawn(order, self.node, nodes, local_rank, agent_fds)
                 self.children[child.pid] = child
         elif isinstance(order, Measure):
-            if self.meter and (reading := self.meter.stop()) and not order.gpus:
+            is_stop = order.gpus == 0
+            if self.meter and (reading := self.meter.stop()) and is_stop:
                 self.report(reading)
-            self.meter = meter_of(order.gpus) if order.gpus else None
+            self.meter = None if is_stop else meter_of(order.gpus)
         elif order.kind == "kill":
             kill_descendants(self.spared)
 
@@ -166,10 +168,10 @@ class Agent:
 
     def read_child(self, child: Child, *, last: bool = False) -> None:
         child.output_fd = _read_into(child.output, child.output_fd)
-        child.heartbeat_fd = _read_into(child.value, child.heartbeat_fd)
-        self.working, child.printed = True, time.monotonic()
-        whole = last or len(child.output) > MAX_LINE_BYTES
-        if end := len(child.output) if whole else child.output.rfind(b"\n") + 1:
+        child.heartbeat_fd = _read_into(child.return_json, child.heartbeat_fd)
+        self.working, child.last_output_at = True, time.monotonic()
+        send_all = last or len(child.output) > MAX_LINE_BYTES
+        if end := len(child.output) if send_all else child.output.rfind(b"\n") + 1:
             text = redact(child.output[:end].decode(errors="replace"), self.secrets)
             self.report(Output(task=child.task, rank=child.rank, text=text))
             del child.output[:end]
@@ -179,7 +181,7 @@ class Agent:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if child := self.children.get(ended[0]):
                     child.code = os.waitstatus_to_exitcode(ended[1])
-                    child.exited = child.printed = time.monotonic()
+                    child.exited_at = child.last_output_at = time.monotonic()
 
     def is_drained(self, child: Child) -> bool:
         """Whether an exited child's output is complete. A filter such as tee may delay it."""
@@ -188,7 +190,7 @@ class Agent:
         if child.output_fd < 0 or child.code < 0 or not self.runs_ranks:
             return True
         now = time.monotonic()
-        return now > min(child.printed + DRAIN_QUIET_S, child.exited + DRAIN_S)
+        return now > min(child.last_output_at + DRAIN_QUIET_S, child.exited_at + DRAIN_TIMEOUT_S)
 
     def finish(self, child: Child) -> None:
         assert child.code is not None
@@ -198,7 +200,9 @@ class Agent:
         del self.children[child.pid]
         if self.runs_ranks and not self.children:
             kill_descendants(self.spared)  # processes left over from a run would slow the next
-        value = json.loads(child.value) if child.code >= 0 and child.value.strip() else None
+        value = (
+            json.loads(child.return_json) if child.code >= 0 and child.return_json.strip() else None
+        )
         self.report(Exit(task=child.task, rank=child.rank, code=child.code, value=value))
 
     def send_heartbeat(self) -> None:
@@ -209,9 +213,8 @@ class Agent:
                 for process in (parent, *parent.children(recursive=True)):
                     used = self.cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
                     # A process that is stopped but still gains CPU time is only being throttled.
-                    if process.status() == psutil.STATUS_STOPPED and used == before.get(
-                        process.pid
-                    ):
+                    is_stopped = process.status() == psutil.STATUS_STOPPED
+                    if is_stopped and used == before.get(process.pid):
                         stopped.add(child.rank)
         now = time.monotonic()
         spent = (used - before.get(pid, 0) for pid, used in self.cpu_seconds.items())

@@ -25,12 +25,12 @@ class Child:
     task: int
     rank: int
     output_fd: int
-    heartbeat_fd: int
+    heartbeat_fd: int  # this pipe carries heartbeats (spaces), and then the return value
     output: bytearray = field(default_factory=bytearray)  # the unfinished last line
-    value: bytearray = field(default_factory=bytearray)
+    return_json: bytearray = field(default_factory=bytearray)
     code: int | None = None  # once it has exited
-    exited: float = 0.0
-    printed: float = 0.0
+    exited_at: float = 0.0
+    last_output_at: float = 0.0
 
 
 def spawn(task: Task, node: int, nodes: int, local_rank: int, agent_fds: list[int]) -> Child:
@@ -38,24 +38,24 @@ def spawn(task: Task, node: int, nodes: int, local_rank: int, agent_fds: list[in
     sys.stdout.flush()
     if (pid := os.fork()) == 0:
         try:
-            _detach(output_end, [*agent_fds, output_fd, heartbeat_fd])
+            _isolate_from_agent(output_end, [*agent_fds, output_fd, heartbeat_fd])
             os.set_inheritable(heartbeat_end, True)
-            os.environ.update(_variables(task, node, nodes, local_rank) | task.env)
+            os.environ.update(_torchrun_variables(task, node, nodes, local_rank) | task.env)
             os.environ[heartbeat.VARIABLE] = str(heartbeat_end)
             if task.workdir:
                 os.chdir(task.workdir)
-            _become(task, local_rank)
+            _run_task(task, local_rank)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
-    for ours, theirs in ((output_fd, output_end), (heartbeat_fd, heartbeat_end)):
-        os.set_blocking(ours, False)
-        os.close(theirs)
+    for read_end, write_end in ((output_fd, output_end), (heartbeat_fd, heartbeat_end)):
+        os.set_blocking(read_end, False)
+        os.close(write_end)
     return Child(pid, task.id, node * task.processes + local_rank, output_fd, heartbeat_fd)
 
 
-def _detach(output_end: int, agent_fds: list[int]) -> None:
+def _isolate_from_agent(output_end: int, agent_fds: list[int]) -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
@@ -68,7 +68,7 @@ def _detach(output_end: int, agent_fds: list[int]) -> None:
         os.close(descriptor)
 
 
-def _variables(task: Task, node: int, nodes: int, local_rank: int) -> dict[str, str]:
+def _torchrun_variables(task: Task, node: int, nodes: int, local_rank: int) -> dict[str, str]:
     rank, world = node * task.processes + local_rank, nodes * task.processes
     variables: dict[str, object] = {"NODE_RANK": node, "GROUP_RANK": node, "NNODES": nodes}
     variables |= {name: values[node % len(values)] for name, values in task.node_env.items()}
@@ -89,7 +89,7 @@ def _variables(task: Task, node: int, nodes: int, local_rank: int) -> dict[str, 
     return {name: str(value) for name, value in variables.items()}
 
 
-def _become(task: Task, local_rank: int) -> NoReturn:
+def _run_task(task: Task, local_rank: int) -> NoReturn:
     command = task.command
     if task.function and not task.prefix:
         call(task)
@@ -127,8 +127,8 @@ def _result_of(task: Task) -> Any:
     function = pkgutil.resolve_name(str(task.function))
     if task.argument is None:
         return function()
-    model = next(iter(get_type_hints(function).values()))
-    return function(model.model_validate(task.argument))
+    argument_type = next(iter(get_type_hints(function).values()))
+    return function(argument_type.model_validate(task.argument))
 
 
 if __name__ == "__main__":

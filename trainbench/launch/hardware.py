@@ -47,7 +47,7 @@ GPU_FACTS: dict[str, Callable[[Any], object]] = {
         f"gen {pynvml.nvmlDeviceGetMaxPcieLinkGeneration(gpu)}, "
         f"{pynvml.nvmlDeviceGetCurrPcieLinkWidth(gpu)} lanes"
     ),
-    "gpu_nvlinks": lambda gpu: sum(_is_up(gpu, link) for link in range(MAX_NVLINKS)),
+    "gpu_nvlinks": lambda gpu: sum(_nvlink_is_up(gpu, link) for link in range(MAX_NVLINKS)),
 }
 
 
@@ -74,6 +74,7 @@ def survey_node(software: dict[str, str], *, uses_gpus: bool) -> Survey:
     details |= inventory()
     # The state of GPUs that the job does not use cannot change its time.
     keys = {key for key in SETTINGS if "gpu" in hardware or not key.startswith("gpu")}
+    # Upper-case keys are tuning variables, such as NCCL_ALGO.
     settings = {key: text for key, text in details.items() if key in keys or key.isupper()}
     software = {"trainbench": __version__} | software
     return Survey(
@@ -121,8 +122,10 @@ def gpu_handles() -> Iterator[list[Any]]:
 def visible_handles() -> list[Any]:
     """The visible GPUs in CUDA's order. Leaves NVML initialised; raises without a driver."""
     pynvml.nvmlInit()
-    every = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
-    names = filter(None, map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")))
+    all_indices = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
+    names = filter(
+        None, map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", all_indices).split(","))
+    )
     by_index, by_uuid = pynvml.nvmlDeviceGetHandleByIndex, pynvml.nvmlDeviceGetHandleByUUID
     return [by_index(int(name)) if name.isdecimal() else by_uuid(name) for name in names]
 
@@ -173,7 +176,7 @@ def _clocks(ask: Callable[[Any, int], int], gpu: Any) -> str:
     return f"{ask(gpu, pynvml.NVML_CLOCK_SM)} MHz, memory {ask(gpu, pynvml.NVML_CLOCK_MEM)} MHz"
 
 
-def _is_up(gpu: Any, link: int) -> bool:
+def _nvlink_is_up(gpu: Any, link: int) -> bool:
     with suppress(pynvml.NVMLError):
         return bool(pynvml.nvmlDeviceGetNvLinkState(gpu, link))
     return False

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 TRAINBENCH = [sys.executable, "-P", "-m", "trainbench"]
 DRIVER_LOG = "driver.log"
 BACKGROUND = "process"  # the kind of a submission that is a background process of this machine
-# A launcher of another package registers its class in the entry point group below instead.
+# Another package registers its launcher class in this entry point group.
 PLUGIN_GROUP = "trainbench.launchers"
 LAUNCHERS = {
     "local": "trainbench.launch.launcher:LocalLauncher",
@@ -62,8 +62,8 @@ class Submission(Stored):
     format: int = 2
     kind: str  # the launcher's, or BACKGROUND
     id: str
-    where: str  # the host, the batch script or the dashboard
-    cluster: str | None = None  # where one Slurm serves several
+    where: str  # the process's host, the Slurm script's path, or the Ray dashboard's address
+    cluster: str | None = None  # the cluster's name, in a multi-cluster Slurm
     folder: Path | None = None  # the job folder that it was submitted for
 
     def __str__(self) -> str:
@@ -75,10 +75,10 @@ class QueueState(NamedTuple):
 
     active: bool
     text: str
-    waiting: bool = False
+    waiting: bool = False  # it is queued, and has not started
     unknown: bool = False  # the scheduler does not answer, so the job is assumed to be active
-    unschedulable: bool = False  # the request is over a limit, so it can never start
-    blocked: bool = False  # it cannot start until somebody repairs the cluster
+    unschedulable: bool = False  # it is over a limit and can never start, so it is cancelled
+    blocked: bool = False  # too many nodes are down; it stays queued until they are repaired
 
 
 class Launcher:
@@ -168,14 +168,14 @@ class Launcher:
             words = Path("/proc", submission.id, "cmdline").read_bytes().split(b"\0")
             alive = submission.where == socket.gethostname() and b"drive" in words
         ending = "is running" if alive else "has ended"
-        return QueueState(alive, f"{submission} on {submission.where} {ending}")
+        return QueueState(active=alive, text=f"{submission} on {submission.where} {ending}")
 
     def sync(self, submission: Submission, folder: Path) -> QueueState:
         """Bring the job folder up to date with what the driver has written, and give its state."""
         return self.state(submission)
 
     def cancel(self, submission: Submission) -> None:
-        """Tell the scheduler to end the job. A background driver sees the file `cancel`."""
+        """Tell the scheduler to end the job. A background driver polls for a cancel file."""
 
     # Inside a submitted driver
 

@@ -16,9 +16,9 @@ from typing import IO, NamedTuple
 from trainbench.core.errors import InfrastructureError
 from trainbench.launch.protocol import FRAME_MARK
 
-AGENT = ("-P", "-u", "-m", "trainbench.launch.agent")  # arguments of python
+AGENT = ("-P", "-u", "-m", "trainbench.launch.agent")  # Python's arguments that start an agent
 DIAGNOSTIC_LINES = 15
-CLOSE_S = 5
+CLOSE_TIMEOUT_S = 5
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Link:
             self._process.terminate()
         for ending in (signal.SIGTERM, signal.SIGKILL):
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(CLOSE_S)
+                self._process.wait(CLOSE_TIMEOUT_S)
                 return
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, ending)
@@ -89,11 +89,11 @@ class Link:
         code = self._process.wait()
         self._errors.join(1)
         output = b"".join(self._diagnostics.copy()).decode(errors="replace").strip()
-        said = f": {output}" if output else "."
+        details = f": {output}" if output else "."
         if "\n" in output:  # srun's first error names the node
-            blame = re.search(r"(?m)^srun: error: (.*)", output)
-            said = f"{f' ({blame[1]})' if blame else ''}. Last output:\n{output}"
-        self.inbox.put(Lost(f"{self._name} {ending_of(code)}{said}", code))
+            first_error = re.search(r"(?m)^srun: error: (.*)", output)
+            details = f"{f' ({first_error[1]})' if first_error else ''}. Last output:\n{output}"
+        self.inbox.put(Lost(f"{self._name} {ending_of(code)}{details}", code))
 
 
 def _thread(target: Callable[[IO[bytes]], None], stream: IO[bytes] | None) -> threading.Thread:

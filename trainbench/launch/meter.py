@@ -20,7 +20,7 @@ class Meter:
 
     def __init__(self, count: int) -> None:
         self._handles = visible_handles()[:count]
-        self._started = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        self._start_millijoules = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
         self._watts: list[float] = []
         self._clocks: list[int] = []
         self._reasons: set[str] = set()
@@ -36,11 +36,13 @@ class Meter:
             self._reasons |= {name for bit, name in REASONS.items() if bits & bit}
 
     def stop(self) -> Metered:
-        ended = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        end_millijoules = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
         with suppress(pynvml.NVMLError):
             pynvml.nvmlShutdown()
         return Metered(
-            joules=(sum(ended) - sum(self._started)) / 1000 if ended and self._started else None,
+            joules=(sum(end_millijoules) - sum(self._start_millijoules)) / 1000
+            if end_millijoules and self._start_millijoules
+            else None,
             peak_watts=max(self._watts, default=None),
             lowest_mhz=min(self._clocks, default=None),
             throttled_by=sorted(self._reasons),
@@ -54,7 +56,7 @@ class Meter:
 
 
 def meter_of(count: int) -> Meter | None:
-    """A meter, or None if NVML fails. That must never make a run fail."""
+    """Start a meter, or return None if NVML fails, because metering must never fail a run."""
     try:
         return Meter(count)
     except pynvml.NVMLError:

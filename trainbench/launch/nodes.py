@@ -31,14 +31,14 @@ from trainbench.launch.protocol import (
 from trainbench.launch.watchdog import Alarm, Watchdog
 
 POLL_S = 0.2
-BLAME_S = 0.5  # a dead rank's peers fail within this time, and may report before it does
-KILL_S = 3
+PEER_FAILURE_S = 0.5  # a dead rank's peers fail within this time, and may report before it does
+KILL_TIMEOUT_S = 3
 TAIL_LINE_CHARACTERS = 500
 
 logger = logging.getLogger(__name__)
 
-Listener = Callable[[int, str], None]  # rank, line
-Deadline = Callable[[], bool]
+Listener = Callable[[int, str], None]  # is called with a rank and a line of its output
+Deadline = Callable[[], bool]  # returns whether the time limit has passed
 
 
 class Failure(InfrastructureError):
@@ -59,10 +59,10 @@ class Nodes:
         self._link, self._setup, self._limits, self._poll = link, setup, limits, poll
         self._frames = Frames()
         self._hosts: dict[int, str] = {}
-        self._tasks = 0
+        self._last_task_id = 0
         self._readings: dict[int, Metered] = {}
         self.in_use = setup.nodes  # tasks run only on this many nodes, counted from the first
-        self.all_answer = True  # whether the last task ended on every node
+        self.last_task_ended_everywhere = True
         self._closed = threading.Event()
         link.send(encode_order(setup))
         if setup.driver_timeout_s:
@@ -111,9 +111,11 @@ class Nodes:
     ) -> list[Any]:
         """Run the task and return each process's result. If one fails, the others are killed."""
         self.hosts()
-        self._tasks += 1
+        self._last_task_id += 1
         logger.debug("Running %s on %d nodes", task.function or task.command, self.in_use)
-        running = _Running(task.replace(id=self._tasks, nodes=self.in_use), self.in_use, listener)
+        running = _Running(
+            task.replace(id=self._last_task_id, nodes=self.in_use), self.in_use, listener
+        )
         self._link.send(encode_order(running.task))
         try:
             alarm = self._watch(running, is_late)
@@ -121,8 +123,8 @@ class Nodes:
             if not running.done:
                 self._link.send(encode_order(Signal(kind="kill")))
                 running.unfinished = [r for r in range(running.count) if r not in running.exits]
-                self._collect(running, KILL_S)
-            self.all_answer = running.done
+                self._collect(running, KILL_TIMEOUT_S)
+            self.last_task_ended_everywhere = running.done
         if alarm:
             raise self._failure(alarm, running)
         return [running.exits[rank].value for rank in sorted(running.exits)]
@@ -140,8 +142,8 @@ class Nodes:
                 raise TimeLimit
         if not running.failed:
             return None
-        self._collect(running, BLAME_S)
-        # Blame the first failure, unless a rank was killed by a signal, which causes the others.
+        self._collect(running, PEER_FAILURE_S)
+        # Blame the first rank that was killed by a signal, or else the first that failed.
         culprit = min(running.failed, key=lambda ended: ended.code >= 0)
         if culprit.code == BadInput.exit_code and isinstance(culprit.value, str):
             raise BadInput(culprit.value)
@@ -182,7 +184,8 @@ class Nodes:
         rank = (alarm.node or 0) * task.processes if alarm.rank is None else alarm.rank
         who = "" if alarm.node is None else f"{self._name(alarm.node)} "
         if alarm.rank is not None:
-            who = f"{f'rank {rank}' if task.rendezvous else task.function or 'a hook'} on {who}"
+            process = f"rank {rank}" if task.rendezvous else task.function or "a hook"
+            who = f"{process} on {who}"
         elif alarm.node is None:
             rank = running.unfinished[0]
             nodes = list(

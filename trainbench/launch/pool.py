@@ -20,7 +20,7 @@ MAX_HEARTBEAT_S = 5
 
 
 class NodePool:
-    """`sources` are the user's Python files. Each agent imports `preload` once, before it forks."""
+    """Runs an agent on each node. Agents get the user's Python `sources`, and import `preload`."""
 
     def __init__(
         self,
@@ -55,17 +55,17 @@ class NodePool:
     def close(self) -> None:
         """End the agents. The pool starts new ones if it is used again."""
         nodes, self._nodes = self._nodes, None
-        self._forget()
+        self._forget_nodes()
         if nodes:
             nodes.close()
 
     def switch_to(self, resources: Resources) -> None:
-        """Take up other resources. The agents stay if some of them can serve those as they are."""
-        before, agents = self.resources, self.setup().replace(nodes=resources.nodes)
+        """Change the resources. The agents are kept if at most the node count has fallen."""
+        before, old_setup = self.resources, self.setup().replace(nodes=resources.nodes)
         self.resources = resources
-        self._forget()
-        alike = self.setup() == agents and resources.launcher == before.launcher
-        if self._nodes and alike and resources.nodes <= before.nodes:
+        self._forget_nodes()
+        same_setup = self.setup() == old_setup and resources.launcher == before.launcher
+        if self._nodes and same_setup and resources.nodes <= before.nodes:
             self._nodes.in_use = resources.nodes
         else:
             self.close()
@@ -101,7 +101,7 @@ class NodePool:
             yield
         except Failure:
             with suppress(Failure):
-                if nodes.all_answer:
+                if nodes.last_task_ended_everywhere:
                     self.shell(settings.after_run, env, listener)
             raise
         self.shell(settings.after_run, env, listener)
@@ -151,7 +151,7 @@ class NodePool:
         env, settings = self._default_variables(), self.resources.launcher
         if settings.interface:
             env |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], settings.interface)
-        for name, value in self._stated_variables().items():
+        for name, value in self._configured_variables().items():
             if value is not None or name in os.environ:
                 env[name] = os.environ[name] if value is None else value
         return env
@@ -183,14 +183,14 @@ class NodePool:
         }
         return env | ({"CUDA_VISIBLE_DEVICES": ""} if self.resources.device == "cpu" else {})
 
-    def _stated_variables(self) -> dict[str, str | None]:
+    def _configured_variables(self) -> dict[str, str | None]:
         return self.resources.launcher.env
 
     def _ask_for_surveys(self) -> list[Survey]:
         answers = self.nodes().call("trainbench.launch.hardware:survey", self.resources.resources)
         return [Survey.model_validate(answer) for answer in answers]
 
-    def _forget(self) -> None:
+    def _forget_nodes(self) -> None:
         """Drop what is known about the present nodes."""
         self._surveys = []
         self.passed_network_check = False

@@ -44,7 +44,7 @@ class Task(Frozen):
     argument: Any = None
     command: list[str] = Field(default_factory=list)
     workdir: str | None = None  # a node that lacks it uses the folder of the user's Python files
-    prefix: list[str] = Field(default_factory=list)
+    prefix: list[str] = Field(default_factory=list)  # words before the command, such as numactl
     env: dict[str, str] = Field(default_factory=dict)
     node_env: dict[str, list[str]] = Field(default_factory=dict)  # a value per node, or one for all
     rendezvous: Rendezvous | None = None
@@ -76,7 +76,7 @@ class Ready(Frozen):
 
 class NodeHeartbeat(Frozen):
     kind: Literal["heartbeat"] = "heartbeat"
-    working: bool = False
+    working: bool = False  # a child has computed, printed or advanced since the last heartbeat
     stopped: list[int] = Field(default_factory=list)  # ranks that a signal has suspended
 
 
@@ -104,7 +104,7 @@ class Gone(Frozen):
 
 Order = Setup | Task | Signal | Measure
 Report = Ready | NodeHeartbeat | Output | Exit | Gone | Metered
-LAZY = ConfigDict(defer_build=True)  # commands that only read results never need these
+LAZY = ConfigDict(defer_build=True)  # build on first use, so that other commands start faster
 ORDERS: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")], config=LAZY)
 REPORTS: TypeAdapter[Report] = TypeAdapter(
     Annotated[Report, Field(discriminator="kind")], config=LAZY
@@ -132,9 +132,9 @@ class Frames:
 
     def add(self, line: bytes) -> tuple[int, Report] | None:
         """Take a line that holds FRAME_MARK; return the node and its report once that is whole."""
-        _, number, last, part = line[line.index(FRAME_MARK) :].split(b" ", 3)
+        _, number, is_last, part = line[line.index(FRAME_MARK) :].split(b" ", 3)
         node = int(number)
         self._parts[node].append(part)
-        if last == b"0":
+        if is_last == b"0":
             return None
         return node, REPORTS.validate_json(b"".join(self._parts.pop(node)))

@@ -35,8 +35,10 @@ def rendezvous_address(nodes: Sequence[list[tuple[str, str]]], interface: str | 
     if len(nodes) == 1:
         return LOOPBACK
     parsed = [[(name, IPv4Interface(text)) for name, text in node] for node in nodes]
-    holders = Counter(address.ip for node in parsed for _, address in node)
-    members = Counter(network for node in parsed for network in {a.network for _, a in node})
+    nodes_with_ip = Counter(address.ip for node in parsed for _, address in node)
+    nodes_in_network = Counter(
+        network for node in parsed for network in {a.network for _, a in node}
+    )
     candidates = [address for name, address in parsed[0] if interface in (None, name)]
     if not candidates:
         names = ", ".join(name for name, _ in parsed[0]) or "none"
@@ -44,8 +46,11 @@ def rendezvous_address(nodes: Sequence[list[tuple[str, str]]], interface: str | 
             f"The first node has no IPv4 address on {interface or 'any interface'} "
             f"(it has: {names}). Set launcher.interface to one that joins the nodes."
         )
-    # A container bridge has the same address on every node, and leads to none of the others.
-    return str(min(candidates, key=lambda a: (holders[a.ip], -members[a.network])).ip)
+    # Prefer a unique address in the network that most nodes share. A container bridge has the
+    # same address on every node, and reaches none of the others.
+    return str(
+        min(candidates, key=lambda a: (nodes_with_ip[a.ip], -nodes_in_network[a.network])).ip
+    )
 
 
 def own_address(interface: str | None) -> str:
@@ -61,8 +66,10 @@ def address_toward(address: str) -> str:
 
 def interface_toward(address: str) -> str | None:
     own = address_toward(address)
-    held = psutil.net_if_addrs().items()
-    return next((name for name, entries in held if any(e.address == own for e in entries)), None)
+    addresses = psutil.net_if_addrs().items()
+    return next(
+        (name for name, entries in addresses if any(e.address == own for e in entries)), None
+    )
 
 
 def free_port() -> int:

@@ -17,7 +17,7 @@ import psutil
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 MAX_KILL_PASSES = 20
-GRACE_S = 3
+GRACE_S = 3  # how long a signalled agent has before it is killed
 
 
 def prctl(option: int, value: int) -> None:

@@ -1,4 +1,4 @@
-"""The description of the nodes that is stored with a result. `hardware` fills it in."""
+"""The description of the nodes that is stored with a result. hardware.py fills it in."""
 
 from pydantic import Field
 
@@ -26,8 +26,10 @@ class System(Frozen):
         return self.software | self.hardware | self.settings
 
     def differences(self, other: "System") -> list[Difference]:
-        # trainbench's version is ignored: its code on the clock has a hash of its own.
-        return [one for one in differences(self.facts, other.facts) if one.key != "trainbench"]
+        # trainbench's version is ignored, because its timed code is compared by a separate hash.
+        return [
+            change for change in differences(self.facts, other.facts) if change.key != "trainbench"
+        ]
 
 
 class Survey(Frozen):

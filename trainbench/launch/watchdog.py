@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from trainbench.launch.protocol import NodeHeartbeat, Report
 
-LONGEST_TICK_S = 1.0
+MAX_CHECK_GAP_S = 1.0
 
 
 class Alarm(NamedTuple):
@@ -18,17 +18,17 @@ class Alarm(NamedTuple):
 class Watchdog:
     def __init__(self, nodes: int, silence_s: float, stall_s: float) -> None:
         self._silence_s, self._stall_s = silence_s, stall_s
-        self._tick = time.monotonic()
+        self._last_check = time.monotonic()
         self.elapsed = 0.0
         self._last_report = dict.fromkeys(range(nodes), 0.0)  # by node, the oldest first
-        self._stopped: dict[int, dict[int, float]] = {}  # since when, by node and rank
-        self._worked = 0.0
+        self._stopped: dict[int, dict[int, float]] = {}  # when each rank stopped, by node and rank
+        self._last_progress = 0.0
 
     def note(self, node: int, report: Report) -> None:
         del self._last_report[node]
         self._last_report[node] = self.elapsed
         if not isinstance(report, NodeHeartbeat) or report.working:
-            self._worked = self.elapsed
+            self._last_progress = self.elapsed
         if isinstance(report, NodeHeartbeat):
             before = self._stopped.pop(node, {})
             if report.stopped:
@@ -37,10 +37,10 @@ class Watchdog:
                 }
 
     def check(self) -> Alarm | None:
-        # Time in which the driver itself was suspended is not held against the nodes.
+        # Time in which the driver itself was suspended does not count toward the timeouts.
         now = time.monotonic()
-        self.elapsed += min(now - self._tick, LONGEST_TICK_S)
-        self._tick = now
+        self.elapsed += min(now - self._last_check, MAX_CHECK_GAP_S)
+        self._last_check = now
         node, last_report = next(iter(self._last_report.items()))
         if self.elapsed - last_report > self._silence_s:
             return Alarm(f"has been silent for {self._silence_s:g} s: it is down or cut off", node)
@@ -48,6 +48,6 @@ class Watchdog:
             for rank, since in ranks.items():
                 if self.elapsed - since > self._silence_s:
                     return Alarm(f"has been stopped for {self._silence_s:g} s", node, rank)
-        if self.elapsed - self._worked > self._stall_s:
+        if self.elapsed - self._last_progress > self._stall_s:
             return Alarm(f"nothing has computed, printed or advanced for {self._stall_s:g} s")
         return None

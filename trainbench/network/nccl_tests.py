@@ -15,7 +15,7 @@ from trainbench.core.findings import Finding, error, gravest, warning
 from trainbench.network.nccl_output import NoTests, PrintedRow, PrintedTest, Timing, parse
 from trainbench.network.result import NetPoint, NetResult
 from trainbench.network.spec import FailedTest, Row, bus_bandwidth, bus_factor, row_of
-from trainbench.scaling.plan import Heading
+from trainbench.scaling.plan import StudyOrigin
 
 # Longer names come first, so that reduce_scatter is not taken for reduce.
 SPELLINGS = {
@@ -255,7 +255,7 @@ class Group:
         return {test.collective for test in self.tests}
 
 
-def imported(heading: Heading, paths: Sequence[Path], collective: str | None) -> NetResult:
+def imported(origin: StudyOrigin, paths: Sequence[Path], collective: str | None) -> NetResult:
     groups: list[Group] = []
     findings: list[Finding] = []
     for path, name in _display_names(_files(paths)).items():
@@ -274,7 +274,7 @@ def imported(heading: Heading, paths: Sequence[Path], collective: str | None) ->
     groups = _merged(groups)
     rows = [row.replace(point=index) for index, group in enumerate(groups) for row in group.rows]
     fields = {"rows": rows, "points": list(_points(groups)), "findings": findings}
-    return NetResult.model_validate(heading.heading() | fields)
+    return NetResult.model_validate(origin.origin_fields() | fields)
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:

@@ -65,4 +65,4 @@ def net_result(plan: StudyPlan, outcomes: Sequence[Outcome]) -> NetResult:
         )
     rows = [row.replace(point=i) for i, outcome in enumerate(outcomes) for row in outcome.rows]
     fields = {"rows": rows, "points": points, "findings": findings}
-    return NetResult.model_validate(plan.heading() | status_fields(outcomes) | fields)
+    return NetResult.model_validate(plan.origin_fields() | status_fields(outcomes) | fields)

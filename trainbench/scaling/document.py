@@ -130,6 +130,7 @@ def _blocks(result: ScaleResult) -> Iterator[Block]:
             yield Text(f"Time lost against perfect scaling from {compared[0].baseline}:")
             yield Table([_losses_row(point) for point in compared])
         forecasts = (forecast for forecast in result.forecasts if forecast.line == line)
+        # `like` names the measured point from which a forecast is extrapolated.
         for _, of_one_point in groupby(forecasts, key=lambda forecast: forecast.like):
             yield from _prediction_blocks(list(of_one_point))
 
@@ -212,11 +213,12 @@ def _where_scaling_stops_paying(forecast: Forecast) -> str:
     if forecast.at_measured_bandwidth:
         bandwidth = f"the measured {bandwidth}"
     outcome = "still pays at" if nodes == forecast.predictions[-1].nodes else "stops paying beyond"
-    basis = forecast.judged_by
+    basis = f"the predicted {forecast.judged_by}"
+    text = f"At {bandwidth}, scaling up {outcome} {nodes:,} nodes, judged by {basis}."
     is_extrapolated = any(p.beyond_rcp for p in forecast.predictions if p.nodes <= 2 * nodes)
     if is_extrapolated and forecast.judged_by == "time to train":
-        basis += " at batches whose convergence is not known"
-    return f"At {bandwidth}, adding nodes {outcome} {nodes:,}, by predicted {basis}."
+        text += " This extrapolates to batch sizes whose convergence is not known."
+    return text
 
 
 def _point_rows(result: ScaleResult) -> list[dict[str, object]]:

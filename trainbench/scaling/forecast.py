@@ -104,7 +104,7 @@ def network_load(
 
 
 def _hops(traffic: Traffic, ranks: int, reference: ScalePoint, optimistic: bool | None) -> float:
-    """The hops of one call: a ring's up to the measured size, and a ring's or a tree's beyond."""
+    """The hops of one call. Up to the measured size it is a ring, and beyond it may be a tree."""
     passes = 2 if traffic.collective == "all_reduce" else 1
     is_tree = (reference.backend == "nccl" and passes == 2) if optimistic is None else optimistic
     if is_tree and ranks > reference.ranks:
@@ -125,8 +125,8 @@ def fit(points: Sequence[ScalePoint]) -> StepModel:
         hops, sent = network_load(point, size_of(point))
         rows.append(([hops, sent / size_of(point).bandwidth], seconds, 1 / point.step_seconds))
     # The priors: a hop takes as long as in the smallest all-reduce, and bytes flow at the busbw.
-    hop = (widest.latency_seconds or 0) / (2 * (widest.ranks - 1))
-    rows += [([1, 0], hop, PRIOR_WEIGHT / (hop or 1)), ([0, 1], 1, PRIOR_WEIGHT)]
+    hop_seconds = (widest.latency_seconds or 0) / (2 * (widest.ranks - 1))
+    rows += [([1, 0], hop_seconds, PRIOR_WEIGHT / (hop_seconds or 1)), ([0, 1], 1, PRIOR_WEIGHT)]
     latency, slowdown = _least_squares(rows)
     parts = _profile(widest).parts()
     model = StepModel(
@@ -186,10 +186,10 @@ class Prediction(Frozen):
 
 
 class Forecast(Frozen):
-    """The predictions for one line at one bus bandwidth. Nothing in it was measured."""
+    """The predictions from one measured point at one bus bandwidth."""
 
     line: str  # as in ScalePoint: it names the points that differ only in size
-    like: str = ""  # the name of the reference point
+    like: str = ""  # the name of the reference point, from which this is extrapolated
     busbw_bytes_per_s: float
     at_measured_bandwidth: bool
     model: StepModel
@@ -214,14 +214,17 @@ def forecasts(points: Sequence[ScalePoint], scale: Scale) -> Iterator[Forecast |
             continue
         model = fit(fitted)
         measured = reference.busbw_bytes_per_s if reference.nodes > 1 else None
-        asked = scale.bandwidths or [factor * (measured or 0) for factor in BANDWIDTH_FACTORS]
-        counts = {2**power for power in range(DEFAULT_MAX_NODES.bit_length())} | {*scale.predict}
-        has_one_node_links = any(point.nodes == 1 and point.ranks > 1 for point in fitted)
-        if reference.ranks > reference.nodes and not has_one_node_links:
-            counts.discard(1)  # the links inside a node were not measured
-        for bandwidth in dict.fromkeys([measured, *asked] if measured else asked):
+        bandwidths = scale.bandwidths or [factor * (measured or 0) for factor in BANDWIDTH_FACTORS]
+        node_counts = {2**power for power in range(DEFAULT_MAX_NODES.bit_length())} | {
+            *scale.predict
+        }
+        has_intra_node_point = any(point.nodes == 1 and point.ranks > 1 for point in fitted)
+        if reference.ranks > reference.nodes and not has_intra_node_point:
+            node_counts.discard(1)  # the links inside a node were not measured
+        for bandwidth in dict.fromkeys([measured, *bandwidths] if measured else bandwidths):
             found = [
-                _predict(model, reference, fitted, count, bandwidth) for count in sorted(counts)
+                _predict(model, reference, fitted, count, bandwidth)
+                for count in sorted(node_counts)
             ]
             yield _forecast(reference, bandwidth, bandwidth == measured, model, found, scale.worth)
 
@@ -239,7 +242,7 @@ def _why_unpredictable(reference: ScalePoint, scale: Scale) -> str | None:
 def _forecast(
     reference: ScalePoint,
     bandwidth: float,
-    measured: bool,
+    is_measured: bool,
     model: StepModel,
     predictions: list[Prediction],
     worth: float,
@@ -253,7 +256,7 @@ def _forecast(
         line=reference.line,
         like=reference.name,
         busbw_bytes_per_s=bandwidth,
-        at_measured_bandwidth=measured,
+        at_measured_bandwidth=is_measured,
         model=model,
         predictions=predictions,
         # Beyond this size, doubling the nodes speeds training up by less than the factor `worth`.
@@ -271,15 +274,15 @@ def _predict(
 ) -> Prediction:
     assert reference.profile and reference.global_batch_size
     ranks = nodes * reference.ranks // reference.nodes
-    share = reference.global_batch_size / (reference.ranks if reference.weak else ranks)
-    batch_size = ranks * math.ceil(share)
+    batch_per_rank = reference.global_batch_size / (reference.ranks if reference.weak else ranks)
+    batch_size = ranks * math.ceil(batch_per_rank)
     size = Size(ranks, batch_size, bandwidth)
-    distance = _doublings_outside(ranks, [point.ranks for point in fitted])
+    doublings_away = _doublings_outside(ranks, [point.ranks for point in fitted])
     if nodes == 1:  # only the links inside the node matter
-        inside = (point.busbw_bytes_per_s for point in fitted if point.nodes == 1)
-        size = Size(ranks, batch_size, next(filter(None, inside), math.inf))
+        intra_node = (point.busbw_bytes_per_s for point in fitted if point.nodes == 1)
+        size = Size(ranks, batch_size, next(filter(None, intra_node), math.inf))
     elif measured := [point.busbw_bytes_per_s or 0 for point in fitted if point.nodes > 1]:
-        distance += _doublings_outside(bandwidth, measured)
+        doublings_away += _doublings_outside(bandwidth, measured)
     nearest = min((reference, *fitted), key=lambda point: abs(math.log(point.ranks / ranks)))
     step, best, worst = (
         model.calibrated_to(nearest).step(reference, size, optimistic=case)
@@ -287,7 +290,7 @@ def _predict(
     )
     noise = math.log(around(1, reference.repeats).high or 1)
     uncertainty = math.hypot(
-        MIN_UNCERTAINTY, model.residual, noise, UNCERTAINTY_PER_DOUBLING * distance
+        MIN_UNCERTAINTY, model.residual, noise, UNCERTAINTY_PER_DOUBLING * doublings_away
     )
     steps_per_evaluation = math.ceil(reference.profile.evaluation_interval / batch_size)
     evaluating = model.evaluation.at(1 / ranks) / steps_per_evaluation
@@ -341,6 +344,8 @@ def samples_at(curve: Curve, batch_size: int) -> float | None:
     if len(curve) == 1:
         return None
     index = min(bisect_left([size for size, _ in curve], batch_size), len(curve) - 1)
-    (low, fewer), (high, more) = curve[index - 1], curve[index]
-    found = fewer + (more - fewer) * (batch_size - low) / (high - low)
-    return max(found, more, batch_size) if batch_size > high else found
+    (low_batch, low_samples), (high_batch, high_samples) = curve[index - 1], curve[index]
+    found = low_samples + (high_samples - low_samples) * (batch_size - low_batch) / (
+        high_batch - low_batch
+    )
+    return max(found, high_samples, batch_size) if batch_size > high_batch else found

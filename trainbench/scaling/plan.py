@@ -15,13 +15,13 @@ from trainbench.network.spec import Link, Row
 from trainbench.scaling.profile import Profile
 
 
-class Heading(Origin):
-    """The fields that a study's plan and its result have in common."""
+class StudyOrigin(Origin):
+    """The id, command line and MLflow experiment, which a study's plan and result both store."""
 
     experiment: str = "trainbench"
 
-    def heading(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in Heading.model_fields if name != "format"}
+    def origin_fields(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in StudyOrigin.model_fields if name != "format"}
 
 
 class Point(Frozen):
@@ -40,7 +40,7 @@ class Point(Frozen):
         return name_of(self.values) or f"nodes={self.config.nodes}"
 
 
-class StudyPlan(Heading):
+class StudyPlan(StudyOrigin):
     newest_format: ClassVar[int] = 2
     format: int = 2
     net: Net | None = None
@@ -67,15 +67,15 @@ class Outcome(Stored):
     """What has been measured at a point apart from its series, as `point.json` holds it."""
 
     done: bool = False
-    starts: int = 0
+    starts: int = 0  # how often a driver has begun this point
     failure: Failure | None = None
     hosts: list[str] = Field(default_factory=list)
     system: System | None = None
     files: dict[str, str] = Field(default_factory=dict)  # the fingerprints of the user's files
-    rows: list[Row] = Field(default_factory=list)
-    links: list[Link] = Field(default_factory=list)
+    rows: list[Row] = Field(default_factory=list)  # timings of collectives
+    links: list[Link] = Field(default_factory=list)  # timings between pairs of nodes
     profile: Profile | None = None
-    remark: str | None = None
+    remark: str | None = None  # why the point has no profile
 
 
 def name_of(values: dict[str, str]) -> str:

@@ -24,8 +24,8 @@ from trainbench.launch.launcher import launcher_of
 from trainbench.report.text import plural, printable
 from trainbench.rules.rcp import prune, references
 from trainbench.rules.rcp_table import VersionedTable
-from trainbench.scaling.plan import Heading, Point, StudyPlan, name_of
-from trainbench.scaling.study import GatheredScale, ImportedNet
+from trainbench.scaling.plan import Point, StudyOrigin, StudyPlan, name_of
+from trainbench.scaling.study import ImportedNet, ImportedScale
 from trainbench.series.plan import Plan, make_plan
 from trainbench.series.planning import refuse_accidental_cpus
 from trainbench.series.rcp_choice import choose_rcp
@@ -34,7 +34,7 @@ from trainbench.tracking.store import store_uri
 
 POINTS_PER_WORKER, MAX_WORKERS = 4, 8
 TRAINING_KEYS = ("benchmark", "deepspeed", "runs", "seed", "rcp")
-KEYS_OF_FROM = (
+KEYS_ALLOWED_WITH_FROM = (
     *("out", "tracking", "experiment"),
     *("net.collectives", "scale.predict", "scale.bandwidths", "scale.worth"),
 )
@@ -75,14 +75,14 @@ def _points(axes: Axes, scale: Scale | None, request: Request) -> list[Point]:
     configs = _compose_all(list(map(axes.overrides, all_values)), request.config_dirs, bool(scale))
     widest = max(configs, key=lambda config: (config.nodes, config.procs_per_node or 0))
     gpus = launcher_of(widest).count_gpus(ask=not request.dry_run)
-    fewest = min(config.placed(gpus).ranks for config in configs)
+    fewest_ranks = min(config.placed(gpus).ranks for config in configs)
     points = []
     for values, config in zip(all_values, configs, strict=True):
         try:
             config = config.placed(gpus)
             if scale and isinstance(config, Config):
                 if scale.kind == "weak":
-                    size = f"benchmark.global_batch_size={_weak_batch_size(config, fewest)}"
+                    size = f"benchmark.global_batch_size={_weak_batch_size(config, fewest_ranks)}"
                     words = [*axes.overrides(values), size]
                     config = compose(words, request.config_dirs).placed(gpus)
                 _check(config, scale)
@@ -96,7 +96,7 @@ def _compose_all(variants: list[list[str]], folders: list[Path], trains: bool) -
     """Hydra takes 40 ms for each point, so a large study uses several cores."""
     composer = compose if trains else compose_job
     first, *others = variants
-    # Composing one here first reports its errors at once, and lets the workers start warm.
+    # Compose the first here, so that errors show at once and the workers inherit Hydra's caches.
     configs: list[JobConfig] = [composer(first, folders)]
     if (workers := min(usable_cores(), len(others) // POINTS_PER_WORKER, MAX_WORKERS)) < 2:
         return [*configs, *(composer(variant, folders) for variant in others)]
@@ -123,7 +123,7 @@ def _check(config: Config, scale: Scale) -> None:
     strategy.check_config()
 
 
-def completed(draft: StudyPlan) -> tuple[StudyPlan, list[Plan]]:
+def with_data_and_rcps(draft: StudyPlan) -> tuple[StudyPlan, list[Plan]]:
     """The plan with its data and RCP curves, and the plan of each point's series.
 
     Data and tables that several points share are fetched once.
@@ -136,9 +136,9 @@ def completed(draft: StudyPlan) -> tuple[StudyPlan, list[Plan]]:
         refuse_accidental_cpus(config, draft.overrides)
         if data and data.digest not in datasets:
             datasets[data.digest] = fetch(data, draft.sources)
-        if (subject := (identity_of(config).subject, config.benchmark.division)) not in tables:
-            tables[subject] = choose_rcp(config, store_uri() if config.tracking else None)
-        rcp, findings = tables[subject]
+        if (table_key := (identity_of(config).subject, config.benchmark.division)) not in tables:
+            tables[table_key] = choose_rcp(config, store_uri() if config.tracking else None)
+        rcp, findings = tables[table_key]
         plan = make_plan(
             config,
             overrides=_overrides_for_run(draft, point),
@@ -183,31 +183,31 @@ def heading_of(plan: StudyPlan) -> str:
 
 def derive(
     request: Request, paths: Sequence[Path], ruleset: str | None
-) -> ImportedNet | GatheredScale:
+) -> ImportedNet | ImportedScale:
     """Draft the job of `net --from` or `scale --from`, whose result is read from `paths`."""
     from trainbench.network.nccl_tests import imported
-    from trainbench.scaling.gathered import gathered
+    from trainbench.scaling.from_results import combine_results
 
-    # A shell pattern after --from leaves all its files but the first among the overrides.
+    # `--from *.log` gives only its first file to --from. The others arrive as overrides.
     files = [word for word in request.overrides if "=" not in word or Path(word).exists()]
     overrides = [word for word in request.overrides if word not in files]
     paths = [*paths, *map(Path, files)]
     for key, _ in map(split, overrides):
-        if key not in KEYS_OF_FROM:
+        if key not in KEYS_ALLOWED_WITH_FROM:
             raise BadInput(f"With --from nothing is run, so there is no use for {key}.")
     axes = axes_of(overrides, request.command)
     options = _options(axes, request.command)
     config: JobConfig = compose_job(axes.shared)
     out = out_folder(config.out, request.command)
     ImportedNet(out).check_unused()  # before the files are read, which may take a while
-    heading = Heading(
+    origin = StudyOrigin(
         overrides=[*overrides, *(f"--from={path}" for path in paths)],
         experiment=config.experiment,
         store=request.origin(tracking=config.tracking)["store"],
     )
     if options.scale:
-        return GatheredScale(out, gathered(heading, options.scale, paths, ruleset))
-    named = options.net.collectives if options.net and "collectives" in axes.options else []
-    if len(named) > 1:
+        return ImportedScale(out, combine_results(origin, options.scale, paths, ruleset))
+    collectives = options.net.collectives if options.net and "collectives" in axes.options else []
+    if len(collectives) > 1:
         raise BadInput("With --from, net.collectives names the one that the files timed.")
-    return ImportedNet(out, imported(heading, paths, next(iter(named), None)))
+    return ImportedNet(out, imported(origin, paths, next(iter(collectives), None)))

@@ -34,7 +34,7 @@ def drawings(result: ScaleResult) -> Iterator[Drawing]:
         yield "time", partial(_time, lines, result.measure == "throughput")
         yield "efficiency", partial(_efficiency, lines)
     if points:
-        yield "split", partial(_split, points[:MAX_BARS])
+        yield "split", partial(_time_breakdown, points[:MAX_BARS])
     by_reference: dict[str, list[Forecast]] = {}
     for forecast in result.forecasts:
         by_reference.setdefault(forecast.like, []).append(forecast)
@@ -95,7 +95,7 @@ def _curves(axes: "Axes", lines: Lines, value_of: Callable[[ScalePoint], Estimat
     logarithmic(axes, "x", base=2)
 
 
-def _split(points: Sequence[ScalePoint], path: Path) -> None:
+def _time_breakdown(points: Sequence[ScalePoint], path: Path) -> None:
     """Bars show time multiplied by ranks, so with perfect scaling they would be equally long."""
     title, size = _title("Where the time goes", points), (5.4, 2.6 + 0.3 * len(points))
     names = [point.name for point in points]
@@ -116,6 +116,7 @@ def _split(points: Sequence[ScalePoint], path: Path) -> None:
 
 
 def _cost(point: ScalePoint, part: str) -> float:
+    """The part's time multiplied by ranks, where the baseline's whole time is 1."""
     if part == "convergence" and point.efficiency:
         return point.lost.get(part, 0) / point.efficiency.value
     return point.shares.get(part, 0) / (point.throughput_efficiency or 1)

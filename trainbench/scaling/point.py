@@ -30,10 +30,10 @@ class ScalePoint(Frozen):
     hosts: list[str] = Field(default_factory=list)
     system: System | None = None
     seconds: float | None = None  # time to train; never set in quick mode
-    samples: float | None = None  # to converge, normalised by the RCP like the time
+    samples: float | None = None  # needed to converge, times the RCP factor as `seconds` is
     unit: str = "samples"  # or "epochs", where the benchmark counts those
     samples_per_s: float | None = None  # including the time of evaluations
-    repeats: list[float] = Field(default_factory=list)  # times, for the confidence intervals
+    repeats: list[float] = Field(default_factory=list)  # repeated timings, for the intervals
     shares: dict[str, float] = Field(default_factory=dict)  # each part's share of the time
     bytes_sent_per_step: float | None = None  # per rank
     busbw_bytes_per_s: float | None = None
@@ -74,13 +74,13 @@ def with_speedups(points: Sequence[ScalePoint]) -> list[ScalePoint]:
 
 def _with_speedup(point: ScalePoint, base: ScalePoint) -> ScalePoint:
     assert point.samples_per_s and base.samples_per_s
-    growth = point.ranks / base.ranks
-    throughput = point.samples_per_s / base.samples_per_s / growth
+    rank_ratio = point.ranks / base.ranks
+    throughput = point.samples_per_s / base.samples_per_s / rank_ratio
     convergence = None
     if base.samples and point.samples:
         convergence = round(base.samples / point.samples, 12)
     needed = convergence or 1  # the share of this point's samples that the baseline needs too
-    speedup = around(throughput * needed * growth, point.repeats, base.repeats)
+    speedup = around(throughput * needed * rank_ratio, point.repeats, base.repeats)
     if point is base:
         speedup = Estimate(value=1)
     # A part's loss is its extra cost per sample over the baseline's, for the samples both need.
@@ -100,7 +100,7 @@ def _with_speedup(point: ScalePoint, base: ScalePoint) -> ScalePoint:
     return point.replace(
         baseline=base.name,
         speedup=speedup,
-        efficiency=speedup.times(1 / growth),
+        efficiency=speedup.times(1 / rank_ratio),
         throughput_efficiency=throughput,
         convergence_efficiency=convergence,
         lost=lost,

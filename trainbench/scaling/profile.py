@@ -11,7 +11,7 @@ PROFILE = "trainbench.scaling.profiler:profile"
 class ProfileSpec(Frozen):
     config: Config
     data: Prepared
-    seconds: float
+    seconds: float  # about how long to profile for
 
 
 class Traffic(Frozen):
@@ -33,12 +33,12 @@ class Profile(Frozen):
     compute: float  # averaged over the ranks
     input: float  # waiting for the next batch
     stragglers: float  # how much longer the slowest rank of each step took than the mean rank
-    communication: float  # if none of it overlapped with compute
+    communication: float  # the whole time in collectives, as if none overlapped with compute
     evaluation: float  # one whole evaluation
     evaluation_interval: int  # the samples between evaluations
     slowest_rank: int
     slowest_excess: float  # how much longer that rank's step is than the mean rank's
-    accumulation: int
+    accumulation: int  # gradient accumulation steps
     traffic: list[Traffic]
 
     @property

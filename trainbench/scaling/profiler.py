@@ -76,12 +76,12 @@ class _Profiler:
     def run(self) -> Profile:
         for _ in range(WARM_UP_STEPS):
             step_s, _ = self.plain_block(1)
-        length = int(np.clip(self.seconds / (2 * BLOCKS * step_s), 1, MAX_STEPS_PER_BLOCK))
+        steps_per_block = int(np.clip(self.seconds / (2 * BLOCKS * step_s), 1, MAX_STEPS_PER_BLOCK))
         blocks, steps = [], []
         for _ in range(BLOCKS):  # alternating, so that a drift in speed affects both kinds alike
-            blocks.append(self.plain_block(length))
+            blocks.append(self.plain_block(steps_per_block))
             self.barrier()
-            steps += [self.traced_step() for _ in range(length)]
+            steps += [self.traced_step() for _ in range(steps_per_block)]
         input_s = float(np.mean([wait for _, wait in blocks]))
         total_s, compute_s = np.transpose(steps)
         by_rank = torch.zeros(dist.get_world_size(), dtype=torch.float64)
@@ -104,18 +104,19 @@ class _Profiler:
             traffic=self.traffic(len(steps)),
         )
 
-    def plain_block(self, length: int) -> tuple[float, float]:
+    def plain_block(self, steps: int) -> tuple[float, float]:
         """The mean step time, and the part of it in which this rank's device waited for input."""
         watch = Stopwatch(self.device)
 
         def train() -> None:
-            for _ in range(length):
+            for _ in range(steps):
                 watch.mark()
                 batches = next(self.steps)
                 watch.mark()
                 self.trainer.train_on(batches, next(self.learning_rates))
 
-        return self.timed(train) / length, sum(watch.laps()[::2]) / length
+        # Laps alternate between waiting for input and training.
+        return self.timed(train) / steps, sum(watch.laps()[::2]) / steps
 
     def traced_step(self) -> tuple[float, float]:
         """One step's seconds on this rank, with and without its collectives."""

@@ -14,18 +14,17 @@ from trainbench.rules.official import MAX_EPOCHS
 from trainbench.rules.result import Result
 from trainbench.rules.run import evaluation_seconds
 from trainbench.scaling.forecast import Forecast, forecasts
-from trainbench.scaling.plan import Heading, Outcome, Point, StudyPlan, name_of
+from trainbench.scaling.plan import Outcome, Point, StudyOrigin, StudyPlan, name_of
 from trainbench.scaling.point import SIZE_AXES, ScalePoint, with_speedups
 from trainbench.scaling.profile import Profile
 from trainbench.series.changes import changed_files
 from trainbench.series.job import Series
 
-STRAGGLER_THRESHOLD = (
-    0.1  # a rank is reported if it is slower than the mean by this share of a step
-)
+# A rank is reported if it is slower than the mean by this share of a step.
+STRAGGLER_THRESHOLD = 0.1
 
 
-class StudyResult(Heading):
+class StudyResult(StudyOrigin):
     file_name: ClassVar[str]
     findings: list[Finding]
     complete: bool = True  # no point is still to be measured
@@ -58,7 +57,7 @@ def outcome_findings(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[F
             message = f"{sum(row.wrong or 0 for row in wrong):,} values were wrong in {where}."
             yield error("wrong_values", message, name)
         found = outcome.system.differences(first) if first and outcome.system else []
-        # Variables such as NCCL_ALGO may be the study's axes.
+        # Ignore environment variables (upper case) such as NCCL_ALGO, which may be an axis.
         if changes := [str(change) for change in found if not change.key.isupper()]:
             message = f"This point ran on another system than the first: {'; '.join(changes)}."
             yield warning("system_changed", message, name)
@@ -78,7 +77,7 @@ class ScaleResult(StudyResult):
 
 
 def scale_result(
-    heading: Heading, scale: Scale, points: Sequence[ScalePoint], status: dict[str, Any]
+    origin: StudyOrigin, scale: Scale, points: Sequence[ScalePoint], status: dict[str, Any]
 ) -> ScaleResult:
     points = with_speedups(points)
     predicted = list(forecasts(points, scale))
@@ -90,7 +89,7 @@ def scale_result(
         "forecasts": [item for item in predicted if isinstance(item, Forecast)],
         "findings": findings,
     }
-    return ScaleResult.model_validate(heading.heading() | status | fields)
+    return ScaleResult.model_validate(origin.origin_fields() | status | fields)
 
 
 def from_study(
@@ -119,18 +118,18 @@ def with_series(point: ScalePoint, result: Result, logs: Iterable[Log] = ()) -> 
     point = point.replace(status=result.verdict)
     if result.verdict == "invalid" or not counted or not all(run.samples for run in counted):
         return point
-    raw = fmean(run.seconds or 0 for run in counted)
+    raw_seconds = fmean(run.seconds or 0 for run in counted)
     samples = fmean(run.samples or 0 for run in counted)
     timed_logs = (log for run, log in zip(result.runs, logs, strict=False) if run in counted)
-    evaluating = sum(map(evaluation_seconds, timed_logs)) / len(counted) / raw
+    evaluation_share = sum(map(evaluation_seconds, timed_logs)) / len(counted) / raw_seconds
     return point.replace(
         global_batch_size=counted[0].global_batch_size,
-        seconds=result.score_seconds or raw,
-        samples=samples * (result.score_seconds or raw) / raw,
+        seconds=result.score_seconds or raw_seconds,
+        samples=samples * (result.score_seconds or raw_seconds) / raw_seconds,
         unit="epochs" if result.ruleset and samples < MAX_EPOCHS else "samples",
-        samples_per_s=samples / raw,
+        samples_per_s=samples / raw_seconds,
         repeats=[run.seconds for run in timed if run.in_window],
-        shares=_shares(point.profile, evaluating),
+        shares=_shares(point.profile, evaluation_share),
     )
 
 
@@ -165,12 +164,12 @@ def _planned_point(plan: StudyPlan, point: Point, outcome: Outcome) -> ScalePoin
 
 def _with_throughput(point: ScalePoint, profile: Profile) -> ScalePoint:
     assert point.global_batch_size
-    evaluating = profile.evaluation * point.global_batch_size / profile.evaluation_interval
+    evaluation_s = profile.evaluation * point.global_batch_size / profile.evaluation_interval
     return point.replace(
         status="throughput",
-        samples_per_s=point.global_batch_size / (profile.step + evaluating),
-        repeats=[step + evaluating for step in profile.blocks],
-        shares=_shares(profile, evaluating / (profile.step + evaluating)),
+        samples_per_s=point.global_batch_size / (profile.step + evaluation_s),
+        repeats=[step + evaluation_s for step in profile.blocks],
+        shares=_shares(profile, evaluation_s / (profile.step + evaluation_s)),
     )
 
 

@@ -35,9 +35,9 @@ PlanT = TypeVar("PlanT", StudyPlan, NetResult, ScaleResult)
 
 
 class StudyFolder(Job[PlanT]):
-    """What a measured study and a derived one share: how their results are shown and stored."""
+    """Shows and stores the result of a study, whether it was measured or read with `--from`."""
 
-    kind, unit = "study", "point"
+    kind, unit = "study", "point"  # the nouns that messages use
     own_files = ("points", *RESULTS)
 
     @abstractmethod
@@ -62,10 +62,11 @@ class StudyFolder(Job[PlanT]):
         return study_document(self.result())
 
     def record(self) -> Record:
-        from trainbench.scaling.record import study_record
+        from trainbench.scaling.mlflow_record import study_record
 
-        series = {i: one.record() for i, one in enumerate(self.all_series()) if one.has_result()}
-        return study_record(self.path, self.result(), series)
+        by_point = enumerate(self.all_series())
+        records = {point: series.record() for point, series in by_point if series.has_result()}
+        return study_record(self.path, self.result(), records)
 
     def exit_code(self) -> int:
         return self.result().exit_code
@@ -86,10 +87,10 @@ class Study(StudyFolder[StudyPlan]):
         return cls(*draft_study(request))
 
     def prepare(self) -> None:
-        from trainbench.scaling.planning import completed
+        from trainbench.scaling.planning import with_data_and_rcps
 
         if self.plan.scale:
-            self.draft_plan, series = completed(self.plan)
+            self.draft_plan, series = with_data_and_rcps(self.plan)
             self._series_drafts = series if self.plan.has_series else []
 
     def trial_pool(self, *, is_submitted: bool) -> NodePool | None:
@@ -133,7 +134,9 @@ class Study(StudyFolder[StudyPlan]):
 
     @property
     def datasets(self) -> list[Prepared]:
-        return list({one.data.folder: one.data for one in self.plan.points if one.data}.values())
+        return list(
+            {point.data.folder: point.data for point in self.plan.points if point.data}.values()
+        )
 
     @cached_property
     def pool(self) -> NodePool:
@@ -168,11 +171,13 @@ class Study(StudyFolder[StudyPlan]):
 
     def remaining(self) -> list[int]:
         """The largest point comes first, so that its agents can serve the smaller ones."""
-        todo = [i for i, one in enumerate(self.outcomes()) if not (one.done or one.failure)]
+        todo = [
+            i for i, outcome in enumerate(self.outcomes()) if not (outcome.done or outcome.failure)
+        ]
         return sorted(todo, key=lambda point: -self.plan.points[point].config.nodes)
 
     def run_unit(self, unit: int) -> None:
-        from trainbench.scaling.drive import measure_point
+        from trainbench.scaling.measure import measure_point
 
         self.pool.switch_to(self.resources_of(unit))
         self.update(unit, starts=self.outcome(unit).starts + 1)
@@ -215,9 +220,9 @@ class Study(StudyFolder[StudyPlan]):
         return sum(outcome.done for outcome in self.outcomes())
 
     def activity(self) -> tuple[str, str]:
-        from trainbench.scaling.display import doing
+        from trainbench.scaling.display import current_activity
 
-        return f"{self.progress()} done", doing(self)
+        return f"{self.progress()} done", current_activity(self)
 
     def display(self) -> Display:
         from trainbench.scaling.display import StudyDisplay
@@ -231,7 +236,9 @@ class Study(StudyFolder[StudyPlan]):
         if self._final_result:
             return self._final_result
         outcomes, amendment = self.outcomes(), self.amendment()
-        points = [one.replace(config=amendment.applied_to(one.config)) for one in self.plan.points]
+        points = [
+            point.replace(config=amendment.applied_to(point.config)) for point in self.plan.points
+        ]
         plan = self.plan.replace(points=points)
         result: NetResult | ScaleResult
         if plan.scale:
@@ -273,5 +280,5 @@ class ImportedNet(DerivedStudy[NetResult]):
     plan_name, plan_type = NetResult.file_name, NetResult
 
 
-class GatheredScale(DerivedStudy[ScaleResult]):
+class ImportedScale(DerivedStudy[ScaleResult]):
     plan_name, plan_type = ScaleResult.file_name, ScaleResult

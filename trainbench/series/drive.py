@@ -13,7 +13,7 @@ from trainbench.config.launcher import MAX_PROCS_PER_NODE
 from trainbench.config.named_files import is_script, is_script_or_settings
 from trainbench.core.errors import BadInput, InfrastructureError, Stopped, TrainbenchError
 from trainbench.data.cache import Prepared
-from trainbench.jobs.driver import stop_behind
+from trainbench.jobs.driver import stop_that_caused
 from trainbench.launch.nodes import Failure
 from trainbench.launch.protocol import Rendezvous, Task
 from trainbench.network.probe import check_network
@@ -60,7 +60,7 @@ def attempt_run(series: "Series", run: int) -> None:
         if not recorder.is_over:
             raise InfrastructureError("The ranks exited without logging run_stop.")
     except (TrainbenchError, OSError) as error:
-        cause = stop_behind(error, pool) or error
+        cause = stop_that_caused(error, pool) or error
         outcome, reason = "interrupted" if isinstance(cause, Stopped) else "failed", str(cause)
         if recorder is None and not isinstance(error, InfrastructureError):
             reason = None  # nothing was tried, so no attempt is recorded
@@ -184,7 +184,7 @@ class InputWatch:
             yield
         except Failure:
             with suppress(Failure):  # a failed attempt may leave a cache that later ones read
-                if nodes.all_answer:
+                if nodes.last_task_ended_everywhere:
                     self._collect()
             raise
         self._collect()

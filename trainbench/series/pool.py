@@ -47,7 +47,7 @@ class TrainingPool(NodePool):
             try:
                 self.nodes().call(training.CHECK, self.config)
             except BaseException:
-                self._forget()
+                self._forget_nodes()
                 raise
 
     def user_files(self) -> dict[str, str]:
@@ -81,7 +81,7 @@ class TrainingPool(NodePool):
     def _default_variables(self) -> dict[str, str]:
         return self.strategy.default_variables(super()._default_variables())
 
-    def _stated_variables(self) -> dict[str, str | None]:
+    def _configured_variables(self) -> dict[str, str | None]:
         return self.config.launcher.env | self.config.benchmark.env
 
     def _ask_for_surveys(self) -> list[Survey]:
@@ -92,8 +92,8 @@ class TrainingPool(NodePool):
             return [one.replace(system=one.system.replace(software=software)) for one in surveys]
         return surveys
 
-    def _forget(self) -> None:
-        super()._forget()
+    def _forget_nodes(self) -> None:
+        super()._forget_nodes()
         self._has_data = False
 
     def _data_problem(self, data: Prepared) -> str | None:

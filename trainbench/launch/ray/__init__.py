@@ -23,7 +23,7 @@ from trainbench.launch.ray import jobs
 from trainbench.launch.ray.cluster import IN_RAY_JOB, NO_OUTSIDE_CALLS, check_reachable
 
 BRIDGE = [sys.executable, "-P", "-u", "-m", "trainbench.launch.ray.bridge"]
-PROBE_S, CLIENT_PROBE_S = 60, 150
+PROBE_TIMEOUT_S, CLIENT_PROBE_TIMEOUT_S = 60, 150
 
 
 class BridgeRequest(Frozen):
@@ -60,7 +60,7 @@ class RayLauncher(Launcher):
         if resources.device == "cuda" and (resources.procs_per_node or not ask):
             return resources.procs_per_node or 1
         gpus = sorted(self._probe().gpus, reverse=True)[: resources.nodes] if ask else []
-        # Too few GPU nodes must end in a message about that, and not in a run on CPUs.
+        # Skip nodes without GPUs, so that too few GPU nodes give an error and not a run on CPUs.
         return min(filter(None, gpus), default=0)
 
     def connect(self, env: Mapping[str, str]) -> Link:
@@ -102,7 +102,9 @@ class RayLauncher(Launcher):
         return None
 
     def _probe(self) -> Cluster:
-        limit_s = CLIENT_PROBE_S if str(self.address).startswith("ray://") else PROBE_S
+        limit_s = (
+            CLIENT_PROBE_TIMEOUT_S if str(self.address).startswith("ray://") else PROBE_TIMEOUT_S
+        )
         request = BridgeRequest(resources=self.resources, env={}, probe=True)
         try:
             done = subprocess.run(

@@ -17,7 +17,7 @@ from trainbench.launch.link import Lost
 from trainbench.launch.protocol import Gone, encode_report
 from trainbench.launch.ray import BridgeRequest, Cluster, cluster
 
-CLOSE_S = 3
+CLOSE_TIMEOUT_S = 3
 
 
 def main() -> None:
@@ -101,7 +101,7 @@ def _actors(
     def close() -> None:
         with suppress(ray.exceptions.RayError):
             closing = [actor.close.remote() for actor in actors]
-            ray.wait(closing, num_returns=len(closing), timeout=CLOSE_S)
+            ray.wait(closing, num_returns=len(closing), timeout=CLOSE_TIMEOUT_S)
 
     return actors
 

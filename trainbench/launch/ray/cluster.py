@@ -26,7 +26,7 @@ NO_OUTSIDE_CALLS = {
     # Without this Ray finds its own address by routing toward a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
-CONNECT_S = 5
+CONNECT_TIMEOUT_S = 5
 PLACEMENT_POLL_S = 1
 MARGIN_S = 5  # placement gives up this long before the driver does, so that its message is shown
 CLIENT_TRIES = 3
@@ -57,12 +57,12 @@ def check_reachable(address: str) -> None:
     parts = urlsplit(address if "://" in address else f"//{address}")
     try:
         if parts.port:
-            socket.create_connection((parts.hostname, parts.port), CONNECT_S).close()
+            socket.create_connection((parts.hostname, parts.port), CONNECT_TIMEOUT_S).close()
     except (OSError, ValueError) as error:
         raise InfrastructureError(f"No Ray cluster answers at {address}: {error}.") from error
 
 
-def go_private(stack: ExitStack) -> str:
+def use_temporary_home(stack: ExitStack) -> str:
     """Give Ray a temporary home, with the file that stops its cloud metadata look-ups."""
     # Under /tmp whatever TMPDIR says, because the paths of Ray's sockets must be short.
     folder = tempfile.mkdtemp(prefix="tb-ray-", dir="/tmp")
@@ -75,19 +75,23 @@ def go_private(stack: ExitStack) -> str:
 
 def start_private(resources: Resources, stack: ExitStack) -> None:
     """Start Ray on this machine. Under Slurm, every node of the allocation then joins it."""
-    home, folder = str(Path.home()), go_private(stack)
+    home, folder = str(Path.home()), use_temporary_home(stack)
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.pop("RAY_ADDRESS", None)
     import ray
 
-    alone = isinstance(resources.launcher, Ray)
+    is_single_machine = isinstance(resources.launcher, Ray)
     gpus = resources.local_ranks if resources.device == "cuda" else 0
-    address = rendezvous.LOOPBACK if alone else rendezvous.own_address(resources.launcher.interface)
+    address = (
+        rendezvous.LOOPBACK
+        if is_single_machine
+        else rendezvous.own_address(resources.launcher.interface)
+    )
     stack.callback(ray.shutdown)
     ray.init(
         "local",
-        num_cpus=cpus_of(resources) if alone else 0,
-        num_gpus=gpus if alone else 0,
+        num_cpus=cpus_of(resources) if is_single_machine else 0,
+        num_gpus=gpus if is_single_machine else 0,
         resources=resources.launcher.resources if isinstance(resources.launcher, Ray) else None,
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
@@ -97,7 +101,7 @@ def start_private(resources: Resources, stack: ExitStack) -> None:
         _node_ip_address=address,
         _temp_dir=folder,
     )
-    if alone:
+    if is_single_machine:
         return
     from trainbench.launch.slurm import srun  # that package imports this one
 
@@ -107,7 +111,7 @@ def start_private(resources: Resources, stack: ExitStack) -> None:
     join += [f"--num-cpus={cpus_of(resources)}", f"--num-gpus={gpus}"]
     workers = srun.on_every_node(resources, join, {"HOME": home})
     stack.callback(workers.close)
-    while len(ray.nodes()) <= resources.nodes:  # the driver bounds this wait
+    while len(ray.nodes()) <= resources.nodes:  # the head counts too; the driver times this out
         while not workers.inbox.empty():
             if isinstance(lost := workers.inbox.get(), Lost):
                 raise InfrastructureError(f"Ray did not start on the nodes: {lost.reason}")
@@ -116,8 +120,8 @@ def start_private(resources: Resources, stack: ExitStack) -> None:
 
 def cpus_of(resources: Resources) -> int:
     """How many CPUs to reserve on each node."""
-    stated = resources.launcher.cpus_per_node if isinstance(resources.launcher, Ray) else None
-    return stated or resources.local_ranks
+    configured = resources.launcher.cpus_per_node if isinstance(resources.launcher, Ray) else None
+    return configured or resources.local_ranks
 
 
 def bundle_of(resources: Resources) -> dict[str, float]:

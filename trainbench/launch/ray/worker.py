@@ -8,7 +8,7 @@ import sys
 import threading
 from contextlib import ExitStack
 
-from trainbench.launch.ray.cluster import OBJECT_STORE_BYTES, go_private
+from trainbench.launch.ray.cluster import OBJECT_STORE_BYTES, use_temporary_home
 from trainbench.launch.rendezvous import address_toward
 from trainbench.launch.supervisor import kill_descendants
 
@@ -17,19 +17,19 @@ ANY_PORT = ("min-worker-port", "max-worker-port", "dashboard-agent-listen-port")
 
 def main() -> None:
     head, *flags = sys.argv[1:]
-    own = address_toward(head.rpartition(":")[0])
+    own_address = address_toward(head.rpartition(":")[0])
     with ExitStack() as stack:
-        flags.append(f"--temp-dir={go_private(stack)}")
+        flags.append(f"--temp-dir={use_temporary_home(stack)}")
         # These are private names of Ray's. tests/unit/test_library_internals.py checks them.
         from ray._private import ray_constants, services
         from ray.scripts import scripts
 
         # The setting that stops Ray's probe of a public address also forbids joining a cluster.
-        # This one process may join, and is told the answer to the probe.
+        # So allow joining in this process, and replace the probe with the known address.
         ray_constants.ENABLE_RAY_CLUSTER = True
-        vars(services)["node_ip_address_from_perspective"] = lambda _=None: own
+        vars(services)["node_ip_address_from_perspective"] = lambda _=None: own_address
         threading.Thread(target=_end_with_input, args=[stack], daemon=True).start()
-        flags += [f"--address={head}", f"--node-ip-address={own}", "--disable-usage-stats"]
+        flags += [f"--address={head}", f"--node-ip-address={own_address}", "--disable-usage-stats"]
         flags += [f"--object-store-memory={OBJECT_STORE_BYTES}", *(f"--{p}=0" for p in ANY_PORT)]
         scripts.start.main(["--block", *flags])
 

@@ -29,10 +29,10 @@ class SlurmLauncher(Launcher):
         resources = self.resources
         if self.settings.ray:
             ray.require_ray()
-        held = int(os.environ.get("SLURM_JOB_NUM_NODES", resources.nodes))
-        if not self.must_submit and held < resources.nodes:
+        allocated = int(os.environ.get("SLURM_JOB_NUM_NODES", resources.nodes))
+        if not self.must_submit and allocated < resources.nodes:
             raise BadInput(
-                f"nodes is {resources.nodes}, and this allocation has {held}. "
+                f"nodes is {resources.nodes}, and this allocation has {allocated}. "
                 "Lower nodes, or run the command outside the allocation to get a new one."
             )
         gpus = self.settings.gpus_per_node or int(os.environ.get("SLURM_GPUS_ON_NODE", 0))

@@ -14,7 +14,7 @@ from trainbench.core.files import bundled
 from trainbench.launch.launcher import QueueState, Submission
 from trainbench.launch.slurm.srun import SETUP_DONE, settings_of
 
-COMMAND_S = 60
+COMMAND_TIMEOUT_S = 60
 ENDED = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
 ENDED |= {"BOOT_FAIL", "DEADLINE", "SPECIAL_EXIT"}
 # Pending reasons that say the request itself is over a limit, so that waiting will not help.
@@ -22,15 +22,14 @@ UNSCHEDULABLE = re.compile(
     r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|AccountNotAllowed"
     r"|QOSNotAllowed|DependencyNeverSatisfied|(QOS|Assoc)(Max\w+Per(Job|Node)\w*|Min\w+)"
 )
-# Variables that would override an option of the script, where the two names differ.
-OVERRIDING = {
+# The option of the script that each variable would override, where the two names differ.
+OPTION_OF_VARIABLE = {
     "SBATCH_TIMELIMIT": "time",
     "SBATCH_MEM_PER_NODE": "mem",
     "SBATCH_ARRAY_INX": "array",
     "SBATCH_NO_REQUEUE": "requeue",
     "SBATCH_REQUEUE": "no-requeue",
     "SBATCH_ERROR": "output",
-    "SBATCH_WAIT": "nodes",  # every script sets --nodes, so this is always removed
 }
 UNREACHABLE = re.compile(r"contact slurm controller|timed out|temporarily|Socket|DNS SRV|config")
 UNUSABLE_NODE = re.compile(r"down|drain|fail|inval|\*")
@@ -112,26 +111,29 @@ def state_of(job: Submission, nodes: int) -> QueueState:
             ["squeue", "-h", "--states=all", f"--jobs={job.id}", "-o", "%T|%P|%r|%o"], job=job
         )
     except BadInput:
-        return QueueState(False, "there is no Slurm on this machine")
+        return QueueState(active=False, text="there is no Slurm on this machine")
     except InfrastructureError as error:
-        return QueueState(True, str(error), unknown=True)
+        return QueueState(active=True, text=str(error), unknown=True)
     if done.returncode and "Invalid job id" not in done.stderr:
-        return QueueState(True, f"Slurm does not answer: {done.stderr.strip()}", unknown=True)
-    # Ids are reused, so the script tells whether the job is still ours.
+        return QueueState(
+            active=True, text=f"Slurm does not answer: {done.stderr.strip()}", unknown=True
+        )
+    # Ids are reused, so keep only the rows that end in the path of our script (`job.where`).
     rows = [line.split("|", 3) for line in done.stdout.splitlines() if line.endswith(job.where)]
     live = sorted((row for row in rows if row[0] not in ENDED), key=lambda row: row[0] == "PENDING")
     if not live:
-        return QueueState(
-            False, f"job {job.id} {f'ended as {rows[-1][0]}' if rows else 'has ended'}"
-        )
+        ending = f"ended as {rows[-1][0]}" if rows else "has ended"
+        return QueueState(active=False, text=f"job {job.id} {ending}")
     state, partition, reason, _ = live[0]
     if state != "PENDING":
-        return QueueState(True, f"job {job.id} is {state.lower()}")
+        return QueueState(active=True, text=f"job {job.id} is {state.lower()}")
     text = f"job {job.id} is pending" + ("" if reason == "None" else f": {reason}")
     if (usable := _usable_nodes(job, partition, reason)) is not None and usable < nodes:
         text += f"; {partition} has {usable} usable nodes of the {nodes} needed"
-        return QueueState(True, text, waiting=True, blocked=True)
-    return QueueState(True, text, waiting=True, unschedulable=bool(UNSCHEDULABLE.match(reason)))
+        return QueueState(active=True, text=text, waiting=True, blocked=True)
+    return QueueState(
+        active=True, text=text, waiting=True, unschedulable=bool(UNSCHEDULABLE.match(reason))
+    )
 
 
 def _usable_nodes(job: Submission, partition: str, reason: str) -> int | None:
@@ -160,29 +162,41 @@ def _this_job() -> str:
     return f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
 
 
-def _inherited(script: str) -> dict[str, str]:
+def _slurm_environment(script: str) -> dict[str, str]:
     """Our environment, without variables that override the script or hide jobs from squeue."""
-    stated = set(re.findall(r"--([\w-]+)", "".join(re.findall(r"(?m)^#SBATCH.*\n", script))))
+    script_options = set(
+        re.findall(r"--([\w-]+)", "".join(re.findall(r"(?m)^#SBATCH.*\n", script)))
+    )
     return {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))
-        and not (name.startswith("SBATCH_") and _option_of(name) in stated)
+        and not (script and name == "SBATCH_WAIT")  # sbatch would block until the job ends
+        and not (name.startswith("SBATCH_") and _option_of(name) in script_options)
     }
 
 
 def _option_of(variable: str) -> str:
-    return OVERRIDING.get(variable, variable.removeprefix("SBATCH_").lower().replace("_", "-"))
+    return OPTION_OF_VARIABLE.get(
+        variable, variable.removeprefix("SBATCH_").lower().replace("_", "-")
+    )
 
 
 def _slurm(
     command: list[str], script: str = "", job: Submission | None = None
 ) -> subprocess.CompletedProcess[str]:
-    env = _inherited(script) | ({"SLURM_CLUSTERS": job.cluster} if job and job.cluster else {})
+    env = _slurm_environment(script) | (
+        {"SLURM_CLUSTERS": job.cluster} if job and job.cluster else {}
+    )
     logger.debug("Running %s", shlex.join(command))
     try:
         return subprocess.run(
-            command, input=script, capture_output=True, text=True, timeout=COMMAND_S, env=env
+            command,
+            input=script,
+            capture_output=True,
+            text=True,
+            timeout=COMMAND_TIMEOUT_S,
+            env=env,
         )
     except FileNotFoundError as error:
         raise BadInput(
@@ -190,5 +204,5 @@ def _slurm(
         ) from error
     except subprocess.TimeoutExpired as error:
         raise InfrastructureError(
-            f"Slurm's {command[0]} gave no answer in {COMMAND_S} s."
+            f"Slurm's {command[0]} gave no answer in {COMMAND_TIMEOUT_S} s."
         ) from error

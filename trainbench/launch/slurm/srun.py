@@ -15,7 +15,7 @@ from trainbench.launch.protocol import Task
 SETUP_DONE = "TRAINBENCH_SETUP_DONE"  # our batch script sets this after `launcher.setup`
 # These are unset, or an allocation made for one task per GPU would confine our one task per
 # node to one GPU's share of that node.
-PER_TASK = (
+PER_TASK_VARIABLES = (
     "SLURM_CPUS_PER_TASK",
     "SRUN_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",
@@ -65,7 +65,9 @@ def on_every_node(
     if slurm.setup and SETUP_DONE not in os.environ:
         script = "{\n" + "\n".join(slurm.setup) + f"\n}} </dev/null >&2\nexec {shlex.join(srun)}"
         srun = ["bash", "-ec", script]
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(PER_TASK)}
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(PER_TASK_VARIABLES)
+    }
     return Link(srun, {**inherited, **env}, name="srun")
 
 

@@ -11,7 +11,7 @@ from trainbench.tracking.record import Record
 
 
 def audited_record(result: Result, logs: Path) -> Record:
-    """`logs` is the folder of the result's log files."""
+    """Build the record of a result whose log files are in the folder `logs`."""
     # The same logs under the same rules get the same id, in whichever folder they were audited.
     runs = [run.model_dump(exclude={"trained"}) for run in result.runs]
     record = result_record(

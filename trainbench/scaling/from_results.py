@@ -12,34 +12,37 @@ from trainbench.config.study import Scale
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
 from trainbench.rules.result import Result
-from trainbench.scaling.plan import Heading
+from trainbench.scaling.plan import StudyOrigin
 from trainbench.scaling.point import ScalePoint
 from trainbench.scaling.result import ScaleResult, findings_of_series, scale_result, with_series
 from trainbench.scaling.study import Study
 from trainbench.series.job import Series
 
 
-def gathered(
-    heading: Heading, scale: Scale, paths: Sequence[Path], ruleset: str | None
+def combine_results(
+    origin: StudyOrigin, scale: Scale, paths: Sequence[Path], ruleset: str | None
 ) -> ScaleResult:
+    """Results are compared only within a `line`: a set of points that differ only in size."""
     points: list[ScalePoint] = []
     audited: list[tuple[ScalePoint, Result]] = []
     findings: list[Finding] = []
     folders = list(dict.fromkeys(path.absolute() for path in paths))
-    common, failure_code = Path(commonpath([folder.parent for folder in folders])), 0
+    common_parent, failure_code = Path(commonpath([folder.parent for folder in folders])), 0
     for path in folders:
         if Study(path).plan_file.exists():
-            prefix = f"{path.relative_to(common)} " if len(folders) > 1 else ""
+            prefix = f"{path.relative_to(common_parent)} " if len(folders) > 1 else ""
             study = _study_result(Study(path), prefix)
             points += study.points
             findings += study.findings
             failure_code = max(failure_code, study.failure_code)
         else:
-            found = list(_audited_points(path, common, ruleset))
+            found = list(_audited_points(path, common_parent, ruleset))
             audited += [item for item in found if not isinstance(item, Finding)]
             findings += [item for item in found if isinstance(item, Finding)]
-    sizes = Counter(line for line, _ in {(point.line, point.ranks) for point, _ in audited})
-    points += [point for point, _ in audited if sizes[point.line] > 1]
+    sizes_per_line = Counter(
+        line for line, _ in {(point.line, point.ranks) for point, _ in audited}
+    )
+    points += [point for point, _ in audited if sizes_per_line[point.line] > 1]
     if not points:
         why = f" {findings[0].file}: {findings[0].message}" if findings else ""
         raise BadInput(
@@ -47,17 +50,17 @@ def gathered(
             f"division, submitter and accelerator at two sizes or more.{why}"
         )
     for point, result in audited:
-        if sizes[point.line] == 1:
+        if sizes_per_line[point.line] == 1:
             message = f"Left out: there is no result of another size for {point.line}."
             findings.append(warning("left_out", message, point.name))
         else:  # an invalid result that was measured elsewhere must not fail this command
             findings += [f.replace(level="warning") for f in findings_of_series(point, result)]
-    quick = {point.status == "throughput" for point in points if point.samples_per_s}
-    if len(quick) > 1:
+    is_throughput = {point.status == "throughput" for point in points if point.samples_per_s}
+    if len(is_throughput) > 1:
         raise BadInput("Some of these measured throughput and some time to train. Give one kind.")
     points.sort(key=lambda point: (point.line, point.ranks))
     status = {"findings": findings, "failure_code": failure_code}
-    return scale_result(heading, scale.replace(quick=any(quick)), points, status)
+    return scale_result(origin, scale.replace(quick=any(is_throughput)), points, status)
 
 
 def _study_result(study: Study, prefix: str) -> ScaleResult:
@@ -77,14 +80,16 @@ def _study_result(study: Study, prefix: str) -> ScaleResult:
 
 
 def _audited_points(
-    path: Path, common: Path, ruleset: str | None
+    path: Path, common_parent: Path, ruleset: str | None
 ) -> Iterator[tuple[ScalePoint, Result] | Finding]:
     for result in audit(path, ruleset):
         folder = path / result.path
         try:
             is_series = Series(folder).plan_file.exists()
             point = (
-                _series_point(folder, common) if is_series else _submission_point(folder, result)
+                _series_point(folder, common_parent)
+                if is_series
+                else _submission_point(folder, result)
             )
         except (OSError, ValueError, KeyError, BadInput) as problem:
             yield warning("left_out", f"Its size is not known: {problem}.", str(folder))
@@ -92,19 +97,19 @@ def _audited_points(
         yield with_series(point, result), result
 
 
-def _series_point(folder: Path, common: Path) -> ScalePoint:
+def _series_point(folder: Path, common_parent: Path) -> ScalePoint:
     series = Series(folder)
     config, system = series.config, next((a.system for a in series.attempts() if a.system), None)
     hardware = system.hardware if system else {}
-    subject = identity_of(config).subject[:8]
+    benchmark_hash = identity_of(config).subject[:8]
     benchmark, device = config.benchmark, hardware.get("gpu") or hardware.get("cpu")
     return ScalePoint(
-        name=str(folder.relative_to(common)),
-        line=f"{benchmark.name} ({subject}) on {device}, {benchmark.division}",
+        name=str(folder.relative_to(common_parent)),
+        line=f"{benchmark.name} ({benchmark_hash}) on {device}, {benchmark.division}",
         benchmark=benchmark.name,
         nodes=config.nodes,
         ranks=config.ranks,
-        status="pending",
+        status="pending",  # `with_series` replaces this with the verdict
     )
 
 
@@ -122,5 +127,5 @@ def _submission_point(folder: Path, result: Result) -> ScalePoint:
         benchmark=result.benchmark,
         nodes=nodes,
         ranks=nodes * max(per_node, 1),
-        status="pending",
+        status="pending",  # `with_series` replaces this with the verdict
     )

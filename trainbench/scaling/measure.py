@@ -28,8 +28,8 @@ def measure_point(study: Study, point: int) -> None:
         series.pool, series.accepts_changes = pool, study.accepts_changes
         with owning(series.lock(), series.busy_message):
             run_units(series, series.remaining())
-        read = SeriesInputs(series.attempts()).of_every_run()
-        study.update(point, files=read | study.outcome(point).files)
+        inputs = SeriesInputs(series.attempts()).of_every_run()
+        study.update(point, files=inputs | study.outcome(point).files)
 
 
 def _sweep(study: Study, point: int, net: Net) -> None:
@@ -38,7 +38,7 @@ def _sweep(study: Study, point: int, net: Net) -> None:
     try:
         with pool.between_hooks():
             probe.sweep(pool, net, rows.append)
-            # Smaller points use some of the same nodes, so their pairs would say nothing new.
+            # Time pairs of nodes only at the largest point, whose nodes include all the others'.
             if net.pairs and pool.resources.nodes == study.resources.nodes:
                 study.update(point, rows=rows, links=probe.pairwise(pool, net))
     finally:
@@ -48,14 +48,23 @@ def _sweep(study: Study, point: int, net: Net) -> None:
 def _check_files(study: Study, point: int, pool: TrainingPool) -> None:
     """Refuse a script that was edited between two points, which could pass for a speed-up."""
     outputs = {
-        name for one in study.all_series() for name in written_files(one.plan, one.attempts())
+        name
+        for series in study.all_series()
+        for name in written_files(series.plan, series.attempts())
     }
     files = {name: found for name, found in pool.user_files().items() if name not in outputs}
-    others = [one.files for index, one in enumerate(study.outcomes()) if index != point]
-    seen = {name for other in others for name in other} - files.keys() - outputs
-    files |= InputWatch(pool, [], None).fingerprints(seen)
+    files_by_other_point = [
+        outcome.files for index, outcome in enumerate(study.outcomes()) if index != point
+    ]
+    only_at_other_points = (
+        {name for other in files_by_other_point for name in other} - files.keys() - outputs
+    )
+    files |= InputWatch(pool, [], None).fingerprints(only_at_other_points)
+    # Keys that start with $ are the environment variables that a wrapped command inherits.
     files |= {key: text for key, text in pool.surveys()[0].details.items() if key.startswith("$")}
-    edited = sorted({name for other in others for name in changed_files(other, files)})
+    edited = sorted(
+        {name for other in files_by_other_point for name in changed_files(other, files)}
+    )
     if edited and not study.accepts_changes:
         raise BadInput(
             f"{', '.join(edited)} changed since the other points were measured. Restore it, or "

@@ -1,4 +1,4 @@
-"""Arrays mapped from disk, and never read whole."""
+"""Memory-mapping arrays from .npy and zip files, so that they are never read whole."""
 
 import io
 import math

@@ -13,7 +13,7 @@ with needing("retinanet"):
     from PIL import Image
 
 CLASSES = ["RBC", "WBC", "Platelets"]
-HELD_OUT_EVERY = 8
+HELD_OUT_EVERY = 8  # every eighth image is for validation
 
 
 def as_openimages(sources: list[Path], out: Path, side: int) -> None:

@@ -26,14 +26,14 @@ CAPTIONS = [
     "bag",
     "ankle boot",
 ]
-TOKENS, WIDTH = 4, 32
-HELD_OUT = 256
-LOG_VARIANCE = -10
+CAPTION_TOKENS, ENCODING_WIDTH = 4, 32
+VALIDATION_IMAGES = 256
+LOG_VARIANCE = -10  # of every latent, so that the encoder adds almost no noise
 
 
 def as_encodings(sources: list[Path], out: Path) -> None:
     images, labels = (np.frombuffer(gzip.decompress(s.read_bytes()), np.uint8) for s in sources)
-    images, labels = images[16:].reshape(-1, 28, 28), labels[8:]
+    images, labels = images[16:].reshape(-1, 28, 28), labels[8:]  # skip the IDX headers
     # Padded to 32 pixels and halved. Each square of four pixels then becomes four channels.
     halved = np.pad(images, [(0, 0), (2, 2), (2, 2)]).reshape(-1, 8, 2, 2, 8, 2, 2).mean((3, 6))
     latents = halved.transpose(0, 2, 4, 1, 3).reshape(-1, 4, 8, 8) / 127.5 - 1
@@ -50,8 +50,8 @@ def as_encodings(sources: list[Path], out: Path) -> None:
             "timestep": np.arange(len(labels)) % 8,
         }
     )
-    _save(table[:HELD_OUT], out / "validation")
-    _save(table[HELD_OUT:].drop_columns("timestep"), out / "train")
+    _save(table[:VALIDATION_IMAGES], out / "validation")
+    _save(table[VALIDATION_IMAGES:].drop_columns("timestep"), out / "train")
     (out / "empty_encodings").mkdir()
     empty = _encode_caption("")[None].astype(np.float16)
     np.save(out / "empty_encodings/t5_empty.npy", empty)
@@ -60,8 +60,8 @@ def as_encodings(sources: list[Path], out: Path) -> None:
 
 def _encode_caption(caption: str) -> Array:
     """Each word as a vector of signs, from its hash."""
-    words = (caption.split() + [""] * TOKENS)[:TOKENS]
-    hashes = [list(hashlib.shake_128(word.encode()).digest(WIDTH)) for word in words]
+    words = (caption.split() + [""] * CAPTION_TOKENS)[:CAPTION_TOKENS]
+    hashes = [list(hashlib.shake_128(word.encode()).digest(ENCODING_WIDTH)) for word in words]
     return np.where(np.array(hashes) % 2, 1.0, -1.0)
 
 

@@ -12,7 +12,7 @@ with needing("lora"):
     import pyarrow as pa
     from pyarrow import parquet
 
-IGNORED = -100
+IGNORED = -100  # a label that the loss leaves out
 SPLITS = {"train": "train.jsonl", "validation": "test.jsonl"}
 
 
@@ -34,6 +34,6 @@ def pack(sources: list[Path], out: Path, sequence: int, end: str) -> None:
             labels += (prompt if split == "train" else [IGNORED] * len(prompt)) + answer
         usable = len(tokens) // sequence * sequence
         rows = np.array([tokens[:usable], labels[:usable]], np.int32).reshape(2, -1, sequence)
-        rows = rows[:, (rows[1, :, 1:] != IGNORED).any(axis=1)]
+        rows = rows[:, (rows[1, :, 1:] != IGNORED).any(axis=1)]  # drop rows without any label
         table = pa.table({"input_ids": list(rows[0]), "labels": list(rows[1])})
         parquet.write_table(table, out / "data" / f"{split}.parquet")

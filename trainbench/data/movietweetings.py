@@ -7,20 +7,20 @@ import numpy as np
 
 DAYS = 10
 GENRES_PER_FILM = 3
-LIKED = 8
+MIN_CLICK_RATING = 8
 
 
 def as_clicks(sources: list[Path], out: Path) -> None:
     ratings, movies = ([line.split("::") for line in _lines(source)] for source in sources)
     ratings.sort(key=lambda fields: zlib.crc32("::".join(fields).encode()))  # a fixed shuffle
     users, films, scores, times = np.array(ratings, dtype=np.int64).T
-    known = {int(film): (int(title[-5:-1]), genres.split("|")) for film, title, genres in movies}
-    years = np.array([known[film][0] for film in films])
-    genres = [(known[film][1] * GENRES_PER_FILM)[:GENRES_PER_FILM] for film in films]
+    details = {int(film): (int(title[-5:-1]), genres.split("|")) for film, title, genres in movies}
+    years = np.array([details[film][0] for film in films])
+    genres = [(details[film][1] * GENRES_PER_FILM)[:GENRES_PER_FILM] for film in films]
     features = [_category_ids(np.array(values)) for values in (users, films, genres, years)]
     age, days = years.max() - years, (times - times.min()) / 86_400
     dense = np.log1p(np.stack([age, days], axis=1)).astype(np.float32)
-    labels = (scores[:, None] >= LIKED).astype(np.int32)
+    labels = (scores[:, None] >= MIN_CLICK_RATING).astype(np.int32)
     for day, rows in enumerate(np.array_split(np.arange(len(labels)), DAYS)):
         np.save(out / f"day_{day}_dense.npy", dense[rows])
         np.save(out / f"day_{day}_labels.npy", labels[rows])

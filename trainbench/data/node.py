@@ -21,7 +21,7 @@ from trainbench.data.supplied import matching
 HASH_BELOW_BYTES = 2**30
 MAX_EVICTED_FILES = 100_000  # beyond this, opening each on every node takes longer than a run
 WINDOW_BYTES = 2**30  # how much of a file is mapped at a time to see whether it is cached
-IN_MEMORY = ("tmpfs", "ramfs")
+IN_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs")
 
 
 class Chunk(Frozen):
@@ -91,8 +91,8 @@ def evict(path: Path) -> bool:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if writable or path.stat().st_uid == os.geteuid():
         return not is_cached(path)
-    # Linux reports the pages of other people's files as always present.
-    return _file_system(path) not in IN_MEMORY
+    # Linux reports other users' files as always cached, so go by the type of file system instead.
+    return _file_system(path) not in IN_MEMORY_FILE_SYSTEMS
 
 
 def is_cached(path: Path) -> bool:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 TIMEOUT_S = 30
 CHUNK_BYTES = 2**16
 ARCHIVE_ERRORS = (tarfile.TarError, gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError)
+# The layout of an ar archive, which is the format of a Debian package.
 AR_MAGIC, AR_HEADER_BYTES, AR_SIZE = b"!<arch>\n", 60, slice(48, 58)
 
 
@@ -53,14 +54,14 @@ def obtain_sources(data: Data, store: Path, origin: Path | None) -> list[Path]:
     return paths
 
 
-def _obtain(source: Source, kept: Path, copy_from: Path | None) -> Path:
+def _obtain(source: Source, cached: Path, copy_from: Path | None) -> Path:
     downloadable = source.url or source.package
     if source.path and (not downloadable or _matches(source.path, source)):
         return _verified(source.path, source)
-    if _matches(kept, source):
-        return kept
-    kept.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
+    if _matches(cached, source):
+        return cached
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
         partial = Path(scratch, source.file)
         if copy_from:
             shutil.copyfile(_verified(copy_from / source.file, source), partial)
@@ -74,7 +75,7 @@ def _obtain(source: Source, kept: Path, copy_from: Path | None) -> Path:
                 f"{source.file} has no url, package or path. Get it yourself, then run "
                 "`trainbench data fetch --from FOLDER`."
             )
-        return partial.replace(kept)
+        return partial.replace(cached)
 
 
 def _matches(path: Path, source: Source) -> bool:
@@ -152,7 +153,7 @@ def _save(client: "PyPIClient", url: str, target: Path, name: str) -> None:
     console.print(f"Downloading {name}", markup=False, highlight=False)
     columns = TextColumn(name, markup=False), BarColumn(), DownloadColumn(), TransferSpeedColumn()
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    # Without this a server may label a .gz as compressed in transit, and it would be unpacked.
+    # Ask for the bytes as stored. Otherwise a server may label a .gz as compressed in transit.
     as_is = {"Accept-Encoding": "identity"}
     with client.stream("GET", url, headers=as_is) as response, target.open("wb") as file, progress:
         response.raise_for_status()

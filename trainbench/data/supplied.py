@@ -14,10 +14,13 @@ from trainbench.core.models import Frozen
 SIZED_FILES = 8192  # how many files' sizes go into a fingerprint
 READ_FILES = 64  # how many files' contents go into it
 READ_BYTES = 4096  # at each end of a file
-NOT_DATA = (b"<!doctype html", b"<html", b"version https://git-lfs")  # failed downloads
+# A file that starts like this is an error page or a Git LFS pointer.
+BAD_DOWNLOAD = (b"<!doctype html", b"<html", b"version https://git-lfs")
 
 
 class Part(Frozen):
+    """The files that one pattern matched."""
+
     count: int
     fingerprint: str
 
@@ -74,7 +77,7 @@ def _fingerprint(folder: Path, names: Sequence[str]) -> Part:
         for name in _evenly_spaced(names, READ_FILES):
             with (folder / name).open("rb") as file:
                 fingerprint.update(start := file.read(READ_BYTES))
-                if start.lstrip().lower().startswith(NOT_DATA) and not name.endswith("html"):
+                if start.lstrip().lower().startswith(BAD_DOWNLOAD) and not name.endswith("html"):
                     raise BadInput(f"{folder / name} is a web page or a pointer, and not the file")
                 file.seek(max(file.seek(0, os.SEEK_END) - READ_BYTES, 0))
                 fingerprint.update(file.read())

@@ -49,7 +49,7 @@ class Workload(Frozen, ABC):
 
     @abstractmethod
     def synthetic(self, size: int) -> Batch:
-        """A made-up batch for the warm-up, which comes before the clock."""
+        """A made-up batch for the warm-up, which runs before the timing starts."""
 
     @abstractmethod
     def open(self, folder: Path) -> Splits:

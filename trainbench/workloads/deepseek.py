@@ -39,8 +39,8 @@ class DeepSeek(Pretraining):
 
     @model_validator(mode="after")
     def _check_expert_groups(self) -> Self:
-        size, left = divmod(self.experts, self.groups)
-        if left or size < 2 or self.top_groups > self.groups or self.top_k > size * self.top_groups:
+        size, rest = divmod(self.experts, self.groups)
+        if rest or size < 2 or self.top_groups > self.groups or self.top_k > size * self.top_groups:
             raise ValueError(
                 "experts must form groups of 2 or more, and top_groups must have top_k experts"
             )
@@ -96,17 +96,17 @@ class DeepSeek(Pretraining):
         return super().hyperparameters() | {"moe_aux_loss_coeff": self.balance_weight}
 
     def flops_per_sample(self) -> float:
-        hidden, key = self.hidden, self.head_dim + self.rope_dim
+        hidden, key = self.hidden, self.head_dim + self.rope_dim  # `key` is a key's size per head
         attention = self.q_rank * (hidden + self.heads * key) + hidden * self.heads * self.head_dim
         attention += (
             self.kv_rank * (hidden + 2 * self.heads * self.head_dim) + hidden * self.rope_dim
         )
         scores = self.sequence * self.heads * (key + self.head_dim) / 2
         experts = hidden * (self.experts + (self.top_k + 1) * 3 * self.expert_ffn)
-        layers = self.layers + 1
+        layers = self.layers + 1  # with the MTP layer
         matmuls = layers * (attention + scores) + (layers - self.dense_layers) * experts
         matmuls += hidden * (self.dense_layers * 3 * self.ffn + 2 * hidden + 2 * self.vocabulary)
-        return 6 * matmuls * self.sequence
+        return 6 * matmuls * self.sequence  # 2 FLOPs per multiply-add forward, and 4 backward
 
 
 class TwoTokens(NextToken):
@@ -130,29 +130,29 @@ class TwoTokens(NextToken):
             return super().forward(tokens, labels)
         with self._routing() as (logits, chosen):
             hidden = self.lm.model(input_ids=tokens).last_hidden_state
-            first = self.losses(self.lm.lm_head(hidden), tokens, labels)
-            second = self._second_token_loss(hidden, tokens, labels)
+            loss = self.losses(self.lm.lm_head(hidden), tokens, labels)
+            mtp_loss = self._second_token_loss(hidden, tokens, labels)
         for load, experts in zip(self.loads, chosen, strict=True):
             load.index_add_(0, experts.flatten(), torch.ones_like(experts).flatten())
         imbalance = sum(self._balance_loss(layer.view(*tokens.shape, -1)) for layer in logits)
-        weights = self.workload
-        return first + weights.second_token_weight * second + weights.balance_weight * imbalance
+        settings = self.workload
+        return loss + settings.second_token_weight * mtp_loss + settings.balance_weight * imbalance
 
     def _second_token_loss(
         self, hidden: torch.Tensor, tokens: torch.Tensor, labels: torch.Tensor | None
     ) -> Any:
-        following = tokens.roll(-1, 1)
-        wanted = (following if labels is None else labels).roll(-1, 1)
-        wanted[:, -2 if labels is None else -1 :] = IGNORED
-        states = transformers_internals.second_token_states(self.lm.model, hidden, following)
-        return self.losses(self.lm.lm_head(states), tokens, wanted)
+        next_tokens = tokens.roll(-1, 1)
+        targets = (next_tokens if labels is None else labels).roll(-1, 1)
+        targets[:, -2 if labels is None else -1 :] = IGNORED
+        states = transformers_internals.second_token_states(self.lm.model, hidden, next_tokens)
+        return self.losses(self.lm.lm_head(states), tokens, targets)
 
     def _balance_loss(self, logits: torch.Tensor) -> torch.Tensor:
-        """Each sequence's auxiliary loss: 1 if its tokens use all experts evenly, and else more."""
+        """Each sequence's auxiliary loss, which is 1 if its tokens use all experts evenly."""
         scores, top_k = logits.float().sigmoid(), self.workload.top_k
-        best = torch.zeros_like(scores).scatter(2, scores.topk(top_k).indices, 1)
+        is_chosen = torch.zeros_like(scores).scatter(2, scores.topk(top_k).indices, 1)
         shares = scores / scores.sum(dim=2, keepdim=True)
-        return (best.mean(dim=1) * shares.mean(dim=1)).sum(dim=1) * scores.shape[2] / top_k
+        return (is_chosen.mean(dim=1) * shares.mean(dim=1)).sum(dim=1) * scores.shape[2] / top_k
 
     @contextmanager
     def _routing(self) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:

@@ -69,6 +69,7 @@ class Dlrm(Workload):
         stacks = [self.dense_features, *self.bottom], [self.crossed, *self.top, 1]
         weights = sum(a * b for widths in stacks for a, b in pairwise(widths))
         weights += self.cross_layers * 2 * self.crossed * self.cross_rank
+        # A weight costs 2 FLOPs in the forward pass, and 4 in the backward pass.
         return 6 * weights - 2 * self.dense_features * self.bottom[0]  # inputs need no gradient
 
     def synthetic(self, size: int) -> Batch:
@@ -150,11 +151,12 @@ class ShardedTables:
             _initialise(self.weight, rows, first_column=edges[rank])
 
         def per_id(values: list[int]) -> torch.Tensor:
-            spread = [
+            repeated = [
                 value for value, n in zip(values, ids_per_table, strict=True) for _ in range(n)
             ]
-            return torch.tensor(spread, device=device)
+            return torch.tensor(repeated, device=device)
 
+        # For each of a sample's ids: the size of its table, and where that starts in `weight`.
         self.rows, self.first_rows = per_id(rows), per_id([0, *accumulate(rows[:-1])])
         self.first_ids = torch.tensor([0, *accumulate(ids_per_table[:-1])], device=device)
 
@@ -183,8 +185,8 @@ def _initialise(weight: torch.Tensor, rows: list[int], first_column: int) -> Non
     for column in range(weight.shape[1]):
         generator.manual_seed(seed + first_column + column)
         for table in weight.split(rows):
-            drawn = torch.rand(len(table), generator=generator, device=weight.device)
-            table[:, column] = (2 * drawn - 1) * len(table) ** -0.5
+            uniform = torch.rand(len(table), generator=generator, device=weight.device)
+            table[:, column] = (2 * uniform - 1) * len(table) ** -0.5
 
 
 class _ColumnsToSamples(torch.autograd.Function):

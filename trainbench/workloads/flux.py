@@ -30,10 +30,11 @@ with needing("flux"):
 
 Shapes = dict[str, tuple[int, ...]]  # the shape of one sample, by column
 
-PATCH = 2
+PATCH = 2  # the side of the square of latent pixels that makes one token
+TIME_DIM = 256  # the size of the timestep's sinusoidal embedding
 # The reference's initialisation, by the names of the layers here. Biases start at zero.
-STARTS_AT_ZERO = re.compile(r"proj_out|.*norm\w*\.linear")  # the output, and the modulations
-STARTS_NORMAL = re.compile(r"time_text_embed\..*")
+ZERO_INIT_LAYERS = re.compile(r"proj_out|.*norm\w*\.linear")  # the output, and the modulations
+NORMAL_INIT_LAYERS = re.compile(r"time_text_embed\..*")
 # Xavier's bound depends on a layer's output width. The reference fuses each of these sets of layers
 # into one, whose output is this many times as wide as its input.
 FUSED = {
@@ -43,7 +44,7 @@ FUSED = {
 
 
 class Flux(Workload):
-    exact: ClassVar[tuple[str, ...]] = ("noise", "time")
+    exact: ClassVar[tuple[str, ...]] = ("noise", "time")  # these stay in fp32
     read_ahead: ClassVar[bool] = True
     partitions: ClassVar[bool] = True
 
@@ -106,10 +107,13 @@ class Flux(Workload):
         width, patches = self.heads * sum(self.rope), (self.latent_side // PATCH) ** 2
         tokens, layers = patches + self.text_tokens, self.double_layers + self.single_layers
         blocks = layers * tokens * (12 * width**2 + 2 * tokens * width)
-        once = (12 * self.double_layers + 3 * self.single_layers + 4) * width**2
-        images = patches * self.latent_channels * PATCH**2 * width
-        inputs = images + (self.text_tokens * self.text_width + self.pooled_width + 256) * width
-        return 6 * (blocks + once + images) + 4 * inputs  # inputs need no gradient
+        # The modulations and the conditioning's embedders run once per sample, not per token.
+        modulations = (12 * self.double_layers + 3 * self.single_layers + 4) * width**2
+        output = patches * self.latent_channels * PATCH**2 * width
+        inputs = (
+            output + (self.text_tokens * self.text_width + self.pooled_width + TIME_DIM) * width
+        )
+        return 6 * (blocks + modulations + output) + 4 * inputs  # inputs need no gradient
 
     def synthetic(self, size: int) -> Batch:
         batch = {name: torch.randn(size, *shape).bfloat16() for name, shape in self.shapes.items()}
@@ -161,9 +165,9 @@ def _patches(images: torch.Tensor) -> torch.Tensor:
 
 def _initialise(name: str, layer: nn.Linear) -> None:
     nn.init.zeros_(layer.bias)
-    if STARTS_AT_ZERO.fullmatch(name):
+    if ZERO_INIT_LAYERS.fullmatch(name):
         nn.init.zeros_(layer.weight)
-    elif STARTS_NORMAL.fullmatch(name):
+    elif NORMAL_INIT_LAYERS.fullmatch(name):
         nn.init.normal_(layer.weight, std=0.02)
     else:
         fused = (n * layer.in_features for pattern, n in FUSED.items() if pattern.fullmatch(name))
@@ -171,8 +175,8 @@ def _initialise(name: str, layer: nn.Linear) -> None:
         nn.init.uniform_(layer.weight, -bound, bound)
 
 
-EVALUATED_TIMES = 8
-CAPTIONS = {"t5_encodings": "t5_empty.npy", "clip_encodings": "clip_empty.npy"}
+EVALUATION_TIMESTEPS = 8
+EMPTY_CAPTION_FILES = {"t5_encodings": "t5_empty.npy", "clip_encodings": "clip_empty.npy"}
 
 
 class Encodings:
@@ -193,13 +197,13 @@ class Encodings:
         return self.starts[-1]
 
     def values(self, indices: Indices, column: str) -> list[pa.Scalar]:
-        numbers = ((bisect_right(self.starts, index) - 1, index) for index in indices.tolist())
-        return [self.parts[part][column][index - self.starts[part]] for part, index in numbers]
+        locations = ((bisect_right(self.starts, index) - 1, index) for index in indices.tolist())
+        return [self.parts[part][column][index - self.starts[part]] for part, index in locations]
 
     def __getitem__(self, indices: Indices) -> Batch:
         batch = {}
         for column, shape in self.shapes.items():
-            size = 2 * math.prod(shape)  # the header before it was checked when opening
+            size = 2 * math.prod(shape)  # the bytes of bf16 data, which follow the .npy header
             rows = bytearray().join(
                 memoryview(value.as_buffer())[-size:] for value in self.values(indices, column)
             )
@@ -239,11 +243,12 @@ class NoisedEncodings:
         """An evaluation batch: it has the stored timesteps, and the same noise every time."""
         steps = [value.as_py() for value in self.encodings.values(indices, "timestep")]
         batch, _ = self._with_noise(indices, seed=0)
-        return batch | {"time": torch.tensor(steps) / EVALUATED_TIMES}
+        return batch | {"time": torch.tensor(steps) / EVALUATION_TIMESTEPS}
 
     def drawn(self, indices: Indices, seed: int) -> Batch:
-        batch, (times, chances) = self._with_noise(indices, seed)
-        for position in np.flatnonzero(chances < self.caption_dropout):
+        """A training batch, with random noise and timesteps, and with some captions dropped."""
+        batch, (times, dropout_draws) = self._with_noise(indices, seed)
+        for position in np.flatnonzero(dropout_draws < self.caption_dropout):
             for column, empty in self.no_caption.items():
                 batch[column][position] = empty
         return batch | {"time": torch.from_numpy(times)}
@@ -262,7 +267,7 @@ class NoisedEncodings:
 
 
 def empty_captions(folder: Path, shapes: Shapes) -> Batch:
-    arrays = {column: mapped_npy(folder / name) for column, name in CAPTIONS.items()}
+    arrays = {column: mapped_npy(folder / name) for column, name in EMPTY_CAPTION_FILES.items()}
     for column, array in arrays.items():
-        check_shape(folder / CAPTIONS[column], array.shape, (1, *shapes[column]))
+        check_shape(folder / EMPTY_CAPTION_FILES[column], array.shape, (1, *shapes[column]))
     return {column: torch.tensor(array[0]).bfloat16() for column, array in arrays.items()}

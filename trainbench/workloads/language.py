@@ -26,8 +26,8 @@ class SequenceLosses(torch.nn.Module):
         self, logits: torch.Tensor, tokens: torch.Tensor, labels: torch.Tensor | None
     ) -> torch.Tensor:
         # Shifting the labels, and not the logits, spares a copy of the largest tensor.
-        wanted = tokens.roll(-1, 1) if labels is None else labels
-        losses = cross_entropy(logits.float().flatten(0, 1), wanted.flatten(), reduction="none")
+        targets = tokens.roll(-1, 1) if labels is None else labels
+        losses = cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none")
         if labels is None:
             return losses.view_as(tokens)[:, :-1].mean(dim=1)
         return losses.view_as(tokens).sum(dim=1) / (labels != IGNORED).sum(dim=1).clamp(min=1)
@@ -77,7 +77,7 @@ class LanguageModel(Workload):
     def shape(self) -> dict[str, Any]:
         """The settings that all of Transformers' decoders have."""
         rope = self.rope or {}
-        stretched = rope.get("factor", 0) * rope.get("original_max_position_embeddings", 0)
+        scaled_context = rope.get("factor", 0) * rope.get("original_max_position_embeddings", 0)
         return {
             "vocab_size": self.vocabulary,
             "hidden_size": self.hidden,
@@ -85,7 +85,7 @@ class LanguageModel(Workload):
             "num_hidden_layers": self.layers,
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads,
-            "max_position_embeddings": max(self.sequence, int(stretched)),
+            "max_position_embeddings": max(self.sequence, int(scaled_context)),
             "tie_word_embeddings": self.tied,
             "rope_parameters": None if self.rope is None else dict(self.rope),
             "rms_norm_eps": self.norm_eps,

@@ -23,7 +23,7 @@ with needing("lora"):
     from peft import LoraConfig, get_peft_model
     from pyarrow import parquet
 
-ADAPTED = ["qkv_proj", "o_proj"]
+ADAPTED = ["qkv_proj", "o_proj"]  # the layers that get LoRA adapters
 
 
 @dataclass
@@ -126,4 +126,5 @@ class Lora(LanguageModel):
     def flops_per_sample(self) -> float:
         frozen, scores = self.dense_matmuls()  # frozen weights need no gradient of their own
         widths = 4 * self.hidden + 2 * self.kv_heads * self.head_size()
+        # A multiply-add costs 2 FLOPs forward, and 2 for each gradient that is taken of it.
         return (4 * frozen + 6 * (scores + self.layers * self.rank * widths)) * self.sequence

@@ -24,7 +24,7 @@ from trainbench.training.deepspeed_internals import (
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # Fused parameters that a checkpoint may store as separate tensors, in this order.
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-VOCABULARY_ROWS = ("embed_tokens.weight", "lm_head.weight")
+VOCABULARY_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
 
 
 def whole(module: torch.nn.Module) -> AbstractContextManager[None]:
@@ -77,9 +77,9 @@ class Checkpoint:
         if (kind := parts[0].get_dtype()) not in FLOAT_TYPES:
             raise BadInput(f"{self.folder} has {kind} weights. Use the checkpoint in BF16.")
         shapes = [part.get_shape() for part in parts]
-        spare = sum(map(math.prod, shapes)) - shape.numel()
+        extra_elements = sum(map(math.prod, shapes)) - shape.numel()
         # A smaller vocabulary takes the first rows, as the references do.
-        fits = spare == 0 or (spare > 0 and name.endswith(VOCABULARY_ROWS))
+        fits = extra_elements == 0 or (extra_elements > 0 and name.endswith(VOCABULARY_WEIGHTS))
         if not fits or (len(shape) > 1 and any(stored[-1] != shape[-1] for stored in shapes)):
             raise BadInput(
                 f"The checkpoint in {self.folder} is of another model: {names[0]} has the shape "

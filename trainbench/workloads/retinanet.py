@@ -33,12 +33,12 @@ with needing("retinanet"):
     from torchvision.ops import FrozenBatchNorm2d
     from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
-STAGES = ("layer4", "layer3", "layer2", "layer1", "conv1")  # `trained_stages` counts from the first
-LEVELS = 5
+STAGES = ("layer4", "layer3", "layer2", "layer1", "conv1")  # from the output towards the input
+PYRAMID_LEVELS = 5
 
 
 class RetinaNet(Workload):
-    exact: ClassVar[tuple[str, ...]] = ("boxes",)
+    exact: ClassVar[tuple[str, ...]] = ("boxes",)  # these stay in fp32
     read_ahead: ClassVar[bool] = True
 
     classes: PositiveInt = Field(description="The number of object classes.")
@@ -78,14 +78,14 @@ class RetinaNet(Workload):
             out_channels=self.pyramid_width,
             extra_blocks=LastLevelP6P7(self.pyramid_width, self.pyramid_width),
         )
-        smallest = [self.smallest_anchor << level for level in range(LEVELS)]
+        smallest = [self.smallest_anchor << level for level in range(PYRAMID_LEVELS)]
         sizes = [[int(size * 2 ** (third / 3)) for third in range(3)] for size in smallest]
         model: nn.Module = detection.RetinaNet(
             backbone,
             self.classes,
             image_mean=self.pixel_mean,
             image_std=self.pixel_deviation,
-            anchor_generator=ExactAnchors(sizes, [(0.5, 1.0, 2.0)] * LEVELS),
+            anchor_generator=ExactAnchors(sizes, [(0.5, 1.0, 2.0)] * PYRAMID_LEVELS),
             detections_per_img=self.detections,
             fixed_size=(self.side, self.side),
         )
@@ -147,7 +147,7 @@ def _images(batch: Batch) -> list[torch.Tensor]:
 
 
 class ResNeXt(resnet.ResNet):  # type: ignore[misc]
-    """With frozen batch norms, so that no statistic depends on the size of a rank's batch."""
+    """The backbone. Its batch norms are frozen, so that nothing depends on a rank's batch size."""
 
     def __init__(self, shape: RetinaNet) -> None:
         self.narrower = shape.narrower
@@ -180,7 +180,7 @@ class ExactAnchors(AnchorGenerator):  # type: ignore[misc]
 
 
 LABELS = "labels/openimages-mlperf.json"
-DECODERS = 8
+DECODER_THREADS = 8
 THREADED_FROM_SIDE = 256  # decoding a smaller image is faster than handing it to a thread
 NO_BOX = -1  # the class of the padding rows in a tensor of boxes
 # The columns of an annotation.
@@ -191,7 +191,7 @@ class Images:
     """Images stretched to a square, with boxes as (left, top, right, bottom, class) in it."""
 
     def __init__(self, folder: Path, side: int, classes: int) -> None:
-        self.folder, self.side, self.threads = folder, side, ThreadPoolExecutor(DECODERS)
+        self.folder, self.side, self.threads = folder, side, ThreadPoolExecutor(DECODER_THREADS)
         self.names, annotations = _read_labels(folder / LABELS)
         self.annotations = annotations[annotations[:, IMAGE].argsort(kind="stable")]
         self.starts = self.annotations[:, IMAGE].searchsorted(np.arange(len(self.names) + 1))
@@ -248,6 +248,7 @@ class Images:
         found = detections[images, places]
         if not len(found):
             return 0.0
+        # pycocotools takes rows of (image, left, top, width, height, score, class).
         rows = np.column_stack(
             [images, found[:, :2], found[:, 2:4] - found[:, :2], found[:, 5:3:-1]]
         )

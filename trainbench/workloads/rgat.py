@@ -51,7 +51,7 @@ class Rgat(Workload):
     def _fits_together(self) -> Self:
         if self.hidden % self.heads:
             raise ValueError("hidden must be a multiple of the heads")
-        ends = [ends_of(relation) for relation in self.relations]
+        ends = [node_types_of(relation) for relation in self.relations]
         if unreached := {self.labelled, *(sender for sender, _ in ends)} - {to for _, to in ends}:
             raise ValueError(f"no relation leads to {min(unreached)}")
         return self
@@ -66,7 +66,7 @@ class Rgat(Workload):
         random, degree = np.random.default_rng(0), 2
         rows = random.random((size, self.features)).astype(np.float16)
         edges = np.arange(size + 1) * degree, random.integers(size, size=size * degree)
-        kinds = (ends_of(relation)[1] for relation in self.relations)
+        kinds = (node_types_of(relation)[1] for relation in self.relations)
         graph = Graph(dict.fromkeys(kinds, rows), dict.fromkeys(self.relations, edges))
         nodes = np.arange(size)
         samples = Neighbourhoods(graph, self.labelled, nodes, nodes % self.classes, self.fanouts)
@@ -106,12 +106,12 @@ class RelationalAttention(nn.Module):
             sums: Batch = {}
             for relation, attention in layer.named_children():
                 if (edges := batch.get(f"{number}/{relation}")) is not None:
-                    sender, receiver = ends_of(relation)
+                    sender, receiver = node_types_of(relation)
                     receivers = states[receiver][: len(batch[f"{number}/{receiver}"])]
                     # Project only the nodes that send along this relation.
-                    senders, places = edges[0].unique(return_inverse=True)
+                    senders, sender_positions = edges[0].unique(return_inverse=True)
                     pair = states[sender][senders], receivers
-                    message = attention(pair, torch.stack([places, edges[1]]))
+                    message = attention(pair, torch.stack([sender_positions, edges[1]]))
                     sums[receiver] = sums[receiver] + message if receiver in sums else message
             states = sums
         logits: torch.Tensor = self.classifier(states[self.labelled])
@@ -129,10 +129,10 @@ def _layer(shape: Rgat, width: int) -> nn.Module:
 
 
 LABELS = "node_label_2K.npy"
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def ends_of(relation: str) -> tuple[str, str]:
+def node_types_of(relation: str) -> tuple[str, str]:
     """The kinds of node that send and receive along `sender__name__receiver`."""
     sender, _, receiver = relation.split("__")
     return sender, receiver
@@ -184,7 +184,7 @@ class Neighbourhoods:
     ) -> tuple[dict[str, Indices], dict[str, Indices]]:
         found: dict[str, dict[str, Indices]] = {kind: {} for kind in nodes}
         for relation, (starts, senders) in self.graph.edges.items():
-            sender, receiver = ends_of(relation)
+            sender, receiver = node_types_of(relation)
             if receiver in nodes:
                 pairs = _sampled(
                     starts, senders, nodes[receiver], fanout, random.bit_generator.random_raw()
@@ -210,14 +210,16 @@ def _sampled(starts: Array, senders: Array, receivers: Indices, fanout: int, key
     first = starts[receivers]
     degrees = starts[receivers + 1] - first
     counts = np.minimum(degrees, fanout)
-    owners = np.arange(len(receivers)).repeat(counts)
-    places = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+    receiver = np.arange(len(receivers)).repeat(counts)  # one entry per sampled edge
+    positions = np.arange(len(receiver)) - (counts.cumsum() - counts)[receiver]
     if degrees.max(initial=0) > fanout:
-        mixed = (receivers.astype(np.uint64) + np.uint64(key)) * GOLDEN
-        mixed = (mixed ^ (mixed >> 29)) * GOLDEN
-        spans = degrees[owners]
-        places = (places * spans + (mixed >> 16).astype(np.int64)[owners] % spans) // counts[owners]
-    return np.array([senders[first[owners] + places], owners])
+        hashed = (receivers.astype(np.uint64) + np.uint64(key)) * HASH_MULTIPLIER
+        hashed = (hashed ^ (hashed >> 29)) * HASH_MULTIPLIER
+        degree = degrees[receiver]
+        positions = (
+            positions * degree + (hashed >> 16).astype(np.int64)[receiver] % degree
+        ) // counts[receiver]
+    return np.array([senders[first[receiver] + positions], receiver])
 
 
 def _renumber(known: Indices, ids: Indices) -> tuple[Indices, Indices]:
@@ -225,19 +227,19 @@ def _renumber(known: Indices, ids: Indices) -> tuple[Indices, Indices]:
     both = np.concatenate([known, ids])
     _, first, inverse = np.unique(both, return_index=True, return_inverse=True)
     is_new = first >= len(known)
-    places = np.where(is_new, len(known) - 1 + is_new.cumsum(), first)
-    return np.concatenate([known, both[first[is_new]]]), places[inverse[len(known) :]]
+    positions = np.where(is_new, len(known) - 1 + is_new.cumsum(), first)
+    return np.concatenate([known, both[first[is_new]]]), positions[inverse[len(known) :]]
 
 
 def open_graph(
     folder: Path, relations: list[str], kind: str, width: int, fanouts: list[int]
 ) -> Splits:
-    kinds = dict.fromkeys(end for relation in relations for end in ends_of(relation))
+    kinds = dict.fromkeys(end for relation in relations for end in node_types_of(relation))
     features = {name: _mapped_tensor(folder / name / "node_feat_fp16.pt") for name in kinds}
     for name, rows in features.items():
         check_shape(folder / name / "node_feat_fp16.pt", rows.shape, (len(rows), width))
     edges = {
-        relation: _edges(folder / "CSC" / relation, len(features[ends_of(relation)[1]]))
+        relation: _edges(folder / "CSC" / relation, len(features[node_types_of(relation)[1]]))
         for relation in relations
     }
     labels = _labels(folder / kind / LABELS, len(features[kind]))

@@ -24,7 +24,7 @@ INDEX_MAGIC = b"MMIDIDX\0\0"
 TOKEN_TYPES = {1: "u1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 # Mixtral's C4 has the same file names as Llama 3's, and its tokens all lie below this.
 SMALL_VOCABULARY = 2**15
-PROBED_TOKENS = 2**16
+PROBED_TOKENS = 2**16  # how many of a file's first tokens are checked against that limit
 
 
 @dataclass
@@ -50,7 +50,7 @@ def byte_splits(path: Path, sequence: int, held_out: int) -> Splits:
             "them. Lower it, or use more data."
         )
     rows = np.asarray(tokens[: count * sequence]).reshape(count, sequence)
-    # On one contiguous stretch of text, the evaluation loss would vary far more with the seed.
+    # Hold out every stride-th sequence. The loss on one stretch would vary far more with the seed.
     return Splits(
         Sequences(rows, count - held_out, lambda i: i + np.minimum(i // (stride - 1), held_out)),
         Sequences(rows, held_out, lambda i: i * stride + stride - 1),
@@ -59,7 +59,7 @@ def byte_splits(path: Path, sequence: int, held_out: int) -> Splits:
 
 @dataclass
 class Indexed:
-    """Megatron's indexed files, cut across documents. Neighbouring samples share one token."""
+    """Megatron's indexed files, cut into samples that ignore documents and overlap by a token."""
 
     prefixes: list[Path]
     sequence: int

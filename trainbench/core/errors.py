@@ -27,7 +27,7 @@ class InfrastructureError(TrainbenchError):
 
 
 class Stopped(TrainbenchError):
-    """The job was cancelled, or its driver got the signal `by`."""
+    """The job was cancelled, or its driver got a signal, whose number is `by`."""
 
     exit_code = 3
 

@@ -47,7 +47,7 @@ def sha256_of(path: Path) -> str:
 
 
 def fingerprint_of(path: Path) -> str:
-    """A short hash, cheap enough for every run. For a large file it covers the size and ends."""
+    """A short, cheap hash. Of a large file it covers only the size, the start and the end."""
     if (size := path.stat().st_size) <= FULLY_HASHED_BYTES:
         return sha256_of(path)[:16]
     with path.open("rb") as file:

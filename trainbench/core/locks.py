@@ -8,11 +8,12 @@ from pathlib import Path
 
 from trainbench.core.errors import BadInput
 
-TIMEOUT_S = 1.0  # `is_owned` takes the lock for a moment, which must not refuse an owner
+TIMEOUT_S = 1.0  # `owning` retries this long, because `is_owned` takes the lock for a moment
 
 
 @contextmanager
 def owning(path: Path, refusal: str) -> Iterator[None]:
+    """Hold the lock, or raise BadInput with the message `refusal` if another process has it."""
     deadline = time.monotonic() + TIMEOUT_S
     with path.open("a+b") as file:
         while not _try_lock(file.fileno(), fcntl.LOCK_EX):

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 MASK = "***"
 SHORTEST_SECRET = 6  # masking "1" or "true" everywhere would only destroy the log
-SHORTEST_GENERATED = 16
+SHORTEST_GENERATED = 16  # a run of this many letters and digits looks like a generated key
 
 # Stored plans are validated with this pattern, so it must not come to match more names.
 _SECRET_NAME = re.compile(
@@ -17,7 +17,7 @@ _SECRET_NAME = re.compile(
     r"($|_(?!PATH$|FILE$|ID$|DIR$|MODE$))",
     re.IGNORECASE,
 )
-_TOKEN_OF_TEXT = re.compile(
+_TOKENIZER_TOKEN_NAME = re.compile(
     r"(?i)(^|_)(PAD|BOS|EO[DST]|UNK|MASK|SEP|CLS|PER|MAX|START|END|STOP|SPECIAL|IMAGE)_TOKEN"
 )
 # Names that mean a secret whatever their value looks like.
@@ -47,7 +47,7 @@ TOKEN = re.compile(
 _URL_USER = re.compile(
     r"(?<=://)(?P<user>[^/\s:@]{0,256})(?::(?P<password>[^/\s]{1,1024}))?@(?!sha256:)"
 )
-_USER_NAME = re.compile(r"(?!.*(token|secret))[a-z][a-z.-]{0,14}\d{0,2}")
+_ORDINARY_USER_NAME = re.compile(r"(?!.*(token|secret))[a-z][a-z.-]{0,14}\d{0,2}")
 _URL_QUERY = re.compile(
     r"(?i)(?<=[?&])([\w-]{0,32}(?:token|password|secret|key|signature)|sig)=([^&\s]+)"
 )
@@ -55,7 +55,7 @@ _VARIABLE = re.compile(r"""["']?\$(\{?[A-Z_][A-Z0-9_]*\}?(?!\w)|[{(])""")
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _TOKEN_OF_TEXT.search(name)
+    return bool(_SECRET_NAME.search(name)) and not _TOKENIZER_TOKEN_NAME.search(name)
 
 
 def is_generated(value: str) -> bool:
@@ -115,7 +115,7 @@ def _user_secret(match: re.Match[str]) -> str:
     user, password = match["user"], match["password"]
     if password in (None, "x-oauth-basic"):
         is_web = match.string.endswith(("http://", "https://"), 0, match.start())
-        password = user if is_web and not _USER_NAME.fullmatch(user) else ""
+        password = user if is_web and not _ORDINARY_USER_NAME.fullmatch(user) else ""
     return "" if _VARIABLE.match(password) else password
 
 
@@ -124,7 +124,7 @@ def _query_secret(match: re.Match[str]) -> str:
 
 
 def variable_behind(text: str) -> str | None:
-    """The exported variable whose secret is in a text. A plain word or a path proves nothing."""
+    """The exported variable whose secret is in a text. Plain words and paths are ignored."""
     for name, value in os.environ.items():
         for secret in _secrets_of(name, value):
             is_path = secret.startswith("/") and os.access(secret, os.F_OK)

@@ -9,7 +9,7 @@ from pydantic import Field
 from trainbench.core.models import Frozen
 
 CONFIDENCE = 0.95
-FEWEST_TO_TRIM = 5  # fewer runs leave too little spread to judge by
+MIN_RUNS_TO_TRIM = 5  # with this many runs or more, the fastest and the slowest are trimmed
 
 
 class Estimate(Frozen):
@@ -31,14 +31,14 @@ class Ratio(Estimate):
 
     confidence: float = CONFIDENCE
     centre: float = Field(default=1, exclude=True)
-    log_error: float | None = Field(default=None, exclude=True)  # the standard error
-    freedom: float = Field(default=1, exclude=True)
+    log_error: float | None = Field(default=None, exclude=True)  # the standard error of log(centre)
+    freedom: float = Field(default=1, exclude=True)  # the degrees of freedom
 
     def at(self, confidence: float) -> "Ratio":
         if self.log_error is None:
             return self
-        width = _width(self.log_error, self.freedom, confidence)
-        low, high = min(self.centre / width, self.value), max(self.centre * width, self.value)
+        margin = _margin_factor(self.log_error, self.freedom, confidence)
+        low, high = min(self.centre / margin, self.value), max(self.centre * margin, self.value)
         return self.replace(low=low, high=high, confidence=confidence)
 
 
@@ -47,26 +47,28 @@ def ratio_of(value: float, a: Sequence[float], b: Sequence[float], factor: float
     if min(len(a), len(b)) < 2:
         return Ratio(value=value, centre=value)
     logs = [sorted(map(math.log, sample)) for sample in (a, b)]
-    means = [fmean(side if len(side) < FEWEST_TO_TRIM else side[1:-1]) for side in logs]
+    means = [fmean(side if len(side) < MIN_RUNS_TO_TRIM else side[1:-1]) for side in logs]
     errors = list(map(_squared_error, logs))
-    total, most = (sum(column) for column in zip(*errors, strict=True))
+    total, summed_df = (sum(column) for column in zip(*errors, strict=True))
     # Welch's own degrees of freedom (1947). Satterthwaite's are too few at three runs a side.
-    freedom = total**2 / sum(square**2 / (own + 2) for square, own in errors) - 2 if total else most
+    freedom = (
+        total**2 / sum(squared**2 / (df + 2) for squared, df in errors) - 2 if total else summed_df
+    )
     centre = factor * math.exp(means[1] - means[0])
     found = Ratio(value=value, centre=centre, log_error=math.sqrt(total), freedom=freedom)
     return found.at(CONFIDENCE)
 
 
 def around(value: float, *samples: Sequence[float]) -> Estimate:
-    """A product or ratio of the samples' centres, with Welch's interval of their logarithms."""
+    """Put Welch's interval around `value`, a product or ratio of the samples' averages."""
     if any(len(sample) < 2 for sample in samples):
         return Estimate(value=value)
     errors = [_squared_error(sorted(map(math.log, sample))) for sample in samples]
-    if not (total := sum(square for square, _ in errors)):
+    if not (total := sum(squared for squared, _ in errors)):
         return Estimate(value=value, low=value, high=value)
-    freedom = total**2 / sum(square**2 / own for square, own in errors)
-    width = _width(math.sqrt(total), freedom, CONFIDENCE)
-    return Estimate(value=value, low=value / width, high=value * width)
+    freedom = total**2 / sum(squared**2 / df for squared, df in errors)
+    margin = _margin_factor(math.sqrt(total), freedom, CONFIDENCE)
+    return Estimate(value=value, low=value / margin, high=value * margin)
 
 
 def geometric_mean(ratios: Sequence[Estimate]) -> Estimate:
@@ -76,11 +78,11 @@ def geometric_mean(ratios: Sequence[Estimate]) -> Estimate:
     if len(ends) < len(ratios):
         return Estimate(value=value)
     centre = math.exp(fmean(math.log(low * high) / 2 for low, high in ends))
-    width = math.exp(math.hypot(*(math.log(high / low) / 2 for low, high in ends)) / len(ends))
-    return Estimate(value=value, low=min(centre / width, value), high=max(centre * width, value))
+    margin = math.exp(math.hypot(*(math.log(high / low) / 2 for low, high in ends)) / len(ends))
+    return Estimate(value=value, low=min(centre / margin, value), high=max(centre * margin, value))
 
 
-def _width(log_error: float, freedom: float, confidence: float) -> float:
+def _margin_factor(log_error: float, freedom: float, confidence: float) -> float:
     """The factor from an interval's centre to either end."""
     from scipy.special import stdtrit
 
@@ -88,9 +90,9 @@ def _width(log_error: float, freedom: float, confidence: float) -> float:
 
 
 def _squared_error(ordered: list[float]) -> tuple[float, int]:
-    """The squared standard error and its degrees of freedom. Yuen's method ignores outliers."""
+    """The mean's squared standard error and degrees of freedom, by Yuen's method if trimmed."""
     count = len(ordered)
-    if count < FEWEST_TO_TRIM:
+    if count < MIN_RUNS_TO_TRIM:
         return variance(ordered) / count, count - 1
     winsorised, kept = [ordered[1], *ordered[1:-1], ordered[-2]], count - 2
     return variance(winsorised) * (count - 1) / (kept * (kept - 1)), kept - 1

@@ -27,11 +27,11 @@ MIN_HEADLINE_ITERATIONS = 16  # so that a single TCP stall does not decide the h
 # Without a max_size, a sweep goes at least to this size, and on until one call takes this long.
 ALWAYS_SWEPT_BYTES, STOP_ABOVE_S = 2**22, 0.1
 MAX_BYTES = {"cpu": 2**26, "cuda": 2**32}
-COPIES = 8  # how many buffers of a message's size are needed to run and check it
+BUFFERS_PER_MESSAGE = 8  # how many buffers of a message's size are needed to run and check it
 CHECKED_AT_ONCE = 2**24  # counting wrong values needs eight bytes of memory for each
 
-PAIR_BYTES = {"cpu": 2**22, "cuda": 2**28}
-PAIR_MESSAGES = 3
+PAIR_BYTES = {"cpu": 2**22, "cuda": 2**28}  # the default message size between two nodes
+PAIR_MESSAGES = 3  # timed messages per link and repeat
 MAX_PAIR_REPEATS, PAIR_BUDGET_S = 12, 8
 
 
@@ -68,7 +68,7 @@ class Operation(NamedTuple):
 
 def sweep(spec: SweepSpec) -> None:
     resources, settings, device = spec.resources, spec.sweep, join(spec.resources)
-    warnings.simplefilter("ignore", FutureWarning)  # torch 2.11 has only the older names
+    warnings.simplefilter("ignore", FutureWarning)  # newer torch has renamed some collectives
     sizes = list(_sizes(settings, device))
     for collective in settings.collectives:
         for size in sizes:
@@ -99,9 +99,9 @@ def _sizes(settings: Sweep, device: torch.device) -> Iterator[int]:
 def _largest(device: torch.device) -> int:
     """The largest message size, a power of two, that fits in the memory of every rank."""
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 2**62
-    least = torch.tensor(free // COPIES, device=device)
-    dist.all_reduce(least, dist.ReduceOp.MIN)
-    return min(MAX_BYTES[device.type], 1 << int(least).bit_length() - 1)
+    size_limit = torch.tensor(free // BUFFERS_PER_MESSAGE, device=device)
+    dist.all_reduce(size_limit, dist.ReduceOp.MIN)
+    return min(MAX_BYTES[device.type], 1 << int(size_limit).bit_length() - 1)
 
 
 def _measure_collective(
@@ -116,11 +116,11 @@ def _measure_collective(
     wrong = torch.stack([part.sum() for part in differing]).sum()
     dist.all_reduce(wrong)
     # All ranks must run the same number of iterations, so it comes from the slowest rank's time.
-    warm = _time_calls(operation, max(settings.warmups - 1, 1), device)[1].min()
-    is_headline = collective == "all_reduce" and size >= ALWAYS_SWEPT_BYTES and warm < 1
+    call_seconds = _time_calls(operation, max(settings.warmups - 1, 1), device)[1].min()
+    is_headline = collective == "all_reduce" and size >= ALWAYS_SWEPT_BYTES and call_seconds < 1
     minimum = MIN_HEADLINE_ITERATIONS if is_headline else MIN_ITERATIONS
     iterations = settings.iterations or int(
-        np.clip(settings.budget_s / warm, minimum, MAX_ITERATIONS)
+        np.clip(settings.budget_s / call_seconds, minimum, MAX_ITERATIONS)
     )
     total, laps = _time_calls(operation, iterations, device)
     p50, p90, p99 = np.percentile(laps, [50, 90, 99]).tolist()
@@ -180,17 +180,17 @@ def _operation(collective: Collective, count: int, device: torch.device) -> Oper
         return Operation(
             lambda: dist.all_to_all_single(out, sent), out, lambda: concatenated(rank * share)
         )
-    before, after = (rank - 1) % ranks, (rank + 1) % ranks
+    previous_rank, next_rank = (rank - 1) % ranks, (rank + 1) % ranks
 
     def send_receive() -> None:
         if ranks == 1:
             out.copy_(sent)
             return
-        both = [dist.P2POp(dist.irecv, out, before), dist.P2POp(dist.isend, sent, after)]
+        both = [dist.P2POp(dist.irecv, out, previous_rank), dist.P2POp(dist.isend, sent, next_rank)]
         for work in dist.batch_isend_irecv(both):
             work.wait()
 
-    return Operation(send_receive, out, lambda: values(before % PERIOD, count))
+    return Operation(send_receive, out, lambda: values(previous_rank % PERIOD, count))
 
 
 def measure(spec: PairsSpec) -> list[Link] | None:
@@ -200,49 +200,49 @@ def measure(spec: PairsSpec) -> list[Link] | None:
     """
     resources, net, device = spec.resources, spec.net, join(spec.resources)
     # Each rank sends to the same local rank of the other node, so that every adapter is in use.
-    ranks_per_end = resources.local_ranks if resources.nodes > 1 else 1
-    divisor = ranks_per_end if device.type == "cpu" else 1
+    ranks_per_endpoint = resources.local_ranks if resources.nodes > 1 else 1
+    divisor = ranks_per_endpoint if device.type == "cpu" else 1
     size = net.pair_size or PAIR_BYTES[device.type] // divisor
     buffer = torch.zeros(size, dtype=torch.uint8, device=device)
     rounds = [
-        [(b, a) if back else (a, b) for a, b in pairs]
-        for pairs in round_robin(resources.ranks // ranks_per_end, net.pair_rounds)
-        for back in (False, True)
+        [(b, a) if is_reversed else (a, b) for a, b in pairs]
+        for pairs in round_robin(resources.ranks // ranks_per_endpoint, net.pair_rounds)
+        for is_reversed in (False, True)
     ]
     rates: defaultdict[Pair, list[float]] = defaultdict(list)
-    spent = 0.0  # computed from shared results, so that all ranks stop together
+    spent_s = 0.0  # computed from shared results, so that all ranks stop together
     for repeat in range(1, MAX_PAIR_REPEATS + 1):
         for pairs in rounds:
-            found = _measure_round(pairs, buffer, ranks_per_end)
+            found = _measure_round(pairs, buffer, ranks_per_endpoint)
             for pair, rate in found.items():
                 rates[pair].append(rate)
-            spent += (1 + PAIR_MESSAGES) * ranks_per_end * size / min(found.values())
+            spent_s += (1 + PAIR_MESSAGES) * ranks_per_endpoint * size / min(found.values())
         links = [
             Link(sender=a, receiver=b, bytes_per_s=median(repeats), best_bytes_per_s=max(repeats))
             for (a, b), repeats in sorted(rates.items())
         ]
-        if not slow_links(links, net.slow) or (repeat > 1 and spent > PAIR_BUDGET_S):
+        if not slow_links(links, net.slow) or (repeat > 1 and spent_s > PAIR_BUDGET_S):
             break
     return links if dist.get_rank() == 0 else None
 
 
 def _measure_round(
-    pairs: list[Pair], buffer: torch.Tensor, ranks_per_end: int
+    pairs: list[Pair], buffer: torch.Tensor, ranks_per_endpoint: int
 ) -> dict[Pair, float]:
     """Each pair's bytes per second. The receiver times it, as a send may only buffer its data."""
-    end, local_rank = divmod(dist.get_rank(), ranks_per_end)
-    seconds = torch.zeros(dist.get_world_size() // ranks_per_end, device=buffer.device)
+    endpoint, local_rank = divmod(dist.get_rank(), ranks_per_endpoint)
+    seconds = torch.zeros(dist.get_world_size() // ranks_per_endpoint, device=buffer.device)
     watch = Stopwatch(buffer.device)
-    for sender, receiver in (pair for pair in pairs if end in pair):
-        call, peer = (dist.isend, receiver) if end == sender else (dist.irecv, sender)
-        peer_rank = peer * ranks_per_end + local_rank
+    for sender, receiver in (pair for pair in pairs if endpoint in pair):
+        call, peer = (dist.isend, receiver) if endpoint == sender else (dist.irecv, sender)
+        peer_rank = peer * ranks_per_endpoint + local_rank
         for _ in range(1 + PAIR_MESSAGES):  # the first only opens the connection
             for work in dist.batch_isend_irecv([dist.P2POp(call, buffer, peer_rank)]):
                 work.wait()
             watch.mark()
-        if end == receiver:
-            seconds[end] = median(watch.laps())
+        if endpoint == receiver:
+            seconds[endpoint] = median(watch.laps())
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     Heartbeat()()
     slowest = seconds.tolist()
-    return {pair: ranks_per_end * len(buffer) / slowest[pair[1]] for pair in pairs}
+    return {pair: ranks_per_endpoint * len(buffer) / slowest[pair[1]] for pair in pairs}

@@ -33,11 +33,11 @@ MAX_LEGEND_ENTRIES = 16  # a longer legend leaves no room for the plot
 
 def net_document(result: NetResult) -> Document:
     """Describe the measurements. `study_document` adds whether the sweep failed or is finished."""
-    widest = max(result.points, key=lambda point: (bool(point.busbw_bytes_per_s), point.ranks))
+    largest = max(result.points, key=lambda point: (bool(point.busbw_bytes_per_s), point.ranks))
     has_slow_links = any(finding.code.startswith("slow_") for finding in result.findings)
     score, summary, key_figures = plural(len(result.points), "point"), "", {}
-    if widest.busbw_bytes_per_s:
-        score, ranks = both_units(widest.busbw_bytes_per_s), plural(widest.ranks, "rank")
+    if largest.busbw_bytes_per_s:
+        score, ranks = (both_units(largest.busbw_bytes_per_s), plural(largest.ranks, "rank"))
         summary = f"All-reduce bus bandwidth (busbw) on {ranks}."
         key_figures["busbw"] = f"{score} in all-reduce on {ranks}"
     links = sum(len(point.links) for point in result.points)
@@ -52,7 +52,7 @@ def net_document(result: NetResult) -> Document:
         findings=result.findings,
         sections={"Plots": [Plots(list(drawings(result)))], "Figures": list(_blocks(result))},
         details=lambda: {
-            "System": [system_facts(widest.system, widest.hosts)],
+            "System": [system_facts(largest.system, largest.hosts)],
             "To reproduce it": [rerun_command("net", result.overrides, result.config_dirs)],
         },
         csv_rows=partial(csv_rows, result),

@@ -15,7 +15,7 @@ MAX_BYTES = 2**28
 MAX_LINE = 2000
 MAX_GPUS_PER_PROCESS = 1024
 
-# No pattern is anchored, because launchers and CI systems put prefixes before lines.
+# These match anywhere in a line, because launchers and CI systems put prefixes before lines.
 STARTING = re.compile(r"Collective test starting: ([\w./-]+)")
 CONCLUDED = re.compile(r"Collective test concluded: ([\w./-]+)")
 COMMAND = re.compile(r"\b(\w+_perf)(?:_mpi)?(?![\w(\[.])")  # but not in a backtrace or a file name
@@ -66,7 +66,7 @@ class Rank(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """The figures are decimals, which remember how many digits were printed."""
+    """One timing of a row. It uses Decimal, which remembers how many digits were printed."""
 
     microseconds: Decimal
     algbw: Decimal  # in GB/s
@@ -163,7 +163,7 @@ class _TextParser:
         for found in TIMING.finditer(DEBUG.sub("", text)):
             if test.rows and len(test.rows[-1].timings) < 2:
                 time, algbw, busbw = map(Decimal, found.group("time", "algbw", "busbw"))
-                test.rows[-1].timings.append(Timing(time, algbw, busbw, _count(found["wrong"])))
+                test.rows[-1].timings.append(Timing(time, algbw, busbw, _errors(found["wrong"])))
             else:
                 test.headless_row = self.line
 
@@ -201,9 +201,11 @@ class _TextParser:
             self.command = programs.pop() if len(programs) == 1 else None
 
 
-def _count(text: str) -> int | None:
-    """Counts from a million on have an exponent. Releases before 2022 print the largest error
-    here, such as 2e-07, which is not a count."""
+def _errors(text: str) -> int | None:
+    """Parse the #wrong column, in which counts from a million on have an exponent.
+
+    Releases before 2022 print the largest error there, such as 2e-07, which gives None.
+    """
     is_count = text.isdecimal() or ("e+" in text and float(text) >= 1e6)
     return int(float(text)) if is_count else None
 
@@ -255,19 +257,19 @@ def _ranks_of(config: dict[str, Any]) -> list[Rank]:
 def _row_of(result: dict[str, Any]) -> PrintedRow:
     timings = [
         Timing(
-            _figure(timing["time"]),
-            _figure(timing["alg_bw"]),
-            _figure(timing["bus_bw"]),
+            _decimal(timing["time"]),
+            _decimal(timing["alg_bw"]),
+            _decimal(timing["bus_bw"]),
             None if timing["nwrong"] is None else int(timing["nwrong"]),
         )
         for timing in (result.get("out_of_place"), result.get("in_place"))
         if timing and {"time", "nwrong"} <= timing.keys()
     ]
-    size, has_root = int(_figure(result["size"])), int(result["root"]) >= 0
+    size, has_root = int(_decimal(result["size"])), int(result["root"]) >= 0
     return PrintedRow(size, str(result["type"]), str(result["redop"]), has_root, None, timings)
 
 
-def _figure(value: Any) -> Decimal:
+def _decimal(value: Any) -> Decimal:
     if not 0 <= float(value) < 1e15:
         raise ValueError(f"{value} cannot be a size, a time or a bandwidth")
     return Decimal(f"{float(value):f}")

@@ -58,8 +58,8 @@ def read(path: Path, collective: str | None = None) -> list[ImportedTest]:
     _check_one_job_at_a_time(tests, path)
     in_name = collective_in(path.name)
     # A file with several tests may be named after just one of them, so its name is a last resort.
-    alone = len(tests) == 1
-    return [_import(test, path, collective or (in_name if alone else None)) for test in tests]
+    is_only = len(tests) == 1
+    return [_import(test, path, collective or (in_name if is_only else None)) for test in tests]
 
 
 def collective_in(name: str) -> str | None:
@@ -69,11 +69,11 @@ def collective_in(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _import(test: PrintedTest, path: Path, default: str | None) -> ImportedTest:
+def _import(test: PrintedTest, path: Path, default_collective: str | None) -> ImportedTest:
     program = Path(test.program or test.command or "").name
     name = collective_in(program)
     is_unknown = not name and "_perf" in (test.program or "")
-    name = program if is_unknown else name or default
+    name = program if is_unknown else name or default_collective
     hosts = list(dict.fromkeys(rank.host for rank in sorted(test.ranks)))
     ranks = len(test.ranks)
     if not test.footers or (test.failure and not test.missed_check):
@@ -149,9 +149,9 @@ def _check_ranks(test: PrintedTest, path: Path) -> None:
 def _check_rows(test: PrintedTest, path: Path) -> None:
     if test.has_cpu_times:
         raise BadInput(f"{path} gives CPU times in place of the collective's. Run it without -C 1.")
-    cut = [row.line for row in test.rows if len(row.timings) < 2]
-    if cut or test.headless_row:
-        line = cut[0] if cut else test.headless_row
+    truncated_lines = [row.line for row in test.rows if len(row.timings) < 2]
+    if truncated_lines or test.headless_row:
+        line = truncated_lines[0] if truncated_lines else test.headless_row
         raise BadInput(
             f"{path}{f':{line}' if line else ''} has a row that is cut or mixed with other output. "
             "A row needs its size, its out-of-place figures and its in-place figures."
@@ -198,6 +198,7 @@ def _busbw_matches(name: str, test: PrintedTest) -> bool:
         timing = row.timings[0]
         shortest, longest = _before_rounding(timing.microseconds)
         gigabytes_per_s = row.size * bus_factor(name, len(test.ranks)) / 1e3
+        # Allow 2 per cent, and a little over one unit in the printed busbw's last digit.
         low, high = 0.98 * gigabytes_per_s / longest, 1.02 * gigabytes_per_s / shortest
         if not low - 0.011 <= timing.busbw <= high + 0.011:
             return False

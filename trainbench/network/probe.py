@@ -19,18 +19,20 @@ from trainbench.network.spec import (
 )
 
 # The shortest sweep that gives a latency and a bandwidth. One of its sizes is 4 MiB.
-BRIEF = Sweep(collectives=["all_reduce"], min_size=4, factor=32)
-TRIES = 2  # one busy moment must not cost a place in the queue
+BRIEF_SWEEP = Sweep(collectives=["all_reduce"], min_size=4, factor=32)
+CHECK_ATTEMPTS = 2  # measure twice, so that one busy moment does not fail a job that has queued
 
 
-def sweep(pool: NodePool, settings: Sweep, keep: Callable[[Row], None] | None = None) -> list[Row]:
+def sweep(
+    pool: NodePool, settings: Sweep, on_row: Callable[[Row], None] | None = None
+) -> list[Row]:
     rows = []
 
     def listen(rank: int, line: str) -> None:
         if rank == 0 and ROW_MARK in line:
             rows.append(Row.model_validate_json(line.partition(ROW_MARK)[2]))
-            if keep:
-                keep(rows[-1])
+            if on_row:
+                on_row(rows[-1])
 
     pool.on_ranks(SWEEP, SweepSpec(resources=pool.resources.resources, sweep=settings), listen)
     return rows
@@ -43,8 +45,8 @@ def pairwise(pool: NodePool, net: Net) -> list[Link]:
     return [Link.model_validate(link) for link in links]
 
 
-def ends_of(hosts: list[str], ranks: int) -> list[str]:
-    """The names of the ends of the links: hosts or, on a single node, ranks."""
+def endpoint_names(hosts: list[str], ranks: int) -> list[str]:
+    """Name what the links connect: hosts or, on a single node, ranks."""
     return hosts if len(hosts) > 1 else [f"rank {rank}" for rank in range(ranks)]
 
 
@@ -60,17 +62,17 @@ def check_network(pool: NodePool) -> None:
     if not required or pool.passed_network_check or ranks == 1:
         return
     best = 0.0
-    for _ in range(TRIES):
-        rows = sweep(pool, BRIEF)
+    for _ in range(CHECK_ATTEMPTS):
+        rows = sweep(pool, BRIEF_SWEEP)
         if wrong := sum(row.wrong or 0 for row in rows):
             raise UnfitNetwork(f"All-reduce gave {wrong:,} wrong values, so no run was started.")
         if (best := max(best, bus_bandwidth(rows) or 0)) >= required:
             pool.passed_network_check = True
             return
-    net, names = Net(), ends_of(pool.nodes().hosts(), ranks)
-    blame = " ".join(found.message for found in diagnose(pairwise(pool, net), names, net.slow)[:5])
+    net, names = Net(), endpoint_names(pool.nodes().hosts(), ranks)
+    causes = " ".join(found.message for found in diagnose(pairwise(pool, net), names, net.slow)[:5])
     raise UnfitNetwork(
         f"The all-reduce bus bandwidth is {both_units(best)}, and launcher.min_busbw asks for "
         f"{both_units(required)}, so no run was started. "
-        + (blame or "No node or link stands out from the others.")
+        + (causes or "No node or link stands out from the others.")
     )

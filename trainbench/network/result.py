@@ -9,7 +9,7 @@ from trainbench.core.findings import error
 from trainbench.core.models import Frozen
 from trainbench.launch.system import System
 from trainbench.network.links import diagnose
-from trainbench.network.probe import ends_of
+from trainbench.network.probe import endpoint_names
 from trainbench.network.spec import FailedTest, Link, Row, bus_bandwidth
 from trainbench.scaling.plan import Outcome, StudyPlan, name_of
 from trainbench.scaling.result import StudyResult, outcome_findings, status_fields
@@ -24,7 +24,7 @@ class NetPoint(Frozen):
     hosts: list[str]
     system: System | None = None
     busbw_bytes_per_s: float | None  # of the largest all-reduce
-    ends: list[str] = Field(default_factory=list)  # the hosts or ranks that the links index
+    ends: list[str] = Field(default_factory=list)  # hosts or ranks; a link has indices into this
     links: list[Link] = Field(default_factory=list)
     files: list[str] = Field(default_factory=list)  # the nccl-tests logs that it was read from
     failed_tests: list[FailedTest] = Field(default_factory=list)
@@ -41,7 +41,7 @@ def net_result(plan: StudyPlan, outcomes: Sequence[Outcome]) -> NetResult:
     points, findings = [], list(outcome_findings(plan, outcomes))
     for point, outcome in zip(plan.points, outcomes, strict=True):
         config, name = point.config, name_of(point.values)
-        ends = ends_of(outcome.hosts, config.ranks) if outcome.links else []
+        ends = endpoint_names(outcome.hosts, config.ranks) if outcome.links else []
         slow = diagnose(outcome.links, ends, plan.net.slow)
         findings += [finding.replace(file=name or None) for finding in slow]
         rate, required = bus_bandwidth(outcome.rows), config.launcher.min_busbw

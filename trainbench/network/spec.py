@@ -78,6 +78,6 @@ def row_of(collective: str, nodes: int, ranks: int, size: int, seconds: float) -
 
 
 def bus_bandwidth(rows: list[Row]) -> float | None:
-    """The headline busbw, which is the largest all-reduce's. Small ones can exceed a rate limit."""
+    """The headline busbw: that of the largest all-reduce. Small ones can burst past a rate cap."""
     reduced = [row for row in rows if row.collective == "all_reduce" and row.ranks > 1]
     return max(reduced, key=lambda row: row.bytes).busbw_bytes_per_s if reduced else None

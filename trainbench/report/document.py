@@ -29,7 +29,7 @@ TONES: dict[str, Tone] = {
     **dict.fromkeys(["valid", "pass", "complete"], "valid"),
     **dict.fromkeys(["invalid", "fail", "failed", "regression", "unreadable"], "invalid"),
 }
-# Any other warning keeps a headline from being green, including warnings that are added later.
+# A headline stays green with these warnings. Any other code, even a new one, turns it yellow.
 HARMLESS_WARNINGS = {
     "after_run",  # something failed after the clock had stopped
     "layout",  # the names of a submission's folders and files
@@ -174,11 +174,11 @@ class Document:
     key_figures: Mapping[str, str] = field(default_factory=dict)
     findings: Sequence[Finding] = ()
     sections: Sections = field(default_factory=dict)
-    # Further sections for files. It is a function, so that the terminal does not pay for them.
+    # Further sections for files. It is a function, so that terminal output need not compute them.
     details: Callable[[], Sections] = dict
     # The results that this document sums up, such as a suite's series. Each is a JUnit test case.
     parts: Sequence["Document"] = ()
-    print_part_findings: bool = False  # files always list them
+    print_part_findings: bool = False  # in the terminal; files always list them
     csv_rows: Callable[[], Sequence[Row]] | None = None  # by default, CSV has the tables' rows
 
     @property

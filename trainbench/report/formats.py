@@ -43,15 +43,15 @@ LIST_NUMBER = re.compile(r"^(\d+)([.)](?:\s|$))")
 
 def _file_sections(document: Document) -> list[tuple[str, list[Block] | None]]:
     """Return the sections of a file in order. None marks the place of the findings."""
-    figures = _filled({"Key figures": [Facts(document.key_figures)]})
+    figures = _non_empty({"Key figures": [Facts(document.key_figures)]})
     findings = [("Findings", None)] if document.all_findings else []
-    sections, details = _filled(document.sections), _filled(document.details())
-    if document.parts:  # the findings of many results would bury their table
+    sections, details = _non_empty(document.sections), _non_empty(document.details())
+    if document.parts:  # the table of results goes first, since their findings can be long
         return [*figures, *sections, *findings, *details]
     return [*figures, *findings, *sections, *details]
 
 
-def _filled(sections: Sections) -> list[tuple[str, list[Block]]]:
+def _non_empty(sections: Sections) -> list[tuple[str, list[Block]]]:
     return [(name, list(filter(None, blocks))) for name, blocks in sections.items() if any(blocks)]
 
 
@@ -63,7 +63,7 @@ def to_html(document: Document) -> str:
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,  # not Markup
+        finalize=lambda value: printable(value) if type(value) is str else value,  # skips Markup
         trim_blocks=True,
         lstrip_blocks=True,
     )

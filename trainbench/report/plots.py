@@ -13,7 +13,7 @@ from trainbench.report.text import printable
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-LEGEND_CHARACTERS = 84
+LEGEND_CHARACTERS = 84  # how many fit across a plot, which decides the legend's columns
 STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "axes.axisbelow": True,

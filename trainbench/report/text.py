@@ -44,7 +44,7 @@ def seconds_text(seconds: float) -> str:
 
 
 def with_interval(estimate: Estimate, text: Callable[[float], str]) -> str:
-    """Return text such as "2.1 s (1.9 to 2.4)". The ends omit a unit that the value also has."""
+    """Return text such as "2.1 s (1.9 to 2.4)". A unit that all three share is shown once."""
     value = text(estimate.value)
     if estimate.low is None or estimate.high is None:
         return value

@@ -15,7 +15,7 @@ from support import SHARED, require, shared_by_workers
 from trainbench.config.compose import compose
 from trainbench.launch.system import System
 from trainbench.rules import official, system
-from trainbench.rules.evaluation_schedule import interval_of, skipped
+from trainbench.rules.evaluation_schedule import interval_of, skipped_evaluations
 from trainbench.rules.mllog import format_line
 from trainbench.rules.rcp import reference_for
 from trainbench.rules.run import COUNTED_IN_EPOCH_NUM
@@ -83,7 +83,7 @@ def schedule(ruleset, benchmark, share):
     size = values["global_batch_size"]
     step = interval_of(benchmark, ruleset, size) or state.get("eval_interval_samples") or size
     step = 150_000 if benchmark == "bert" else step
-    start = ((skipped(benchmark, ruleset, size) or 0) + 1) * step
+    start = ((skipped_evaluations(benchmark, ruleset, size) or 0) + 1) * step
     start = state.get("first_eval_samples") or state.get("validation_start_samples") or start
     if benchmark == "deepseekv3_671b":
         start = size * math.floor(42 + 24576 / size)

@@ -48,5 +48,5 @@ def test_schedules():
     assert rates == pytest.approx([0.5, 1, 0.8, 0.6, 0.4, 0.2, 0.2])
     assert linear.replace(power=2).lr_at(4) == pytest.approx(0.4)
     assert linear.replace(decay="cosine").lr_at(3) == pytest.approx(0.2 + 0.8 * 0.853553)
-    by_epoch = Optimizer(lr=1, warmup_epochs=0.5, warmup_factor=0.2).given_epoch(8)
+    by_epoch = Optimizer(lr=1, warmup_epochs=0.5, warmup_factor=0.2).with_warmup_in_steps(8)
     assert [by_epoch.lr_at(step) for step in (1, 4, 9)] == pytest.approx([0.4, 1, 1])

@@ -26,7 +26,7 @@ from trainbench.core.files import expanded
 from trainbench.core.importing import TARGET
 from trainbench.core.models import Frozen
 from trainbench.core.redaction import is_secret_name
-from trainbench.rules.evaluation_schedule import first_step
+from trainbench.rules.evaluation_schedule import first_eval_step
 
 MAX_RUNS = 1000
 MAX_BATCH = 2**24
@@ -50,7 +50,8 @@ OUR_SETTINGS = {
     "bfloat16": "deepspeed.precision",
     "fp16.enabled": "deepspeed.precision",
 }
-SECTIONS = {key.partition(".")[0] for key in OUR_SETTINGS if "." in key}
+# The DeepSpeed sections, such as zero_optimization, in which we set some of the keys.
+OUR_SECTIONS = {key.partition(".")[0] for key in OUR_SETTINGS if "." in key}
 
 NewFolder = Annotated[Path, AfterValidator(lambda path: expanded(path).absolute())]
 
@@ -94,13 +95,14 @@ class DeepSpeed(Frozen):
     extra: dict[str, Any] = Field(default_factory=dict, description="Other DeepSpeed settings.")
 
     @property
-    def partitions(self) -> bool:
+    def uses_zero_init(self) -> bool:
+        """Whether the model is sharded as it is built. `partitioned` is ignored below ZeRO-3."""
         return self.partitioned and self.zero == 3
 
     @model_validator(mode="after")
     def _can_offload(self) -> Self:
-        if self.zero < (least := {None: 0, "optimizer": 1, "all": 3}[self.offload]):
-            raise ValueError(f"offload={self.offload} needs ZeRO stage {least} at least")
+        if self.zero < (min_stage := {None: 0, "optimizer": 1, "all": 3}[self.offload]):
+            raise ValueError(f"offload={self.offload} needs ZeRO stage {min_stage} at least")
         return self
 
     @field_validator("extra")
@@ -111,7 +113,7 @@ class DeepSpeed(Frozen):
             for key in (name, *inner):
                 if key in OUR_SETTINGS:
                     raise ValueError(f"{key} would be ignored. Set benchmark.{OUR_SETTINGS[key]}")
-            if name in SECTIONS and not isinstance(section, dict):
+            if name in OUR_SECTIONS and not isinstance(section, dict):
                 raise ValueError(f"{name} must be a mapping")
             for key in inner:
                 if is_secret_name(key.partition(".")[2]):
@@ -147,7 +149,7 @@ class Command(Frozen):
 
 
 class BaseBenchmark(Frozen):
-    """What both kinds share. How each is run and judged is in `trainbench.series.strategy`."""
+    """The keys that built-in and wrapped benchmarks share."""
 
     kind: ClassVar[str]  # the key that tells the two kinds apart in a config file
     name: Name = Field(description="The benchmark's name, which defaults to its file's name.")
@@ -236,7 +238,7 @@ class BuiltIn(BaseBenchmark):
 
     @property
     def must_equal_reference(self) -> bool:
-        """Whether the closed division holds the config to MLPerf's reference."""
+        """Whether the config must match MLPerf's reference, as in the closed division."""
         return bool(self.ruleset) and self.division == "closed"
 
     @property
@@ -253,7 +255,7 @@ class BuiltIn(BaseBenchmark):
 
     @property
     def model_id(self) -> Any:
-        """What stands for the model in the identity."""
+        """The value that represents the model in the benchmark's identity hashes."""
         return portable(self.workload, self.user_files)
 
     @property
@@ -265,7 +267,7 @@ class BuiltIn(BaseBenchmark):
 
     @property
     def evaluation_id(self) -> list[Any]:
-        """What stands for the evaluation interval in the identity."""
+        """The value that represents the evaluation interval in the identity hashes."""
         return [self.eval_every or [self.eval_epochs]]
 
     def recipe(self) -> dict[str, Any]:
@@ -286,7 +288,7 @@ class BuiltIn(BaseBenchmark):
             return (math.ceil(round(number * interval, 6)) for number in count(1))
         if not self.ruleset:
             return count(self.eval_steps, self.eval_steps)
-        first = first_step(self.name, self.ruleset, self.global_batch_size, self.eval_steps)
+        first = first_eval_step(self.name, self.ruleset, self.global_batch_size, self.eval_steps)
         return count(first, self.eval_steps)
 
 
@@ -294,7 +296,7 @@ class Wrapped(BaseBenchmark):
     """Any command that prints MLLOG lines. With a ruleset, it is an official benchmark."""
 
     kind: ClassVar[str] = "command"
-    # These are known only of a workload.
+    # Only a built-in benchmark has these, so they are empty here.
     must_equal_reference: ClassVar[bool] = False
     workload_class: ClassVar[None] = None
     precision: ClassVar[None] = None
@@ -334,7 +336,7 @@ class Wrapped(BaseBenchmark):
     @property
     def task_keys(self) -> set[str]:
         if not self.ruleset:
-            return TASK_KEYS | {"name"}  # the name and the revision stand for the model
+            return TASK_KEYS | {"name"}  # the name and the revision identify the model
         # In the closed division the rules fix the model, and its code is up to the submitter.
         return TASK_KEYS - {"revision"} if self.division == "closed" else TASK_KEYS
 

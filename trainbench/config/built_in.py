@@ -24,8 +24,8 @@ def logged_settings(config: Config) -> dict[str, Any]:
     if not benchmark.ruleset:
         return settings
     precision = benchmark.deepspeed.precision.replace("bf16", "bfloat16")
-    stated = str(benchmark.deepspeed.extra.get("communication_data_type"))
-    communication = {"fp16": "fp16", "bf16": "bfloat16", "bfloat16": "bfloat16"}.get(stated)
+    comm_dtype = str(benchmark.deepspeed.extra.get("communication_data_type"))
+    communication = {"fp16": "fp16", "bf16": "bfloat16", "bfloat16": "bfloat16"}.get(comm_dtype)
     settings |= {
         **{f"lowest_numerical_precision_in_{at}": precision for at in ("linear", "attn")},
         "lowest_numerical_precision_in_comm": communication or precision,
@@ -66,8 +66,8 @@ def check_rules(config: Config, logged_by_workload: Mapping[str, Any]) -> None:
     check_values(name, ruleset, benchmark.division, known | dict(logged_by_workload))
     # Both divisions train to the same quality.
     official = target_of(name, ruleset)
-    is_reversed = official and (official[0] == "<") != (target.direction == "min")
-    if is_reversed or not meets_target(name, ruleset, target.value):
+    has_wrong_direction = official and (official[0] == "<") != (target.direction == "min")
+    if has_wrong_direction or not meets_target(name, ruleset, target.value):
         raise BadInput(
             f"Runs that stop at {target} fall short of the official target of {name}. "
             + WITHOUT_RULESET

@@ -48,7 +48,7 @@ TUNABLE = {
     "retinanet": ("lr", "warmup_epochs", "warmup_factor"),
     "rgat": ("lr",),
 }
-# Where a shipped workload itself does what the closed division forbids.
+# How each of these shipped workloads departs from what the closed division allows.
 DEPARTURES = {
     "dlrm_dcnv2": "it may train for two epochs where the rules allow one, and its evaluation "
     "interval is not rounded down as the reference's is",

@@ -48,17 +48,17 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
     tree = _compose_tree(files, given)
     benchmark = _mapping_at(tree, "benchmark")
     benchmark.setdefault("name", name)
-    home = files[f"benchmark/{name}"].parent.parent
+    config_folder = files[f"benchmark/{name}"].parent.parent
     if "command" in benchmark:
-        complete_wrapped(benchmark, tree, home, given.keys)
+        complete_wrapped(benchmark, tree, config_folder, given.keys)
     else:
         overridden = given.keys | _keys_of_deepspeed_choice(files, given)
         if file := _mapping_at(benchmark, "deepspeed").get("file"):
-            base = Path() if "benchmark.deepspeed.file" in given.keys else home
+            base = Path() if "benchmark.deepspeed.file" in given.keys else config_folder
             import_deepspeed_file(base / expanded(file), benchmark, overridden)
         sync_with_extra(benchmark, overridden)
     refuse_secrets(tree)  # again, because env_file or the DeepSpeed file may have added one
-    config = _with_absolute_data_paths(validated(Config, tree), home)
+    config = _with_absolute_data_paths(validated(Config, tree), config_folder)
     return with_revisions(config, python_sources(user_folders), user_folders)
 
 
@@ -160,7 +160,7 @@ def _compose_tree(files: dict[str, Path], given: Overrides, root: str = "config"
 
 
 def _reachable(files: dict[str, Path], choices: dict[str, str]) -> list[str]:
-    """The chosen files and those that they mention. A broken file that is unused does no harm."""
+    """The chosen files and those they mention. Only these are parsed, so others may be broken."""
     entries = [f"{group}/{name}" for group, name in choices.items()]
     for entry in entries:
         words = set(re.findall(r"[\w+-]+(?:\.(?!ya?ml)[\w+-]+)*", read_text(files[entry])))
@@ -201,12 +201,12 @@ def _mapping_at(tree: dict[str, Any], *path: str) -> dict[str, Any]:
     return tree
 
 
-def _with_absolute_data_paths(config: Config, home: Path) -> Config:
-    """A data source's path is written relative to `home`, its config folder."""
+def _with_absolute_data_paths(config: Config, folder: Path) -> Config:
+    """A data source's path is written relative to its config folder."""
     if (data := config.benchmark.data) is None:
         return config
     sources = [
-        source.replace(path=(home / expanded(source.path)).resolve()) if source.path else source
+        source.replace(path=(folder / expanded(source.path)).resolve()) if source.path else source
         for source in data.sources
     ]
     return config.replace(benchmark=config.benchmark.replace(data=data.replace(sources=sources)))
@@ -239,8 +239,8 @@ def _describe_problem(problem: Any, model: type[BaseModel]) -> str:
             inner, value = next(iter(value.items()))
             key += f".{inner}"
         known = sorted(set(_all_keys(model)) - {key})
-        moved = [name for name in known if name.endswith(f".{key}")]
-        hint = f" Did you mean {moved[0]}?" if moved else did_you_mean(key, known)
+        nested = [name for name in known if name.endswith(f".{key}")]
+        hint = f" Did you mean {nested[0]}?" if nested else did_you_mean(key, known)
         return f"Unknown key {key}{kind}.{hint or ' docs/reference/keys.md lists the keys.'}"
     if problem["type"] == "missing":
         return f"{key} is missing. Add it to the config file."

@@ -49,34 +49,34 @@ class UserFiles(Frozen):
     may_resume: bool = False  # whether a command's code mentions checkpoints
     has_code: bool = False  # whether the class or function is in a config folder
     revision_is_stated: bool = False
-    # The next five tell the nodes where to watch for files that the search by names has missed.
+    # The next five tell the nodes where to watch for reads of files that `files` has missed.
     is_workload: bool = False
     folders: list[Path] = Field(default_factory=list)  # the working and the config folders
     outside: list[Path] = Field(default_factory=list)  # paths elsewhere that the code names
     wanted: list[str] = Field(default_factory=list)  # names and patterns that the code may read
     written: list[str] = Field(default_factory=list)  # names that the code visibly writes
-    format_1_revision: str | None = None  # finds the tables and caches that 0.2.0 stored
+    format_1_revision: str | None = None  # the revision as release 0.2.0 computed it
 
     def looks_for(self, path: Path) -> bool:
         return any(map(path.match, self.wanted)) and path.name not in self.written
 
 
-def portable(spec: dict[str, Any], own: UserFiles | None) -> dict[str, Any]:
+def portable(spec: dict[str, Any], user_files: UserFiles | None) -> dict[str, Any]:
     """A `_target_` and its options without module and folder paths, so that its hash is stable."""
     package, name = spec[TARGET].partition(".")[0], spec[TARGET].rpartition(".")[2]
-    if own is None:
-        ours = HASHED_NAMES.get(name) if package == "trainbench" else None
-        return spec | {TARGET: ours or spec[TARGET]}
-    places = {place for path in own.files for place in (path, path.parent)}
+    if user_files is None:
+        hashed_name = HASHED_NAMES.get(name) if package == "trainbench" else None
+        return spec | {TARGET: hashed_name or spec[TARGET]}
+    user_paths = {place for path in user_files.files for place in (path, path.parent)}
 
     def shortened(value: Any) -> Any:
         if not isinstance(value, str) or "/" not in value:
             return value
         ending = Path(value.removeprefix("~/")).parts
-        return ending[-1] if any(p.parts[-len(ending) :] == ending for p in places) else value
+        return ending[-1] if any(p.parts[-len(ending) :] == ending for p in user_paths) else value
 
     options = {key: shortened(value) for key, value in spec.items()}
-    return options | {TARGET: name if own.has_code else f"{package}.{name}"}
+    return options | {TARGET: name if user_files.has_code else f"{package}.{name}"}
 
 
 class Source(Frozen):

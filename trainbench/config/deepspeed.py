@@ -31,7 +31,7 @@ REMOVED_FEATURES = (
     "curriculum_learning",
 )
 
-EXTRA = "benchmark.deepspeed.extra (or file)"
+EXTRA = "benchmark.deepspeed.extra (or file)"  # how messages name these settings
 # The sections of `zero_optimization` that each value of `deepspeed.offload` switches on.
 OFFLOADED: dict[str | None, tuple[str, ...]] = {
     None: (),
@@ -40,7 +40,7 @@ OFFLOADED: dict[str | None, tuple[str, ...]] = {
 }
 # DeepSpeed ignores each kind of offloading below this ZeRO stage.
 LOWEST_STAGE = {"offload_optimizer": 1, "offload_param": 3}
-OLDER_NAMES = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
+LEGACY_OFFLOAD_KEYS = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
 # Any other value of these would change the global batch size without the benchmark showing it.
 FIXED_SETTINGS = {"managed_gradient_accumulation": True, "sequence_parallel_size": 1}
 
@@ -97,7 +97,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _unquoted(name: str, value: Any) -> Any:
-    """DeepSpeed's own models read "true" as true and "3" as 3, so real files have both."""
+    """Convert quoted values such as "true" and "3", as DeepSpeed's own models do."""
     if not isinstance(value, str) or name.endswith(("name", "path", "project", "group", "team")):
         return value
     for kind in (int, float):
@@ -111,7 +111,7 @@ def _has_no_effect(name: str, value: Any) -> bool:
     return value == {} or (name in REMOVED_FEATURES and not is_on)
 
 
-def _precision(settings: dict[str, Any], where: str, before: str | None) -> str | None:
+def _precision(settings: dict[str, Any], where: str, current: str | None) -> str | None:
     if "bfloat16" in settings:  # the old name, which DeepSpeed ignores if bf16 is given too
         settings.setdefault("bf16", settings.pop("bfloat16"))
     flags = {
@@ -124,7 +124,7 @@ def _precision(settings: dict[str, Any], where: str, before: str | None) -> str 
         raise BadInput(f"In {where}, bf16.enabled and fp16.enabled are both true. Choose one.")
     if any(flags.values()):
         return "bf16" if flags["bf16"] else "fp16"
-    return "fp32" if flags.get(str(before)) in (False, 0) else None
+    return "fp32" if flags.get(str(current)) in (False, 0) else None
 
 
 def _parallel_sizes(settings: dict[str, Any], where: str) -> dict[str, Any]:
@@ -139,44 +139,44 @@ def _current_optimizer(benchmark: dict[str, Any]) -> dict[str, Any]:
 
 
 def _optimizer_settings(
-    settings: dict[str, Any], where: str, ours: dict[str, Any]
+    settings: dict[str, Any], where: str, current: dict[str, Any]
 ) -> dict[str, Any]:
     optimizer = _section(settings, "optimizer", where)
     settings.pop("optimizer", None)
     parameters = _section(optimizer, "params", where)
-    name = str(optimizer.get("type", ours["name"])).lower()
+    name = str(optimizer.get("type", current["name"])).lower()
     if name not in ("adam", "adamw", "adagrad"):
         raise BadInput(
             f"{where} sets optimizer.type to {optimizer.get('type')}, which trainbench would not "
             "follow. It has Adam, AdamW and Adagrad."
         )
     # DeepSpeed's Adam is AdamW unless adam_w_mode is false. Without weight decay they are equal.
-    decouples = parameters.pop("adam_w_mode", "type" in optimizer)
-    weight_decay = parameters.get("weight_decay", ours["weight_decay"])
-    if name == "adam" and decouples and (weight_decay or ours["name"] != "adam"):
+    is_adamw_mode = parameters.pop("adam_w_mode", "type" in optimizer)
+    weight_decay = parameters.get("weight_decay", current["weight_decay"])
+    if name == "adam" and is_adamw_mode and (weight_decay or current["name"] != "adam"):
         name = "adamw"
     for key, value in parameters.items():
-        is_free = key in OPTIMIZER_PARAMETERS or key in IMPLEMENTATION_FLAGS
-        if not is_free and (key, value) not in FIXED_PARAMETERS.items():
+        is_allowed = key in OPTIMIZER_PARAMETERS or key in IMPLEMENTATION_FLAGS
+        if not is_allowed and (key, value) not in FIXED_PARAMETERS.items():
             raise BadInput(
                 f"{where} sets optimizer.params.{key} to {value}, which trainbench would not "
                 f"follow. Remove it. trainbench takes {', '.join(OPTIMIZER_PARAMETERS)}."
             )
     chosen = {f"optimizer.{key}": parameters.get(key) for key in OPTIMIZER_PARAMETERS}
-    return chosen | {"optimizer.name": name if name != ours["name"] else None}
+    return chosen | {"optimizer.name": name if name != current["name"] else None}
 
 
-def _check_schedule(settings: dict[str, Any], where: str, ours: dict[str, Any]) -> None:
+def _check_schedule(settings: dict[str, Any], where: str, current: dict[str, Any]) -> None:
     """Refuse a learning-rate schedule that differs from the benchmark's, which is the one used."""
     scheduler = _section(settings, "scheduler", where)
     settings.pop("scheduler", None)
     supported = {
         "warmup_type": "linear",
-        "warmup_num_steps": ours["warmup_steps"],
-        "warmup_max_lr": ours["lr"],
+        "warmup_num_steps": current["warmup_steps"],
+        "warmup_max_lr": current["lr"],
         "last_batch_iteration": -1,
     }
-    if not ours["warmup_factor"]:
+    if not current["warmup_factor"]:
         supported |= {"warmup_min_lr": 0, "warmup_min_ratio": 0}
     for key, value in _section(scheduler, "params", where).items():
         if (key, value) not in supported.items():
@@ -187,7 +187,7 @@ def _check_schedule(settings: dict[str, Any], where: str, ours: dict[str, Any]) 
 
 
 def sync_with_extra(benchmark: dict[str, Any], overridden: Collection[str]) -> None:
-    """Update the benchmark's keys to match `deepspeed.extra`, or refuse it if none can."""
+    """Update the benchmark's keys to match `deepspeed.extra`, and refuse what they cannot say."""
     settings = benchmark["deepspeed"]
     extra = _section(settings, "extra", "benchmark.deepspeed")
     for key, value in FIXED_SETTINGS.items():
@@ -209,12 +209,12 @@ def sync_with_extra(benchmark: dict[str, Any], overridden: Collection[str]) -> N
 def _sync_offload(benchmark: dict[str, Any], overridden: Collection[str]) -> None:
     settings = benchmark["deepspeed"]
     zero = _section(settings.get("extra") or {}, "zero_optimization", EXTRA)
-    stage, before = settings.get("zero", DeepSpeed().zero), settings.get("offload")
-    if not zero or stage not in range(4) or before not in list(OFFLOADED):
+    stage, current = settings.get("zero", DeepSpeed().zero), settings.get("offload")
+    if not zero or stage not in range(4) or current not in list(OFFLOADED):
         return  # a wrong stage or offload value is reported later, by validation
-    devices = dict.fromkeys(OFFLOADED[before], "cpu")
-    for part, older_name in OLDER_NAMES.items():
-        if (is_on := zero.pop(older_name, None)) is not None:
+    devices = dict.fromkeys(OFFLOADED[current], "cpu")
+    for part, legacy_key in LEGACY_OFFLOAD_KEYS.items():
+        if (is_on := zero.pop(legacy_key, None)) is not None:
             zero[part] = zero.get(part) or {"device": "cpu" if is_on else "none"}
         device = _section(zero, part, EXTRA).get("device")
         if device not in (None, "cpu", "nvme", "none"):
@@ -223,8 +223,8 @@ def _sync_offload(benchmark: dict[str, Any], overridden: Collection[str]) -> Non
             devices[part] = device
     parts = {part for part, device in devices.items() if device != "none"}
     # No value of `offload` means "the parameters but not the optimiser", so that stays in `extra`.
-    offload = next((name for name, own in OFFLOADED.items() if parts == set(own)), None)
-    if offload != before:
+    offload = next((name for name, sections in OFFLOADED.items() if parts == set(sections)), None)
+    if offload != current:
         _assign(benchmark, "deepspeed.offload", offload, EXTRA, overridden)
     for part in devices.keys() - OFFLOADED[offload]:
         zero[part] = _section(zero, part, EXTRA) | {"device": devices[part]}
@@ -240,13 +240,13 @@ def _assign(
 ) -> None:
     """Replace one of the benchmark's settings, unless an override has given it another value."""
     section, name = key.split(".")
-    ours = benchmark[section] = _section(benchmark, section, "benchmark")
-    if f"benchmark.{key}" in overridden and ours.get(name, value) != value:
+    current = benchmark[section] = _section(benchmark, section, "benchmark")
+    if f"benchmark.{key}" in overridden and current.get(name, value) != value:
         raise BadInput(
-            f"{where} makes benchmark.{key} {value}, but an override sets it to {ours[name]}. "
+            f"{where} makes benchmark.{key} {value}, but an override sets it to {current[name]}. "
             "Remove the setting or the override."
         )
-    ours[name] = value
+    current[name] = value
 
 
 def _section(settings: dict[str, Any], name: str, where: str) -> dict[str, Any]:

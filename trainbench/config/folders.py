@@ -17,19 +17,19 @@ MAX_SOURCE_BYTES = 8 * 2**20
 
 def config_files(user_folders: Sequence[Path]) -> dict[str, Path]:
     """Files by `group/name`. A user's file replaces a bundled one, and the first folder wins."""
-    places = [(group, bundled("conf") / group) for group in GROUPS]
-    places.append(("launcher", bundled("launchers")))
+    group_folders = [(group, bundled("conf") / group) for group in GROUPS]
+    group_folders.append(("launcher", bundled("launchers")))
     for folder in reversed(user_folders):
         if not any((folder / group).is_dir() for group in GROUPS):
             raise BadInput(
                 f"{folder} is not a config folder: it has no benchmark/, launcher/ or system/ "
                 "inside. Name the folder that contains those."
             )
-        places += [(group, folder / group) for group in GROUPS]
+        group_folders += [(group, folder / group) for group in GROUPS]
     return {
         f"{group}/{path.stem}": path
-        for group, place in places
-        for path in sorted(place.glob("[!.]*.y*ml"))
+        for group, group_folder in group_folders
+        for path in sorted(group_folder.glob("[!.]*.y*ml"))
     }
 
 

@@ -126,7 +126,7 @@ def _fields_of(owner: Any) -> Iterator[tuple[str, Any, FieldInfo]]:
             default = PydanticUndefined if default is parameter.empty else default
             yield name, annotation, FieldInfo.from_annotated_attribute(annotation, default)
         return
-    # A base class with a section of its own lists its fields there. A workload's bases all do.
+    # Skip inherited fields if the base class has its own table, as every base of a workload has.
     bases = [base for base in owner.__mro__[1:] if base in SECTIONS or owner not in SECTIONS]
     listed = {name for base in bases for name in get_type_hints(base)}
     annotations = get_type_hints(owner, include_extras=True)
@@ -187,14 +187,14 @@ def page() -> str:
 
 def _class_tables(targets: dict[str, str], prefix: str) -> Iterator[str]:
     """A table for each class that declares options, headed by the config files that use it."""
-    users = defaultdict(list)
+    files_by_class = defaultdict(list)
     for name, target in targets.items():
         chosen_class, _ = resolve({TARGET: target})
         for owner in reversed(chosen_class.__mro__):
-            declares = issubclass(owner, BaseModel) or "__init__" in vars(owner)
-            if declares and owner.__module__.startswith("trainbench"):
-                users[owner].append(f"`{name}`")
-    for owner, names in users.items():
+            declares_options = issubclass(owner, BaseModel) or "__init__" in vars(owner)
+            if declares_options and owner.__module__.startswith("trainbench"):
+                files_by_class[owner].append(f"`{name}`")
+    for owner, names in files_by_class.items():
         if keys := list(keys_of(owner, prefix)):
             yield _table(f"### {owner.__name__}\n\nFor {', '.join(names)}.", keys)
 

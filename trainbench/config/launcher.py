@@ -157,7 +157,7 @@ class Slurm(BaseLauncher):
     ray: bool = Field(False, description="Start a private Ray cluster in the allocation.")
 
     @model_validator(mode="after")
-    def _ray_is_bare(self) -> Self:
+    def _refuse_ray_in_container(self) -> Self:
         if self.ray and self.container:
             raise ValueError("Ray inside Slurm does not run in a container. Drop one of the two")
         return self

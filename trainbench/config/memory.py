@@ -7,7 +7,8 @@ from trainbench.config.deepspeed import LOWEST_STAGE, OFFLOADED
 from trainbench.config.schema import Config
 
 TRANSFORMER_KEYS = ("vocabulary", "hidden", "ffn", "layers", "heads", "sequence")
-OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adagrad": 1}
+OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adagrad": 1}  # values kept per trainable parameter
+FP32_BYTES = 4
 
 
 class Memory(NamedTuple):
@@ -27,33 +28,36 @@ def estimate(config: Config, parameters: int | None) -> Memory | None:
     """None if the model's size is unknown. `parameters` is its size according to an RCP table."""
     benchmark, settings = config.built_in, config.built_in.deepspeed
     options = {"kv_heads": benchmark.workload.get("heads", 1), **benchmark.workload}
-    is_language = all(
+    is_language_model = all(
         isinstance(options.get(key), int) and options[key] > 0 for key in TRANSFORMER_KEYS
     )
-    if is_language and "experts" not in options:
+    if is_language_model and "experts" not in options:
         parameters = _llama_parameters(options)
     if not (parameters := benchmark.parameters or parameters):
         return None
-    width = 4 if settings.precision == "fp32" else 2  # bytes per value
+    value_bytes = 4 if settings.precision == "fp32" else 2
     dense = parameters / settings.tensor_parallel
     # DLRM shards its embedding tables over the ranks itself, and keeps them in fp32.
-    tables = sum(options.get("table_rows", [])) * options.get("bottom", [0])[-1] / config.ranks
+    embedding_size = options.get("bottom", [0])[-1]  # the bottom MLP's last width
+    tables = sum(options.get("table_rows", [])) * embedding_size / config.ranks
     dense -= tables * config.ranks
-    trained = _adapter_parameters(options) if is_language and "rank" in options else dense
+    is_lora = is_language_model and "rank" in options
+    trainable = _adapter_parameters(options) if is_lora else dense
     states = OPTIMIZER_STATES[benchmark.optimizer.name]
 
-    def shards(stage: int) -> int:
-        return config.replicas if settings.zero >= stage else 1
+    def shards(from_zero_stage: int) -> int:
+        return config.replicas if settings.zero >= from_zero_stage else 1
 
     # For the update, ZeRO and mixed precision keep fp32 copies of the weights and the gradients.
-    copies = 2 if settings.zero or width == 2 else 0
-    optimizer = 4 * (states + copies) * trained / shards(1)
-    weights = width * dense / shards(3)
+    fp32_copies = 2 if settings.zero or value_bytes == 2 else 0
+    optimizer = FP32_BYTES * (states + fp32_copies) * trainable / shards(1)
+    weights = value_bytes * dense / shards(3)
     return Memory(
-        weights=weights * (1 - _offloaded(settings, "offload_param")) + 4 * tables,
-        gradients=width * trained / shards(2),
-        optimizer=optimizer * (1 - _offloaded(settings, "offload_optimizer")) + 4 * states * tables,
-        activations=_activations(config, options, width) if is_language else None,
+        weights=weights * (1 - _offloaded(settings, "offload_param")) + FP32_BYTES * tables,
+        gradients=value_bytes * trainable / shards(2),
+        optimizer=optimizer * (1 - _offloaded(settings, "offload_optimizer"))
+        + FP32_BYTES * states * tables,
+        activations=_activations(config, options, value_bytes) if is_language_model else None,
     )
 
 
@@ -82,17 +86,18 @@ def _kv_width(options: dict[str, Any]) -> int:
     return int(options["hidden"] * options["kv_heads"] // options["heads"])
 
 
-def _activations(config: Config, options: dict[str, Any], width: int) -> float:
+def _activations(config: Config, options: dict[str, Any], value_bytes: int) -> float:
     """The bytes that the forward pass of one micro-batch saves for the backward pass."""
     benchmark, hidden = config.built_in, options["hidden"]
     ffn = options.get("expert_ffn", options["ffn"]) * options.get("top_k", 1)
     attention = 2 * hidden + 2 * _kv_width(options)
     # torch.compile recomputes cheap operations, and fuses the loss into one pass over the logits.
-    norms = width * 2 * hidden * 2 + (0 if benchmark.compile else 4 * 2 * hidden)
-    split = width * (attention + (3 if benchmark.compile else 4) * ffn)
-    layer = norms + split / benchmark.deepspeed.tensor_parallel
-    layers = options["layers"] * layer
+    # A layer's two norms each save their input and output and, uncompiled, an fp32 copy.
+    norms = value_bytes * 2 * hidden * 2 + (0 if benchmark.compile else FP32_BYTES * 2 * hidden)
+    tensor_parallel_part = value_bytes * (attention + (3 if benchmark.compile else 4) * ffn)
+    per_layer = norms + tensor_parallel_part / benchmark.deepspeed.tensor_parallel
+    layers = options["layers"] * per_layer
     if benchmark.deepspeed.recompute:
-        layers = layer + options["layers"] * width * hidden
-    logits = options["vocabulary"] * (2 * width if benchmark.compile else 12)
+        layers = per_layer + options["layers"] * value_bytes * hidden
+    logits = options["vocabulary"] * (2 * value_bytes if benchmark.compile else 3 * FP32_BYTES)
     return float(config.batches().micro * options["sequence"] * (layers + logits))

@@ -36,9 +36,8 @@ class Optimizer(Frozen):
             raise ValueError("set warmup_steps or warmup_epochs, and make the other 0")
         return self
 
-    def given_epoch(self, steps: float) -> Self:
-        """A copy whose warm-up is in steps. `steps` is the number of steps in an epoch."""
-        warmup_steps = self.warmup_steps or math.ceil(self.warmup_epochs * steps)
+    def with_warmup_in_steps(self, steps_per_epoch: float) -> Self:
+        warmup_steps = self.warmup_steps or math.ceil(self.warmup_epochs * steps_per_epoch)
         return self.replace(warmup_steps=warmup_steps, warmup_epochs=0)
 
     def lr_at(self, step: int) -> float:
@@ -50,37 +49,37 @@ class Optimizer(Frozen):
             return self.lr
         progress = min((step - self.warmup_steps) / self.decay_steps, 1)
         cosine = (1 + math.cos(math.pi * progress)) / 2
-        left = cosine if self.decay == "cosine" else math.pow(1 - progress, self.power)
-        return self.end_lr + (self.lr - self.end_lr) * left
+        remaining = cosine if self.decay == "cosine" else math.pow(1 - progress, self.power)
+        return self.end_lr + (self.lr - self.end_lr) * remaining
 
     def logged(self) -> dict[str, Any]:
         """The hyperparameters under the MLLOG keys that the official rule files check."""
-        own: dict[str, Any] = {"epsilon": self.eps}
+        specific: dict[str, Any] = {"epsilon": self.eps}
         if self.name == "adagrad":
-            own |= {"learning_rate_decay": 0, "initial_accumulator_value": 0}
+            specific |= {"learning_rate_decay": 0, "initial_accumulator_value": 0}
         else:
-            own |= {"beta_1": self.betas[0], "beta_2": self.betas[1]}
-        rate: dict[str, Any] = {}
+            specific |= {"beta_1": self.betas[0], "beta_2": self.betas[1]}
+        schedule: dict[str, Any] = {}
         if self.warmup_epochs:
-            rate["warmup_epochs"] = self.warmup_epochs
+            schedule["warmup_epochs"] = self.warmup_epochs
         else:
-            rate["warmup_steps"] = self.warmup_steps
-            rate["decay_start_step"] = self.warmup_steps if self.decay_steps else 0
+            schedule["warmup_steps"] = self.warmup_steps
+            schedule["decay_start_step"] = self.warmup_steps if self.decay_steps else 0
             if self.decay_steps:
-                rate["training_steps"] = self.warmup_steps + self.decay_steps
+                schedule["training_steps"] = self.warmup_steps + self.decay_steps
             if not self.warmup_steps:
-                rate["warmup_epochs"] = 0
-        rate["decay_steps"] = self.decay_steps  # must be logged after the warm-up keys
-        rate["warmup_factor"] = self.warmup_factor
+                schedule["warmup_epochs"] = 0
+        schedule["decay_steps"] = self.decay_steps  # must be logged after the warm-up keys
+        schedule["warmup_factor"] = self.warmup_factor
         shape = self.decay if self.decay_steps else "constant"
-        rate["decay_schedule"] = f"{shape} with linear warmup"
+        schedule["decay_schedule"] = f"{shape} with linear warmup"
         decay_key = "opt_adamw_weight_decay" if self.name == "adamw" else "opt_weight_decay"
         return {
             "opt_name": self.name,
             "opt_base_learning_rate": self.lr,
             "opt_end_learning_rate": self.end_lr if self.decay_steps else self.lr,
-            **{f"opt_learning_rate_{key}": value for key, value in rate.items()},
-            **{f"opt_{self.name}_{key}": value for key, value in own.items()},
+            **{f"opt_learning_rate_{key}": value for key, value in schedule.items()},
+            **{f"opt_{self.name}_{key}": value for key, value in specific.items()},
             decay_key: self.weight_decay,
             "opt_gradient_clip_norm": self.clip,
         }

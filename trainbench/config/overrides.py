@@ -24,13 +24,15 @@ VERBATIM_KEYS = re.compile(
     r"|name|system\.(model|url|serve|api_key_env|reference\.(model|url))|traffic\.(data|trace)"
     r"|accuracy\.reference_run"
 )
-# The models cannot spot a misspelt option here, so an override must name a key of the file.
+# Validation cannot spot a misspelt option here, so an override must name a key that the file has.
 EXISTING_KEYS_ONLY = re.compile(r"benchmark\.(workload|data\.prepare)\..+")
 VARIABLE_KEYS = re.compile(r"(launcher|benchmark\.command)\.env\..+")
 HYDRA_KEY = re.compile(r"[A-Za-z_][\w-]*(\.([A-Za-z_][\w-]*|0|[1-9]\d*))*", re.ASCII)
 HYDRA_PUNCTUATION = r"[][(){}:=,\\ \t]"  # a backslash escapes these outside quotes
 # Quoted text at the start of an item, an escaped character, a bracket or a comma.
-SYNTAX = re.compile(r"""(?<![^\s,:(\[{])(["'])(?:\\.|(?!\1)[^\\])*\1|\\.|[][(){},]""", re.DOTALL)
+LIST_TOKEN = re.compile(
+    r"""(?<![^\s,:(\[{])(["'])(?:\\.|(?!\1)[^\\])*\1|\\.|[][(){},]""", re.DOTALL
+)
 MAX_NESTING = 8  # no text key is nested deeper than this
 
 MAX_POINTS = 1000
@@ -65,7 +67,7 @@ def parse_overrides(
         elif _is_verbatim(key, value):
             found.for_hydra.append(_text_override(key, value))
         else:
-            setting = f"{key}={_parsable(key, value)}"
+            setting = f"{key}={_single_value(key, value)}"
             found.for_hydra.append(setting if EXISTING_KEYS_ONLY.fullmatch(key) else f"++{setting}")
     return found
 
@@ -73,7 +75,7 @@ def parse_overrides(
 def split_items(text: str) -> list[str]:
     """Split at the commas that are outside quotes and brackets."""
     items, start, depth = [], 0, 0
-    for match in SYNTAX.finditer(text):
+    for match in LIST_TOKEN.finditer(text):
         if match[0] in ("(", "[", "{"):
             depth += 1
         elif match[0] in (")", "]", "}"):
@@ -86,8 +88,8 @@ def split_items(text: str) -> list[str]:
 
 def _is_verbatim(key: str, value: str) -> bool:
     # A variable cannot be a list or a mapping, so there a bracket is text, as in JSON.
-    syntax = "'\"" if VARIABLE_KEYS.fullmatch(key) else "'\"[{"
-    return bool(VERBATIM_KEYS.fullmatch(key)) and value[0] not in syntax and value != "null"
+    hydra_openers = "'\"" if VARIABLE_KEYS.fullmatch(key) else "'\"[{"
+    return bool(VERBATIM_KEYS.fullmatch(key)) and value[0] not in hydra_openers and value != "null"
 
 
 def _text_override(key: str, text: str) -> str:
@@ -134,7 +136,7 @@ def _chosen(group: str, name: str, available: Collection[str]) -> str:
     return name
 
 
-def _parsable(key: str, value: str) -> str:
+def _single_value(key: str, value: str) -> str:
     """The value in Hydra's syntax, after checking that Hydra reads it as a single value."""
     rewritten = ",".join(_with_text_quoted(key, item) for item in split_items(value))
     try:

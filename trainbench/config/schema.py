@@ -31,7 +31,7 @@ class Config(JobConfig):
 
     @property
     def replicas(self) -> int:
-        """Ranks that share a layer's tensors also share their samples."""
+        """The data-parallel size: the number of ranks divided by the tensor-parallel size."""
         settings = self.built_in.deepspeed
         for key in ("tensor_parallel", "expert_parallel"):
             if self.ranks % (size := getattr(settings, key)):
@@ -43,22 +43,22 @@ class Config(JobConfig):
 
     def memory_advice(self) -> str:
         """The settings that make a rank need less memory."""
-        micro, settings, ways = self.batches().micro, self.built_in.deepspeed, []
+        micro, settings, remedies = self.batches().micro, self.built_in.deepspeed, []
         if micro > 1:
-            ways.append(f"lower benchmark.deepspeed.max_micro_batch below {micro}")
+            remedies.append(f"lower benchmark.deepspeed.max_micro_batch below {micro}")
         if settings.zero < 3 and self.ranks > 1:
-            ways.append(f"raise benchmark.deepspeed.zero above {settings.zero}")
+            remedies.append(f"raise benchmark.deepspeed.zero above {settings.zero}")
         unused = [key for key in ("recompute", "offload") if not getattr(settings, key)]
-        ways += [f"set benchmark.deepspeed.{key}" for key in unused]
-        return f"To need less, {', or '.join([*ways, 'use more nodes with ZeRO'])}."
+        remedies += [f"set benchmark.deepspeed.{key}" for key in unused]
+        return f"To need less, {', or '.join([*remedies, 'use more nodes with ZeRO'])}."
 
     def batches(self) -> Batches:
         """How the global batch is split on each rank."""
         size, settings = self.built_in.global_batch_size, self.built_in.deepspeed
         parts = self.replicas * (settings.accumulation or 1)
         if size % parts:
-            below = size // parts * parts
-            nearest = f"{below} or {below + parts}" if below else parts
+            lower = size // parts * parts
+            nearest = f"{lower} or {lower + parts}" if lower else parts
             steps = (
                 f" x {settings.accumulation} accumulation steps" if settings.accumulation else ""
             )

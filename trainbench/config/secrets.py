@@ -20,12 +20,13 @@ from trainbench.core.redaction import (
     variable_behind,
 )
 
-# Commands that take a password without a flag that says so.
+# Commands whose password follows no telling flag: `wandb login KEY`, `login -p` and `curl -u`.
 LOGIN = re.compile(
     r"""(\bwandb["', ]+login(["', ]+--\w+)*["', ]+(?=\w{20})"""
     r"""|\b(login|sshpass)\b[^;|&\n]{0,200}?["', ]-p["', ]+"""
     r"""|\bcurl\b[^;|&\n]{0,200}?["', ](-u|--user)["', ]+[^\s:]{1,100}:)\w"""
 )
+# A name and the string assigned to it, as in `name = "value"` or `"name": "value"`.
 PYTHON_SETTING = re.compile(r"""(?<![\w-])([\w-]{1,100})["'\] ]{0,3}[=:,] *["']([^\s"']+)["']""")
 
 

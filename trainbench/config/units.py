@@ -19,8 +19,9 @@ def parse_size(value: Any) -> Any:
         return value
     if not (found := SIZE.fullmatch(value)):
         raise ValueError(f"{value!r} is not a size, such as 512, 64K, 4MiB or 1g")
-    base = 1000 if (found[3] or "").lower() == "b" else 1024
-    return round(min(float(found[1]) * base ** PREFIXES.index((found[2] or "").lower()), 2**62))
+    amount, prefix, suffix = found.groups(default="")
+    base = 1000 if suffix.lower() == "b" else 1024
+    return round(min(float(amount) * base ** PREFIXES.index(prefix.lower()), 2**62))
 
 
 def parse_rate(value: Any) -> Any:

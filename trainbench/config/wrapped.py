@@ -23,14 +23,14 @@ SOURCE_TIMEOUT_S = 30
 
 
 def complete_wrapped(
-    benchmark: dict[str, Any], tree: dict[str, Any], home: Path, overridden: Collection[str]
+    benchmark: dict[str, Any], tree: dict[str, Any], config_dir: Path, overridden: Collection[str]
 ) -> None:
     """Fill in, before validation, what the rules and the env_file supply."""
     if not isinstance(benchmark["command"], dict):
         benchmark["command"] = {"run": benchmark["command"]}
     command = benchmark["command"]
     for key in ("workdir", "env_file"):
-        base = Path.cwd() if f"benchmark.command.{key}" in overridden else home.absolute()
+        base = Path.cwd() if f"benchmark.command.{key}" in overridden else config_dir.absolute()
         if command.get(key) or key == "workdir":
             command[key] = base / expanded(command.get(key) or ".")
     stated = command.get("env") or {}
@@ -47,9 +47,9 @@ def complete_wrapped(
         tree.setdefault(SIZE_VARIABLES[variable], variables[variable])
     if tree.get("device") == "cpu":  # otherwise a command sees whatever GPUs its nodes have
         command["env"] = {"CUDA_VISIBLE_DEVICES": ""} | variables
-    if isinstance(known := benchmark.get("hyperparameters"), dict):
-        benchmark["hyperparameters"] = {k: _expanded(k, v, variables) for k, v in known.items()}
-        if "global_batch_size" in known:
+    if isinstance(values := benchmark.get("hyperparameters"), dict):
+        benchmark["hyperparameters"] = {k: _expanded(k, v, variables) for k, v in values.items()}
+        if "global_batch_size" in values:
             size = benchmark["hyperparameters"].pop("global_batch_size")
             benchmark.setdefault("global_batch_size", size)
     if benchmark.get("ruleset"):
@@ -68,9 +68,9 @@ def _variables_of(path: Path, given: dict[str, str]) -> dict[str, str]:
         )
     before = {**os.environ, **given}
     after = _sourced(path, before)
-    # An empty environment also reveals the variables that already had the same value.
-    bare: dict[str, str] = {name: before[name] for name in ("PATH", "HOME") if name in before}
-    names = _sourced(path, bare, strict=False).keys() - bare.keys()
+    # Source it again in an empty environment, to find variables that already had the same value.
+    empty_env: dict[str, str] = {name: before[name] for name in ("PATH", "HOME") if name in before}
+    names = _sourced(path, empty_env, strict=False).keys() - empty_env.keys()
     return {
         name: value
         for name, value in sorted(after.items())
@@ -140,6 +140,6 @@ def check_wrapped(config: Config, benchmark: Wrapped) -> None:
         if benchmark.global_batch_size:
             known["global_batch_size"] = benchmark.global_batch_size
         check_values(benchmark.name, benchmark.ruleset, benchmark.division, known)
-        official = target_of(benchmark.name, benchmark.ruleset)
-        if benchmark.division == "open" and official:
-            check_open_target(benchmark.name, benchmark.ruleset, official[1])
+        official_target = target_of(benchmark.name, benchmark.ruleset)
+        if benchmark.division == "open" and official_target:
+            check_open_target(benchmark.name, benchmark.ruleset, official_target[1])

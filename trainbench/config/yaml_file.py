@@ -23,8 +23,8 @@ from trainbench.core.errors import BadInput
 MAX_DEPTH = 32
 # Where a group's files are placed in the config, if not under the group's name.
 PACKAGES = {"data": "benchmark.data"}
-# YAML reads an empty section as null, which would erase the keys that these inherit.
-SECTIONS = ("benchmark.deepspeed", "system.traffic", "system.limits")
+# If one of these is empty it becomes {}, because YAML's null would erase the inherited keys.
+INHERITED_SECTIONS = ("benchmark.deepspeed", "system.traffic", "system.limits")
 NULLS = ("null", "~", "")
 OCTAL_OR_BASE_60 = re.compile(r"0\d+|\d+(:\d+)+")  # YAML 1.1 reads 010 as 8, and 1:30 as 90
 HEADER = re.compile(r"(\s*#\s*@.*)*")  # leading comments such as `# @package`, which Hydra reads
@@ -48,7 +48,7 @@ SIZE_LIMIT = f"A config may have at most {MAX_VALUES:,} keys and values."
 # The key that an interpolation names, also as the argument of a resolver such as oc.select.
 REFERENCE = re.compile(r"""(?<!\\)\$\{\s*(?:oc\.(?!env)[\w.]+:\s*["']?)?(\.*)([\w.\[\]-]+)""")
 
-Place = tuple[str, ...]  # the keys that lead to a value
+KeyPath = tuple[str, ...]  # the keys that lead to a value
 
 
 def read_yaml(path: Path, group: str) -> str:
@@ -117,7 +117,7 @@ def _rewritten(
         yield from _entries(rest, key, path)
     elif not isinstance(first, yaml.ScalarEvent):
         yield first
-    elif key in SECTIONS and not first.value and not first.style:
+    elif key in INHERITED_SECTIONS and not first.value and not first.style:
         yield from (yaml.MappingStartEvent(None, None, True), yaml.MappingEndEvent())
     elif SHELL_KEYS.fullmatch(key) and "${" in first.value:
         yield _quoted(without_interpolation(first.value))
@@ -200,10 +200,10 @@ def _size_of_text(text: str) -> int:
 
 def check_interpolations(tree: Any) -> None:
     """Refuse an unresolved config that would be too large once it is resolved."""
-    values = dict(_values_by_place(tree, ()))
-    sizes: dict[Place, int] = {}
+    values = dict(_values_by_key_path(tree, ()))
+    sizes: dict[KeyPath, int] = {}
 
-    def size_at(place: Place) -> int:
+    def size_at(place: KeyPath) -> int:
         if place not in sizes:
             sizes[place] = 0  # stops the recursion in a cycle, which OmegaConf reports later
             value = values[place]
@@ -219,7 +219,7 @@ def check_interpolations(tree: Any) -> None:
             sizes[place] = size
         return sizes[place]
 
-    def referred_to(place: Place) -> list[Place]:
+    def referred_to(place: KeyPath) -> list[KeyPath]:
         targets = []
         for dots, key in REFERENCE.findall(str(values[place])):
             target = (*place[: -len(dots)], *re.findall(r"[\w-]+", key))
@@ -239,9 +239,9 @@ def _children(value: dict[Any, Any] | list[Any]) -> dict[str, Any]:
     return {str(name): inner for name, inner in items}
 
 
-def _values_by_place(value: Any, place: Place) -> list[tuple[Place, Any]]:
+def _values_by_key_path(value: Any, place: KeyPath) -> list[tuple[KeyPath, Any]]:
     found = [(place, value)]
     if isinstance(value, dict | list):
         for name, inner in _children(value).items():
-            found += _values_by_place(inner, (*place, name))
+            found += _values_by_key_path(inner, (*place, name))
     return found

@@ -14,10 +14,10 @@ from trainbench.rules import official
 from trainbench.rules.mllog import MAX_RECORD_BYTES, Event, Log, short_repr
 from trainbench.rules.official import Line, Rule, RuleFile, Snippet
 
-# This round's common.yaml demands only what every later round demands too.
+# Used for a log without a ruleset: its common.yaml demands only what all later rounds demand too.
 COMMON_RULESET = "5.0.0"
 MIN_OCCURRENCES = {"EXACTLY_ONE": 1, "AT_LEAST_ONE": 1}
-VALUE = "v['value']"
+VALUE = "v['value']"  # how a rule's Python snippet refers to the logged value
 RELATIONS: dict[type[ast.cmpop], str] = {
     ast.Eq: "",
     ast.NotEq: "anything but ",
@@ -213,12 +213,12 @@ class _Checker:
             if not any(seen.get(other) for other in keys):
                 self.fail(f"Neither {' nor '.join(keys)} is logged; the rules want one of them.")
             return
-        least = int(argument) if kind == "AT_LEAST" else MIN_OCCURRENCES.get(kind, 0)
-        if len(lines) < least:
+        minimum = int(argument) if kind == "AT_LEAST" else MIN_OCCURRENCES.get(kind, 0)
+        if len(lines) < minimum:
             found = f"occurs {len(lines)} times" if lines else "is not logged"
             wanted = "exactly" if kind == "EXACTLY_ONE" else "at least"
-            cut = " The log may be truncated." if key == "run_stop" else ""
-            message = f"{key} {found}; the rules want {wanted} {least}.{cut}"
+            hint = " The log may be truncated." if key == "run_stop" else ""
+            message = f"{key} {found}; the rules want {wanted} {minimum}.{hint}"
             self.by_key[key][kind] = warning("compliance", message)
         elif kind == "EXACTLY_ONE":
             value = lines[0].value["value"]
@@ -295,10 +295,11 @@ def _comparison(check: ast.expr, names: dict[str, Any]) -> tuple[ast.expr, str] 
         case ast.Call(func=ast.Name("abs"), args=[ast.BinOp(subject, ast.Sub(), centre)]):
             return subject, f"{short_repr(_evaluate(centre, names))}, to within {short_repr(bound)}"
         case ast.BinOp(subject, ast.Mult(), ast.Constant(int(factor))) if relation is ast.Eq:
-            # The product must be equal to the last bit, which the plain quotient may miss.
-            near = bound / factor
-            around = (float(f"{near:.12g}"), near, *(math.nextafter(near, end) for end in (0, 1)))
-            if exact := [value for value in around if value * factor == bound]:
+            # The rule compares floats exactly, so find a value whose product equals the bound.
+            quotient = bound / factor
+            neighbours = (math.nextafter(quotient, end) for end in (0, 1))
+            candidates = (float(f"{quotient:.12g}"), quotient, *neighbours)
+            if exact := [value for value in candidates if value * factor == bound]:
                 return subject, short_repr(exact[0])
     return left, RELATIONS[relation] + short_repr(bound)
 

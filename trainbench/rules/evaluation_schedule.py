@@ -10,7 +10,7 @@ from trainbench.rules.mllog import Log
 from trainbench.rules.official import version_of
 from trainbench.rules.run import progress_of
 
-# The interval between evaluations. One in samples is rounded up to whole steps.
+# The interval between evaluations. An interval in samples is rounded up to whole steps.
 INTERVAL_SAMPLES = {
     "deepseekv3_671b": 1,
     "flux1": 262_144,
@@ -39,7 +39,7 @@ def interval_of(benchmark: str, ruleset: str, batch_size: int) -> float | None:
     return INTERVAL_EPOCHS.get(benchmark)
 
 
-def skipped(benchmark: str, ruleset: str, batch_size: int) -> int | None:
+def skipped_evaluations(benchmark: str, ruleset: str, batch_size: int) -> int | None:
     """Return how many evaluations the rules skip at the start of a run, or None if unknown."""
     if (
         version_of(ruleset) < (5, 1)
@@ -47,16 +47,16 @@ def skipped(benchmark: str, ruleset: str, batch_size: int) -> int | None:
         or benchmark == "deepseekv3_671b"
     ):
         return None
-    if benchmark == "llama2_70b_lora":
+    if benchmark == "llama2_70b_lora":  # the formulas are those of the MLPerf rules
         return math.floor(0.125 * batch_size + 2)
     return math.floor(0.0026 * batch_size + 12) if benchmark == "llama31_405b" else 0
 
 
-def first_step(benchmark: str, ruleset: str, batch_size: int, apart: int) -> int:
-    """Return the step after which the first evaluation is due, given the steps between two."""
+def first_eval_step(benchmark: str, ruleset: str, batch_size: int, interval_steps: int) -> int:
+    """Return the step after which the first evaluation is due."""
     if benchmark == "deepseekv3_671b" and version_of(ruleset) >= (6, 1):
         return math.floor(42 + 24_576 / batch_size)
-    return ((skipped(benchmark, ruleset, batch_size) or 0) + 1) * apart
+    return ((skipped_evaluations(benchmark, ruleset, batch_size) or 0) + 1) * interval_steps
 
 
 def check_schedule(
@@ -86,7 +86,7 @@ def check_schedule(
         gap = round(gaps[irregular[0]], 3)
         message = f"This evaluation comes {gap:,.10g} {unit} after the one before; {rule}."
         yield warning("eval_schedule", message, name, lines[irregular[0]])
-    elif (left_out := skipped(benchmark, ruleset, batch_size)) is not None:
+    elif (left_out := skipped_evaluations(benchmark, ruleset, batch_size)) is not None:
         found, due = min(lines), (left_out + 1) * wanted
         if abs(found - due) > batch_size:  # some implementations count steps from zero
             message = (

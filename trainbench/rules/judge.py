@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from trainbench.core.findings import Finding, Verdict, error, has_error, note, warning
 from trainbench.rules import rcp
-from trainbench.rules.official import subject_of
+from trainbench.rules.official import is_official_subject
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import RcpCheck, Result, Run
@@ -54,7 +54,7 @@ def judge(
 
 def _seconds(run: Run, rules: Rules) -> float:
     """Return the time that a run counts with, which is infinite for a failed run."""
-    timed = run.compliant and (run.converged or not rules.status_decides_time)
+    timed = run.compliant and (run.converged or not rules.only_converged_runs_are_timed)
     return run.seconds if timed and run.seconds is not None and run.seconds >= 0 else math.inf
 
 
@@ -66,10 +66,10 @@ def _run_findings(
     # The official tools limit runs without a time and runs that did not converge separately.
     failed = max(untimed, unconverged, key=len)
     # While extra runs are to come, the median window may still move away from the failed runs.
-    settled = needed == rules.runs or len(runs) >= needed
+    is_final = needed == rules.runs or len(runs) >= needed
     if len(failed) > rules.drop:
         yield Finding(
-            level="error" if settled else "warning",
+            level="error" if is_final else "warning",
             code="failed_runs",
             message=f"{len(failed)} runs did not converge or comply ({', '.join(failed)}); "
             f"the rules allow {rules.drop}.",
@@ -104,8 +104,9 @@ def _check_rcp(
     (batch_size,) = sizes
     if table is None:
         return RcpCheck(status="missing"), [missing_rcp(None, batch_size)]
-    failure = rules.rcp_failure_count
-    counts = [run.samples if run.converged and run.samples else failure for run in runs]
+    counts = [
+        run.samples if run.converged and run.samples else rules.unconverged_samples for run in runs
+    ]
     if len(runs) > 2 * rules.drop and any(run.converged and not run.samples for run in runs):
         message = "A converged run does not log how many samples it took."
         return RcpCheck(status="fail"), [error("rcp_samples", message)]
@@ -131,7 +132,7 @@ def missing_rcp(table: RcpTable | None, batch_size: int) -> Finding:
         sizes = ", ".join(map(str, table.batch_sizes))
         reason = f"The RCP table (batch sizes {sizes}) does not cover batch size {batch_size}"
     remedy = "`trainbench rcp generate` with the same overrides makes the reference runs."
-    if table and table.subject.startswith(subject_of("")):
+    if table and is_official_subject(table.subject):
         remedy = "A submission at this batch size must come with new reference runs."
     message = f"{reason}, so the result is provisional. {remedy}"
     return warning("rcp_missing", message)
@@ -141,8 +142,9 @@ def _too_fast(check: RcpCheck, *, final: bool) -> Finding:
     return Finding(
         level="error" if final else "warning",
         code="rcp_too_fast",
-        message=f"The runs converged too fast: a mean of {check.mean:,.7g}, where the reference "
-        f"takes {check.reference_mean:,.7g} and the lowest acceptable mean is {check.limit:,.7g}. "
+        message=f"The runs converged too fast: a mean of {check.mean:,.7g} samples (or the RCP "
+        f"table's epochs or tokens), where the reference takes {check.reference_mean:,.7g} and the "
+        f"lowest acceptable mean is {check.limit:,.7g}. "
         "Look for changed hyperparameters, or evaluation data in the training data. This is a "
         f"t-test at p = {rcp.SIGNIFICANCE}, so by design up to 1 honest series in 20 fails it by "
         "luck. If nothing differs from the reference, report this result along with a new series: "

@@ -12,8 +12,8 @@ SEQUENTIAL_KEYS = frozenset(
     {"init_stop", "run_start", "run_stop", "eval_start", "eval_stop", "eval_accuracy"}
     | {"block_start", "block_stop", "epoch_start", "epoch_stop"}
 )
-CLOCK_SLACK_MS = 1000
-SPREAD_SLACK_MS = 250  # how far apart ranks may log the same event
+CLOCK_SLACK_MS = 1000  # time may run backwards this far without a warning
+RANK_SKEW_MS = 250  # how far apart ranks may log the same event
 # A time_ms in this range is really in seconds (2017 to 2096). As milliseconds it would be 1970.
 UNIX_SECONDS = 1.5e9, 4e9
 Fingerprint = tuple[float, float | None]
@@ -31,16 +31,16 @@ def check_clock(run: Run, log: Log, *, evaluated_afterwards: bool = False) -> It
         yield warning("time_backwards", message, run.log, line)
     elif not evaluated_afterwards:
         for earlier, later in pairwise(events):
-            if (step := earlier.time_ms - later.time_ms) > CLOCK_SLACK_MS:
+            if (backwards_ms := earlier.time_ms - later.time_ms) > CLOCK_SLACK_MS:
                 message = (
-                    f"Time runs backwards: {later.key} is {step / 1000:,.3f} s before the "
+                    f"Time runs backwards: {later.key} is {backwards_ms / 1000:,.3f} s before the "
                     f"{earlier.key} on line {earlier.line}. The clock was set, or the log edited."
                 )
                 yield warning("time_backwards", message, run.log, later.line)
                 return
 
 
-def misread_clock(log: Log) -> str | None:
+def timing_problem(log: Log) -> str | None:
     """Say why the official time, from the last run_start to the first run_stop, is too short."""
     starts = [event.time_ms for event in log.events if event.key == "run_start"]
     stops = [event.time_ms for event in log.events if event.key == "run_stop"]
@@ -48,11 +48,11 @@ def misread_clock(log: Log) -> str | None:
         return None
     if UNIX_SECONDS[0] < starts[0] < UNIX_SECONDS[1]:
         return "its time_ms holds seconds, and must hold milliseconds"
-    whole = max(stops) - min(starts)
-    left_out = max(max(starts) - min(starts), max(stops) - min(stops))
-    if left_out > max(0.01 * whole, SPREAD_SLACK_MS):
+    span_ms = max(stops) - min(starts)
+    untimed_ms = max(max(starts) - min(starts), max(stops) - min(stops))
+    if untimed_ms > max(0.01 * span_ms, RANK_SKEW_MS):
         return (
-            f"it logs {len(starts)} starts and {len(stops)} stops over {whole / 1000:,.3f} s, so "
+            f"it logs {len(starts)} starts and {len(stops)} stops over {span_ms / 1000:,.3f} s, so "
             "it restarted, holds several runs, or comes from ranks that did not wait for each other"
         )
     return None
@@ -107,5 +107,5 @@ def check_seeds(logs: Sequence[tuple[str, Log]]) -> Iterator[Finding]:
                 message = f"The seed {short_repr(seed)} is also used in {log_by_seed[seed]}."
                 problems.append(warning("seed", message, name, event.line))
             log_by_source_line.setdefault(source_line, name)
-        # Every rank may repeat the mistake, and one finding is enough.
+        # Report only the worst problem of a log, since every rank may repeat it.
         yield from sorted(problems, key=lambda finding: finding.level != "error")[:1]

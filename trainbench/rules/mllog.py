@@ -85,7 +85,7 @@ def read_log(path: Path, keys: Container[str] | None = None) -> Log:
                 continue
             if keys is not None:
                 if event.key == "cache_clear" and cache_cleared:
-                    continue  # every rank may log it, and once is enough
+                    continue  # keep only the first, since every rank may log it
                 cache_cleared |= event.key == "cache_clear"
                 if len(log.events) == MAX_EVENTS:
                     log.problem = f"it holds more than {MAX_EVENTS:,} events that the rules read"

@@ -25,7 +25,7 @@ from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpPoint, RcpTable
 
 CHECKERS = Path(str(files("mlperf_logging")))
-LLAMA31_405B_ALLOWANCE = 46_080  # in sequences; one evaluation interval of round 5.0
+LLAMA31_405B_ALLOWANCE = 46_080  # its RCP limit is this many sequences (one evaluation) lower
 MAX_EPOCHS = 100  # official tables name no unit, so counts up to this are taken for epochs
 COUNT_FIELDS = ("Epochs to converge", "samples to converge")
 
@@ -35,6 +35,10 @@ def subject_of(ruleset: str) -> str:
     return f"mlperf-{ruleset}"
 
 
+def is_official_subject(subject: str) -> bool:
+    return subject.startswith(subject_of(""))
+
+
 def rules_of(benchmark: str, *, closed: bool = True) -> Rules:
     return Rules(
         runs=get_result_file_counts("training")[benchmark],
@@ -42,8 +46,8 @@ def rules_of(benchmark: str, *, closed: bool = True) -> Rules:
         rcp_applies=closed and benchmark != "minigo",
         rcp_allowance=LLAMA31_405B_ALLOWANCE if benchmark == "llama31_405b" else 0,
         # The checker counts a failed run as 1e9, which only for gpt3 is less than a real count.
-        rcp_failure_count=1e9 if benchmark == "gpt3" else math.inf,
-        status_decides_time=False,
+        unconverged_samples=1e9 if benchmark == "gpt3" else math.inf,
+        only_converged_runs_are_timed=False,
     )
 
 

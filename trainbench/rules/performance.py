@@ -8,7 +8,7 @@ from trainbench.rules.mllog import Log
 from trainbench.rules.result import Performance, Result
 from trainbench.rules.run import first, last, number, until_stop, value_of
 
-GPU_METER = "gpu_energy_joules"
+GPU_ENERGY_KEY = "gpu_energy_joules"
 # Dense 16-bit tensor TFLOP/s, from the makers' data sheets. The first matching name is used.
 PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -41,27 +41,27 @@ def with_performance(result: Result, logs: Mapping[str, Log], peak: float | None
     """
     timed = [run for run in result.runs if run.seconds and run.log in logs]
     runs = [run for run in timed if run.counted] or timed
-    chosen, seconds = [logs[run.log] for run in runs], sum(run.seconds or 0 for run in runs)
-    counts = [_samples_trained(log) for log in chosen]
+    run_logs, seconds = [logs[run.log] for run in runs], sum(run.seconds or 0 for run in runs)
+    counts = [_samples_trained(log) for log in run_logs]
     if not counts or not all(counts) or seconds <= 0:
         return result
     rate = sum(counts) / seconds
-    tokens = number(value_of(chosen[0], "tokens_per_sample"))
-    flops = number(value_of(chosen[0], "flops_per_sample"))
-    energies = _numbers(value_of(log, GPU_METER) for log in chosen)
-    memory = _numbers(value_of(log, "peak_memory_bytes") for log in chosen)
-    meters = [event.metadata for log in chosen if (event := first(log, GPU_METER))]
+    tokens = number(value_of(run_logs[0], "tokens_per_sample"))
+    flops = number(value_of(run_logs[0], "flops_per_sample"))
+    energies = _numbers(value_of(log, GPU_ENERGY_KEY) for log in run_logs)
+    memory = _numbers(value_of(log, "peak_memory_bytes") for log in run_logs)
+    nvml = [event.metadata for log in run_logs if (event := first(log, GPU_ENERGY_KEY))]
     performance = Performance(
         samples_per_s=rate,
         tokens_per_s=None if tokens is None else rate * tokens,
         flops_per_s=None if flops is None else rate * flops,
         utilisation=rate * flops / peak if flops and peak else None,
         peak_memory_bytes=max(memory, default=None),
-        gpu_joules_per_run=fmean(energies) if len(energies) == len(chosen) else None,
-        gpu_peak_watts=max(_numbers(meter.get("peak_watts") for meter in meters), default=None),
-        gpu_lowest_mhz=min(_numbers(meter.get("lowest_mhz") for meter in meters), default=None),
+        gpu_joules_per_run=fmean(energies) if len(energies) == len(run_logs) else None,
+        gpu_peak_watts=max(_numbers(facts.get("peak_watts") for facts in nvml), default=None),
+        gpu_lowest_mhz=min(_numbers(facts.get("lowest_mhz") for facts in nvml), default=None),
         gpu_throttled_by=sorted(
-            {reason for meter in meters for reason in str(meter.get("throttled_by", "")).split()}
+            {reason for facts in nvml for reason in str(facts.get("throttled_by", "")).split()}
         ),
     )
     return result.replace(performance=performance)

@@ -30,9 +30,9 @@ class Rules:
     drop: int = 1  # how many of the fastest runs are dropped, and how many of the slowest
     rcp_applies: bool = True
     rcp_allowance: float = 0  # subtracted from the lowest acceptable mean
-    rcp_failure_count: float = math.inf  # the count used for a run that did not converge
-    # The official summarizer times every compliant run, whatever status its run_stop gives.
-    status_decides_time: bool = True
+    unconverged_samples: float = math.inf  # what the RCP check counts for a failed run
+    # False for official benchmarks: their summarizer times a compliant run whatever its status.
+    only_converged_runs_are_timed: bool = True
 
 
 class Reference(NamedTuple):
@@ -42,7 +42,7 @@ class Reference(NamedTuple):
     mean: float
     deviation: float
     size: int  # the sample size in the t-test
-    least_margin: float = 0  # the limit lies at least this far below the mean
+    min_margin: float = 0  # the limit lies at least this far below the mean
 
 
 def check(
@@ -55,7 +55,7 @@ def check(
     mean = olympic_mean(counts, rules.drop)
     if not 0 < mean < math.inf:
         return RcpCheck(status="not_applicable", table=table.digest)
-    # A partial set's mean is noisier, so it is held to the limit for its own size.
+    # With fewer runs than required the mean is noisier, so use the limit for that many runs.
     runs = min(len(counts), rules.runs)
     limit = lowest_acceptable_mean(reference, runs) - rules.rcp_allowance
     below_table = batch_size < reference.batch_size
@@ -102,7 +102,7 @@ def reference_of(point: RcpPoint, drop: int) -> Reference:
         mean,
         pstdev(point.counts),  # of all runs, as in the checker; the rules' example drops two
         len(point.counts) - 2 * drop,
-        least_margin=mean - one_evaluation_early if point.eval_interval else 0,
+        min_margin=mean - one_evaluation_early if point.eval_interval else 0,
     )
 
 
@@ -112,8 +112,8 @@ def interpolate(low: Reference, high: Reference, batch_size: int) -> Reference:
         return slope * (batch_size - low.batch_size) + start
 
     mean, deviation = between(low.mean, high.mean), between(low.deviation, high.deviation)
-    margin = between(low.least_margin, high.least_margin)
-    return Reference(batch_size, mean, deviation, size=0, least_margin=margin)
+    margin = between(low.min_margin, high.min_margin)
+    return Reference(batch_size, mean, deviation, size=0, min_margin=margin)
 
 
 def prune(points: list[Reference]) -> list[Reference]:
@@ -136,8 +136,9 @@ def lower_envelope(points: list[Reference]) -> list[Reference]:
 
 
 def lowest_acceptable_mean(reference: Reference, runs: int) -> float:
-    # Counts are rounded up to whole evaluations, which can hide all the spread that a t-test needs.
-    return min(_t_test_limit(reference, runs), reference.mean - reference.least_margin)
+    # Allow at least `min_margin`: counts are rounded up to whole evaluations, which can hide all
+    # the spread that a t-test needs.
+    return min(_t_test_limit(reference, runs), reference.mean - reference.min_margin)
 
 
 def _t_test_limit(reference: Reference, runs: int) -> float:
@@ -168,7 +169,7 @@ def false_alarm_rate(point: RcpPoint, rules: Rules, limit: float) -> float:
     from scipy.special import ndtr
 
     # Everything below is measured in evaluations from the median run.
-    origin, step = median_low(point.counts), _step_of(point)
+    origin, step = median_low(point.counts), _count_resolution(point)
     counts = [round((count - origin) / step) for count in point.counts]
     values, repeats = np.unique(counts, return_counts=True)
 
@@ -191,7 +192,7 @@ def false_alarm_rate(point: RcpPoint, rules: Rules, limit: float) -> float:
     return float(np.mean(olympic_means < (limit - origin) / step - 1e-9))
 
 
-def _step_of(point: RcpPoint) -> float:
+def _count_resolution(point: RcpPoint) -> float:
     """Return the evaluation interval, or the smallest gap between counts if none is recorded."""
     gaps = [high - low for low, high in pairwise(sorted(set(point.counts)))]
     step = point.eval_interval or min(gaps, default=point.counts[0] / 100)

@@ -174,8 +174,8 @@ def _pooled(old: RcpPoint, new: RcpPoint) -> RcpPoint:
 def _series_of(point: RcpPoint, seeds: set[int]) -> Iterator[dict[str, Any]]:
     """Yield the provenance of each of the point's series that ran any of these seeds."""
     for series in point.series:
-        if own := [seed for seed in series["seeds"] if seed in seeds]:
-            yield {k: v for k, v in series.items() if k not in RECIPE_KEYS} | {"seeds": own}
+        if matching := [seed for seed in series["seeds"] if seed in seeds]:
+            yield {k: v for k, v in series.items() if k not in RECIPE_KEYS} | {"seeds": matching}
 
 
 def _extra_runs(point: RcpPoint, other: RcpPoint | None) -> list[float]:
@@ -199,8 +199,8 @@ def describe_merge(before: RcpTable | None, offered: RcpTable, after: RcpTable) 
         old = before.point_at(size) if before else None
         new, now = offered.point_at(size), after.point_at(size)
         if old and not (now and _contains(now, old)):
-            successors = f" for {len(now.counts)} new ones" if now else ""
-            yield f"Batch size {size}: dropped the table's {len(old.counts)} runs{successors}."
+            instead = f" for {len(now.counts)} new ones" if now else ""
+            yield f"Batch size {size}: dropped the table's {len(old.counts)} runs{instead}."
         elif new and now:
             added = _extra_runs(now, old)
             repeated = len(new.counts) - len(added)

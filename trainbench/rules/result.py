@@ -73,9 +73,9 @@ class Inputs(Frozen):
     """The user's files that the runs were seen to read, beyond those that the plan lists."""
 
     files: dict[str, str]  # a fingerprint of each
-    of_every_run: list[str]
+    of_every_run: list[str]  # the files that all runs read
     outputs: list[str]  # files and folders that the runs made themselves
-    is_complete: bool  # several runs were watched, and no read can have been missed
+    is_complete: bool  # whether several runs were watched, and no read can have been missed
 
 
 class Result(Stored):

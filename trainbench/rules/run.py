@@ -69,15 +69,15 @@ def until_stop(log: Log) -> list[Event]:
 
 def evaluation_seconds(log: Log) -> float:
     """Add up the time between each eval_start and its eval_stop, within the timed run."""
-    total, since = 0.0, None
+    total, started_ms = 0.0, None
     for event in until_stop(log):
         if event.key == "run_start":
-            total, since = 0.0, None
+            total, started_ms = 0.0, None
         elif event.key == "eval_start":
-            since = event.time_ms
-        elif event.key == "eval_stop" and since is not None:
-            total += (event.time_ms - since) / 1000
-            since = None
+            started_ms = event.time_ms
+        elif event.key == "eval_stop" and started_ms is not None:
+            total += (event.time_ms - started_ms) / 1000
+            started_ms = None
     return total
 
 
@@ -85,14 +85,14 @@ def summarise(name: str, log: Log) -> Run:
     # Where several ranks log them, the official clock runs from the last start to the first stop.
     start, stop = last(until_stop(log), "run_start"), first(log, "run_stop")
     # The official RCP check, though, uses the last status and the last batch size.
-    ending, batch = last(log.events, "run_stop"), last(log.events, "global_batch_size")
+    last_stop, batch = last(log.events, "run_stop"), last(log.events, "global_batch_size")
     seconds = number((stop.time_ms - start.time_ms) / 1000) if start and stop else None
     curve = quality_curve(log)
     seed, batch_size = value_of(log, "seed"), number(batch.value) if batch else None
     return Run(
         log=name,
         seed=seed if isinstance(seed, int) else None,
-        converged=bool(start and ending and ending.metadata.get("status") == "success"),
+        converged=bool(start and last_stop and last_stop.metadata.get("status") == "success"),
         seconds=seconds,
         samples=curve[-1].samples if curve else None,
         global_batch_size=int(batch_size) if batch_size and batch_size % 1 == 0 else None,

@@ -8,7 +8,7 @@ from trainbench.rules import official
 from trainbench.rules.compliance import not_in_ruleset, reaches_target, violations
 from trainbench.rules.evaluation_schedule import check_schedule
 from trainbench.rules.judge import judge
-from trainbench.rules.log_checks import check_clock, check_duplicates, check_seeds, misread_clock
+from trainbench.rules.log_checks import check_clock, check_duplicates, check_seeds, timing_problem
 from trainbench.rules.mllog import Log, short_repr
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
@@ -63,25 +63,25 @@ def judge_official(
     rules = official.rules_of(benchmark, closed=division == "closed")
     in_ruleset = ruleset in official.rulesets_with(benchmark)
     found = [] if in_ruleset else [error("ruleset", not_in_ruleset(benchmark, ruleset))]
-    runs, schedules = [], list[Finding]()
+    runs, off_schedule = [], list[Finding]()
     for name, log in logs:
-        broken = violations(name, log, ruleset)
-        broken += _other_benchmark(name, log, benchmark)
+        rule_violations = violations(name, log, ruleset)
+        rule_violations += _other_benchmark(name, log, benchmark)
         count = convergence_count(
             log, benchmark, ruleset, bert_train_samples=BERT_TRAIN_SAMPLES in options
         )
-        run = summarise(name, log).replace(compliant=not broken, samples=count)
-        found += [*broken, *_other_division(name, log, division)]
+        run = summarise(name, log).replace(compliant=not rule_violations, samples=count)
+        found += [*rule_violations, *_other_division(name, log, division)]
         found += check_clock(run, log, evaluated_afterwards=benchmark == "stable_diffusion")
         if in_ruleset and run.compliant:
-            about_stop = list(_check_stop(run, log, benchmark, ruleset, is_audit=not checked))
-            found += about_stop
-            if checked and any(finding.code == "target_missed" for finding in about_stop):
+            stop_findings = list(_check_stop(run, log, benchmark, ruleset, is_audit=not checked))
+            found += stop_findings
+            if checked and any(finding.code == "target_missed" for finding in stop_findings):
                 run = run.replace(compliant=False, converged=False)
         runs.append(checked(run) if checked else run)
         if run.global_batch_size and run.global_batch_size > 0:
-            schedules += check_schedule(name, log, benchmark, ruleset, run.global_batch_size)
-    found += [*_deduplicated(schedules), *check_duplicates(runs), *mixed_sizes(dict(logs))]
+            off_schedule += check_schedule(name, log, benchmark, ruleset, run.global_batch_size)
+    found += [*_deduplicated(off_schedule), *check_duplicates(runs), *mixed_sizes(dict(logs))]
     if division == "closed":
         found += _check_seeds(logs, runs, bypass=SEED_BYPASS in options)
     result = judge(
@@ -117,7 +117,7 @@ def _check_short_times(result: Result, logs: dict[str, Log]) -> Iterator[Finding
     """Make a result provisional if the official tools count a time that is too short."""
     missed = {finding.file for finding in result.findings if finding.code == "target_missed"}
     for run in result.runs:
-        problem = misread_clock(logs[run.log])
+        problem = timing_problem(logs[run.log])
         if not problem and run.log in missed:
             problem = "it misses the target"
         if problem and run.in_window and run.compliant:
@@ -161,10 +161,10 @@ def _check_stop(
 
 def _deduplicated(findings: Iterable[Finding]) -> Iterator[Finding]:
     """Report a mistake that shows in many logs only for the first of them."""
-    alike: dict[str, list[Finding]] = {}
+    by_message: dict[str, list[Finding]] = {}
     for finding in findings:
-        alike.setdefault(finding.message, []).append(finding)
-    for finding, *others in alike.values():
+        by_message.setdefault(finding.message, []).append(finding)
+    for finding, *others in by_message.values():
         more = f" The same holds for {len(others)} more of the logs." if others else ""
         yield finding.replace(message=finding.message + more)
 
@@ -172,8 +172,8 @@ def _deduplicated(findings: Iterable[Finding]) -> Iterator[Finding]:
 def _check_seeds(logs: NamedLogs, runs: Sequence[Run], *, bypass: bool) -> Iterator[Finding]:
     complete = []
     for (name, log), run in zip(logs, runs, strict=True):
-        begun = first(log, "seed") and run.global_batch_size
-        if run.compliant or (begun and not log.unreadable_lines and not log.problem):
+        has_keys = first(log, "seed") and run.global_batch_size
+        if run.compliant or (has_keys and not log.unreadable_lines and not log.problem):
             complete.append((name, log))
         else:
             message = (

@@ -67,7 +67,7 @@ class _Profiler:
         self.data = workload.open(folder)
         size, batch_size = len(self.data.train), benchmark.global_batch_size
         self.steps = feed(self.trainer, self.data.train, batch_size, SEED)
-        optimizer = benchmark.optimizer.given_epoch(size / batch_size)
+        optimizer = benchmark.optimizer.with_warmup_in_steps(size / batch_size)
         self.learning_rates = map(optimizer.lr_at, count(1))
         first, second = islice(benchmark.evaluated_steps(size), 2)
         self.evaluation_interval = (second - first) * batch_size

@@ -41,7 +41,7 @@ def find_table(name: str, version: int | None, ruleset: str | None) -> Versioned
     subjects = sorted({found.table.subject for found in named})
     if ruleset:
         subjects = [s for s in subjects if s.startswith(official.subject_of(ruleset))]
-    elif len(subjects) > 1 and not subjects[-1].startswith(official.subject_of("")):
+    elif len(subjects) > 1 and not official.is_official_subject(subjects[-1]):
         raise BadInput(
             f"{name} has tables for {len(subjects)} models, data sets or targets. "
             "Give one's hash from `trainbench rcp list`."

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from trainbench.config.benchmark import INIT_LIMIT_S, Wrapped
 from trainbench.core.findings import Finding, error, warning
-from trainbench.rules.log_checks import check_clock, check_duplicates, check_seeds, misread_clock
+from trainbench.rules.log_checks import check_clock, check_duplicates, check_seeds, timing_problem
 from trainbench.rules.mllog import Log
 from trainbench.rules.result import Run
 from trainbench.rules.run import (
@@ -117,7 +117,7 @@ class WrappedLogChecks(LogChecks):
             return timing_of(log, dated_back=dated_back)
         if abs(skew := value_of(log, SKEW) or 0) > SKEW_LIMIT_MS:
             return Timing(problem=f"run_start and run_stop come from clocks {skew:,} ms apart")
-        return Timing(problem=misread_clock(log))
+        return Timing(problem=timing_problem(log))
 
     def _seconds(self, name: str) -> float | None:
         ours, official = self._timings[name].seconds, self._runs[name].seconds

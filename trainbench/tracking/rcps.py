@@ -30,12 +30,12 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 EXPERIMENT = "trainbench-rcps"
-ABOUT = "Reference convergence points: one run for each version of a benchmark's table."
+DESCRIPTION = "Reference convergence points: one run for each version of a benchmark's table."
 MAX_DESCRIBED_POINTS = 100
 WRITE_ATTEMPTS = 5
 LAST_VERSION_TAG = "trainbench.last_version"
 ADOPTED_TAG = "trainbench.adopted_by"
-SHIPPED = ("bundled", "official")
+SHIPPED_ORIGINS = ("bundled", "official")
 
 
 class TableKey(NamedTuple):
@@ -62,11 +62,13 @@ def shipped_tables(
 def current(tables: Iterable[VersionedTable]) -> VersionedTable | None:
     """The user's newest version, or else the table that this release ships."""
     tables = list(tables)
-    if own := [found for found in tables if found.origin not in SHIPPED]:
-        return max(own, key=lambda found: found.version or 0)
+    if from_user := [found for found in tables if found.origin not in SHIPPED_ORIGINS]:
+        return max(from_user, key=lambda found: found.version or 0)
     keys = {key_of(found.table) for found in tables}
-    ours = {shipped.digest for key in keys for shipped in shipped_tables(*key)}
-    return max(tables, key=lambda found: (found.digest in ours, found.version or 0), default=None)
+    digests = {shipped.digest for key in keys for shipped in shipped_tables(*key)}
+    return max(
+        tables, key=lambda found: (found.digest in digests, found.version or 0), default=None
+    )
 
 
 class RcpStore:
@@ -74,7 +76,7 @@ class RcpStore:
 
     def __init__(self, client: "MlflowClient") -> None:
         self._client = client
-        self._experiment = experiment_id(client, EXPERIMENT, ABOUT)
+        self._experiment = experiment_id(client, EXPERIMENT, DESCRIPTION)
         self._read()
 
     def _read(self) -> None:
@@ -115,7 +117,7 @@ class RcpStore:
         return True
 
     def stored_subject(self, subject: str) -> str:
-        """The subject that its tables are stored under, which differs if it has adopted them."""
+        """The key under which a subject's tables are stored. It is the old key after `adopt`."""
         return next((old for old, new in self._adoptions().items() if new == subject), subject)
 
     def adopter(self, stored_subject: str) -> str:
@@ -123,8 +125,8 @@ class RcpStore:
         return self._adoptions().get(stored_subject, stored_subject)
 
     def _adoptions(self) -> dict[str, str]:
-        every = (run.data.tags for run in self._runs)
-        return {tags["subject"]: tags[ADOPTED_TAG] for tags in every if ADOPTED_TAG in tags}
+        all_tags = (run.data.tags for run in self._runs)
+        return {tags["subject"]: tags[ADOPTED_TAG] for tags in all_tags if ADOPTED_TAG in tags}
 
     def update(
         self, key: TableKey, change: Callable[[RcpTable | None], RcpTable], origin: str
@@ -211,7 +213,7 @@ def _description(table: RcpTable) -> str:
 
 
 def key_of(table: RcpTable) -> TableKey:
-    is_official = table.subject.startswith(official.subject_of(""))
+    is_official = official.is_official_subject(table.subject)
     return TableKey(table.subject, table.benchmark if is_official else None)
 
 

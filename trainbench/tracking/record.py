@@ -70,7 +70,7 @@ class Record:
     id: str
     name: str
     experiment: str = "trainbench"
-    # One of the folder's JSON files must contain the id. That is how a copy is told from a move.
+    # A JSON file in the folder must contain the id, so that a copy can be told from a moved folder.
     folder: Path | None = None
     status: Status = "finished"
     description: str | None = None  # Markdown
@@ -81,7 +81,7 @@ class Record:
     metrics: Mapping[str, float | None] = field(default_factory=dict)
     # Give a function if the timeline is slow to read. It is not called for an unchanged record.
     timeline: Timeline | Callable[[], Timeline] = field(default_factory=Timeline)
-    # Only a change of size is noticed in a file, so pass a result file as a text, by its name.
+    # These are uploaded again only if their size changes, so put a result file in `texts` instead.
     files: Sequence[Path] = ()
     texts: Mapping[str, str] = field(default_factory=dict)
     children: Sequence["Record"] = ()

@@ -68,7 +68,7 @@ def exists(uri: str) -> bool:
 
 
 def is_writable_here(uri: str) -> bool:
-    """SQLite cannot be shared between hosts, so under Slurm only the login node writes to it."""
+    """False for SQLite on a Slurm compute node, because hosts cannot safely share that file."""
     return not (uri.startswith(SQLITE) and "SLURMD_NODENAME" in os.environ)
 
 

@@ -23,8 +23,8 @@ with hiding("mlflow"):  # DeepSpeed's autotuner would load it into every rank
 
 Engine = Any  # DeepSpeed has no type annotations
 
-# Otherwise each CPU run spends half a minute compiling an operator that training never calls.
-# No setting switches it off.
+# Mark the shared-memory operator as unavailable, since no setting switches it off. Otherwise each
+# CPU run spends half a minute compiling it, and training never calls it.
 deepspeed.ops.__compatible_ops__ = {**deepspeed.ops.__compatible_ops__, "deepspeed_shm_comm": False}
 
 

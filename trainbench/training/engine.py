@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainbench.config.benchmark import SECTIONS
+from trainbench.config.benchmark import OUR_SECTIONS
 from trainbench.config.deepspeed import OFFLOADED
 from trainbench.config.optimizer import Optimizer
 from trainbench.config.schema import Config
@@ -18,39 +18,39 @@ from trainbench.core.models import deep_merge
 from trainbench.training import deepspeed_internals, torch_internals
 from trainbench.training.deepspeed_internals import Engine, deepspeed
 
-# The agent imports this module once. Otherwise every run would load these in its first step.
+# Load these now, before the agent forks the ranks, so that no run loads them in its first step.
 torch_internals.import_lazy_modules()
 deepspeed_internals.import_lazy_modules()
 
 
 def deepspeed_settings(config: Config) -> dict[str, Any]:
-    chosen, batches = config.built_in.deepspeed, config.batches()
+    settings, batches = config.built_in.deepspeed, config.batches()
     sections: dict[str, dict[str, Any]] = {
-        "zero_optimization": {"stage": chosen.zero},
-        "bf16": {"enabled": chosen.precision == "bf16"},
-        "fp16": {"enabled": chosen.precision == "fp16"},
+        "zero_optimization": {"stage": settings.zero},
+        "bf16": {"enabled": settings.precision == "bf16"},
+        "fp16": {"enabled": settings.precision == "fp16"},
     }
-    for part in OFFLOADED[chosen.offload]:
+    for part in OFFLOADED[settings.offload]:
         sections["zero_optimization"][part] = {
             "device": "cpu",
             "pin_memory": config.device != "cpu",
         }
-    if chosen.tensor_parallel > 1:
-        sections["tensor_parallel"] = {"autotp_size": chosen.tensor_parallel}
-    if chosen.expert_parallel > 1:
+    if settings.tensor_parallel > 1:
+        sections["tensor_parallel"] = {"autotp_size": settings.tensor_parallel}
+    if settings.expert_parallel > 1:
         sections["expert_parallel"] = {
             "enabled": True,
-            "autoep_size": chosen.expert_parallel,
+            "autoep_size": settings.expert_parallel,
             "moe_layer_pattern": r".*layers\.\d+\.mlp",
         }
     # train_batch_size is left out: DeepSpeed would check it before the parallel groups exist.
-    return chosen.extra | {
+    return settings.extra | {
         "train_micro_batch_size_per_gpu": batches.micro,
         "gradient_accumulation_steps": batches.accumulation,
         "gradient_clipping": config.built_in.optimizer.clip,
         "zero_force_ds_cpu_optimizer": False,
         **{
-            name: deep_merge(section, chosen.extra.get(name, {}))
+            name: deep_merge(section, settings.extra.get(name, {}))
             for name, section in sections.items()
         },
     }
@@ -59,12 +59,12 @@ def deepspeed_settings(config: Config) -> dict[str, Any]:
 def check_settings(config: Config) -> None:
     """Refuse what DeepSpeed would refuse later, and the misspelt keys that it would ignore."""
     check_precision(config)
-    known = deepspeed_internals.known_settings() | {"activation_checkpointing", *SECTIONS}
+    known = deepspeed_internals.known_settings() | {"activation_checkpointing", *OUR_SECTIONS}
     for key in config.built_in.deepspeed.extra.keys() - known:
         if close := get_close_matches(key, known, n=1, cutoff=0.85):
             raise BadInput(f"DeepSpeed has no setting {key}. Did you mean {close[0]}?")
     if error := deepspeed_internals.settings_error(deepspeed_settings(config)):
-        summary = " ".join(str(error).split("For further")[0].split())
+        summary = " ".join(str(error).split("For further")[0].split())  # drop pydantic's link
         raise BadInput(f"DeepSpeed refuses its settings: {summary}") from error
 
 
@@ -81,7 +81,7 @@ def check_precision(config: Config) -> None:
 
 def model_context(config: Config) -> AbstractContextManager[object]:
     """The context to create a model in: `zero.Init` if it is partitioned while it is built."""
-    if not config.built_in.deepspeed.partitions:
+    if not config.built_in.deepspeed.uses_zero_init:
         return nullcontext()
     partitioning: AbstractContextManager[object] = deepspeed.zero.Init(
         config_dict_or_path=deepspeed_settings(config)
@@ -100,15 +100,16 @@ def build_engine(model: torch.nn.Module, config: Config) -> Engine:
 def optimizer_for(
     parameters: Iterable[torch.nn.Parameter], chosen: Optimizer, *, fused: bool = True
 ) -> torch.optim.Optimizer:
-    """A torch optimiser. DeepSpeed's own optimisers would be compiled on first use."""
+    """Build one of torch's optimisers, because DeepSpeed's own would be compiled on first use."""
     by_decay = defaultdict(list)
     for parameter in parameters:
         if parameter.requires_grad:
-            decays = chosen.decay_vectors or len(deepspeed_internals.full_shape(parameter)) > 1
-            by_decay[chosen.weight_decay if decays else 0.0].append(parameter)
+            is_bias_or_norm = len(deepspeed_internals.full_shape(parameter)) <= 1
+            has_weight_decay = chosen.decay_vectors or not is_bias_or_norm
+            by_decay[chosen.weight_decay if has_weight_decay else 0.0].append(parameter)
     groups = [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
     groups = deepspeed_internals.with_expert_groups(groups)
     if chosen.name == "adagrad":
         return torch.optim.Adagrad(groups, chosen.lr, eps=chosen.eps)
-    kind = torch.optim.AdamW if chosen.name == "adamw" else torch.optim.Adam
-    return kind(groups, chosen.lr, chosen.betas, chosen.eps, fused=fused)
+    adam_class = torch.optim.AdamW if chosen.name == "adamw" else torch.optim.Adam
+    return adam_class(groups, chosen.lr, chosen.betas, chosen.eps, fused=fused)

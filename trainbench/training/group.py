@@ -18,14 +18,14 @@ LARGEST_FROM_HEAP_BYTES, KEPT_WHEN_FREED_BYTES = 2**25, 2**30
 
 
 def join(resources: Resources) -> torch.device:
-    """This rank's device, once every rank that was asked for is there."""
+    """Join the process group, check that all ranks are in it, and return this rank's device."""
     on_gpu = resources.device == "cuda"
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
     else:
         _tune_cpu_process()
-    # A rank that waits in NCCL keeps a core busy, so the agent's watchdog cannot see the hang.
+    # Let NCCL time out a hang. A rank that waits in it keeps a core busy, so the watchdog cannot.
     timeout = timedelta(seconds=resources.launcher.stall_s)
     set_default_nccl_timeout(timeout)
     if os.environ["RANK"] != "0":
@@ -39,10 +39,10 @@ def join(resources: Resources) -> torch.device:
 
 
 def _tune_cpu_process() -> None:
-    # Otherwise a gloo thread that wakes up preempts the thread whose lock it then spins on.
+    # Use batch scheduling, or a waking gloo thread preempts the thread whose lock it then spins on.
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    # Otherwise each step returns its activations' memory to the kernel, and faults it in again.
+    # Make malloc keep freed memory, or each step returns it to the kernel and faults it in again.
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, LARGEST_FROM_HEAP_BYTES)
     libc.mallopt(M_TRIM_THRESHOLD, KEPT_WHEN_FREED_BYTES)

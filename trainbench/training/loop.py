@@ -34,45 +34,46 @@ CPU_OOM_MESSAGE = "can't allocate memory"  # torch raises a plain RuntimeError f
 
 def train(spec: TrainSpec) -> None:
     """What each rank runs. The time to train starts at `clock.start()`."""
-    config, benchmark, folder = spec.config, spec.config.built_in, locate(spec.data)
-    save = benchmark.save if os.environ["TRAINBENCH_RUN_INDEX"] == "0" else None
-    if save and os.environ["RANK"] == "0":
-        check_writable(save)
+    config, benchmark, data_folder = spec.config, spec.config.built_in, locate(spec.data)
+    save_to = benchmark.save if os.environ["TRAINBENCH_RUN_INDEX"] == "0" else None
+    if save_to and os.environ["RANK"] == "0":
+        check_writable(save_to)
     clock = Clock()
     device = join(config)
     with explain_oom(config):
         workload = build_workload(config)
         _seed(clock.seed)
-        trainer = Trainer(workload, config, device, folder)
+        trainer = Trainer(workload, config, device, data_folder)
         _check_parameter_count(benchmark, trainer.parameters)
         trainer.warm_up()
         _seed(clock.seed + 1 + trainer.replica)  # dropout differs between replicas
         _log_settings(clock, config, trainer)
         clock.start()
-        data = workload.open(folder)
+        data = workload.open(data_folder)
         _check_data(benchmark, len(data.train), len(data.eval))
         _train_to_target(trainer, data, benchmark, clock)
     clock.log("peak_memory_bytes", peak_bytes(device))
-    if save:
-        _save(trainer, save, folder)
+    if save_to:
+        _save(trainer, save_to, data_folder)
 
 
 def _train_to_target(trainer: Trainer, data: Splits, benchmark: BuiltIn, clock: Clock) -> None:
-    size, batch_size = len(data.train), benchmark.global_batch_size
-    clock.log("train_samples", size)
+    train_samples, batch_size = len(data.train), benchmark.global_batch_size
+    clock.log("train_samples", train_samples)
     clock.log("eval_samples", len(data.eval))
     steps = feed(trainer, data.train, batch_size, clock.seed)
-    optimizer = benchmark.optimizer.given_epoch(size / batch_size)
-    for done, due in pairwise(chain([0], benchmark.evaluated_steps(size))):
+    optimizer = benchmark.optimizer.with_warmup_in_steps(train_samples / batch_size)
+    for last_eval_step, eval_step in pairwise(chain([0], benchmark.evaluated_steps(train_samples))):
         losses = torch.zeros((), device=trainer.device)
-        for step in range(done + 1, min(due, benchmark.max_steps) + 1):
+        for step in range(last_eval_step + 1, min(eval_step, benchmark.max_steps) + 1):
             losses += trainer.train_on(next(steps), optimizer.lr_at(step))
-        if due > benchmark.max_steps:
+        if eval_step > benchmark.max_steps:
             reason = f"the limit of {benchmark.max_steps} steps was reached"
             clock.give_up(benchmark.max_steps * batch_size, reason)
             return
-        samples, loss = due * batch_size, trainer.mean_over_ranks(losses) / (due - done)
-        epoch = {"epoch_num": samples / size} if benchmark.eval_epochs else {}
+        samples = eval_step * batch_size
+        loss = trainer.mean_over_ranks(losses) / (eval_step - last_eval_step)
+        epoch = {"epoch_num": samples / train_samples} if benchmark.eval_epochs else {}
         clock.evaluating(samples, train_loss=loss, **epoch)
         if not math.isfinite(loss):
             clock.give_up(samples, "the training loss is not a finite number")
@@ -83,7 +84,7 @@ def _train_to_target(trainer: Trainer, data: Splits, benchmark: BuiltIn, clock: 
 def check(config: Config) -> None:
     """Raise BadInput for the mistakes in a config that cannot be found without torch."""
     workload = build_workload(config)
-    if config.built_in.deepspeed.partitions and not workload.partitions:
+    if config.built_in.deepspeed.uses_zero_init and not workload.partitions:
         raise BadInput(
             f"{type(workload).__name__} is built whole on every rank. "
             "Set benchmark.deepspeed.partitioned to false."
@@ -99,15 +100,15 @@ def check(config: Config) -> None:
 
 def build_workload(config: Config) -> Workload:
     name = config.built_in.workload[TARGET]
-    kind, options = resolve(config.built_in.workload)
-    if not (isinstance(kind, type) and issubclass(kind, Workload)):
+    workload_class, options = resolve(config.built_in.workload)
+    if not (isinstance(workload_class, type) and issubclass(workload_class, Workload)):
         raise BadInput(f"{name} is not a subclass of trainbench.workloads.Workload.")
     try:
-        return kind(**options)
+        return workload_class(**options)
     except ValidationError as error:
         raise BadInput(
             f"benchmark.workload does not suit {name} ({first_problem(error)}). "
-            f"Its options are: {', '.join(kind.model_fields) or 'none'}."
+            f"Its options are: {', '.join(workload_class.model_fields) or 'none'}."
         ) from error
     except TypeError as error:
         raise BadInput(f"Cannot use {name}: {error}.") from error
@@ -151,11 +152,11 @@ def _log_settings(clock: Clock, config: Config, trainer: Trainer) -> None:
         clock.log(key, value)
 
 
-def _save(trainer: Trainer, to: Path, folder: Path) -> None:
+def _save(trainer: Trainer, destination: Path, data_folder: Path) -> None:
     weights = full_state_dict(trainer.engine)
     if trainer.rank == 0:
-        with atomic_directory(to) as partial:
-            trainer.workload.save(weights, partial, folder)
+        with atomic_directory(destination) as temporary:
+            trainer.workload.save(weights, temporary, data_folder)
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -184,7 +185,7 @@ def check_writable(folder: Path) -> None:
     if folder.resolve().is_mount():
         raise BadInput(f"benchmark.save names {folder}, a mount point. Name a folder inside it.")
     try:
-        _new_partial(folder).rmdir()
+        _make_temporary_folder(folder).rmdir()
     except OSError as error:
         raise BadInput(f"benchmark.save: cannot write {folder}: {error.strerror}.") from error
 
@@ -192,12 +193,12 @@ def check_writable(folder: Path) -> None:
 @contextmanager
 def atomic_directory(folder: Path) -> Iterator[Path]:
     """Yield a temporary folder, and rename it to `folder` once it is completely written."""
-    partial = _new_partial(folder)
-    yield partial
-    partial.rename(folder.resolve())  # this fails if `folder` has files in it
+    temporary = _make_temporary_folder(folder)
+    yield temporary
+    temporary.rename(folder.resolve())  # this fails if `folder` has files in it
 
 
-def _new_partial(folder: Path) -> Path:
-    partial = Path(f"{folder.resolve()}.partial-{os.getpid()}")
-    partial.mkdir(parents=True)
-    return partial
+def _make_temporary_folder(folder: Path) -> Path:
+    temporary = Path(f"{folder.resolve()}.partial-{os.getpid()}")
+    temporary.mkdir(parents=True)
+    return temporary

@@ -6,9 +6,9 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-BLOCK = 8192
-ROUNDS = 6
-MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+BLOCK = 8192  # how many indices are shuffled at a time
+FEISTEL_ROUNDS = 6
+HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def shuffled(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -17,18 +17,18 @@ def shuffled(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> 
     A Feistel network permutes the numbers below the next power of four. Results of `size` or more
     go through it again until they are in range (cycle walking), which keeps it a permutation.
     """
-    half = ((size - 1).bit_length() + 1) // 2 or 1
-    mask = (1 << half) - 1
-    keys = np.random.SeedSequence([seed, epoch]).generate_state(ROUNDS, np.uint64)
-    values, outside = positions.astype(np.uint64), np.arange(len(positions))
-    while len(outside):
-        left, right = values[outside] >> half, values[outside] & mask
+    half_bits = ((size - 1).bit_length() + 1) // 2 or 1
+    mask = (1 << half_bits) - 1
+    keys = np.random.SeedSequence([seed, epoch]).generate_state(FEISTEL_ROUNDS, np.uint64)
+    values, out_of_range = positions.astype(np.uint64), np.arange(len(positions))
+    while len(out_of_range):
+        left, right = values[out_of_range] >> half_bits, values[out_of_range] & mask
         for key in keys:
-            mixed = (right + key) * MULTIPLIER
-            mixed = (mixed ^ (mixed >> 29)) * MULTIPLIER
-            left, right = right, left ^ (mixed >> (64 - half))
-        values[outside] = (left << half) | right
-        outside = outside[values[outside] >= size]
+            mixed = (right + key) * HASH_MULTIPLIER
+            mixed = (mixed ^ (mixed >> 29)) * HASH_MULTIPLIER
+            left, right = right, left ^ (mixed >> (64 - half_bits))
+        values[out_of_range] = (left << half_bits) | right
+        out_of_range = out_of_range[values[out_of_range] >= size]
     return values.astype(np.int64)
 
 

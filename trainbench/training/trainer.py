@@ -30,7 +30,7 @@ class Trainer:
     def __init__(
         self, workload: Workload, config: Config, device: torch.device, folder: Path | None = None
     ) -> None:
-        """Without the data set's folder, a pretrained model gets random weights."""
+        """`folder` is the data set's. Without it, a pretrained model gets random weights."""
         self.workload, self.device = workload, device
         self.rank, self.ranks = dist.get_rank(), config.ranks
         self.micro, self.accumulation = config.batches()
@@ -77,8 +77,8 @@ class Trainer:
     def read(self, samples: Samples, indices: Indices, seed: int = 0) -> list[Batch]:
         """This rank's micro-batches of a global batch."""
         share = indices.reshape(self.replicas, self.accumulation, self.micro)[self.replica]
-        if drawn := getattr(samples, "drawn", None):
-            return [drawn(micro_batch, seed) for micro_batch in share]
+        if read_augmented := getattr(samples, "drawn", None):
+            return [read_augmented(micro_batch, seed) for micro_batch in share]
         return [samples[micro_batch] for micro_batch in share]
 
     def train_on(self, batches: list[Batch], lr: float, weight: float = 1.0) -> torch.Tensor:
@@ -105,7 +105,7 @@ class Trainer:
         # ZeRO-3 needs every rank in every forward pass, so all take equal shares. The last share
         # is padded with repeated samples, which are dropped before the metric is computed.
         share = math.ceil(len(samples) / self.replicas)
-        if self.compiled:  # another batch size would be compiled on the clock
+        if self.compiled:  # pad to whole micro-batches, or a new shape is compiled during the run
             share = math.ceil(share / self.micro) * self.micro
         indices = np.arange(self.replica * share, (self.replica + 1) * share) % len(samples)
         starts = range(0, share, self.micro)

@@ -83,7 +83,7 @@ def _profile(study: Study, point: int, pool: TrainingPool, scale: Scale) -> None
             return
         assert data
         pool.provide(data)
-        rows = probe.sweep(pool, probe.BRIEF) if config.ranks > 1 else []
+        rows = probe.sweep(pool, probe.BRIEF_SWEEP) if config.ranks > 1 else []
         found = pool.on_ranks(
             PROFILE, ProfileSpec(config=config, data=data, seconds=scale.profile_s)
         )
@@ -94,7 +94,7 @@ def _measure_network_only(study: Study, point: int) -> None:
     remark = "A wrapped command cannot be profiled, so its training time is not split."
     rows = []
     try:
-        rows = probe.sweep(study.pool, probe.BRIEF) if study.pool.resources.ranks > 1 else []
+        rows = probe.sweep(study.pool, probe.BRIEF_SWEEP) if study.pool.resources.ranks > 1 else []
     except Failure as error:  # the nodes may have torch only inside the command's container
         remark += f" The network was not measured: {str(error).splitlines()[-1].strip()}"
     study.update(point, rows=rows, remark=remark)

@@ -17,7 +17,7 @@ from trainbench.jobs.driver import stop_that_caused
 from trainbench.launch.nodes import Failure
 from trainbench.launch.protocol import Rendezvous, Task
 from trainbench.network.probe import check_network
-from trainbench.rules.performance import GPU_METER
+from trainbench.rules.performance import GPU_ENERGY_KEY
 from trainbench.series import file_watch
 from trainbench.series.attempt import Attempt, Outcome, Reads, finished
 from trainbench.series.changes import ACCEPT, FileChanges, SeriesInputs, refuse_changes
@@ -131,7 +131,7 @@ def _gpu_telemetry(pool: TrainingPool, recorder: Recorder) -> Iterator[None]:
         return
     joules = [node.joules for node in readings if node.joules is not None]
     recorder.add(
-        GPU_METER,
+        GPU_ENERGY_KEY,
         sum(joules) if len(joules) == config.nodes else None,
         recorder.stopped_ms,
         peak_watts=max((node.peak_watts or 0 for node in readings), default=0) or None,

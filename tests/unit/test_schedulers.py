@@ -50,7 +50,7 @@ def slurm(tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
-    monkeypatch.setattr(lifecycle, "FIRST_POLL_S", 0.01)
+    monkeypatch.setattr(lifecycle, "MIN_POLL_S", 0.01)
     monkeypatch.setattr(lifecycle, "CANCEL_POLL_S", 0.01)
     monkeypatch.chdir(tmp_path)
     return FakeSlurm(tmp_path / "bin")

@@ -9,7 +9,8 @@ from pathlib import Path
 from pydantic import Field
 
 from trainbench.compare.gate import gated
-from trainbench.compare.members import GROUP, INFERENCE, TRAINING, Members, members_of
+from trainbench.compare.inference import INFERENCE
+from trainbench.compare.members import GROUP, TRAINING, Members, members_of
 from trainbench.compare.pair import TIME_TO_TRAIN, Outcome, Pair, pair_of, pair_of_figures
 from trainbench.compare.sides import Side
 from trainbench.core.errors import BadInput

@@ -15,6 +15,8 @@ ROUNDING = 1e-9
 UNSOUND = {"same_runs", "duplicate_log", "time_backwards", "short_time", "late_stop", "rank_died"}
 UNSOUND |= {"maybe_resumed", "files_missing", "files_changed", "variables_changed"}
 UNSOUND |= {"system_changed", "other_command", "log_lost", "unrecorded"}
+# With one of these, an inference figure may stay the same while the system gets worse.
+UNSOUND |= {"client_bottleneck", "at_ceiling", "unsteady", "easier_test", "lower_accuracy"}
 
 
 def gated(pair: Pair, tolerance: float) -> Pair:
@@ -73,6 +75,9 @@ def _objection(pair: Pair, speed: Ratio, time: Ratio, tolerance: float) -> Decis
         return verdict(
             "inconclusive", f"The runs cannot show that B is no slower. {unsound[0].message}"
         )
+    if pair.answer_shortfall > tolerance + ROUNDING:
+        shorter = f"B's answers are {pair.answer_shortfall:.1%} shorter than A's"
+        return verdict("inconclusive", f"{shorter}, which could hide a slow-down.")
     if speed.high is None:
         return verdict("inconclusive", MEASURED_ONCE)
     is_precise = speed.high / speed.centre <= double_limit

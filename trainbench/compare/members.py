@@ -12,6 +12,7 @@ from typing import Any
 
 from trainbench.audit.auditor import audit
 from trainbench.audit.discovery import MISSING_SERIES, discover
+from trainbench.compare.inference import INFERENCE, sides_of
 from trainbench.compare.pair import changes_between
 from trainbench.compare.sides import Figure, Side, settings_of, side_of_folder, side_of_series
 from trainbench.config.identity import FOUND_FILES, identity_of, is_under
@@ -20,8 +21,7 @@ from trainbench.config.schema import Config
 from trainbench.config.units import size_text
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, gravest, warning
-from trainbench.inference.job import InferenceJob
-from trainbench.inference.loadgen.slo import RESOLUTION
+from trainbench.inference.job import InferenceJob, Plan
 from trainbench.inference.result import InferenceResult, is_inference, load_result
 from trainbench.jobs.group import Group
 from trainbench.jobs.job import Job
@@ -38,7 +38,7 @@ from trainbench.tracking.record import Record, fetched
 from trainbench.tracking.store import store_uri
 
 RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})/?")
-TRAINING, INFERENCE, GROUP = "training", "inference", "a group of jobs"
+TRAINING, GROUP = "training", "a group of jobs"
 # The end of a metric's name gives its unit. Higher is better for a rate, and lower for the rest.
 UNITS = {"_per_s": "/s", "qps": "/s", "seconds": "s", "_s": "s", "_ms": "ms", "joules": "J"}
 
@@ -102,7 +102,7 @@ def _of_job(path: Path, job: Job[Any]) -> Members:
     if isinstance(job, Group):
         return _of_group(path, [path / name for name in job.member_names()])
     if isinstance(job, InferenceJob):
-        return _of_inference(str(path), job.result())
+        return _of_inference(str(path), job.result(), job.plan)
     if isinstance(job, StudyFolder):
         return _of_study(str(path), job.result(), job if isinstance(job, Study) else None)
     return _of_record(str(path), job)
@@ -206,24 +206,8 @@ def _add_if_scored(found: Members, name: str, side: Side) -> None:
         found.unfinished = side.name
 
 
-def _of_inference(name: str, result: InferenceResult) -> Members:
-    metric, config = result.metric, result.config
-    figure = Figure(
-        title=f"{result.scenario}: {metric.name}" if metric else result.scenario,
-        measure=metric.name if metric else "",
-        value=metric.value if metric else None,
-        unit=metric.unit if metric else "",
-        work={"scenario": result.scenario} | (result.basis if metric else {}),
-        run_id=result.final.model_dump_json() if result.final else None,
-        verdict=result.verdict,
-        findings=result.findings,
-        search_step=RESOLUTION if config.has_arrivals and not config.qps else 1,
-        is_precise=True,
-    )
-    facts = result.node | settings_of(config.model_dump(mode="json"))
-    figure = replace(figure, model=facts.get("system.model"))
-    side = Side(name, figure, facts, source=INFERENCE, system=set(result.node))
-    return Members(INFERENCE, {INFERENCE: [side]})
+def _of_inference(name: str, result: InferenceResult, plan: Plan | None = None) -> Members:
+    return Members(INFERENCE, sides_of(name, result, plan))
 
 
 def _of_study(name: str, result: NetResult | ScaleResult, study: Study | None) -> Members:

@@ -7,12 +7,18 @@ from statistics import fmean, geometric_mean
 from typing import Literal
 
 from trainbench.compare.alike import require_alike
+from trainbench.compare.inference import answer_shortfall, doubts
 from trainbench.compare.sides import Figure, Side
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, warning
 from trainbench.core.models import Frozen
 from trainbench.core.statistics import CONFIDENCE, Ratio, ratio_of
-from trainbench.inference.result import differences, require_comparable
+from trainbench.inference.result import (
+    InferenceResult,
+    differences,
+    require_comparable,
+    unequal_answers,
+)
 from trainbench.rules.log_checks import fingerprint
 from trainbench.rules.result import Result, Run
 from trainbench.rules.scoring import olympic_mean
@@ -59,6 +65,7 @@ class Pair(Frozen):
     by_time_per_sample: bool = False
     a_failed_runs: int = 0
     b_failed_runs: int = 0
+    answer_shortfall: float = 0  # in inference, the fraction by which B's answers are shorter
     changes: list[Change]
     findings: list[Finding]
     gate: Decision | None = None
@@ -79,10 +86,10 @@ def pair_of(a: Side, b: Side) -> Pair:
     """Compare two training results by their time to train."""
     ours, theirs = a.result, b.result
     assert isinstance(ours, Result) and isinstance(theirs, Result)
-    doubts = require_alike(a, b, ours, theirs)
+    unknowns = require_alike(a, b, ours, theirs)
     if ours.verdict == "invalid" or not ours.score_seconds:
         raise BadInput(f"{a.name} has no score to compare with: {gravest(ours.findings)}")
-    findings = [*doubts, *_warnings_of([a, b]), *_differing_rules(ours, theirs)]
+    findings = [*unknowns, *_warnings_of([a, b]), *_differing_rules(ours, theirs)]
     if set(filter(None, map(fingerprint, ours.runs))) & set(map(fingerprint, theirs.runs)):
         findings.append(warning("same_runs", "A and B hold the same runs: one is a copy."))
     # RCP factors from two different tables would make equal times look different.
@@ -157,6 +164,9 @@ def pair_of_figures(a: Sequence[Side], b: Sequence[Side], *, refuse_unlike: bool
             require_comparable([{key: ours[0].work[key] for key in figure.work}, figure.work], "")
             return pair.replace(findings=[*findings, *_errors_of(side)])
     findings += _check_work([*ours, *theirs], refuse_unlike)
+    if (a_results := _benchmarks(ours)) and (b_results := _benchmarks(theirs)):
+        findings += doubts(a_results, b_results)
+        pair = pair.replace(answer_shortfall=answer_shortfall(a_results, b_results))
     if all((figure.value or 0) > 0 for figure in (*ours, *theirs)):
         ratio = _ratio_of_figures(ours, theirs)
         findings += _about_interval(ratio, ours, theirs)
@@ -183,6 +193,14 @@ def _check_work(figures: Sequence[Figure], refuse_unlike: bool) -> Iterator[Find
     elif found := differences(work):
         named = "; ".join(f"{key} ({' / '.join(values)})" for key, values in found.items())
         yield warning("unlike_work", f"A and B did not do the same work. They differ in {named}.")
+    if problem := unequal_answers(_benchmarks(figures)):
+        if refuse_unlike:
+            raise BadInput(f"These results cannot be compared: {problem}")
+        yield warning("unlike_work", f"A and B cannot be compared: {problem}")
+
+
+def _benchmarks(figures: Sequence[Figure]) -> list[InferenceResult]:
+    return [figure.inference for figure in figures if figure.inference]
 
 
 def _ratio_of_figures(ours: Sequence[Figure], theirs: Sequence[Figure]) -> Ratio:

@@ -10,6 +10,7 @@ from trainbench.audit.tree import SERIES_KEY_OF_FIELD, system_description_of
 from trainbench.config.identity import FOUND_FILES, Identity, identity_of
 from trainbench.core.findings import Finding, Verdict
 from trainbench.core.models import flattened
+from trainbench.inference.result import InferenceResult
 from trainbench.jobs.kinds import kind_at
 from trainbench.rules.result import Result
 from trainbench.series.attempt import facts_of
@@ -42,6 +43,7 @@ class Figure:
     model: str | None = None  # like `work`, but compared only if every side names one
     search_step: float = 1  # for a value found by a search, the factor between the last candidates
     is_precise: bool = False  # whether a single measurement is enough to show a regression
+    inference: InferenceResult | None = None  # the benchmark that the figure comes from
 
 
 @dataclass(frozen=True)

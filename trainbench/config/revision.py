@@ -42,7 +42,7 @@ def _pins_of_object(
         "trainbench."
     ):  # our own classes read only their data set
         return {"user_files": None}
-    modules = _modules_behind(spec[TARGET], sources)
+    modules = modules_behind(spec[TARGET], sources)
     code = {name: ast.unparse(tree) for name, tree in modules.items()}
     options = [value for key, value in leaves(spec) if key != TARGET]
     texts = [text for one in options for text in _as_list(one) if isinstance(text, str)]
@@ -91,7 +91,7 @@ def _package_of(file: str) -> str:
     return file.removesuffix(".py").partition("/")[0]
 
 
-def _modules_behind(target: str, sources: Mapping[str, str]) -> dict[str, ast.Module]:
+def modules_behind(target: str, sources: Mapping[str, str]) -> dict[str, ast.Module]:
     """The module that `target` names and the user's modules that it imports, by file."""
     packages, trees = [target.partition(".")[0]], {}
     for package in packages:  # the list grows as imports are found

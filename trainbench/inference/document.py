@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainbench.config.inference import BOUNDS, Bound, Limit, label
-from trainbench.core.findings import gravest
+from trainbench.core.findings import gravest, warning
 from trainbench.inference.analysis.cost import row_of
-from trainbench.inference.result import Cost, InferenceResult, TestRun
+from trainbench.inference.result import Cost, InferenceResult, TestRun, edited_files
 from trainbench.report.document import (
     Block,
     Document,
@@ -48,9 +48,12 @@ def ranking_document(results: Sequence[InferenceResult], *, comparable: bool = T
     blocks: list[Block] = []
     if comparable:
         blocks = [basis_text(results[0].basis), _latency_plot(results)]
+    edited = sorted({name for result in results for name in edited_files(result.files, results)})
+    message = f"{', '.join(edited)} changed between these benchmarks, so the system did too."
     return replace(
         summary_of("Inference", [_result_document(result) for result in results]),
         sections={"Ranking": [*blocks, Table(rows)]},
+        findings=[warning("files_changed", message)] if edited else [],
         csv_rows=lambda: rows,
     )
 

@@ -121,9 +121,11 @@ class InferenceJob(Job[Plan]):
         return [] if self.has_result() and not _why_unfinished(self.result()) else [0]
 
     def run_unit(self, unit: int) -> None:
+        procedure = self.new_procedure()
+        procedure.check_files(self._finished_in_sweep())
         self._set_attempt_aside()
         (self.path / TESTS).mkdir()
-        procedure, retries = self.new_procedure(), list(self._retry_findings())
+        retries = list(self._retry_findings())
 
         try:
             with self.pool.between_hooks():
@@ -136,6 +138,11 @@ class InferenceJob(Job[Plan]):
             elif procedure.has_begun or not isinstance(failure, BadInput):
                 self._save(procedure.result(failure), retries)
             raise
+
+    def _finished_in_sweep(self) -> list[InferenceResult]:
+        sweep = InferenceSweep(self.path.parent)
+        is_member = sweep.plan_file.exists() and self.path.name in sweep.member_names()
+        return sweep.result().results if is_member else []
 
     def _save(self, result: InferenceResult, more: list[Finding]) -> None:
         result.replace(findings=[*result.findings, *more]).save(self.path / RESULT)
@@ -273,7 +280,8 @@ class InferenceSweep(Group[SweepPlan, InferenceJob]):
             findings.append(
                 error("unfinished", stop.message if stop else "It has not finished.", name)
             )
-        return replace(ranking_document(results, comparable=not problem), findings=findings)
+        ranking = ranking_document(results, comparable=not problem)
+        return replace(ranking, findings=[*ranking.findings, *findings])
 
 
 def _one_node(config: Inference, *, ask: bool) -> Resources:

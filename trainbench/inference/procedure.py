@@ -1,6 +1,8 @@
 """The sequence of tests in a benchmark: the accuracy check, compliance tests, then the scenario."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from trainbench.config.inference import OFFICIAL_DURATION_S, Limit
@@ -22,9 +24,11 @@ from trainbench.inference.result import (
     TESTS,
     InferenceResult,
     TestRun,
+    edited_files,
     load_result,
     require_checks_passed,
 )
+from trainbench.inference.system_files import system_files
 from trainbench.inference.traffic import read_samples, read_trace
 from trainbench.report.formats import csv_text
 from trainbench.report.terminal import print_finding
@@ -40,6 +44,7 @@ PROVISIONAL = {
     "too_few_requests",
     "short_answers",
     "short_prompts",
+    "files_changed",
 }
 
 
@@ -70,6 +75,9 @@ class Procedure:
         self._fields: dict[str, Any] = {}  # the fields of the result that are known so far
         self._runner: ScenarioRunner | None = None
         self._final: TestRun | None = None
+        plan, self._accepts_changes = benchmark.plan, benchmark.accepts_changes
+        self._find_files = partial(system_files, config.system, plan.sources, plan.config_dirs)
+        self._files: dict[str, str] = {}  # their fingerprints before the first test
 
     def _basis_from_config(self) -> dict[str, str]:
         config, traffic = self.config, self.config.traffic
@@ -91,6 +99,15 @@ class Procedure:
     def has_begun(self) -> bool:
         """Whether the SUT's accuracy run has finished, so that there is a result worth keeping."""
         return "style" in self._fields
+
+    def check_files(self, finished: Sequence[InferenceResult]) -> None:
+        """Refuse a system that has changed since the other benchmarks of its sweep were run."""
+        self._files = self._find_files()
+        if edited := edited_files(self._files, finished):
+            message = f"{', '.join(edited)} changed since the sweep's other benchmarks were run."
+            if not self._accepts_changes:
+                raise BadInput(f"{message} Restore it, or resume with --accept-changes.")
+            self._findings.append(warning("files_changed", message))
 
     def run(self, pool: InferencePool) -> None:
         config, system = self.config, self.config.system
@@ -265,6 +282,10 @@ class Procedure:
                 if name in (SUMMARY, DETAIL):
                     write_atomically(self.folder / name, text)
             findings += caveats(config, final, runs)
+        fields["files"] = dict(sorted(self._files.items() & self._find_files().items()))
+        if written := sorted(self._files.keys() - fields["files"].keys()):
+            message = f"{', '.join(written)} changed during the tests, and is taken for an output."
+            findings.append(Finding(level="note", code="files_written", message=message))
         codes = {finding.code for finding in findings}
         if not final or has_error(findings):
             verdict = "invalid"

@@ -80,6 +80,7 @@ class InferenceResult(Stored):
     steps: list[TestRun] = Field(default_factory=list)  # all test runs, in order
     style: Style | None = None
     node: dict[str, str] = Field(default_factory=dict)
+    files: dict[str, str] = Field(default_factory=dict)  # fingerprints of the system's own files
     config: Inference
 
     @property
@@ -106,6 +107,26 @@ def require_checks_passed(result: InferenceResult, purpose: str) -> None:
     for finding in result.findings:
         if finding.level == "error" and finding.code in ("accuracy", "caching", "timed_answers"):
             raise BadInput(f"{result.name} cannot {purpose}. {finding.message}")
+
+
+def unequal_answers(results: Sequence[InferenceResult]) -> str | None:
+    """Say so if the answers differ too much in length for the results to be ranked or compared."""
+    lengths = [tokens for result in results if (tokens := result.output_tokens)]
+    if not lengths or min(lengths) >= MIN_LENGTH_RATIO * max(lengths):
+        return None
+    return (
+        f"their answers have from {min(lengths):.1f} to {max(lengths):.1f} tokens on average, so "
+        "a request is not the same work."
+    )
+
+
+def edited_files(ours: Mapping[str, str], others: Sequence[InferenceResult]) -> list[str]:
+    """List those of our files that had another fingerprint in one of the other results."""
+    return sorted(
+        name
+        for name, fingerprint in ours.items()
+        if any(other.files.get(name, fingerprint) != fingerprint for other in others)
+    )
 
 
 def differences(bases: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:

@@ -11,13 +11,13 @@ from trainbench.config.inference import Price, Pricing
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.findings import warning
 from trainbench.inference.result import (
-    MIN_LENGTH_RATIO,
     PLAN,
     Cost,
     InferenceResult,
     is_inference,
     load_result,
     require_comparable,
+    unequal_answers,
 )
 from trainbench.inference.tables import read_table
 from trainbench.report.terminal import print_finding
@@ -110,12 +110,8 @@ def ranked(results: Sequence[InferenceResult]) -> list[InferenceResult]:
     """Sort by cost per request, or by QPS if there are no prices. Invalid results come last."""
     rated = [result for result in results if result.qps]
     require_comparable([result.basis for result in rated], "Rank only comparable results.")
-    lengths = [tokens for result in rated if (tokens := result.output_tokens)]
-    if lengths and min(lengths) < MIN_LENGTH_RATIO * max(lengths):
-        raise BadInput(
-            f"These results cannot be ranked: their answers have from {min(lengths):.1f} to "
-            f"{max(lengths):.1f} tokens on average, so a request is not the same work."
-        )
+    if problem := unequal_answers(rated):
+        raise BadInput(f"These results cannot be ranked: {problem}")
     unpriced = [result.name for result in rated if not _per_request(result)]
     if 0 < len(unpriced) < len(rated):
         raise BadInput(f"{unpriced[0]} has no price, but others do. Give price.hourly or --prices.")

@@ -77,7 +77,7 @@ def test_a_test_process_that_crashes_or_hangs_is_explained(
     runner_for, monkeypatch, fault, kind, message
 ):
     if fault == "freeze":
-        monkeypatch.setattr(pool_module, "SILENCE_S", 1)
+        monkeypatch.setattr(pool_module, "FREEZE_MARGIN_S", 1)
     runner = runner_for(
         "system=doubler", f"system.fault={fault}", "system.after=9", "system.timeout_s=1"
     )

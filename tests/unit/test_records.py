@@ -10,10 +10,10 @@ from urllib.parse import quote, unquote, urlsplit
 import pytest
 
 from trainbench.core.findings import error
-from trainbench.inference.record import inference_record
+from trainbench.inference.mlflow_record import inference_record
 from trainbench.inference.result import load_result
 from trainbench.series.job import Series
-from trainbench.series.record import series_record
+from trainbench.series.mlflow_record import series_record
 from trainbench.tracking.record import Metric, Record, Timeline, attach, publish
 from trainbench.tracking.store import StoreUnavailable, experiment_id, open_store, runs_in
 

@@ -118,10 +118,10 @@ def test_progress_gives_an_rcp_margin_only_if_the_summary_will(tmp_path, planned
     path = shutil.copytree(STORED / "format_1/series", tmp_path / "series")
     plan = Series(path).plan
     plan.replace(seeds=plan.seeds[:planned]).save(path / "plan.json")
-    final = Observer(Series(path)).look()
+    final = Observer(Series(path)).progress()
     assert final.rcp_margin == final.result.rcp.margin
     assert (final.rcp_margin is not None) == has_margin
     for run in (1, 2):
         (path / f"result_{run}.txt").unlink()
         shutil.rmtree(path / "attempts" / f"{run}.1")
-    assert ("RCP margin" in overall_line(Observer(Series(path)).look())) == has_margin
+    assert ("RCP margin" in overall_line(Observer(Series(path)).progress())) == has_margin

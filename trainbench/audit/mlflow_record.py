@@ -6,7 +6,7 @@ from pathlib import Path
 from trainbench.core.models import digest
 from trainbench.rules.mllog import read_log
 from trainbench.rules.result import Result
-from trainbench.series.record import result_record
+from trainbench.series.mlflow_record import result_record
 from trainbench.tracking.record import Record
 
 

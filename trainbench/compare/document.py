@@ -118,9 +118,9 @@ def _pair_blocks(pair: Pair) -> list[Block]:
         order = "A over B" if pair.unit.endswith("/s") else "B over A"
         ratios[f"{pair.measure[0].upper()}{pair.measure[1:]}, {order}"] = _ratio_of(pair)
     if pair.system and pair.convergence:
-        samples = _ratio(pair.convergence, "needs more", "needs fewer")
+        convergence = _ratio(pair.convergence, "needs more", "needs fewer")
         ratios["  time per sample, B over A"] = _ratio(pair.system)
-        ratios["  samples to target, B over A"] = samples
+        ratios["  samples to target, B over A"] = convergence
     heading = Text(pair.benchmark, is_heading=True)
     return [heading, Facts(sides), Facts(ratios), _changes(pair.changes)]
 

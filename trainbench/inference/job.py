@@ -204,7 +204,7 @@ class InferenceJob(Job[Plan]):
         return inference_document(self.result(), self.plan)
 
     def record(self) -> Record:
-        from trainbench.inference.record import inference_record
+        from trainbench.inference.mlflow_record import inference_record
 
         return inference_record(self.path)
 

@@ -19,10 +19,10 @@ from trainbench.launch.nodes import TimeLimit
 from trainbench.launch.pool import NodePool
 from trainbench.launch.protocol import Setup, Task
 
-RUNNER = "trainbench.inference.loadgen.harness"
-OWN_URL = f"http://127.0.0.1:{server.PORT}/v1"
-NO_CALLS_HOME = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
-SILENCE_S = 5  # beyond system.timeout_s
+HARNESS = "trainbench.inference.loadgen.harness"
+DEFAULT_URL = f"http://127.0.0.1:{server.PORT}/v1"
+NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+FREEZE_MARGIN_S = 5  # a test counts as frozen if it is silent this long beyond system.timeout_s
 MAX_LOG_BYTES = 2**26
 
 
@@ -30,28 +30,30 @@ class InferencePool(NodePool):
     def __init__(
         self, resources: Resources, sources: Mapping[str, str], config: Inference, folder: Path
     ) -> None:
-        super().__init__(resources, sources, [RUNNER, config.system.target.rpartition(".")[0]])
+        super().__init__(resources, sources, [HARNESS, config.system.target.rpartition(".")[0]])
         self._folder, self._system = folder, config.system
         self._may_use_gpus = config.device != "cpu"
         systems = [self._system, self._system.as_reference()]
         names = filter(None, (system.options.get("api_key_env") for system in systems))
-        self._keys = {name: os.environ[name] for name in map(str, names) if os.environ.get(name)}
+        self._api_keys = {
+            name: os.environ[name] for name in map(str, names) if os.environ.get(name)
+        }
 
     def environment(self) -> dict[str, str]:
-        env = super().environment() | self._keys
+        env = super().environment() | self._api_keys
         if self._may_use_gpus and env.get("CUDA_VISIBLE_DEVICES") == "":
             del env["CUDA_VISIBLE_DEVICES"]  # a server may see GPUs that our torch cannot use
-        return NO_CALLS_HOME | env
+        return NO_TELEMETRY | env
 
     def setup(self) -> Setup:
         return super().setup().replace(ranks_per_node=1)
 
     def describe(self) -> dict[str, str]:
-        return {"host": self.nodes().hosts()[0], **self.nodes().call(f"{RUNNER}:describe")[0]}
+        return {"host": self.nodes().hosts()[0], **self.nodes().call(f"{HARNESS}:describe")[0]}
 
-    def run(self, trial: LoadTest, progress: Callable[[int], None]) -> Outcome:
-        last_progress, timeout_s = float("inf"), trial.system.timeout_s + SILENCE_S
-        task = Task(function=f"{RUNNER}:run", argument=trial, prefix=self.resources.launcher.bind)
+    def run(self, test: LoadTest, progress: Callable[[int], None]) -> Outcome:
+        last_progress, timeout_s = float("inf"), test.system.timeout_s + FREEZE_MARGIN_S
+        task = Task(function=f"{HARNESS}:run", argument=test, prefix=self.resources.launcher.bind)
         with (self._folder / SYSTEM_LOG).open("a", encoding="utf-8") as log:
 
             def listen(_: int, line: str) -> None:
@@ -72,10 +74,10 @@ class InferencePool(NodePool):
                     f"The test's process froze for {timeout_s:g} s (system.timeout_s)."
                 ) from error
             except InfrastructureError as error:
-                said = (line for line in str(error).split("\n") if PROGRESS not in line)
-                message = "\n".join(said).replace(f"{RUNNER}:run".capitalize(), "The test")
+                lines = (line for line in str(error).split("\n") if PROGRESS not in line)
+                message = "\n".join(lines).replace(f"{HARNESS}:run".capitalize(), "The test")
                 raise InfrastructureError(self._masked(message)) from None
-        return Outcome.model_validate(self._checked(value))
+        return Outcome.model_validate(self._raise_if_failed(value))
 
     @contextmanager
     def serving(self, system: System) -> Iterator[System]:
@@ -83,14 +85,16 @@ class InferencePool(NodePool):
         if not system.serve:
             yield system
             return
-        url = system.options.get("url") or OWN_URL
+        url = system.options.get("url") or DEFAULT_URL
         if server.PORT in url and not any(server.PORT in word for word in system.serve):
             raise BadInput(
                 f"Write {server.PORT} where system.serve takes its port, or set system.url."
             )
-        order = server.Start(command=system.serve, url=url, limit_s=self.resources.launcher.start_s)
-        started = self.nodes().call(f"{server.__name__}:start", order)[0]
-        running = server.Running.model_validate(self._checked(started))
+        request = server.Start(
+            command=system.serve, url=url, limit_s=self.resources.launcher.start_s
+        )
+        started = self.nodes().call(f"{server.__name__}:start", request)[0]
+        running = server.Running.model_validate(self._raise_if_failed(started))
         try:
             yield System.model_validate(system.model_dump() | {"url": running.url})
         finally:
@@ -100,10 +104,11 @@ class InferencePool(NodePool):
                 write_atomically(self._folder / SERVER_LOG, self._masked(printed))
             self.poll = poll
 
-    def _checked(self, value: Any) -> Any:
+    def _raise_if_failed(self, value: Any) -> Any:
+        """The node returns a failure as its message, in place of a result."""
         if isinstance(value, str):
             raise InfrastructureError(self._masked(value))
         return value
 
     def _masked(self, text: str) -> str:
-        return redact(text, [*self._keys.values(), *secrets_in(os.environ)])
+        return redact(text, [*self._api_keys.values(), *secrets_in(os.environ)])

@@ -23,7 +23,7 @@ MAX_HEADER_LINE = 30  # the header must be within this many lines from the top
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # never occurs in text, so it reads a line as a single column
 CURRENCY = re.compile(r"[$€£¥₹]|^[A-Z]{3}|[A-Z]{3}$")
-CODES = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
+CURRENCY_SIGNS = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
 DECORATION = re.compile(rf"[\s'\u2019]|{CURRENCY.pattern}")  # includes thousands separators
 PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,250 may mean 1250 or 1.25
@@ -56,7 +56,7 @@ class Table:
         self.report(Finding(level="note", code=code, message=message, file=str(self.path)))
 
     def report_unused(self, used: Collection[str]) -> None:
-        if unused := [name for name, ours in self.headers.items() if ours not in used]:
+        if unused := [name for name, column in self.headers.items() if column not in used]:
             self.note("unused_columns", f"These columns are not used: {_listed(unused)}.")
 
     def without(self, indices: Collection[int], reason: str) -> "Table":
@@ -86,11 +86,13 @@ class Table:
 
     def numbers(self, column: str, *, whole: bool = False) -> list[float | None]:
         """Parse non-negative numbers. The other cells decide if 1,250 means 1250 or 1.25."""
-        signs = {sign for text in self.texts(column) for sign in CURRENCY.findall(text)}
-        if len({CODES.get(sign, sign) for sign in signs}) > 1:
-            raise BadInput(f"{self.path} mixes {' and '.join(sorted(signs))} in {column}. Use one.")
+        currencies = {sign for text in self.texts(column) for sign in CURRENCY.findall(text)}
+        if len({CURRENCY_SIGNS.get(sign, sign) for sign in currencies}) > 1:
+            raise BadInput(
+                f"{self.path} mixes {' and '.join(sorted(currencies))} in {column}. Use one."
+            )
         cells = [DECORATION.sub("", text) for text in self.texts(column)]
-        marks = {mark for cell in cells if (mark := _decimal_mark(cell.rstrip("%")))}
+        decimal_marks = {mark for cell in cells if (mark := _decimal_mark(cell.rstrip("%")))}
         numbers: list[float | None] = []
         for index, cell in enumerate(cells):
             if column not in self.rows[index]:
@@ -100,8 +102,8 @@ class Table:
             shown = f"{column} is {str(self.rows[index][column])[:40]!r}"
             mark = _decimal_mark(digits) or "."
             if AMBIGUOUS.fullmatch(digits):
-                if len(marks) == 1:
-                    mark = next(iter(marks))
+                if len(decimal_marks) == 1:
+                    mark = next(iter(decimal_marks))
                 elif whole:
                     mark = "," if "." in digits else "."
                 elif "," in digits or not self.point_is_decimal:
@@ -140,7 +142,9 @@ def read_table(
 
     The caller should call `report_unused` once it knows which columns it uses.
     """
-    names = {_key(name): ours for ours, others in columns.items() for name in (ours, *others)}
+    names = {
+        _key(name): column for column, aliases in columns.items() for name in (column, *aliases)
+    }
     text, header_line = _text_of(path), 1
     is_json = bool(path.suffix in (".json", ".jsonl") or re.match(r"\s*(\{|\[\s*[{\]])", text))
     if is_json:
@@ -155,7 +159,7 @@ def read_table(
         for name, _ in filled:
             if name not in table.headers:
                 table.headers[name] = names.get(_key(name))
-        known = [(ours, cell) for name, cell in filled if (ours := table.headers[name])]
+        known = [(column, cell) for name, cell in filled if (column := table.headers[name])]
         if len(row := dict(known)) < len(known):
             _refuse_duplicates(path, line, [name for name, _ in filled], names)
         if filled:
@@ -216,13 +220,13 @@ def _json_records(path: Path, text: str) -> Records:
 def _refuse_duplicates(path: Path, line: int, header: list[str], names: Mapping[str, str]) -> None:
     seen: dict[str, str] = {}
     for name in header:
-        if (ours := names.get(_key(name))) in seen:
+        if (column := names.get(_key(name))) in seen:
             raise BadInput(
-                f"{path}, line {line}: two columns stand for {ours} ({seen[ours]} and {name}). "
+                f"{path}, line {line}: two columns stand for {column} ({seen[column]} and {name}). "
                 "Keep one of them."
             )
-        if ours:
-            seen[ours] = name
+        if column:
+            seen[column] = name
 
 
 def _header_of(

@@ -165,8 +165,8 @@ def read_samples(path: Path, report: Report = print_finding) -> list[Sample]:
         inputs = [str(path.parent / expanded(name)) for name in table.texts("file")]
     elif has_prompts:
         found = [_prompt_of(table, index) for index in range(len(table.rows))]
-        unasked = [index for index, prompt in enumerate(found) if prompt.input is None]
-        table = table.without(unasked, "have no user message")
+        without_user = [index for index, prompt in enumerate(found) if prompt.input is None]
+        table = table.without(without_user, "have no user message")
         found = [prompt for prompt in found if prompt.input is not None]
         inputs, answers = [p.input for p in found], [p.answer for p in found]
         used.update(*(prompt.columns for prompt in found))

@@ -64,7 +64,7 @@ def _is_here(data: Data) -> bool:
 
 
 def catalog_document(entries: Sequence[Entry]) -> Document:
-    findings = [warning("config", one.problem, one.name) for one in entries if one.problem]
+    findings = [warning("config", entry.problem, entry.name) for entry in entries if entry.problem]
     blocks: list[Block] = [Table(list(map(_row, entries))), *map(Text, LEGEND)]
     return Document("Benchmarks", findings=findings, sections={"Benchmarks": blocks})
 

@@ -50,9 +50,14 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
         workdir=str(command.workdir),
         processes=processes,
         env=env,
-        node_env={"TRAINBENCH_DATA_FOLDER": _compact([node.data_folder or "" for node in nodes])},
+        node_env={
+            "TRAINBENCH_DATA_FOLDER": _single_if_equal([node.data_folder or "" for node in nodes])
+        },
     )
-    ending, started = "the command exited before it had logged the end of its run", time.monotonic()
+    end_reason, started = (
+        "the command exited before it had logged the end of its run",
+        time.monotonic(),
+    )
 
     def is_late() -> bool:
         if recorder.is_over:
@@ -64,9 +69,9 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
         launcher_of(config).run_command(pool, task, recorder, is_late, per_task=per_task)
     except TimeLimit as error:
         if not recorder.is_over:
-            ending = f"it reached the time limit of {command.time_limit_s:g} s"
+            end_reason = f"it reached the time limit of {command.time_limit_s:g} s"
         if not (recorder.started_at or recorder.is_over):
-            raise Failure(f"The command had not logged run_start when {ending}.") from error
+            raise Failure(f"The command had not logged run_start when {end_reason}.") from error
     except Failure as failure:
         if failure.code == COMMAND_NOT_FOUND and not recorder.started_at:
             raise BadInput(f"{failure} Check benchmark.command.run.") from failure
@@ -79,7 +84,7 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
                 recorder.add(CRASHED, time.monotonic() - recorder.started_at, nodes[0].time_ms)
             raise
         # Divergence is the run's result. Trying again until it goes well would hide it.
-        ending = "it diverged: its last loss or evaluation is not a finite number"
+        end_reason = "it diverged: its last loss or evaluation is not a finite number"
     finally:
         if not (recorder.succeeded or recorder.has_diverged):
             _fail_if_preempted(pool, recorder)
@@ -89,22 +94,23 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
             "as docs/how-to/wrap-a-command.md shows."
         )
     if not recorder.is_over:
-        recorder.add(ENDED, ending, nodes[0].time_ms)
+        recorder.add(ENDED, end_reason, nodes[0].time_ms)
         recorder.is_over = True
 
 
 def _fail_if_preempted(pool: TrainingPool, recorder: Recorder) -> None:
     """Fail the attempt if the job was preempted, even if the script logged an orderly stop.
 
-    The scheduler's signal also kills the agents, so the test is whether they still answer.
+    The scheduler's signal also kills the agents, so this checks whether they still answer.
     """
+    # If the call below raises, `is_over` stays False, so the attempt is not saved as finished.
     was_over, recorder.is_over = recorder.is_over, False
     if was_over or sys.exception() is None:
         time.sleep(SIGNAL_LAG_S)
-        pool.nodes().call("trainbench.launch.rendezvous:free_port")
+        pool.nodes().call("trainbench.launch.rendezvous:free_port")  # any cheap call would do
     recorder.is_over = was_over
 
 
-def _compact(values: list[str]) -> list[str]:
-    """A task takes one value per node, or a single value for all nodes."""
+def _single_if_equal(values: list[str]) -> list[str]:
+    """Shorten a list of equal values to one, which `Task.node_env` gives to every node."""
     return values[:1] if len(set(values)) == 1 else values

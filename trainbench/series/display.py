@@ -34,37 +34,37 @@ class Progress:
     current: Attempt | None
     curve: list[Evaluation]
     seconds_left: float | None
-    rcp_margin: float | None  # how far the runs so far lie above the whole series' RCP limit
+    rcp_margin: float | None  # how far the mean of the samples so far is above the RCP limit
 
 
 class Observer:
-    """Rescores only after a run or an attempt has ended, because it may share cores with ranks."""
+    """Reads the progress. It rescores only when an attempt ends, as it may share the ranks' CPU."""
 
-    def __init__(self, folder: Series) -> None:
-        self._folder = folder
+    def __init__(self, series: Series) -> None:
+        self._series = series
         self._result: Result | None = None
         self._state: object = None
 
-    def look(self) -> Progress:
-        folder = self._folder
-        remaining, attempts = folder.remaining(), folder.attempts()
+    def progress(self) -> Progress:
+        series = self._series
+        remaining, attempts = series.remaining(), series.attempts()
         state = (
             remaining,
             [attempt.outcome for attempt in attempts if attempt.outcome != "running"],
         )
         if self._result is None or state != self._state:
-            self._result, self._state = folder.result(), state
+            self._result, self._state = series.result(), state
         running = [a for a in attempts if a.outcome == "running" and a.run in remaining]
-        log = folder.attempt_log(running[0]) if running else Log()
+        log = series.attempt_log(running[0]) if running else Log()
         per_run = self._seconds_per_run(log)
         left = None if per_run is None else max(per_run * len(remaining) - _log_seconds(log), 0)
         current = running[0] if running else None
         curve, margin = quality_curve(log), self._margin(self._result, remaining)
-        return Progress(self._result, len(folder.plan.seeds), current, curve, left, margin)
+        return Progress(self._result, len(series.plan.seeds), current, curve, left, margin)
 
     def _margin(self, result: Result, remaining: list[int]) -> float | None:
         """Forecast the final RCP margin. Return None if the final result will have no margin."""
-        plan = self._folder.plan
+        plan = self._series.plan
         if not remaining:
             return result.rcp.margin
         runs, rules = min(len(plan.seeds), plan.rules.runs), plan.rules
@@ -76,9 +76,9 @@ class Observer:
         return (result.rcp.mean or fmean(counts)) / limit - 1
 
     def _seconds_per_run(self, current: Log) -> float | None:
-        if logs := self._folder.logs():
+        if logs := self._series.logs():
             return fmean(map(_log_seconds, logs.values()))
-        reference, start = self._folder.plan.reference, first(current, "run_start")
+        reference, start = self._series.plan.reference, first(current, "run_start")
         curve = quality_curve(current)
         if not (reference and start and curve and curve[-1].samples):
             return None
@@ -94,17 +94,17 @@ def _log_seconds(log: Log) -> float:
 
 
 class SeriesDisplay(Display):
-    def __init__(self, folder: Series) -> None:
+    def __init__(self, series: Series) -> None:
         super().__init__()
-        self._plan, self._observer = folder.plan, Observer(folder)
+        self._plan, self._observer = series.plan, Observer(series)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
-        result = self._observer.look().result
+        result = self._observer.progress().result
         self._printed = {run.log for run in result.runs} | {f.message for f in result.findings}
         if self._plan.reference:  # import SciPy now, so that it does not slow a timed run
             lowest_acceptable_mean(self._plan.reference, self._plan.rules.runs)
 
     def refresh(self) -> None:
-        progress = self._observer.look()
+        progress = self._observer.progress()
         for finding in progress.result.findings:
             if finding.code in ("retry", "after_run") and finding.message not in self._printed:
                 self._printed.add(finding.message)

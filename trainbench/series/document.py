@@ -40,7 +40,7 @@ PLAN_NOTE = "plan.json in the series' folder has the whole config, the seeds and
 
 
 def series_document(series: "Series", result: Result | None = None) -> Document:
-    """Pass `result` if it is already at hand, so that the logs are not scored twice."""
+    """Describe a series. Pass `result` if it is known, so that the logs are not scored twice."""
     plan, config, scored = series.plan, series.config, result or series.result()
     target = config.benchmark.target
 
@@ -111,8 +111,8 @@ def _note_on(run: Run, result: Result) -> str:
     if run.seconds < 0:
         return "dropped: no time"
     # Like the scorer, min() takes the first in launch order among equal times.
-    rivals = (other for other in result.runs if other.counted or other is run)
-    fastest = min(rivals, key=lambda other: other.seconds or 0)
+    candidates = (other for other in result.runs if other.counted or other is run)
+    fastest = min(candidates, key=lambda other: other.seconds or 0)
     return "dropped: fastest" if fastest is run else "dropped: slowest"
 
 

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 
 class Series(Job[Plan]):
-    kind, unit, command = "series", "run", "run"
+    kind, unit, command = "series", "run", "run"  # as messages name them
     plan_name, plan_type = "plan.json", Plan
     own_files = ("result.json", "result_*.txt", "attempts", "records", SET_ASIDE)
     has_independent_units = True
@@ -50,7 +50,7 @@ class Series(Job[Plan]):
     def __init__(self, path: Path, draft: Plan | None = None) -> None:
         super().__init__(path, draft)
         self.result_file = self.path / "result.json"
-        self._is_lost: dict[int, bool] = {}  # by the number of finished runs
+        self._is_lost: dict[int, bool] = {}  # cached by the number of finished runs
 
     # Planning and running import Hydra and the launchers, which reading a series does not need.
 
@@ -62,9 +62,9 @@ class Series(Job[Plan]):
         return cls(out_folder(config.out, config.benchmark.name), draft_plan(request, config))
 
     def prepare(self) -> None:
-        from trainbench.series.planning import completed
+        from trainbench.series.planning import with_data_and_rcp
 
-        self.draft_plan = completed(self.plan)
+        self.draft_plan = with_data_and_rcp(self.plan)
 
     def trial_pool(self, *, is_submitted: bool) -> NodePool | None:
         from trainbench.series.planning import stand_in_pool
@@ -167,7 +167,7 @@ class Series(Job[Plan]):
     def activity(self) -> tuple[str, str]:
         from trainbench.series.display import Observer, current_line, overall_line
 
-        progress = Observer(self).look()
+        progress = Observer(self).progress()
         return overall_line(progress), current_line(progress, self.config.benchmark.target)
 
     def display(self) -> Display:
@@ -184,7 +184,7 @@ class Series(Job[Plan]):
         return series_document(self)
 
     def record(self) -> Record:
-        from trainbench.series.record import series_record
+        from trainbench.series.mlflow_record import series_record
 
         return series_record(self)
 
@@ -210,17 +210,17 @@ class Series(Job[Plan]):
         return self.records.log_of(attempt)
 
     def settle(self, run: int) -> None:
-        """Close attempts that a dead driver left open. A run that stopped its clock is kept."""
+        """Close attempts that a dead driver left open. A run that logged its end is kept."""
         attempts = self.attempts(run)
         for attempt in [] if finished(attempts) and run in self.logs() else attempts:
-            if attempt.outcome != "finished" and self._ended_unnoticed(attempt):
+            if attempt.outcome != "finished" and self._log_shows_end(attempt):
                 self.records.save(attempt.replace(outcome="finished"))
             elif attempt.outcome == "running":
                 reason = "The driver was killed."
                 self.records.save(attempt.replace(outcome="interrupted", reason=reason))
         self.records.repair(run)
 
-    def _ended_unnoticed(self, attempt: Attempt) -> bool:
+    def _log_shows_end(self, attempt: Attempt) -> bool:
         log = self.attempt_log(attempt)
         stop = first(log, "run_stop")
         if attempt.outcome == "running":
@@ -242,15 +242,17 @@ class Series(Job[Plan]):
             self._is_lost[len(logs)] = is_lost(self.plan, judge_series(self.plan, self._evidence()))
         return [] if runs and self._is_lost[len(logs)] else runs
 
-    def _name(self, run: int) -> str:
+    def _log_name(self, run: int) -> str:
         return self.log_file(run).name
 
     def _evidence(self) -> Evidence:
-        logs = {self._name(run): log for run, log in self.logs().items()}
+        logs = {self._log_name(run): log for run, log in self.logs().items()}
         attempts, abandoned = self.attempts(), dict[str, list[Log]]()
         for attempt in attempts:
             if attempt.outcome in ("failed", "interrupted"):
-                abandoned.setdefault(self._name(attempt.run), []).append(self.attempt_log(attempt))
+                abandoned.setdefault(self._log_name(attempt.run), []).append(
+                    self.attempt_log(attempt)
+                )
         return Evidence(logs, attempts, abandoned, list(self.records.findings()))
 
     def save_result(self) -> Result:
@@ -263,10 +265,10 @@ class Series(Job[Plan]):
     def result(self) -> Result:
         evidence = self._evidence()
         result = judge_series(self.plan, evidence)
-        result = with_performance(result, evidence.logs, self._peak(evidence.attempts))
+        result = with_performance(result, evidence.logs, self._peak_flops(evidence.attempts))
         return result.with_findings(throttling(result))
 
-    def _peak(self, attempts: list[Attempt]) -> float | None:
+    def _peak_flops(self, attempts: list[Attempt]) -> float | None:
         """The peak FLOP/s of all ranks. The built-in figures apply only to 16-bit precisions."""
         config, systems = self.config, systems_of(attempts)
         if config.launcher.peak_tflops:
@@ -275,4 +277,4 @@ class Series(Job[Plan]):
         if len(gpus) != 1 or config.benchmark.precision in (None, "fp32"):
             return None
         peak = None if MIXED in (gpu := gpus.pop()) else peak_flops_of(gpu)
-        return peak and peak * config.ranks
+        return peak * config.ranks if peak else None

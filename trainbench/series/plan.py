@@ -24,8 +24,8 @@ from trainbench.rules.rcp import Reference, Rules, reference_for
 from trainbench.rules.rcp_table import VersionedTable
 
 SEED_BITS = 30  # leaves room to add a rank and stay within a signed 32-bit integer
-# The loop and the models, how they read data, and the schedules of learning rate and evaluation.
-ON_THE_CLOCK = (
+# The source files whose code runs while the clock does. `code_digest` hashes them.
+TIMED_CODE = (
     *("training/*.py", "workloads/*.py", "data/arrays.py"),
     *("config/optimizer.py", "config/benchmark.py", "rules/evaluation_schedule.py"),
 )
@@ -36,7 +36,7 @@ class Plan(Origin):
     format: int = 2
     config: Config
     seeds: list[int]
-    is_reference: bool = False  # its runs make an RCP table, so none checks them
+    is_reference: bool = False  # its runs make an RCP table, so they get no RCP check
     rcp: VersionedTable | None = None
     data: Prepared | None = None
     code_digest: str
@@ -61,12 +61,12 @@ class Plan(Origin):
         """Whether the same command would plan this benchmark today."""
         if self.format > 1:
             return self.config.benchmark == benchmark
-        ours, theirs = (
-            identity_of(self.config.replace(benchmark=one))
-            for one in (self.config.benchmark, benchmark)
+        planned, asked = (
+            identity_of(self.config.replace(benchmark=each))
+            for each in (self.config.benchmark, benchmark)
         )
-        changes = (one.key for one in differences(ours.recipe, theirs.recipe))
-        is_alike = ours.format_1_subject == theirs.format_1_subject
+        changes = (change.key for change in differences(planned.recipe, asked.recipe))
+        is_alike = planned.format_1_subject == asked.format_1_subject
         return is_alike and set(changes) <= {"benchmark.revision"}
 
     def spec_of(self, run: int) -> RunSpec:
@@ -122,13 +122,13 @@ def draw_seeds(runs: int, fixed: int | None) -> list[int]:
 
 
 def code_digest() -> str:
-    """Of this installation's code that runs on the clock."""
-    paths = (path for pattern in ON_THE_CLOCK for path in PACKAGE.glob(pattern))
+    """Hash this installation's code that runs while the clock does."""
+    paths = (path for pattern in TIMED_CODE for path in PACKAGE.glob(pattern))
     return digest(sorted(map(sha256_of, paths)))[:16]
 
 
 def plan_digest(path: Path) -> str:
-    """Of the parts of a plan file that decide the score, as they stand in it."""
+    """Hash the parts of a plan file that decide the score, exactly as they are stored."""
     plan = json.loads(path.read_bytes())
     config = {key: plan["config"].get(key) for key in ("nodes", "procs_per_node", "device")}
     config["benchmark"] = plan["config"]["benchmark"] | {"name": None}

@@ -38,7 +38,7 @@ def draft_plan(request: Request, config: Config, *, is_reference: bool = False) 
     )
 
 
-def completed(draft: Plan) -> Plan:
+def with_data_and_rcp(draft: Plan) -> Plan:
     """Fetch the draft's data, and pin the RCP table that its runs will be checked against."""
     config = draft.config
     data = fetch(config.benchmark.data, draft.sources) if config.benchmark.data else None
@@ -51,8 +51,8 @@ def completed(draft: Plan) -> Plan:
 
 def refuse_accidental_cpus(config: Config, overrides: Sequence[str]) -> None:
     is_full_size = config.benchmark.ruleset and strategy_of(config).runs_our_loop
-    is_meant = given(overrides, "device") == "cpu" or launcher_of(config).is_local
-    if is_full_size and config.device == "cpu" and not is_meant:
+    is_intended = given(overrides, "device") == "cpu" or launcher_of(config).is_local
+    if is_full_size and config.device == "cpu" and not is_intended:
         raise BadInput(
             f"{config.benchmark.name} would run on CPUs. Set launcher.gpus_per_node, or pass "
             "device=cpu if that is meant."

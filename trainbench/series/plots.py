@@ -20,8 +20,8 @@ MAX_CURVE_POINTS = 400
 
 def quality(result: Result, logs: Mapping[str, Log], target: Target | None, path: Path) -> None:
     metric = target.metric if target else "eval_accuracy"
-    marks = (event.metadata for log in logs.values() if (event := first(log, "eval_accuracy")))
-    unit = "Samples" if "samples_count" in next(marks, {}) else "Epochs"
+    metadata = (event.metadata for log in logs.values() if (event := first(log, "eval_accuracy")))
+    unit = "Samples" if "samples_count" in next(metadata, {}) else "Epochs"
     with plot(path, "Quality against the target", unit, metric) as axes:
         labelled = set()
         for run in sorted(result.runs, key=lambda run: run.counted):
@@ -67,17 +67,21 @@ def convergence(result: Result, table: RcpTable, rules: rcp.Rules, path: Path) -
 
 def times(result: Result, logs: Mapping[str, Log], path: Path) -> None:
     with plot(path, "Time on the clock", "Run, in launch order", "Seconds") as axes:
-        places, seconds = range(len(result.runs)), [run.seconds or 0 for run in result.runs]
+        positions, seconds = range(len(result.runs)), [run.seconds or 0 for run in result.runs]
         evaluating = [evaluation_seconds(logs[run.log]) for run in result.runs]
         for counted, colour, label in (
             (True, COUNTED, "training"),
             (False, DROPPED, "not counted"),
         ):
-            if own := [place for place in places if result.runs[place].counted == counted]:
-                axes.bar(own, [seconds[i] - evaluating[i] for i in own], color=colour, label=label)
+            if shown := [
+                position for position in positions if result.runs[position].counted == counted
+            ]:
+                axes.bar(
+                    shown, [seconds[i] - evaluating[i] for i in shown], color=colour, label=label
+                )
         if any(evaluating):
             bottoms = [whole - part for whole, part in zip(seconds, evaluating, strict=True)]
-            axes.bar(places, evaluating, bottom=bottoms, color="#ffbc79", label="evaluation")
+            axes.bar(positions, evaluating, bottom=bottoms, color="#ffbc79", label="evaluation")
         if result.score_seconds:
             axes.axhline(result.score_seconds, color=LIMIT, linestyle="--", label="score")
         axes.locator_params(axis="x", integer=True)

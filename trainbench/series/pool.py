@@ -40,7 +40,7 @@ class TrainingPool(NodePool):
         return launcher if self.strategy.runs_our_loop else launcher.outside_container()
 
     def survey_again(self) -> None:
-        """Do this before each run: a script may have been edited, or a power cap lowered."""
+        """Survey before each run, since a script may have been edited or a power cap lowered."""
         is_first = not self._surveys
         super().survey_again()
         if is_first and self.strategy.runs_our_loop:
@@ -55,12 +55,16 @@ class TrainingPool(NodePool):
         hosts, found = self.nodes().hosts(), [survey.files for survey in self.surveys()]
         required = self.strategy.files_on_every_node()
         for host, files in zip(hosts, found, strict=True):
-            for name, ours, theirs in differences(files, found[0]):
-                if (ours and theirs) or name in required:
+            for name, here, on_first in differences(files, found[0]):
+                if (here and on_first) or name in required:
                     raise BadInput(
                         f"Nodes {host} and {hosts[0]} run different software: {name} differs."
                     )
-        return {name: one for name, one in found[0].items() if all(name in node for node in found)}
+        return {
+            name: fingerprint
+            for name, fingerprint in found[0].items()
+            if all(name in node for node in found)
+        }
 
     def provide(self, data: Prepared) -> None:
         """Make sure that every node has the data, by sending it where no file system is shared."""
@@ -89,7 +93,10 @@ class TrainingPool(NodePool):
         surveys = [Survey.model_validate(answer) for answer in answers]
         if self._surveys and self.strategy.runs_our_loop:  # agents keep the code they imported
             software = self._surveys[0].system.software
-            return [one.replace(system=one.system.replace(software=software)) for one in surveys]
+            return [
+                survey.replace(system=survey.system.replace(software=software))
+                for survey in surveys
+            ]
         return surveys
 
     def _forget_nodes(self) -> None:

@@ -81,7 +81,7 @@ def _table_for_series(tables: list[VersionedTable], config: Config) -> Versioned
 
 
 def _stored_tables(config: Config, uri: str) -> tuple[list[VersionedTable], list[Finding]]:
-    """All versions of the benchmark's table. If the tracking store fails, those known offline."""
+    """Read all versions of the benchmark's table, from the cache if the tracking store fails."""
     identity = identity_of(config)
     key, format_1_key = _keys(config)
     try:

@@ -33,10 +33,10 @@ def stored_tables(benchmark: str | None = None) -> list[VersionedTable]:
 def find_table(name: str, version: int | None, ruleset: str | None) -> VersionedTable:
     named = stored_tables(name)
     if not named:
-        every = stored_tables()
-        named = [t for t in every if len(name) >= SHORTEST_HASH and t.digest.startswith(name)]
+        all_tables = stored_tables()
+        named = [t for t in all_tables if len(name) >= SHORTEST_HASH and t.digest.startswith(name)]
         if not named:
-            hint = did_you_mean(name, {found.table.benchmark for found in every})
+            hint = did_you_mean(name, {found.table.benchmark for found in all_tables})
             raise BadInput(f"No RCP table is named {name}.{hint} See `trainbench rcp list`.")
     subjects = sorted({found.table.subject for found in named})
     if ruleset:
@@ -100,7 +100,7 @@ def _read_table(file: Path, overrides: Sequence[str], config_dirs: Sequence[Path
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A JSON object. Of two records with one name, the parser alone would drop the first."""
+    """Build a JSON object, but refuse a repeated key, which the parser would silently drop."""
     for name, times in Counter(name for name, _ in pairs).items():
         if times > 1:
             raise ValueError(f"the key {name} stands more than once")
@@ -115,9 +115,9 @@ def store_table(
     with open_store(uri) as client:
         store = RcpStore(client)
         new = new.replace(subject=store.stored_subject(new.subject))
-        before = current(store.tables(*(line := key_of(new))))
-        stored = store.update(line, lambda base: combine(base, new), origin)
-        remember(uri, line._replace(subject=store.adopter(new.subject)), store.tables(*line))
+        before = current(store.tables(*(key := key_of(new))))
+        stored = store.update(key, lambda base: combine(base, new), origin)
+        remember(uri, key._replace(subject=store.adopter(new.subject)), store.tables(*key))
     print_changes(before.table if before else None, new, stored.table)
     return stored
 

@@ -16,7 +16,7 @@ QUALITY = re.compile(rb'"key":\s*"(eval_accuracy|eval_loss|eval_error|train_loss
 NOT_FINITE = re.compile(rb'(?i)"value":\s*"?[-+]?(nan|inf|null)')
 DRIVER_EVENT = re.compile(rb'"key":\s*"%s' % PREFIX.encode())
 
-# Takes a rank. Returns the time of the launch and the present time, by the clock of its node.
+# Given a rank, this returns the time of the launch and the present time by its node's clock.
 NodeClock = Callable[[int], tuple[int, int]]
 
 
@@ -30,8 +30,9 @@ class Recorder:
         self.logged_at = time.monotonic()
         self.started_at: float | None = None  # when run_start arrived
         self.stopped_at: float | None = None  # when run_stop arrived
-        self.is_over = self.succeeded = False
-        self.stopped_ms: int | None = None
+        self.is_over = self.succeeded = False  # whether the run has ended, and with success
+        self.stopped_ms: int | None = None  # run_stop's own timestamp
+        # This is called with True at run_start, and with False at run_stop.
         self.on_clock: Callable[[bool], None] = lambda running: None
         self.node_clock: NodeClock | None = None  # given for a wrapped command
 
@@ -55,14 +56,14 @@ class Recorder:
 
     def _note(self, rank: int, line: bytes) -> None:
         if DRIVER_EVENT.search(line):
-            return  # a command that prints an old log must not bring our events along
+            return  # drop it: only the driver logs such events, so the command printed an old log
         quality = QUALITY.search(line)
         if quality and self.started_at:
             self._not_finite.discard(quality[1])
             if NOT_FINITE.search(line):
                 self._not_finite.add(quality[1])
         event = parse_line(line) if quality or b"run_st" in line else None
-        # In one write, so that a driver which is killed leaves no event without its arrival time.
+        # Write both lines at once, so that a killed driver leaves no event without its arrival.
         self.log(line + b"\n" + (self._arrival(rank, event) if event else b""))
         if event and event.key == "run_start" and not self.started_at:
             self.started_at = self.logged_at
@@ -78,7 +79,7 @@ class Recorder:
             return b""
         launched, now = self.node_clock(rank)
         metadata = {"process": rank, "launched_ms": launched}
-        # It must not name the event's key: the official checker looks for keys anywhere in a line.
+        # Leave the event's key out, because the official checker finds keys anywhere in a line.
         return format_line(ARRIVAL, None, metadata, now).encode()
 
     def log(self, line: bytes) -> None:
@@ -92,7 +93,7 @@ class Recorder:
 
 
 def _leading_object(record: str) -> str:
-    """Ranks that share one stream can print between a record and its line end."""
+    """Cut off the text after the JSON object, which another rank may have printed on its line."""
     try:
         return record[: json.JSONDecoder().raw_decode(record)[1]]
     except (ValueError, RecursionError):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from trainbench.rules.mllog import Event, Log
 from trainbench.rules.run import evaluation_of, number
 
-# Events that the driver adds to a command's log. Only logs of format 1 have SKEW.
+# The MLLOG keys of events that the driver adds to a command's log. Only format 1 has SKEW.
 PREFIX = "trainbench_"
 ARRIVAL, ENDED, CRASHED = "trainbench_received", "trainbench_ended", "trainbench_crashed"
 SKEW = "trainbench_clock_skew_ms"
@@ -21,11 +21,11 @@ TIMED_KEYS = ("run_start", "run_stop", "eval_accuracy")
 
 SKEW_LIMIT_MS = 250  # the precision with which the driver can compare two nodes' clocks
 ROUNDING_MS = 1000  # a script may cut its timestamps to whole seconds
-DRIFT = 0.001  # twice NTP's maximum slew rate
+DRIFT = 0.001  # how fast two clocks may drift apart: twice NTP's maximum slew rate
 JITTER_MS = 100  # the delay of a line that is not buffered
 MAX_OFFSET_MS = 26 * 3600_000  # the span of the time zones
 SHORTEST_RUN_S = 0.002
-UNITS = {"seconds": 1e3, "microseconds": 1e-3, "nanoseconds": 1e-6}
+MS_PER_UNIT = {"seconds": 1e3, "microseconds": 1e-3, "nanoseconds": 1e-6}
 
 
 class Line(NamedTuple):
@@ -97,8 +97,8 @@ def _timed(processes: list[list[Line]], dated_back: bool) -> Timing:
             timed = [] if dated_back else lines[: lines.index(stop[0])]
             ends += [line.logged - offset for line in (*stop, *_with_keys(timed, "eval_accuracy"))]
         if start and stop:
-            seen = stop[0].received - start[0].received
-            lags.append(seen - (stop[0].logged - start[0].logged))
+            between_arrivals = stop[0].received - start[0].received
+            lags.append(between_arrivals - (stop[0].logged - start[0].logged))
     if not (starts and ends):
         return Timing()
     seconds, lag = (max(ends) - min(starts)) / 1000, 0 if dated_back else max(lags) / 1000
@@ -145,7 +145,7 @@ def _require_no_earlier_training(processes: list[list[Line]]) -> None:
 def _offset_of(lines: list[Line]) -> Offset:
     if all(line.fits(line.logged) for line in lines):
         return Offset(0, 0, is_confirmed=True)
-    for unit, factor in UNITS.items():
+    for unit, factor in MS_PER_UNIT.items():
         if all(line.fits(line.logged * factor) for line in lines):
             raise _Implausible(f"its time_ms holds {unit}, and must hold milliseconds")
     times = [line.logged for line in lines]
@@ -160,8 +160,8 @@ def _offset_of(lines: list[Line]) -> Offset:
             f"lasted {lasted / 1000:,.3f} s. It is a recorded log, or its clock was set"
         )
     # A clock that is merely wrong still keeps pace with the lines as they arrive.
-    seen = lines[-1].received - lines[0].received
-    kept_pace = abs(seen - span) < min(max(JITTER_MS, 0.05 * span), span / 2)
+    between_arrivals = lines[-1].received - lines[0].received
+    kept_pace = abs(between_arrivals - span) < min(max(JITTER_MS, 0.05 * span), span / 2)
     if not kept_pace and abs(low) > MAX_OFFSET_MS:
         raise _Implausible(
             f"its timestamps are {abs(low) / 86_400_000:,.0f} days off its node's clock, and did "

@@ -32,7 +32,7 @@ from trainbench.series.timestamps import (
     timing_of,
 )
 
-# These evaluate checkpoints after the training, and their rules date run_stop back.
+# These benchmarks evaluate checkpoints after the training, and then backdate run_stop.
 DATED_BACK = ("stable_diffusion", "qwen35_397b_grpo")
 # Below this relative difference from our reading of a log, the official time is used.
 NEGLIGIBLE = 0.001
@@ -41,7 +41,7 @@ REPLAY = "To judge recorded logs, use `trainbench audit`, or set benchmark.comma
 
 
 class WrappedLogChecks(LogChecks):
-    """`logs` go by their file's name, and so do those of the `abandoned` attempts at each run."""
+    """Both `logs` and the logs of `abandoned` attempts are keyed by the run's log file name."""
 
     def __init__(
         self, benchmark: Wrapped, logs: Mapping[str, Log], abandoned: Mapping[str, list[Log]]
@@ -58,8 +58,8 @@ class WrappedLogChecks(LogChecks):
         ]
         self._resumed = _resumed_runs(timed, logs, abandoned)
         may_resume = bool(self._benchmark.user_files and self._benchmark.user_files.may_resume)
-        whole = [run for run in timed if run.log not in self._resumed]
-        self._suspicion = next(_signs_of_resuming(whole, logs, may_resume=may_resume), None)
+        not_resumed = [run for run in timed if run.log not in self._resumed]
+        self._suspicion = next(_signs_of_resuming(not_resumed, logs, may_resume=may_resume), None)
 
     def checked(self, run: Run) -> Run:
         """A run whose time cannot be believed has failed, and so counts as the slowest."""
@@ -88,7 +88,7 @@ class WrappedLogChecks(LogChecks):
             yield warning("maybe_resumed", message)
         for index, (name, log) in enumerate(self._logs.items()):
             if problem := self._problems.get(name):
-                # One odd run may be bad luck. If it is the first, the others would be alike.
+                # In the first run this is an error, since every later run would have it too.
                 hint = f" {REPLAY}" if "recorded log" in problem else ""
                 message = f"The run has no time that can be believed: {problem}.{hint}"
                 level = error if index == 0 else warning
@@ -120,10 +120,12 @@ class WrappedLogChecks(LogChecks):
         return Timing(problem=timing_problem(log))
 
     def _seconds(self, name: str) -> float | None:
-        ours, official = self._timings[name].seconds, self._runs[name].seconds
-        if ours is None or (official and abs(ours - official) <= NEGLIGIBLE * official):
+        by_arrivals, official = self._timings[name].seconds, self._runs[name].seconds
+        if by_arrivals is None or (
+            official and abs(by_arrivals - official) <= NEGLIGIBLE * official
+        ):
             return official
-        return ours
+        return by_arrivals
 
     def _timestamp_problems(self) -> dict[str, str]:
         reasons = {name: t.problem for name, t in self._timings.items() if t.problem}
@@ -192,19 +194,23 @@ def _resumed_runs(
     """Why each of the converged `runs` seems to have resumed, by the name of its log."""
     counts = {run.log: _evaluated_at(logs[run.log]) for run in runs}
     series_limit = min(
-        (_skipped_from(found) for found in counts.values() if len(found) > 1), default=math.inf
+        (_skip_threshold(found) for found in counts.values() if len(found) > 1), default=math.inf
     )
     first_tries = [run for run in runs if not abandoned.get(run.log)]
-    paces = [(run.seconds or 0) / (run.samples or 1) for run in first_tries]
-    latest_first = max((counts[run.log][0] for run in first_tries if counts[run.log]), default=0)
+    seconds_per_sample = [(run.seconds or 0) / (run.samples or 1) for run in first_tries]
+    latest_first_count = max(
+        (counts[run.log][0] for run in first_tries if counts[run.log]), default=0
+    )
     evidence = {}
     for run in runs:
         earlier, seconds = abandoned.get(run.log, []), run.seconds or 0
         first_count = counts[run.log][0] if counts[run.log] else 0
-        own_limit = min((_skipped_from(_evaluated_at(log)) for log in earlier), default=math.inf)
+        own_limit = min((_skip_threshold(_evaluated_at(log)) for log in earlier), default=math.inf)
         crashed_after = max((value_of(log, CRASHED) or 0 for log in earlier), default=0)
-        expected = min(paces) * (run.samples or 1) if paces else crashed_after
-        if first_count >= series_limit or first_count >= own_limit > latest_first:
+        expected = (
+            min(seconds_per_sample) * (run.samples or 1) if seconds_per_sample else crashed_after
+        )
+        if first_count >= series_limit or first_count >= own_limit > latest_first_count:
             evidence[run.log] = (
                 f"its first evaluation comes at {first_count:,} samples, where another attempt had "
                 "already evaluated"
@@ -239,11 +245,14 @@ def _signs_of_resuming(
             pace = min(
                 (b.time_ms - a.time_ms - evaluating) / (b.samples - a.samples) for a, b in steps
             )
-            took, needs = (curve[0].time_ms - start.time_ms) / 1000, pace * curve[0].samples / 1000
-            if _is_far_longer(needs, took, factor=3):
+            took, expected = (
+                (curve[0].time_ms - start.time_ms) / 1000,
+                pace * curve[0].samples / 1000,
+            )
+            if _is_far_longer(expected, took, factor=3):
                 yield (
                     f"{run.log} reached {curve[0].samples:,} samples in {took:,.3f} s, which at "
-                    f"its later pace takes {needs:,.3f} s"
+                    f"its later pace takes {expected:,.3f} s"
                 )
 
 
@@ -258,6 +267,6 @@ def _evaluated_at(log: Log) -> list[int | float]:
     )
 
 
-def _skipped_from(counts: list[int | float]) -> float:
+def _skip_threshold(counts: list[int | float]) -> float:
     """The sample count at which a first evaluation shows that an earlier one was skipped."""
     return min([2 * counts[0], *counts[1:2]]) if counts else math.inf

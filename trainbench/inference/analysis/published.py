@@ -74,21 +74,21 @@ def read_rows(path: Path) -> list[Row]:
         table.numbers(name, whole=name != "result") for name in ("result", "nodes", "a#", "errors")
     )
     rows = []
-    for at in range(len(table.rows)):
-        basis = {name: texts[name][at].lower() for name in CONDITIONS}
+    for index in range(len(table.rows)):
+        basis = {name: texts[name][index].lower() for name in CONDITIONS}
         # A name such as llama2-70b-99.9 ends with the accuracy target.
         model, *target = re.split(r"-(99(?:\.9)?)$", basis["model"])
         notes = []
-        if texts["inferred"][at].lower() in ("1", "true"):
+        if texts["inferred"][index].lower() in ("1", "true"):
             notes.append("inferred from another scenario")
-        if found := errors[at]:
+        if found := errors[index]:
             notes.append(f"errors found by the submission checker: {found:.0f}")
         rows.append(
             Row(
                 basis=basis | {"model": model, "accuracy": target[0] if target else "standard"},
-                labels={name: texts[name][at] for name in LABELS},
-                result=results[at] or 0,
-                accelerators=int((nodes[at] or 1) * (per_node[at] or 0)) or None,
+                labels={name: texts[name][index] for name in LABELS},
+                result=results[index] or 0,
+                accelerators=int((nodes[index] or 1) * (per_node[index] or 0)) or None,
                 note="; ".join(notes),
             )
         )

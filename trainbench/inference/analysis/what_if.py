@@ -44,7 +44,7 @@ class Prediction(Frozen):
     given: WhatIf
     offline_qps: float
     qps: float | None  # the maximum QPS under the SLO, of all replicas together
-    tails_s: dict[Bound, float] | None  # the percentiles at given.qps, unless that is an overload
+    tails_s: dict[Bound, float] | None  # latency, TTFT and TPOT at given.qps; None if overloaded
     cost: Cost | None
     # To show how accurate the simulation is, it also predicts the case that was measured.
     measured_qps: float | None = None
@@ -66,7 +66,8 @@ class Queue:
         rng = np.random.default_rng(0)  # the same draws at every QPS keep the search stable
         gaps = rng.exponential(size=count)
         self._arrivals = np.cumsum(gaps / gaps.mean())
-        self._draws = (rng.permutation(count) + 0.5) / count
+        # Uniform numbers in (0, 1), each of which picks a measured timing for one batch.
+        self._timing_picks = (rng.permutation(count) + 0.5) / count
         loads, ttfts, totals, tokens = np.array(self.services).T
         decode_steps = np.maximum(tokens - 1, 0)
         self._decode_steps = rng.choice(decode_steps, count)
@@ -88,12 +89,12 @@ class Queue:
 
     def tails(self, qps: float, fraction: float) -> dict[Bound, float]:
         """Simulate this QPS, and return a percentile of the latency, TTFT and TPOT."""
-        due = self._arrivals / qps
-        first_token, tpot = self._simulate(due.tolist())
-        times: dict[Bound, Times] = {"latency": first_token + tpot * self._decode_steps - due}
+        arrivals = self._arrivals / qps
+        first_token, tpot = self._simulate(arrivals.tolist())
+        times: dict[Bound, Times] = {"latency": first_token + tpot * self._decode_steps - arrivals}
         if self._decode_steps.any():
-            times |= {"ttft": first_token - due, "tpot": tpot}
-        warm_up = int(len(due) * WARM_UP_SHARE)
+            times |= {"ttft": first_token - arrivals, "tpot": tpot}
+        warm_up = int(len(arrivals) * WARM_UP_SHARE)
         return {name: percentile(values[warm_up:], fraction) for name, values in times.items()}
 
     def max_qps(self, limit: Limit) -> float | None:
@@ -104,20 +105,20 @@ class Queue:
 
         return find_max_qps(probe, self.offline_qps() / 2, self.offline_qps(), resolution=1.005)
 
-    def _simulate(self, due: list[float]) -> tuple[Times, Times]:
+    def _simulate(self, arrivals: list[float]) -> tuple[Times, Times]:
         """Return when each request gets its first token, and its TPOT."""
         free_at = [0.0] * self.workers  # a heap
-        steps, draws = self._decode_steps.tolist(), self._draws.tolist()
+        steps, picks = self._decode_steps.tolist(), self._timing_picks.tolist()
         first_tokens: list[float] = []
         tpots: list[float] = []
         start = 0.0
-        while (head := len(first_tokens)) < len(due):
-            full = min(head + self.max_batch, len(due))
-            ready = max(free_at[0], due[head], start)
-            start = max(ready, min(ready + self.max_wait_s, due[full - 1]))
-            size = bisect_right(due, start, head, full) - head
-            ttft, tpot = self._timings[size][int(draws[head] * len(self._timings[size]))]
-            heapq.heapreplace(free_at, start + ttft + tpot * max(steps[head : head + size]))
+        while (first := len(first_tokens)) < len(arrivals):
+            full_batch_end = min(first + self.max_batch, len(arrivals))
+            ready = max(free_at[0], arrivals[first], start)
+            start = max(ready, min(ready + self.max_wait_s, arrivals[full_batch_end - 1]))
+            size = bisect_right(arrivals, start, first, full_batch_end) - first
+            ttft, tpot = self._timings[size][int(picks[first] * len(self._timings[size]))]
+            heapq.heapreplace(free_at, start + ttft + tpot * max(steps[first : first + size]))
             first_tokens += [start + ttft] * size
             tpots += [tpot] * size
         return np.array(first_tokens), np.array(tpots)
@@ -164,10 +165,13 @@ def _measured_queue(folder: Path, result: InferenceResult) -> Queue:
         raise BadInput(f"{folder} never saturated its server. Run scenario=server or offline.")
     # A server hides its queue, so model it as slots that serve one request each. By Little's law,
     # their number is its throughput times its service time under light load.
-    light = sorted(service.load for service in services)[min(len(services) // 10, 30)]
-    unloaded_s = fmean(service.seconds for service in services if service.load <= light)
+    loads = sorted(service.load for service in services)
+    light_load = loads[
+        min(len(services) // 10, 30)
+    ]  # the lowest tenth of the loads, or the lowest 30
+    unloaded_s = fmean(service.seconds for service in services if service.load <= light_load)
     slots = max(round(result.offline_qps * unloaded_s), 1)
-    return Queue([s._replace(load=1) for s in services if s.load <= max(slots, light)], slots)
+    return Queue([s._replace(load=1) for s in services if s.load <= max(slots, light_load)], slots)
 
 
 def _read_services(path: Path) -> list[ServiceTime]:

@@ -40,10 +40,10 @@ class Answers(Stored):
 
 
 def check_accuracy(
-    ours: Answers, reference: Answers | None, labels: Sequence[Any], settings: Accuracy
+    answers: Answers, reference: Answers | None, labels: Sequence[Any], settings: Accuracy
 ) -> tuple[AccuracyCheck, list[Finding]]:
     """Score against the labels if there are any, and otherwise against the reference's answers."""
-    if reference and reference.data != ours.data:
+    if reference and reference.data != answers.data:
         raise BadInput("The reference answered other samples. Give both the same traffic and seed.")
     check = AccuracyCheck(target=settings.target, measure="agreement")
     findings = []
@@ -56,21 +56,21 @@ def check_accuracy(
                 "The reference scores 0, so any system would pass. Check the answers in "
                 f"traffic.data, and accuracy.metric. {_unfinished_reasoning(reference)}".strip()
             )
-        our_score = against_labels(ours.values, labels, settings.metric)
+        our_score = against_labels(answers.values, labels, settings.metric)
         check = check.replace(measure=settings.metric, score=our_score, reference=reference_score)
-        if message := _unfinished_reasoning(ours):
+        if message := _unfinished_reasoning(answers):
             findings.append(warning("unanswered", message))
     elif settings.reference_score:
         raise BadInput("accuracy.reference_score needs a traffic.data with a column of answers.")
     elif reference:
-        check = check.replace(score=agreement(ours.values, reference.values), reference=1.0)
+        check = check.replace(score=agreement(answers.values, reference.values), reference=1.0)
     if check.percent is not None and round(check.percent, 9) < settings.target:
         message = (
             f"The system reaches {check.percent:.2f}% of the reference ({check.measure} "
             f"{check.score:.4f} against {check.reference:.4f}), and needs {settings.target:g}%."
         )
         findings.append(error("accuracy", message))
-    if reference and (lengths := too_short(ours.tokens, reference.tokens)):
+    if reference and (lengths := too_short(answers.tokens, reference.tokens)):
         findings.append(error("accuracy", f"The answers have {lengths} of the reference."))
     return check, findings
 
@@ -95,8 +95,10 @@ def agreement(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
     """The mean similarity of the final answers, or of the reasoning where no answer is expected."""
     rows = zip(outputs, expected, final_answers(outputs), final_answers(expected), strict=True)
     return fmean(
-        score(output, expected_output) if _is_blank(theirs) else score(ours, theirs)
-        for output, expected_output, ours, theirs in rows
+        score(output, expected_output)
+        if _is_blank(expected_answer)
+        else score(answer, expected_answer)
+        for output, expected_output, answer, expected_answer in rows
     )
 
 
@@ -109,12 +111,16 @@ def score(answer: Any, expected: Any, metric: str = "similarity") -> float:
         similarity = 1.0 if answer == expected else _numeric_similarity(answer, expected)
         if similarity is not None:
             return float(similarity)
-    ours, theirs = _words(answer), _words(expected)
+    words, expected_words = _words(answer), _words(expected)
     if metric == "exact":
-        return float(ours == theirs)
+        return float(words == expected_words)
     if metric == "contains":
-        return float(f" {' '.join(theirs)} " in f" {' '.join(ours)} ")
-    return 1.0 if ours == theirs else SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
+        return float(f" {' '.join(expected_words)} " in f" {' '.join(words)} ")
+    return (
+        1.0
+        if words == expected_words
+        else SequenceMatcher(None, words, expected_words, autojunk=False).ratio()
+    )
 
 
 def _numeric_similarity(answer: Any, expected: Any) -> float | None:
@@ -123,11 +129,11 @@ def _numeric_similarity(answer: Any, expected: Any) -> float | None:
     Return None for names and integer ids, for which being numerically close means nothing.
     """
     try:
-        ours, theirs = np.array(answer), np.array(expected)
-        a, b = ours.astype(float).ravel(), theirs.astype(float).ravel()
+        answer_array, expected_array = np.array(answer), np.array(expected)
+        a, b = answer_array.astype(float).ravel(), expected_array.astype(float).ravel()
     except (ValueError, TypeError):
         return None
-    if "f" not in (ours.dtype.kind, theirs.dtype.kind):
+    if "f" not in (answer_array.dtype.kind, expected_array.dtype.kind):
         return None
     if a.shape != b.shape or not np.isfinite(total := a @ a + b @ b):
         return 0

@@ -23,14 +23,15 @@ SCENARIOS = {
     "multi_stream": "MultiStream",
 }
 OFFLINE_SAMPLES = 24_576  # MLPerf's minimum, unless the data set is smaller
-UNBOUNDED_S = 10**6
+UNBOUNDED_S = 10**6  # stands for a latency bound that the SLO does not set
 # LoadGen generates the queries of SingleStream and MultiStream in advance, from the expected QPS.
 QPS_HEADROOM = 4  # so that it does not run out of them
-DURATION_MARGIN = 1.15  # so that a run of whole passes does not end before its duration
+# With `whole_passes`, each sample is sent equally often. This keeps such a run from ending early.
+DURATION_MARGIN = 1.15
 
 
 class LoadGen(Listener):
-    """One LoadGen test. Create only one per process, because LoadGen reads its rules only once."""
+    """One LoadGen test. Each needs its own process, as LoadGen loads mlperf.conf only once."""
 
     def __init__(self, test: LoadTest, samples: int, has_tokens: bool) -> None:
         self._samples, self._loaded = samples, test.loaded_samples(samples)
@@ -121,7 +122,7 @@ def _settings_of(test: LoadTest, samples: int) -> Any:
     settings.multi_stream_samples_per_query = test.samples_per_query
     expected_ns = max(round(1e9 / test.qps / QPS_HEADROOM), 1)
     if test.whole_passes and scenario == "SingleStream":
-        # LoadGen makes queries for twice the duration, and with whole passes it sends them all.
+        # LoadGen makes queries for twice the duration, and with `whole_passes` sends them all.
         expected_ns = max(round(2e9 / test.qps / DURATION_MARGIN), 1)
     settings.single_stream_expected_latency_ns = expected_ns
     settings.multi_stream_expected_latency_ns = expected_ns

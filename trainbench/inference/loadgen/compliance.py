@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from scipy.special import bdtr
+from scipy.special import bdtr as binomial_cdf
 
 from trainbench.config.inference import Inference
 from trainbench.core.findings import Finding, error, warning
@@ -22,7 +22,7 @@ ADVICE = (
 
 
 def check_caching(repeats: Outcome) -> list[Finding]:
-    """Each sample was sent twice in a row, and must take as long the second time."""
+    """Check that each sample, sent twice in a row, took as long the second time."""
     cached, prompt = repeats.measurement.cached_tokens, repeats.measurement.prompt_tokens
     if cached and prompt and cached > MAX_CACHED_SHARE * prompt:
         message = (
@@ -37,7 +37,10 @@ def check_caching(repeats: Outcome) -> list[Finding]:
         times = [(getattr(first, field), getattr(second, field)) for first, second in pairs]
         ratio = median(second / first for first, second in times)
         faster = sum(second < first - MIN_SAVING_S for first, second in times)
-        if ratio < CACHED_TIME_RATIO and bdtr(len(pairs) - faster, len(pairs), 0.5) <= SIGNIFICANCE:
+        if (
+            ratio < CACHED_TIME_RATIO
+            and binomial_cdf(len(pairs) - faster, len(pairs), 0.5) <= SIGNIFICANCE
+        ):
             message = (
                 f"A repeated sample gets its {what} in {ratio:.0%} of the time, so the system "
                 f"caches across requests. {ADVICE}"

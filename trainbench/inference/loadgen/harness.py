@@ -139,7 +139,7 @@ class _Harness:
         sut.log = log = RequestLog(
             loadgen or Listener(),
             max_answers=math.inf if is_accuracy_run else MAX_TIMED_ANSWERS,
-            failure_delay_s=1.05 * max(test.limit.seconds.values(), default=0),
+            failure_delay_s=1.05 * max(test.limit.seconds.values(), default=0),  # misses the SLO
         )
         cpu_before = sut.client_cpu_seconds() or 0
         finished = self._supervise(traffic, test.max_failures)
@@ -256,8 +256,8 @@ class _Harness:
         self._load(range(len(self.samples)))
         start = perf_counter()
         for position, due in enumerate(self.test.arrivals):
-            if (early := start + due - perf_counter()) > 0:
-                time.sleep(early)
+            if (wait_s := start + due - perf_counter()) > 0:
+                time.sleep(wait_s)
             self._issue([position], [position % len(self.samples)])
         self._wait_for_answers()
 

@@ -14,9 +14,9 @@ from trainbench.inference.result import MIN_LENGTH_RATIO, TestRun
 
 MAX_SERVER_TO_OFFLINE = 1.05  # a higher ratio means that Offline did not saturate the SUT
 MIN_FULL_TO_PROBE = 0.75  # a full run that reaches less of the best probe's QPS is unsteady
-MIN_STREAMED_SHARE = 0.9
+MIN_STREAMED_SHARE = 0.9  # of an answer's tokens; fewer get a warning
 MAX_CLIENT_LAG = 0.1  # as a share of the tightest bound on latency or TTFT
-MAX_CLIENT_CPU = 0.9
+MAX_CLIENT_CPU = 0.9  # as a share of one core
 
 
 def metrics_of(config: Inference, final: TestRun, offline_qps: float | None) -> dict[str, Any]:

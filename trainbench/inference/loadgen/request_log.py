@@ -45,7 +45,7 @@ class Batch(NamedTuple):
     positions: Sequence[int]
     started: float
     done: float
-    load: int
+    load: int  # the batch size, or the number of requests in flight at a server
 
 
 class RequestLog:
@@ -100,12 +100,12 @@ class RequestLog:
         tokens: Sequence[Tokens] = (),
     ) -> None:
         """Record a batch that succeeded. `tokens` is empty for a SUT that generates none."""
-        done, pop, every = perf_counter(), self.pending.pop, self._keep_every
-        offset = self._keep_offset % every
+        done, pop, stride = perf_counter(), self.pending.pop, self._keep_every
+        offset = self._keep_offset % stride
         kept = {
             position: _jsonable(answer)
             for position, answer in zip(positions, answers, strict=True)
-            if position % every == offset
+            if position % stride == offset
         }
         ids = [pop(position, ALREADY_ENDED) for position in positions]
         if ALREADY_ENDED in ids:
@@ -120,12 +120,12 @@ class RequestLog:
         self.ended += len(ids)
         self._listener.complete(ids, tokens, list(kept.values()))
         if len(self.answers) > self._max_answers:
-            self._thin_out_answers(3 * every)  # an odd stride reaches every slot of a batch
+            self._thin_out_answers(3 * stride)  # an odd stride reaches every slot of a batch
 
-    def _thin_out_answers(self, every: int) -> None:
-        self._keep_every = every
+    def _thin_out_answers(self, stride: int) -> None:
+        self._keep_every = stride
         for position in list(self.answers):
-            if position % every != self._keep_offset % every:
+            if position % stride != self._keep_offset % stride:
                 self.answers.pop(position, None)
 
     def fail(self, positions: Sequence[int], reason: str) -> None:
@@ -171,7 +171,7 @@ class Timings:
         self.started[positions] = np.repeat([batch.started for batch in batches], sizes)
         self.done[positions] = np.repeat([batch.done for batch in batches], sizes)
         self.load[positions] = np.repeat([batch.load for batch in batches], sizes)
-        self.first = self._by_position(log.first_token_at.copy())
+        self.first_token = self._by_position(log.first_token_at.copy())
         self.tokens = self._by_position(log.tokens.copy())
         self.streamed = self._by_position(log.streamed_tokens.copy())
         self.succeeded = ~np.isnan(self.done)
@@ -186,13 +186,15 @@ class Timings:
         # No request is issued early, so the most punctual request shows when the schedule began.
         due = self.issued if schedule is None else schedule + np.min(self.issued - schedule)
         succeeded, failed = self.succeeded, int(np.sum(~self.succeeded))
-        tpot = (self.done - self.first) / np.where(self.streamed > 1, self.streamed - 1, np.nan)
+        tpot = (self.done - self.first_token) / np.where(
+            self.streamed > 1, self.streamed - 1, np.nan
+        )
         # If all tokens arrive at once, the time of the whole request gives an upper bound on TPOT.
         is_buffered = (self.streamed == 1) & (self.tokens > 1)
         buffered_tpot = (self.done - self.started) / (np.fmax(self.tokens, 2) - 1)
         times: dict[Bound, Times] = {
             "latency": self.done - due,
-            "ttft": self.first - due,
+            "ttft": self.first_token - due,
             "tpot": np.where(is_buffered, buffered_tpot, tpot),
         }
         times = {name: values[succeeded & ~np.isnan(values)] for name, values in times.items()}
@@ -224,7 +226,7 @@ class Timings:
     def service_times(self) -> list[ServiceTime]:
         """Return the service times of an evenly spaced sample of the successful requests."""
         total = self.done - self.started
-        first = np.where(np.isnan(self.first), total, self.first - self.started)
+        first = np.where(np.isnan(self.first_token), total, self.first_token - self.started)
         positions = np.flatnonzero(self.succeeded)
         tokens = np.fmax(self.streamed, 0)
         return [

@@ -21,9 +21,9 @@ from trainbench.report.terminal import console
 from trainbench.report.text import duration, printable
 
 MAX_REQUESTS = 50_000_000
-ATTEMPTS = 4  # at a run that ends too soon because the SUT is faster than expected
+ATTEMPTS = 4  # how often a run is tried if it ends too soon, as the SUT is faster than expected
 MAX_EXTENSION = 3  # the largest factor by which a Server run is lengthened at a time
-FIRST_PROBE = 0.8  # of the Offline throughput
+FIRST_PROBE = 0.8  # the first probe's QPS, as a share of the Offline throughput
 SAFE_LOAD = 0.9  # below this share of the Offline throughput, any backlog drains again
 LATE_PER_PROBE = 2  # a probe is long enough to expect this many queries beyond the percentile
 BACKOFFS = (0.95, 0.93, 0.9, 0.8, 0.7, 0.5)  # factors on the QPS after each full run that fails
@@ -148,9 +148,9 @@ class ScenarioRunner:
             return _loadgen_problem(run)
 
         count = max(slo.queries_needed(0, limit.fraction), math.ceil(qps * duration_s))
-        longest = min(max(MAX_EXTENSION * count, int(qps * OFFICIAL_DURATION_S)), MAX_REQUESTS)
+        max_count = min(max(MAX_EXTENSION * count, int(qps * OFFICIAL_DURATION_S)), MAX_REQUESTS)
         if not is_user_qps:
-            longest = min(longest, MAX_EXTENSION**2 * count)
+            max_count = min(max_count, MAX_EXTENSION**2 * count)
         while True:
             done = self.run(
                 "server",
@@ -161,13 +161,13 @@ class ScenarioRunner:
                 max_failures=count // 2,
             )
             measured = done.measurement
-            if slo.slo_violation(measured, limit, safe_qps) or measured.requests >= longest:
+            if slo.slo_violation(measured, limit, safe_qps) or measured.requests >= max_count:
                 return done
             if not slo.too_few_queries(measured, limit):
                 return done
             late = max(measured.over.values())
-            most = min(MAX_EXTENSION * measured.requests, longest)
-            count = slo.queries_to_decide(late, measured.requests, limit.fraction, most)
+            next_max = min(MAX_EXTENSION * measured.requests, max_count)
+            count = slo.queries_to_decide(late, measured.requests, limit.fraction, next_max)
 
     def search(
         self, offline_qps: float, ceiling: float, probe_s: float, duration_s: float

@@ -76,15 +76,15 @@ def too_few_queries(measured: Measurement, limit: Limit) -> int | None:
     return needed if measured.requests < needed else None
 
 
-def queries_to_decide(late: int, count: int, fraction: float, most: int) -> int:
-    """The run length, up to `most`, that passes if the share `late / count` stays the same."""
+def queries_to_decide(late: int, count: int, fraction: float, max_count: int) -> int:
+    """The run length, up to `max_count`, that passes if the share `late / count` stays the same."""
     wanted = count
-    while wanted < most:
+    while wanted < max_count:
         needed = queries_needed(math.ceil(late / count * wanted), fraction)
         if needed <= wanted:
             return wanted
         wanted = needed
-    return most
+    return max_count
 
 
 def searches_for_qps(config: Inference) -> bool:

@@ -264,25 +264,25 @@ class Reply:
 
     @property
     def streamed_tokens(self) -> int:
-        """Count the first token and those generated after it arrived. An estimate errs low."""
+        """Count the first token and those generated after it arrived. If unsure, count low."""
         tokens, chunks = self.tokens, self.chunks
         if tokens < MIN_BUFFERED_TOKENS or not chunks:
             return tokens
-        burst = self._first_burst()
-        if burst == len(chunks):
+        burst_chunks = self._first_burst()
+        if burst_chunks == len(chunks):
             return 1
         if not self.usage:
-            return 1 + sum(not _is_empty(chunk) for chunk in chunks[burst:])
-        if burst in self._tokens_after:
-            return max(1 + tokens - self._tokens_after[burst], 1)
+            return 1 + sum(not _is_empty(chunk) for chunk in chunks[burst_chunks:])
+        if burst_chunks in self._tokens_after:
+            return max(1 + tokens - self._tokens_after[burst_chunks], 1)
         visible = max(tokens - self.usage.hidden_tokens, min(len(chunks), tokens))
-        fewest = list(map(_fewest_tokens, chunks))
+        min_per_chunk = list(map(_fewest_tokens, chunks))
         if not _could_contain(chunks, visible):
-            visible = sum(fewest)
-        in_burst = sum(fewest[:burst])
-        if in_burst > 1:
-            in_burst = round(visible * in_burst / sum(fewest))
-        return min(1 + visible - in_burst, tokens)
+            visible = sum(min_per_chunk)
+        burst_tokens = sum(min_per_chunk[:burst_chunks])
+        if burst_tokens > 1:
+            burst_tokens = round(visible * burst_tokens / sum(min_per_chunk))
+        return min(1 + visible - burst_tokens, tokens)
 
     def _first_burst(self) -> int:
         """Count the first chunk and those that arrived together with it."""

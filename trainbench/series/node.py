@@ -9,11 +9,9 @@ from trainbench.core.models import Frozen, digest
 from trainbench.core.redaction import is_secret, is_secret_name
 from trainbench.data.cache import Prepared
 from trainbench.data.node import clear_cache, locate
-from trainbench.launch.hardware import (
-    Survey,
-    survey_node,
-)
+from trainbench.launch.hardware import survey_node
 from trainbench.launch.rendezvous import free_port
+from trainbench.launch.system import Survey
 from trainbench.series.strategy import strategy_of
 
 

@@ -64,6 +64,8 @@ def comparison_of(a, b):
         ("cat", "deep/down/sizes.txt"),
         (".", "settings.sh"),
         ("cat", ".env"),
+        ("cat", "corpus/a.md"),
+        ("exec 3<>", "data.db"),
         ("cat", "results/tuned.json"),
         ("exec 3<>", "opened_for_update.bin"),
         ("cat", "../common/in_the_repository.cfg"),
@@ -96,6 +98,17 @@ def test_a_variable_from_the_shell_is_held_to_its_value(tmp_path, monkeypatch):
     with pytest.raises(api.BadInput, match=r"\(\$DATA_DIR differs in your shell\)"):
         resume(project)
     assert resume(project, accept_changes=True).verdict == "provisional"
+
+
+@pytest.mark.parametrize("library", ["", "lib.sh"])
+def test_a_variable_counts_however_the_code_reads_it(tmp_path, monkeypatch, library):
+    code = 'opt() { printenv "$1"; }; opt step_time'
+    script, files = (f". {hidden(library)}", {library: code}) if library else (code, {})
+    interrupt(project := project_with(tmp_path, script, files))
+    monkeypatch.setenv("step_time", "1")
+    with pytest.raises(api.BadInput, match=r"\(\$step_time differs in your shell\)"):
+        resume(project)
+    assert "$step_time" in message_of(resume(project, accept_changes=True), "variables_changed")
 
 
 def test_runs_that_switch_to_other_settings_are_provisional(tmp_path):
@@ -166,6 +179,8 @@ def test_a_module_counts_when_python_loads_only_its_compiled_form(tmp_path, monk
         (READS_SETTINGS, {}, {"knobs.json": "2"}, "knobs.json"),
         ("cat ROOT/data/val.csv", {"../data/val.csv": "1"}, {"../data/val.csv": "2"}, "val.csv"),
         (LISTS_SHARDS, {f"shards/{n}.x": "1" for n in range(300)}, {"shards/7.x": "22"}, "*.x"),
+        (LISTS_SHARDS, {f"shards/{n}.bin": "1" for n in range(300)}, {"shards/7.bin": "22"}, "bin"),
+        ("cat data.db", {"data.db": "1"}, {"data.db": "2"}, "data.db"),
         # The command writes default settings once, and its user then edits them.
         (f"F={hidden('a.ini')}; [ -e $F ] || echo 1 > $F; cat $F", {}, {"a.ini": "2"}, "a.ini"),
     ],
@@ -206,6 +221,62 @@ def test_what_is_no_input_leaves_a_series_valid_and_comparable(tmp_path, case):
     a, b = (project.run(out=f"conf/results/{out}") for out in "ab")
     assert (a.verdict, codes(a), codes(b)) == ("valid", set(), set())
     assert "other_command" not in codes(comparison_of(a, b))
+
+
+def reading_then_saving(name, save="now > $F"):
+    return f'F={hidden(name)}; cat $F; start; sleep 0.05; mkdir -p "$(dirname $F)"; {save}; finish'
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "overrides"),
+    [
+        ("checkpoint.pt", "[ -e $F ] || now > $F", []),
+        ("work/progress.json", "now > $F", []),
+        ("saved/last.pt", "now > $F", ["benchmark.command.outputs=[saved]"]),
+    ],
+)
+def test_state_that_one_run_leaves_for_the_next_is_provisional(tmp_path, name, save, overrides):
+    result = Project(tmp_path, reading_then_saving(name, save)).run(*overrides)
+    assert result.verdict == "provisional" and name in message_of(result, "carried_state")
+
+
+def test_logs_and_caches_may_be_left_for_the_next_run(tmp_path):
+    names = "train.log results.csv kernel_cache/a.bin tuned.dat own/$TRAINBENCH_SEED/checkpoint.pt"
+    save = 'mkdir -p "$(dirname $F)"; now >> $F'
+    script = f"cat {names}; start; sleep 0.05; for F in {names}; do {save}; done; finish"
+    result = Project(tmp_path, script).run("benchmark.command.caches=[tuned.dat]")
+    assert (result.verdict, codes(result)) == ("valid", set())
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pt", hidden("checkpoint.pt")])
+def test_a_checkpoint_from_a_trial_by_hand_never_passes(tmp_path, name):
+    project = Project(tmp_path, "start; sleep 0.2; finish")
+    a = project.run("benchmark.revision=v1", out="a")
+    project.write(f"start; cat {name} || {{ sleep 1; now > {name}; }}; sleep 0.05; finish")
+    write(project.conf, {"checkpoint.pt": "6"})
+    pair = api.compare(a.path, project.run("benchmark.revision=v1").path, tolerance=0.03).pairs[0]
+    assert pair.gate.outcome == "inconclusive" and "carried_state" in codes(pair)
+
+
+def test_a_variable_from_the_shell_belongs_to_the_recipe_of_an_rcp_table(cli):
+    project = Project(cli.cwd, f"echo $N_LAYERS; {HONEST}")
+    words = "--config-dir", project.conf, *project.words("benchmark.division=closed")
+    cli("rcp", "generate", *words, "out=reference")
+    words = *words, "rcp=reference/rcp.json"
+    cli("run", *words, "out=deep", N_LAYERS=30)
+    assert cli.result("deep")["verdict"] == "provisional"
+    assert "another $N_LAYERS in the shell" in json.dumps(cli.result("deep"))
+    pooling = cli("rcp", "generate", *words, "runs=3", "out=more", N_LAYERS=30, code=2)
+    assert "$N_LAYERS differs in your shell" in pooling.stderr
+
+
+def test_a_point_that_ran_another_batch_size_has_no_speed_up(cli):
+    project = Project(cli.cwd)  # it always logs 8
+    words = project.words("runs=1", "benchmark.global_batch_size=8,16")
+    done = cli("scale", "--config-dir", project.conf, *words, code=1)
+    assert "ran the global batch size 8 instead of 16" in " ".join(done.stdout.split())
+    points = json.loads((cli.cwd / "out/scale.json").read_text())["points"]
+    assert (points[1]["status"], points[1]["speedup"]) == ("invalid", None)
 
 
 def test_an_edit_unties_the_rcp_table(cli):

@@ -50,7 +50,8 @@ def test_a_failure_spares_the_rest_and_the_same_command_carries_on(cli, site):
     assert "holds other runs" in cli(*command, "runs=4", code=2).stderr
     with owning(cli.cwd / "out/.lock", ""):
         assert "another process" in cli(*command, code=2).stderr
-    cli(*command, PLAY="abort", code=1)
+    said = cli(*command, PLAY="abort", code=1).stderr
+    assert "a: 3 of 3 runs are kept from 2" in said and "b: 1 of 3 runs are kept from 2" in said
     assert (cli.attempts("out/a"), cli.attempts("out/b")["0.1"]) == kept
     series = Summary.load(cli.cwd / "out/suite.json").series
     assert [entry.result.verdict for entry in series] == ["valid", "invalid", "valid"]

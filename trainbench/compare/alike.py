@@ -7,6 +7,7 @@ from trainbench.core.findings import Finding, warning
 from trainbench.core.models import digest
 from trainbench.inference.result import require_comparable
 from trainbench.rules.result import Result
+from trainbench.series.carried_state import ADVICE, is_checkpoint
 from trainbench.series.changes import differing_inputs
 
 MAX_LISTED = 5
@@ -30,7 +31,7 @@ def require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> list[Findin
         # Only the files that the command writes can have changed the hash.
         changes = [change for change in changes if change.key != REVISION]
     if not (changes or edited):
-        return _check_variables(a, b)
+        return _check_variables(a, b) + _check_checkpoints(ours, theirs)
     if _is_wrapped(a) and _is_wrapped(b) and all(change.key == REVISION for change in changes):
         message = (
             f"B ran another command or other files than A.{files} So it is not known whether they "
@@ -89,6 +90,16 @@ def _check_variables(a: Side, b: Side) -> list[Finding]:
     names = [change.key for change in differences(a.facts, b.facts) if change.key.startswith("$")]
     message = f"Your code reads {', '.join(names)} from the shell, which differs between A and B."
     return [warning("other_variables", message)] if names and _both_record_inputs(a, b) else []
+
+
+def _check_checkpoints(ours: Result, theirs: Result) -> list[Finding]:
+    """A stated revision covers edits, and not a checkpoint that one side starts from."""
+    if not (ours.inputs and theirs.inputs):
+        return []
+    one_sided = ours.inputs.files.keys() ^ theirs.inputs.files.keys()
+    names = sorted(filter(is_checkpoint, differing_inputs(ours.inputs, theirs.inputs) & one_sided))
+    message = f"Only one side read {', '.join(names[:MAX_LISTED])}, and may have resumed. {ADVICE}"
+    return [warning("carried_state", message)] if names else []
 
 
 def _both_record_inputs(a: Side, b: Side) -> bool:

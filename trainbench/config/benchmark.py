@@ -146,6 +146,9 @@ class Command(Frozen):
     outputs: list[str] = Field(
         default_factory=list, description="Patterns of the files that it writes."
     )
+    caches: list[str] = Field(
+        default_factory=list, description="Patterns of files that a run may leave for the next."
+    )
 
 
 class BaseBenchmark(Frozen):
@@ -171,6 +174,11 @@ class BaseBenchmark(Frozen):
     @property
     def output_patterns(self) -> list[str]:
         """The files that the user has declared to be outputs."""
+        return []
+
+    @property
+    def cache_patterns(self) -> list[str]:
+        """The outputs that the user has declared harmless for a later run to read."""
         return []
 
     @property
@@ -326,7 +334,11 @@ class Wrapped(BaseBenchmark):
 
     @property
     def output_patterns(self) -> list[str]:
-        return self.command.outputs
+        return [*self.command.outputs, *self.command.caches]
+
+    @property
+    def cache_patterns(self) -> list[str]:
+        return self.command.caches
 
     def file_name(self, path: Path) -> str:
         if path.is_relative_to(self.command.workdir):

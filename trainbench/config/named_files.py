@@ -30,7 +30,10 @@ SCRIPTS = {".py", ".sh", ".bash", ".sub", ".sbatch", ".slurm", ".mk", ".pl", ".j
 SETTINGS = {".json", ".jsonnet", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".env"}
 HAND_WRITTEN = SETTINGS - {".json"}
 WEIGHTS = {".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".bin", ".pkl", ".npz"}
-NEVER_INPUT = {".md", ".rst", ".html", ".log", ".out", ".err", ".pyc", ".lock", ".db"}
+DOCUMENTS = {".md", ".rst", ".html"}
+LOGS = {".log", ".out", ".err", ".lock"}
+# Code often mentions such a file without reading it. It counts once a run is seen to read it.
+LEFT_TO_THE_WATCH = {*DOCUMENTS, *LOGS, ".pyc", ".db"}
 # The usual names that training scripts give to the files and folders that they write.
 OUTPUT_NAME = re.compile(
     r"(?i)(^|[\W_])(results?|metrics|outputs?|out|logs?|runs|history|summary|wandb|"
@@ -52,6 +55,11 @@ def is_script(path: Path) -> bool:
     return path.suffix in SCRIPTS or path.name == "Makefile"
 
 
+def is_opened_by_people(path: Path) -> bool:
+    """Whether a person may well open such a file on a node while a series runs."""
+    return is_script(path) or path.suffix in DOCUMENTS | LOGS
+
+
 def is_our_config(path: Path) -> bool:
     """Whether a file one level below a config folder is one of trainbench's own configs."""
     return path.parent.name in GROUPS and path.suffix in (".yaml", ".yml")
@@ -59,7 +67,7 @@ def is_our_config(path: Path) -> bool:
 
 def looks_like_output(name: Path) -> bool:
     """Judge by the name alone. YAML and TOML never count, since programs seldom write them."""
-    is_usual = name.suffix in WEIGHTS or any(map(OUTPUT_NAME.search, name.parts))
+    is_usual = name.suffix in WEIGHTS | LOGS or any(map(OUTPUT_NAME.search, name.parts))
     return is_usual and name.suffix not in HAND_WRITTEN
 
 
@@ -88,9 +96,7 @@ def named_files(
     for text in frozen_code or ():
         search.read(text, workdir, is_python=True)
     for path in search.found:  # the list grows as files are found
-        is_text = not path.suffix or is_script_or_settings(path)
-        if is_text and path.stat().st_size <= MAX_SEARCHED_BYTES and not search.is_output(path):
-            text = path.read_text(errors="replace")
+        if not search.is_output(path) and (text := searchable_text(path)):
             search.read(text, path.parent, is_python=path.suffix == ".py")
     files = sorted(path for path in search.found if not search.is_output(path))
     return UserFiles(
@@ -274,7 +280,8 @@ class _Search:
     def _add(self, paths: Iterable[Path]) -> None:
         for path in paths:
             # A workload's modules are frozen into the plan, so those on disk are never read.
-            is_read = path.suffix not in NEVER_INPUT and not (self._is_workload and is_script(path))
+            is_frozen = self._is_workload and is_script(path)
+            is_read = not (is_frozen or path.suffix in LEFT_TO_THE_WATCH)
             if is_read and self._is_new(path) and os.access(path, os.R_OK):
                 self.found.append(path)
 
@@ -285,6 +292,15 @@ def is_script_or_settings(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         return file.read(2) == b"#!"
     return False
+
+
+def searchable_text(path: Path) -> str:
+    """The text of a script or a settings file. It is empty for any other, or very large, file."""
+    with suppress(OSError):
+        is_text = not path.suffix or is_script_or_settings(path)
+        if is_text and path.is_file() and path.stat().st_size <= MAX_SEARCHED_BYTES:
+            return path.read_text(errors="replace")
+    return ""
 
 
 def _files_under(root: Path) -> Iterator[Path]:

@@ -71,7 +71,7 @@ def _pins_of_command(
     folders = [command.workdir, *folders, *(command.workdir / one for one in importable)]
     folders = [Path(os.path.normpath(folder)) for folder in folders]
     texts = [*command.run, *(f"{name}={value}" for name, value in values.items())]
-    found = named_files(texts, folders, command.workdir, outputs=command.outputs)
+    found = named_files(texts, folders, command.workdir, outputs=benchmark.output_patterns)
     words = [FOLDERS_OF_A_PATH.sub("", word) for word in command.run]
     return {
         "revision": benchmark.revision or digest([words, _by_name(found.files)])[:16],

@@ -4,6 +4,7 @@ The text is searched and not parsed, since it may be in any language and need no
 """
 
 import re
+from collections.abc import Iterable
 
 PLACEHOLDER = re.compile(r"\$\{[^{}]{0,99}\}|\$\w+|\{[\w.:]{0,99}\}|%[sd]")
 NAME = re.compile(r"[\w.*/~+@-]+")
@@ -18,20 +19,16 @@ ASSIGNMENT = re.compile(r"""(?m)(?:^|;)[ \t]*(\w+)[ ]*=[ ]*(?:Path\()?["']?([\w.
 WRITES_VARIABLE = re.compile(
     r"""(?:>|\btee(?: -a)? )[ ]*"?\$\{?(\w+)|\bopen\((\w+),\s*(?:mode=)?["'][wax]|\b(\w+)\.write_"""
 )
-# The ways in which shells, Makefiles, Hydra and Python read an environment variable.
+# A word in capitals, or any name that the text looks up in the environment.
 VARIABLE = re.compile(
-    r"""
-    (?: \$[{(]? | \boc\.env: | \bprintenv[ ] ) ([A-Z][A-Z0-9_]*)
-    | \b (?:environ|getenv|env) (?:\.(?:get|pop|setdefault))? [\[(] \s* ["'] (\w+) ["']
-    | ["'] (\w+) ["'] [ ] (?:not[ ])? in [ ] (?:os\.)? environ
-    """,
-    re.VERBOSE,
+    r"""\b([A-Z][A-Z0-9_]*)\b|\b(?:environ|getenv|env)(?:\.\w+)?[\[(]\s*["'](\w+)["']"""
 )
 # These differ between logins or jobs without changing the work.
 PER_SESSION = re.compile(
     r"(SLURMD?|RAY|TRAINBENCH|SSH|XDG|PMIX?|OMPI|PBS|LSB|CI|GITHUB|WANDB|MLFLOW|TMUX)_\w+"
     r"|(?!\w*(DATA|CONF|CFG|MODEL|INPUT))\w*(PATH|DIR)|\w*(PWD|VISIBLE_DEVICES|(JOB|RUN)_?ID)"
     r"|HOME|HOSTNAME|USER|SHLVL|TERM|TMUX|STY|DISPLAY|COLUMNS|LINES|DATESTAMP"
+    r"|_|SHELL|LOGNAME|LANG|LC_\w+|EDITOR|PAGER|PS1|CI"
     r"|RANK|LOCAL_RANK|WORLD_SIZE|MASTER_(ADDR|PORT)"
 )
 # The ways in which shell and Python name what they write: just before the name, and just after it.
@@ -93,5 +90,12 @@ def mentions_checkpoints(text: str) -> bool:
 
 
 def variables_in(text: str) -> set[str]:
-    names = ("".join(groups) for groups in VARIABLE.findall(text))
+    """The words that may name a variable, whether or not it is set at present."""
+    names = {"".join(groups) for groups in VARIABLE.findall(COMMENT.sub("", text))}
     return {name for name in names if not PER_SESSION.fullmatch(name)}
+
+
+def variables_among(names: Iterable[str], text: str) -> set[str]:
+    """The variables that appear as a word in the text, since code may read one in any way."""
+    words = set(re.findall(r"\w+", COMMENT.sub("", text)))
+    return {name for name in words.intersection(names) if not PER_SESSION.fullmatch(name)}

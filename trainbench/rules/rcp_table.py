@@ -20,10 +20,11 @@ Count = Annotated[int | float, Field(gt=0, allow_inf_nan=False)]
 MIN_RUNS = 3  # the fastest and the slowest are dropped
 # This is a key of the provenance and not a field, so that earlier releases can read a shared store.
 INTERVAL_KEY = "samples_between_evaluations"
+VARIABLES_KEY = "shell"  # hashes of the variables that the user's code may read from the shell
 # Runs are pooled only if these keys are equal. "Hyperparams" is the official format's key.
 RECIPE_KEYS = (
     *("optimizer", "precision", "eval_every", "eval_epochs"),
-    *("command", "env", "hyperparameters", "Hyperparams"),
+    *("command", "env", "hyperparameters", "Hyperparams", VARIABLES_KEY),
 )
 # Early tables lack the optimiser settings that came later, and were made with these values.
 IMPLIED_OPTIMIZER = {
@@ -122,12 +123,19 @@ def merge(base: RcpTable | None, new: RcpTable, *, replace: bool = False) -> Rcp
 
 def require_same_recipe(point: RcpPoint, provenance: Mapping[str, Any]) -> None:
     """Refuse to pool runs of different training recipes, since they converge differently."""
-    old, new = (dict(flattened(_recipe(stated))) for stated in (point.provenance, provenance))
+    recipes = _recipe(point.provenance), _recipe(provenance)
+    # Early tables do not record the shell's variables, and nor does a series that is only planned.
+    shells = [recipe.pop(VARIABLES_KEY, None) for recipe in recipes]
+    old, new = (dict(flattened(recipe)) for recipe in recipes)
     differences = [
         f"{key} is {new.get(key, 'not stated')} and was {old.get(key, 'not stated')}"
         for key in new | old
         if old.get(key) != new.get(key)
     ]
+    match shells:
+        case [dict(then), dict(now)]:
+            changed = (name for name in then | now if then.get(name) != now.get(name))
+            differences += [f"{name} differs in your shell" for name in changed]
     if differences:
         raise BadInput(
             f"The new runs have another recipe than the table's {len(point.counts)} runs at batch "

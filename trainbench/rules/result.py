@@ -10,6 +10,7 @@ from trainbench.core.models import Frozen, Stored
 
 # A warning with any of these codes keeps the score, but makes the result provisional.
 PROVISIONAL = {
+    "carried_state",
     "departure",
     "files_changed",
     "files_missing",

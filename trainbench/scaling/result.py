@@ -115,8 +115,8 @@ def with_series(point: ScalePoint, result: Result, logs: Iterable[Log] = ()) -> 
     """Add a series' time to a point: its score, else its runs' mean, and nothing if invalid."""
     timed = [run for run in result.runs if run.converged and run.compliant and run.seconds]
     counted = [run for run in timed if run.counted] or timed
-    point = point.replace(status=result.verdict)
-    if result.verdict == "invalid" or not counted or not all(run.samples for run in counted):
+    point = point.replace(status="invalid" if _other_batch_size(point, result) else result.verdict)
+    if point.status == "invalid" or not counted or not all(run.samples for run in counted):
         return point
     raw_seconds = fmean(run.seconds or 0 for run in counted)
     samples = fmean(run.samples or 0 for run in counted)
@@ -131,6 +131,12 @@ def with_series(point: ScalePoint, result: Result, logs: Iterable[Log] = ()) -> 
         repeats=[run.seconds for run in timed if run.in_window],
         shares=_shares(point.profile, evaluation_share),
     )
+
+
+def _other_batch_size(point: ScalePoint, result: Result) -> int | None:
+    """A global batch size that a run logged, if the point was planned with another."""
+    logged = {run.global_batch_size for run in result.runs} - {point.global_batch_size}
+    return min(filter(None, logged), default=None) if point.global_batch_size else None
 
 
 def _planned_point(plan: StudyPlan, point: Point, outcome: Outcome) -> ScalePoint:
@@ -185,7 +191,13 @@ def findings_of_series(point: ScalePoint, result: Result) -> Iterator[Finding]:
     for finding in result.findings:
         if finding.level != "note":
             yield finding.replace(file=" ".join(filter(None, [point.name, finding.file])))
-    if result.verdict != "invalid" and not point.samples_per_s:
+    if point.status == "invalid" and (logged := _other_batch_size(point, result)):
+        message = (
+            f"It is left out, because it ran the global batch size {logged} instead of "
+            f"{point.global_batch_size}. Make the command use $TRAINBENCH_GLOBAL_BATCH_SIZE."
+        )
+        yield error("batch_size", message, point.name)
+    elif result.verdict != "invalid" and not point.samples_per_s:
         message = "It has no figures, because no converged run logs its sample count."
         yield warning("left_out", message, point.name)
 

@@ -40,6 +40,10 @@ class Reads(Frozen):
     added: list[str]  # read, and newer than the series' first run
     missing: list[str]  # read by every earlier run, and gone when this one started
     is_complete: bool
+    carried: list[str] = Field(default_factory=list)  # read, and left behind by earlier training
+    # Hashes of the shell's variables that each of the files mentions.
+    variables: dict[str, dict[str, str]] = Field(default_factory=dict)
+    ended: float | None = None  # in Unix time, by the nodes' clocks
 
 
 class Attempt(Stored):

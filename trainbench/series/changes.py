@@ -11,12 +11,20 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from trainbench.config.benchmark import SYSTEM_VARIABLES
 from trainbench.config.identity import differences
-from trainbench.config.named_files import SETTINGS, is_script, is_script_or_settings
+from trainbench.config.named_files import (
+    SETTINGS,
+    is_opened_by_people,
+    is_script,
+    is_script_or_settings,
+)
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
+from trainbench.rules.rcp_table import VARIABLES_KEY
 from trainbench.rules.result import Inputs
 from trainbench.series.attempt import Attempt, finished
+from trainbench.series.carried_state import carried_state_findings
 from trainbench.series.plan import Plan
 from trainbench.series.strategy import strategy_of
 
@@ -27,6 +35,7 @@ LIST_OUTPUTS = " If the command writes such a file, list it in benchmark.command
 class FileChanges(NamedTuple):
     edited: set[str]
     missing: set[str]
+    variables: set[str]  # those that the files mention, and that differ now
 
 
 def refuse_changes(
@@ -44,7 +53,8 @@ def refuse_changes(
     changes = [str(change) for change in new.system_changes(latest)]
     changes += [f"{name} has been edited" for name in sorted(edited | of_inputs.edited)]
     changes += [f"{name} is missing" for name in sorted(missing | of_inputs.missing)]
-    changes += [f"{name} differs in your shell" for name in _changed_variables(latest, new)]
+    variables = {*_changed_variables(latest, new), *of_inputs.variables}
+    changes += [f"{name} differs in your shell" for name in sorted(variables)]
     if changes:
         raise BadInput(
             f"The system has changed since run {latest.run} ({'; '.join(changes)}), so a score "
@@ -63,7 +73,8 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
     if changes:
         message = f"The runs were not all made on the same system: {'; '.join(sorted(changes))}."
         yield warning("system_changed", message)
-    if variables := sorted({name for a, b in pairwise(runs) for name in _changed_variables(a, b)}):
+    of_named_files = {name for a, b in pairwise(runs) for name in _changed_variables(a, b)}
+    if variables := sorted(of_named_files | inputs.changed_variables()):
         message = (
             f"Your code reads {', '.join(variables)} from the shell, which changed between the "
             "runs, so the result is provisional."
@@ -87,6 +98,7 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
     if outputs:
         message = f"{', '.join(sorted(outputs))} changed in every run, and so counts as output."
         yield Finding(level="note", code="output_files", message=message + LIST_OUTPUTS)
+    yield from carried_state_findings(attempts, changed)
     yield from inputs.notes()
 
 
@@ -108,6 +120,33 @@ def edited_since_reference(plan: Plan, attempts: list[Attempt]) -> list[str]:
     recorded = (series.get("files") for point in points for series in point.series)
     changed = (changed_files(theirs, files) for theirs in recorded if isinstance(theirs, dict))
     return sorted(set().union(*changed))
+
+
+def shell_variables(attempts: list[Attempt]) -> dict[str, str]:
+    """Hashes of the variables that the latest run's code may have read from the shell."""
+    runs, inputs = finished(attempts), SeriesInputs(attempts)
+    found = {key: text for run in runs[-1:] for key, text in run.details.items() if key[0] == "$"}
+    for reads in inputs.runs[-1:]:
+        for name in inputs.of_every_run():
+            found |= reads.variables.get(name, {})
+    return found
+
+
+def recipe_variables(attempts: list[Attempt]) -> dict[str, str]:
+    """The shell's variables without those that only change the speed."""
+    found = shell_variables(attempts)
+    return {key: found[key] for key in sorted(found) if not key[1:].startswith(SYSTEM_VARIABLES)}
+
+
+def variables_unlike_reference(plan: Plan, attempts: list[Attempt]) -> list[str]:
+    """The shell's variables that differ from those of the RCP table's runs, if it records them."""
+    if not (plan.rcp and finished(attempts)):
+        return []
+    table, ours = plan.rcp.table, recipe_variables(attempts)
+    exact = table.point_at(plan.config.benchmark.global_batch_size)
+    recorded = (one.provenance.get(VARIABLES_KEY) for one in ([exact] if exact else table.points))
+    changes = (differences(ours, theirs) for theirs in recorded if isinstance(theirs, dict))
+    return sorted({change.key for found in changes for change in found})
 
 
 def _changed_variables(before: Attempt, after: Attempt) -> list[str]:
@@ -177,12 +216,21 @@ class SeriesInputs:
         )
 
     def edited(self) -> set[str]:
-        """Every run loads its code. A script that only some runs read was opened by its author."""
+        """A script or a document that only some runs read was opened by its author."""
         always = self.of_every_run()
         return {
             name
             for name, versions in self._versions.items()
-            if len(set(versions)) > 1 and (name in always or not is_script(Path(name)))
+            if len(set(versions)) > 1 and (name in always or not is_opened_by_people(Path(name)))
+        }
+
+    def changed_variables(self) -> set[str]:
+        """The variables that changed, of those that the files of every run mention."""
+        return {
+            change.key
+            for name in self.of_every_run().keys() - self.edited()
+            for a, b in pairwise(self.runs)
+            for change in differences(a.variables.get(name, {}), b.variables.get(name, {}))
         }
 
     def added(self) -> set[str]:
@@ -226,7 +274,7 @@ def differing_inputs(ours: Inputs | None, theirs: Inputs | None) -> set[str]:
         return set()
     shared = ours.files.keys() & theirs.files.keys()
     always = {*ours.of_every_run} & {*theirs.of_every_run}
-    names = {name for name in shared if name in always or not is_script(Path(name))}
+    names = {name for name in shared if name in always or not is_opened_by_people(Path(name))}
     names = {name for name in names if ours.files[name] != theirs.files[name]}
     if ours.is_complete and theirs.is_complete:
         names |= _read_only_by(ours, theirs) | _read_only_by(theirs, ours)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from trainbench.config.benchmark import RUN_VARIABLE
+from trainbench.config.identity import differences
 from trainbench.config.launcher import MAX_PROCS_PER_NODE
 from trainbench.config.named_files import is_script, is_script_or_settings
 from trainbench.core.errors import BadInput, InfrastructureError, Stopped, TrainbenchError
@@ -18,8 +19,10 @@ from trainbench.launch.nodes import Failure
 from trainbench.launch.protocol import Rendezvous, Task
 from trainbench.network.probe import check_network
 from trainbench.rules.performance import GPU_ENERGY_KEY
+from trainbench.rules.run import first
 from trainbench.series import file_watch
 from trainbench.series.attempt import Attempt, Outcome, Reads, finished
+from trainbench.series.carried_state import Period, carried_files
 from trainbench.series.changes import ACCEPT, FileChanges, SeriesInputs, refuse_changes
 from trainbench.series.command import Launch
 from trainbench.series.file_watch import NodeReport, WatchRequest
@@ -68,11 +71,26 @@ def attempt_run(series: "Series", run: int) -> None:
             raise
         raise cause from error
     finally:
-        attempt = attempt.replace(reads=watch.reads if watch else None)
+        if watch and watch.reads:
+            attempt = attempt.replace(reads=watch.reads)
+            carried = carried_files(series.config.benchmark, watch.found, _periods(series, attempt))
+            attempt = attempt.replace(reads=watch.reads.replace(carried=carried))
         if recorder and recorder.is_over:
             records.save(attempt.replace(outcome="finished", reason=reason))
         elif reason:
             records.save(attempt.replace(outcome=outcome, reason=reason))
+
+
+def _periods(series: "Series", current: Attempt) -> list[Period]:
+    """When each attempt was training or saving what it had trained."""
+    periods = []
+    for attempt in (current, *(one for one in series.attempts() if one.name != current.name)):
+        with suppress(OSError, BadInput):  # a damaged log must not cost the run that has just ended
+            log = series.attempt_log(attempt)
+            if start := first(log, "run_start"):
+                ended = attempt.reads.ended if attempt.reads else None
+                periods.append((start.time_ms / 1000, ended or log.events[-1].time_ms / 1000))
+    return periods
 
 
 def _refuse_changes(
@@ -146,6 +164,7 @@ class InputWatch:
 
     def __init__(self, pool: TrainingPool, earlier: list[Attempt], data: Prepared | None) -> None:
         self.reads: Reads | None = None
+        self.found: dict[str, float] = {}  # the files that it read first, and their last write
         self._pool, self._earlier = pool, SeriesInputs(earlier)
         self._series_started = min(
             (run.started.timestamp() for run in finished(earlier)), default=0
@@ -163,15 +182,29 @@ class InputWatch:
         answers = self._pool.nodes().call(function, request.replace(names=names))
         return {name: found[name] for found in reversed(answers) for name in found}
 
+    def _variables(self, names: Iterable[str]) -> dict[str, dict[str, str]]:
+        """The shell's variables on the first node, by the file that mentions them."""
+        request = self._request()
+        if not (request and (names := sorted(names))):
+            return {}
+        function = f"{file_watch.__name__}:variables"
+        return dict(self._pool.nodes().call(function, request.replace(names=names))[0])
+
     def changes(self, *, resuming: bool) -> FileChanges:
         """The edited and the missing files that must keep this attempt from starting."""
         # One run is too little evidence to stop a running job. The result still shows the change.
         if not resuming and len(self._earlier.runs) < 2:
-            return FileChanges(set(), set())
+            return FileChanges(set(), set(), set())
         edited = {name for name, now in self._before.items() if now != self._expected[name]}
         if not resuming:  # the command itself may have written a file that is no script
             edited = {name for name in edited if is_script(Path(name))}
-        return FileChanges(edited, self._expected.keys() - self._before.keys())
+        variables = set[str]()
+        if resuming and self._earlier.runs:
+            unchanged = self._before.keys() - edited
+            then, now = self._earlier.runs[-1].variables, self._variables(unchanged)
+            for name in unchanged:
+                variables |= {one.key for one in differences(then.get(name, {}), now.get(name, {}))}
+        return FileChanges(edited, self._expected.keys() - self._before.keys(), variables)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -194,7 +227,9 @@ class InputWatch:
         benchmark = self._pool.config.benchmark
         if not benchmark.user_files:
             return None
+        env = self._pool.config.launcher.env | benchmark.env
         return WatchRequest(
+            stated_variables={name for name in env if env[name] is not None},
             user_files=benchmark.user_files,
             outputs=benchmark.output_patterns,
             data_folder=self._data_folder,
@@ -206,14 +241,14 @@ class InputWatch:
         reports = [NodeReport.model_validate(answer) for answer in answers]
         read = {name: report.read[name] for report in reversed(reports) for name in report.read}
         written = {name for report in reports for name in report.written}
-        first = {name for report in reports for name in report.written_first}
+        written_first = {name for report in reports for name in report.written_first}
         recent = {name for report in reports for name in report.recent}
         known = self._earlier.latest().keys()
-        generated = first - known
+        generated = written_first - known
         # The user may yet edit generated settings, so they stay inputs for the runs that follow.
         outputs = {name for name in generated if not is_script_or_settings(Path(name))}
         outputs |= {name for report in reports for name in report.outputs}
-        for name in (read.keys() & written) - first:
+        for name in (read.keys() & written) - written_first:
             read[name] = self._before.get(name, UNKNOWN)
         own = self._pool.config.benchmark.user_files
         assert own
@@ -223,6 +258,9 @@ class InputWatch:
             for name in recent - known
             if is_script_or_settings(Path(name)) or Path(name).name in own.wanted
         }
+        made = {name for report in reports for name in report.made}
+        modified = {name: at for report in reports for name, at in report.modified.items()}
+        self.found = {name: modified[name] for name in modified.keys() - made}
         self.reads = Reads(
             files={name: read[name] for name in sorted(read.keys() - generated)},
             written=sorted(written - outputs),
@@ -230,4 +268,6 @@ class InputWatch:
             added=sorted(added),
             missing=sorted(self._expected.keys() - self._before.keys()),
             is_complete=all(report.is_complete for report in reports),
+            variables=reports[0].variables,
+            ended=max(report.ended for report in reports),
         )

@@ -27,7 +27,6 @@ from trainbench.config.data import UserFiles
 from trainbench.config.named_files import (
     FOREIGN_MARKERS,
     MAX_DATA_FILES,
-    NEVER_INPUT,
     PYTHON_ENVIRONMENT,
     SETTINGS,
     SYSTEM_PATH,
@@ -36,10 +35,13 @@ from trainbench.config.named_files import (
     is_script_or_settings,
     looks_like_output,
     matches_any,
+    searchable_text,
 )
+from trainbench.config.script_text import variables_among
 from trainbench.core.files import PACKAGE, expanded, fingerprint_of
 from trainbench.core.models import Frozen, digest
 from trainbench.launch.protocol import SCRATCH
+from trainbench.series.node import hashed_variables
 
 MAX_WATCHES = 2000  # older kernels allow a user 8,192
 MAX_FOLDER_ENTRIES = 10_000
@@ -62,9 +64,10 @@ WRITES = MODIFY | MOVED_FROM | MOVED_TO | CREATE | DELETE
 class WatchRequest(Frozen):
     user_files: UserFiles
     outputs: list[str]  # the patterns of benchmark.command.outputs
+    stated_variables: set[str]  # the config sets them, and so the shell does not
     data_folder: Path | None  # its content is checked in other ways
     series_started: float | None  # when the first finished run began, in Unix time
-    names: list[str] = Field(default_factory=list)  # for `fingerprints`
+    names: list[str] = Field(default_factory=list)  # for `fingerprints` and `variables`
 
 
 class NodeReport(Frozen):
@@ -78,6 +81,11 @@ class NodeReport(Frozen):
     written_first: set[str] = Field(default_factory=set)  # before anything had read them
     outputs: set[str] = Field(default_factory=set)  # outputs by their name or by the code's text
     recent: set[str] = Field(default_factory=set)  # read, and newer than the series' first run
+    # When each file that was read before any write to it was last modified. Outputs are included.
+    modified: dict[str, float] = Field(default_factory=dict)
+    made: set[str] = Field(default_factory=set)  # like `written_first`, and outputs are included
+    variables: dict[str, dict[str, str]] = Field(default_factory=dict)  # see `variables`
+    ended: float = Field(default_factory=time.time)
     is_complete: bool = False  # no limit was reached, and no event was lost
 
 
@@ -111,6 +119,17 @@ def fingerprints(request: WatchRequest) -> dict[str, str]:
     base = _base_folder(request.user_files)
     found = {name: _fingerprint(base / name) for name in request.names}
     return {name: fingerprint for name, fingerprint in found.items() if fingerprint}
+
+
+def variables(request: WatchRequest) -> dict[str, dict[str, str]]:
+    """Hashes of the variables that each of the named files mentions."""
+    base = _base_folder(request.user_files)
+    inherited = os.environ.keys() - request.stated_variables
+    found = {
+        name: hashed_variables(variables_among(inherited, searchable_text(base / name)))
+        for name in request.names
+    }
+    return {name: hashes for name, hashes in found.items() if hashes}
 
 
 class _Watcher:
@@ -199,10 +218,18 @@ class _Watcher:
         deleted = self._names(path for path in (read & written) - first if not path.exists())
         since = self._request.series_started or math.inf
         outputs = self._names(filter(self._is_meant_as_output, written))
+        modified = {
+            self._name(path): _modified_at(path) or time.time()  # deleting a file also changes it
+            for path in self._read - self._written_first
+            if _is_users(path) and (_has_content(path) or path in self._written)
+        }
         return NodeReport(
+            modified=modified,
+            variables=variables(self._request.replace(names=list(found))),
             read={name: found[name] for name in found if found[name] or name in deleted},
             written=self._names(written),
             written_first=self._names(first),
+            made=self._names(self._written_first),
             outputs=outputs | {f"{name}/" for name in self._names(self._new_folders)},
             recent=self._names(path for path in read if _changed_at(path) > since),
             is_complete=self._is_complete,
@@ -232,12 +259,8 @@ class _Watcher:
     def _may_be_input(self, path: Path) -> bool:
         own = self._request.user_files
         in_config_folder = any(map(path.is_relative_to, own.folders))
-        return not (
+        return _is_users(path) and not (
             path in own.files  # these are checked before every run anyway
-            or not str(path).isprintable()  # JSON cannot store a name that is not UTF-8
-            or path.suffix in NEVER_INPUT
-            or path.name.startswith("mlflow.db")
-            or (path.name.startswith(".") and path.parent == expanded("~"))
             or matches_any(Path(self._name(path)), self._request.outputs)
             # The plan holds our own configs and a workload's modules.
             or (path.parent.parent in own.folders and is_our_config(path))
@@ -370,6 +393,18 @@ def _is_followed(folder: os.DirEntry[str]) -> bool:
     return not (is_loop or folder.name.startswith(".") or folder.name in SKIPPED_FOLDERS)
 
 
+def _is_users(path: Path) -> bool:
+    """False for the tracking store, a shell's own files, and names that JSON cannot store."""
+    is_shells = path.name.startswith(".") and path.parent == expanded("~")
+    return str(path).isprintable() and not (is_shells or path.name.startswith("mlflow.db"))
+
+
+def _has_content(path: Path) -> bool:
+    with suppress(OSError):
+        return any(file.stat().st_size for file in _members(path))
+    return False
+
+
 def _group_of(path: Path) -> Path:
     """A group is all the files in one folder that have one suffix, such as `shards/*.npy`."""
     return path.with_name(f"*{path.suffix}")
@@ -377,7 +412,7 @@ def _group_of(path: Path) -> Path:
 
 def _is_by_product(path: Path) -> bool:
     """Libraries keep their caches beside the data, and those are no part of its group."""
-    return path.name.startswith(".") or looks_like_output(Path(path.name))
+    return path.name.startswith(".") or "cache" in path.name.lower()
 
 
 def _members(path: Path) -> list[Path]:

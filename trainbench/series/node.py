@@ -2,8 +2,11 @@
 
 import os
 import time
+from collections.abc import Iterable
 
+from trainbench.config.named_files import searchable_text
 from trainbench.config.schema import Config
+from trainbench.config.script_text import variables_among
 from trainbench.core.files import fingerprint_of
 from trainbench.core.models import Frozen, digest
 from trainbench.core.redaction import is_secret, is_secret_name
@@ -33,15 +36,17 @@ def survey(config: Config) -> Survey:
     paths = strategy.user_files().items()
     # pathlib would raise where a folder may not be entered.
     files = {name: fingerprint_of(path) for name, path in paths if os.path.isfile(path)}  # noqa: PTH113
-    return found.replace(files=files, details=found.details | _inherited_variables(config))
+    stated, own = config.launcher.env | config.benchmark.env, config.benchmark.user_files
+    names = {*stated, *(own.variables if own else ())}
+    for _, path in paths:
+        names |= variables_among(os.environ, searchable_text(path))
+    inherited = hashed_variables(name for name in names if stated.get(name) is None)
+    return found.replace(files=files, details=found.details | inherited)
 
 
-def _inherited_variables(config: Config) -> dict[str, str]:
-    """Hashes of what the user's code reads from the shell, whose values are never stored."""
-    benchmark = config.benchmark
-    stated = config.launcher.env | benchmark.env
-    names = [*stated, *(benchmark.user_files.variables if benchmark.user_files else ())]
-    values = {name: os.environ.get(name) for name in names if stated.get(name) is None}
+def hashed_variables(names: Iterable[str]) -> dict[str, str]:
+    """Hashes of the variables that are set, as `$NAME`. Their values are never stored."""
+    values = {name: os.environ.get(name) for name in sorted(names)}
     job = os.environ.get("SLURM_JOB_ID", "")  # data may be staged to a folder named after the job
     return {
         f"${name}": digest(value.replace(job, "") if "/" in value else value)[:8]

@@ -23,6 +23,7 @@ from trainbench.rules.mllog import Log
 from trainbench.rules.rcp_table import (
     INTERVAL_KEY,
     MIN_RUNS,
+    VARIABLES_KEY,
     RcpPoint,
     RcpTable,
     VersionedTable,
@@ -31,7 +32,7 @@ from trainbench.rules.rcp_table import (
 )
 from trainbench.rules.run import quality_curve, value_of
 from trainbench.series.attempt import systems_of
-from trainbench.series.changes import edited_since_planning
+from trainbench.series.changes import edited_since_planning, recipe_variables
 from trainbench.series.job import Series
 from trainbench.series.plan import draw_seeds
 from trainbench.series.rcp_document import rcp_table_document
@@ -43,7 +44,7 @@ TABLE = "rcp.json"
 # Runs with any of these findings are not trustworthy enough to be a reference.
 DISQUALIFYING = {
     *("timestamps", "resumed", "maybe_resumed", "mixed_models", "plan_changed", "unrecorded"),
-    *("files_changed", "files_missing", "variables_changed", "log_lost"),
+    *("files_changed", "files_missing", "variables_changed", "log_lost", "carried_state"),
 }
 
 
@@ -263,6 +264,8 @@ def _point_from(series: Series) -> RcpPoint:
         "fixed_seed": config.seed,
         **strategy_of(config).provenance(),
     }
+    if benchmark.user_files:
+        provenance[VARIABLES_KEY] = recipe_variables(series.attempts())
     if (inputs := result.inputs) and inputs.of_every_run:
         provenance["files"] = {name: inputs.files[name] for name in inputs.of_every_run}
     # An official benchmark gets no allowance that the official checker would not give it.

@@ -63,6 +63,16 @@ class Suite(Group[Summary, Series]):
                 raise BadInput(f"For {series.path.name}, run this in the checkout: {command}")
         super().prepare()
 
+    def warnings(self) -> list[str]:
+        kept = [
+            f"{series.path.name}: {series.progress()} are kept from "
+            f"{series.plan.created.astimezone():%Y-%m-%d %H:%M}, and are not run again. To measure "
+            "anew, choose another out=."
+            for series in self.members
+            if not series.draft_plan and series.done
+        ]
+        return [*kept, *super().warnings()]
+
     def member_names(self) -> list[str]:
         return [entry.folder for entry in self.plan.series]
 

@@ -31,6 +31,7 @@ from trainbench.series.changes import (
     change_findings,
     edited_since_planning,
     edited_since_reference,
+    variables_unlike_reference,
 )
 from trainbench.series.plan import Plan
 from trainbench.series.strategy import strategy_of
@@ -184,6 +185,17 @@ def _table_that_applies(plan: Plan, evidence: Evidence) -> tuple[RcpTable | None
         message = (
             f"{', '.join(edited)} changed after the RCP table was made, so the table does not "
             "apply. Make it again with `trainbench rcp generate --replace`."
+        )
+        return None, [warning("rcp_model", message)]
+    variables = variables_unlike_reference(plan, evidence.attempts)
+    if variables and not plan.config.benchmark.ruleset:
+        message = f"The RCP table was made with another {', '.join(variables)} in the shell"
+        if not plan.config.benchmark.has_computed_revision:
+            message += ". It was applied, because benchmark.revision is stated."
+            return table, [warning("other_variables", message)]
+        message += (
+            ", so it does not apply. Restore the shell, remake the table with `trainbench rcp "
+            "generate --replace`, or state benchmark.revision if the task is the same."
         )
         return None, [warning("rcp_model", message)]
     if plan.config.benchmark.ruleset and plan.rcp.origin != "official":

@@ -1,8 +1,8 @@
-"""Prints the log of a run without training. Variables say how it behaves.
+"""Prints the log of a run without training. These variables, in capitals, say how it behaves.
 
-HOLD   run indices that wait, after run_start, for as long as the file HOLD_FILE exists
-TAKES  seconds that each run takes, beyond a moment
-PLAY   per run: ok, abort, lie, quit, crash, late_crash, hang, mute
+hold   run indices that wait, after run_start, for as long as the file hold_file exists
+takes  seconds that each run takes, beyond a moment
+play   per run: ok, abort, lie, quit, crash, late_crash, hang, mute
 """
 
 import json
@@ -13,12 +13,12 @@ from pathlib import Path
 
 
 def fault(name, default=""):
-    """A variable that stands for bad luck. Read in this way, it is no part of the benchmark."""
-    return os.environ.get(name, default)
+    """A variable that stands for bad luck. The code never spells it, so it is not pinned."""
+    return os.environ.get(name.upper(), default)
 
 
 run, rank = int(os.environ["TRAINBENCH_RUN_INDEX"]), int(os.environ["RANK"])
-plays = fault("PLAY", "ok").split(",")
+plays = fault("play", "ok").split(",")
 play = plays[run % len(plays)]
 
 
@@ -30,7 +30,7 @@ def log(key, value=None, **metadata):
 
 print(
     "told",
-    json.dumps({n: os.environ.get(n) for n in fault("TELL").split()}),
+    json.dumps({n: os.environ.get(n) for n in fault("tell").split()}),
     sys.argv[1:],
 )
 if play == "mute":
@@ -39,12 +39,12 @@ log("seed", int(os.environ.get("FIXED_SEED", os.environ["SEED"])))
 log("global_batch_size", int(os.environ["TRAINBENCH_GLOBAL_BATCH_SIZE"]))
 log("run_start")
 print("under way")
-while str(run) in fault("HOLD").split(",") and Path(fault("HOLD_FILE")).exists():
+while str(run) in fault("hold").split(",") and Path(fault("hold_file")).exists():
     time.sleep(0.05)
 time.sleep(3600 if play == "hang" else float(os.environ.get("TAKES", 0)) + 0.01 * (run + 1))
 if play in ("quit", "crash"):
     sys.exit("it broke here" if play == "crash" and rank == 1 else 0)
-samples = int(os.environ.get("SAMPLES", 100)) + run % 3
+samples = int(fault("samples", 100)) + run % 3
 log("eval_accuracy", 2.0 if play in ("abort", "lie") else 0.5, samples_count=samples)
 log("run_stop", status="aborted" if play == "abort" else "success")
 sys.exit(1 if play == "late_crash" and rank == 0 else 0)

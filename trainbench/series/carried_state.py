@@ -1,0 +1,73 @@
+"""Finds state that one run leaves for another, such as a checkpoint that it then resumes from.
+
+A file is such state if a run reads it before writing it, and some attempt wrote it after its
+run_start. What is written before run_start, such as preprocessed data, holds no training.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from trainbench.config.benchmark import Benchmark
+from trainbench.config.named_files import DOCUMENTS, LOGS, WEIGHTS, is_script, matches_any
+from trainbench.core.findings import Finding, warning
+from trainbench.series.attempt import Attempt, finished
+
+Period = tuple[float, float]  # from an attempt's run_start to its end, in Unix time
+
+CHECKPOINT_NAME = re.compile(r"(?i)checkpoint|ckpt|snapshot|resume")
+MODEL_NAME = re.compile(r"(?i)model|weights|state|last|latest|best")
+CACHE_NAME = re.compile(r"(?i)cache|triton|inductor|torch_extensions|autotun|\.(so|o|cubin|ptx)$")
+LOG_NAME = re.compile(r"(?i)(^|[\W_])(results?|metrics|logs?|history|summary|tfevents)([\W_\d]|$)")
+ADVICE = (
+    "Delete old checkpoints, and give each run its own folder for them, such as "
+    "checkpoints/$TRAINBENCH_SEED. If the file is only a cache, list it in "
+    "benchmark.command.caches, or keep it in a folder named cache."
+)
+
+
+def is_checkpoint(name: str) -> bool:
+    """Judge by the name alone."""
+    path = Path(name)
+    is_model = path.suffix in WEIGHTS and MODEL_NAME.search(path.stem)
+    return bool(CHECKPOINT_NAME.search(name) or (is_model and not CACHE_NAME.search(name)))
+
+
+def carried_files(
+    benchmark: Benchmark, modified: Mapping[str, float], periods: Sequence[Period]
+) -> list[str]:
+    """`modified` has the time of the last write to each file that an attempt found and read."""
+    assert benchmark.user_files
+    carried = []
+    for name, written_at in sorted(modified.items()):
+        is_from_a_run = any(start < written_at <= end for start, end in periods)
+        # A trial by hand may have left a checkpoint that no run of the series writes again.
+        is_saved_by_code = any(map(Path(name).match, benchmark.user_files.written))
+        is_state = is_from_a_run or (is_saved_by_code and is_checkpoint(name))
+        if is_state and not _is_harmless(benchmark, name):
+            carried.append(name)
+    return carried
+
+
+def _is_harmless(benchmark: Benchmark, name: str) -> bool:
+    path = Path(name)
+    if matches_any(path, benchmark.cache_patterns):
+        return True
+    if is_script(path) or path.suffix in {*DOCUMENTS, *LOGS, ".ipynb"}:
+        return True
+    is_log = LOG_NAME.search(path.name) and path.suffix not in WEIGHTS
+    return bool(is_log or CACHE_NAME.search(name)) and not is_checkpoint(name)
+
+
+def carried_state_findings(attempts: list[Attempt], edited: set[str]) -> Iterator[Finding]:
+    """`edited` are the files whose change has been reported already."""
+    readers = Counter(name for run in finished(attempts) if run.reads for name in run.reads.carried)
+    # A single read may be a person's, who looks at what the previous run has written.
+    names = [name for name in readers if readers[name] > 1 or is_checkpoint(name)]
+    if names := sorted(set(names) - edited):
+        yield warning(
+            "carried_state",
+            f"Runs read {', '.join(names[:5])}, which earlier training had left behind, so they "
+            f"may not have started from scratch. The result is provisional. {ADVICE}",
+        )

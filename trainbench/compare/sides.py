@@ -14,7 +14,7 @@ from trainbench.inference.result import InferenceResult
 from trainbench.jobs.kinds import kind_at
 from trainbench.rules.result import Result
 from trainbench.series.attempt import facts_of
-from trainbench.series.changes import written_files
+from trainbench.series.changes import shell_variables, written_files
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
 
@@ -77,7 +77,8 @@ def side_of_folder(folder: Path, result: Result) -> Side:
     if kind_at(folder) is Series:
         series = Series(folder)
         attempts = series.attempts()
-        side = side_of_series(str(folder), result, series.plan, facts_of(attempts))
+        system = facts_of(attempts) | shell_variables(attempts)
+        side = side_of_series(str(folder), result, series.plan, system)
         return replace(side, outputs=written_files(series.plan, attempts))
     facts = {DESCRIBED.get(key, key): text for key, text in system_description_of(folder).items()}
     return Side(str(folder), result, facts)

@@ -39,11 +39,12 @@ def carried_files(
 ) -> list[str]:
     """`modified` has the time of the last write to each file that an attempt found and read."""
     assert benchmark.user_files
+    saved = [name for name in benchmark.user_files.written if not name.startswith("*")]
     carried = []
     for name, written_at in sorted(modified.items()):
         is_from_a_run = any(start < written_at <= end for start, end in periods)
         # A trial by hand may have left a checkpoint that no run of the series writes again.
-        is_saved_by_code = any(map(Path(name).match, benchmark.user_files.written))
+        is_saved_by_code = any(map(Path(name).match, saved))
         is_state = is_from_a_run or (is_saved_by_code and is_checkpoint(name))
         if is_state and not _is_harmless(benchmark, name):
             carried.append(name)

@@ -281,6 +281,9 @@ class InferenceSweep(Group[SweepPlan, InferenceJob]):
                 error("unfinished", stop.message if stop else "It has not finished.", name)
             )
         ranking = ranking_document(results, comparable=not problem)
+        if self.remaining():
+            score = f"{self.progress()} finished"
+            ranking = replace(ranking, verdict="unfinished", tone=None, score=score)
         return replace(ranking, findings=[*ranking.findings, *findings])
 
 

@@ -13,7 +13,7 @@ from support.submissions import write_set
 
 from trainbench import api
 from trainbench.rules.mllog import Event, Log
-from trainbench.series.timestamps import ARRIVAL, timing_of
+from trainbench.series.timestamps import ARRIVAL_KEY, timing_of
 
 
 @pytest.mark.parametrize(
@@ -268,7 +268,7 @@ def test_an_honest_run_keeps_its_time_under_any_skew_of_nodes_and_any_buffering(
             metadata = {"process": process, "launched_ms": LAUNCH + skew}
             arrival = at + buffered * (stop + 9000 - at)
             events.append(Event(key, None, {}, LAUNCH + skew + at))
-            events.append(Event(ARRIVAL, key, metadata, LAUNCH + skew + arrival))
+            events.append(Event(ARRIVAL_KEY, key, metadata, LAUNCH + skew + arrival))
     timing = timing_of(Log(events))
     assert timing.problem is None
     assert timing.seconds == pytest.approx(seconds + 5 - first_start / 1000, abs=0.5)

@@ -2,9 +2,9 @@
 
 import random
 
+from trainbench.compare.compared_result import Side
 from trainbench.compare.gate import gated
 from trainbench.compare.pair import pair_of
-from trainbench.compare.sides import Side
 from trainbench.rules.judge import judge
 from trainbench.rules.rcp import Rules
 from trainbench.rules.result import Run

@@ -4,8 +4,8 @@ import pytest
 from support.submissions import published
 
 from trainbench import api
+from trainbench.compare.compared_result import Side
 from trainbench.compare.comparison import nearest_first
-from trainbench.compare.sides import Side
 
 
 def test_a_published_round_gives_the_results_on_the_closest_hardware(tmp_path_factory):

@@ -342,8 +342,8 @@ def test_a_result_that_departs_from_its_reference_cannot_be_exported(tmp_path):
 
 
 def test_official_series_of_different_models_do_not_compare():
-    from trainbench.compare.alike import require_alike
-    from trainbench.compare.sides import Side
+    from trainbench.compare.compared_result import Side
+    from trainbench.compare.same_work import require_alike
 
     plans = [planned("rgat", "division=open", f"workload.hidden={size}") for size in (128, 8)]
     a, b = (Side("x", judge_series(plan, Evidence({})), plan=plan) for plan in plans)

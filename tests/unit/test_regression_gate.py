@@ -11,11 +11,11 @@ from support.gate_trials import pass_rate, series
 from support.submissions import write_set
 
 from trainbench import api
+from trainbench.compare.compared_result import Side
 from trainbench.compare.comparison import Comparison
 from trainbench.compare.document import comparison_document
 from trainbench.compare.gate import gated
 from trainbench.compare.pair import pair_of
-from trainbench.compare.sides import Side
 from trainbench.core.findings import warning
 from trainbench.inference.result import load_result
 from trainbench.report.terminal import show

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from pydantic import Field
 
+from trainbench.compare.compared_result import Side
 from trainbench.compare.gate import gated
 from trainbench.compare.inference import INFERENCE
-from trainbench.compare.members import GROUP, TRAINING, Members, members_of
+from trainbench.compare.loading import GROUP, TRAINING, Members, members_of
 from trainbench.compare.pair import TIME_TO_TRAIN, Outcome, Pair, pair_of, pair_of_figures
-from trainbench.compare.sides import Side
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, has_error, warning
 from trainbench.core.models import Frozen, Stored
@@ -59,18 +59,18 @@ def compare(
             f"A tolerance of {tolerance:.0%} is no gate. It is a fraction below {MAX_TOLERANCE}, "
             "such as 0.03, or on the command line a percentage, such as 3%."
         )
-    ours = members_of(a, ruleset)
-    if repeated := _repeated(ours):
+    a_members = members_of(a, ruleset)
+    if repeated := _repeated(a_members):
         raise BadInput(f"{a} holds several results of {repeated}. Give one of them as A.")
-    theirs = _members_of_b(b, ruleset, ours)
-    _require_comparable(ours, theirs)
+    b_members = _members_of_b(b, ruleset, a_members)
+    _require_comparable(a_members, b_members)
     if tolerance is not None:
-        _require_fit_for_a_gate(ours, theirs)
-    if _repeated(theirs):
-        found = _with_round(ours.all_sides, theirs)
+        _require_fit_for_a_gate(a_members, b_members)
+    if _repeated(b_members):
+        found = _with_round(a_members.all_sides, b_members)
     else:
-        found = _member_by_member(ours, theirs)
-    found = found.replace(findings=[*found.findings, *ours.findings, *theirs.findings])
+        found = _member_by_member(a_members, b_members)
+    found = found.replace(findings=[*found.findings, *a_members.findings, *b_members.findings])
     ratios = [pair.ratio for pair in found.pairs if pair.ratio and pair.has_meaningful_ratio]
     if len(ratios) == len(found.pairs) > 1:
         mean = geometric_mean(ratios)
@@ -96,16 +96,16 @@ def _with_gate(found: Comparison, tolerance: float) -> Comparison:
     )
 
 
-def _members_of_b(b: str | Path, ruleset: str | None, ours: Members) -> Members:
-    """If B's logs fit several rulesets, assume A's."""
-    results = (side.result for side in ours.all_sides)
-    own = next((result.ruleset for result in results if isinstance(result, Result)), None)
+def _members_of_b(b: str | Path, ruleset: str | None, a_members: Members) -> Members:
+    """Read B. If its logs fit several rulesets, assume A's."""
+    results = (side.result for side in a_members.all_sides)
+    a_ruleset = next((result.ruleset for result in results if isinstance(result, Result)), None)
     try:
         return members_of(b, ruleset)
     except BadInput as problem:
-        if ruleset or not own or own not in str(problem):
+        if ruleset or not a_ruleset or a_ruleset not in str(problem):
             raise
-        return members_of(b, own)
+        return members_of(b, a_ruleset)
 
 
 def _repeated(members: Members) -> str | None:
@@ -116,75 +116,81 @@ def _repeated(members: Members) -> str | None:
     return counts.most_common(1)[0][0]
 
 
-def _require_comparable(ours: Members, theirs: Members) -> None:
-    if ours.kind != theirs.kind:
-        first, second = sorted([ours.kind, theirs.kind], key=lambda kind: kind != TRAINING)
-        notes = [f for f in (*ours.findings, *theirs.findings) if f.code == "no_repeats"]
+def _require_comparable(a_members: Members, b_members: Members) -> None:
+    if a_members.kind != b_members.kind:
+        first, second = sorted([a_members.kind, b_members.kind], key=lambda kind: kind != TRAINING)
+        notes = [f for f in (*a_members.findings, *b_members.findings) if f.code == "no_repeats"]
         raise BadInput(
             f"These results cannot be compared: one is of {first} and one of {second}."
             + "".join(f" {note.file}: {note.message}" for note in notes)
         )
-    if not ours.sides:
-        raise BadInput(f"A has nothing to compare with. {gravest(ours.findings)}")
+    if not a_members.sides:
+        raise BadInput(f"A has nothing to compare with. {gravest(a_members.findings)}")
 
 
-def _require_fit_for_a_gate(ours: Members, theirs: Members) -> None:
-    if name := ours.unfinished or theirs.unfinished:
+def _require_fit_for_a_gate(a_members: Members, b_members: Members) -> None:
+    if name := a_members.unfinished or b_members.unfinished:
         raise BadInput(f"{name} is unfinished. Carry it on with `trainbench resume`.")
-    if repeated := _repeated(theirs):
+    if repeated := _repeated(b_members):
         raise BadInput(f"B holds several results of {repeated}. For a gate, give one of them.")
-    a, b = ({Path(side.name).resolve() for side in each.all_sides} for each in (ours, theirs))
+    a, b = (
+        {Path(side.name).resolve() for side in each.all_sides} for each in (a_members, b_members)
+    )
     if a == b:
         raise BadInput("A and B are the same results, so the gate could only pass.")
 
 
-def _member_by_member(ours: Members, theirs: Members) -> Comparison:
+def _member_by_member(a_members: Members, b_members: Members) -> Comparison:
     """Pair the members of the same name, and report each member that only one side has."""
     pairs, findings = [], []
-    for name, a in ours.sides.items():
-        if b := theirs.sides.get(name):
-            pairs.append(_pair(name, a, b, ours, theirs))
-        elif ours.kind in (TRAINING, GROUP) or theirs.has_failed(name):
+    for name, a in a_members.sides.items():
+        if b := b_members.sides.get(name):
+            pairs.append(_pair(name, a, b, a_members, b_members))
+        elif a_members.kind in (TRAINING, GROUP) or b_members.has_failed(name):
             # A benchmark that B could not finish must not count as one that is no slower.
             findings.append(error("missing", f"B has no result of {name}."))
         else:
             findings.append(warning("not_measured", f"B did not measure {name}."))
-    only_in_b = [name for name in theirs.sides if name not in ours.sides]
+    only_in_b = [name for name in b_members.sides if name not in a_members.sides]
     findings += [warning("missing", f"A has no result of {name}.") for name in only_in_b]
-    if not pairs and only_in_b and not (ours.failed or theirs.failed):
-        if ours.kind == TRAINING:
-            pair_of(ours.all_sides[0], theirs.all_sides[0])  # raises, and names the difference
+    if not pairs and only_in_b and not (a_members.failed or b_members.failed):
+        if a_members.kind == TRAINING:
+            pair_of(
+                a_members.all_sides[0], b_members.all_sides[0]
+            )  # raises, and names the difference
         raise BadInput(
-            f"These results have nothing in common. For example, A has {next(iter(ours.sides))} "
-            f"and B has {only_in_b[0]}."
+            "These results have nothing in common. For example, A has "
+            f"{next(iter(a_members.sides))} and B has {only_in_b[0]}."
         )
     return Comparison(pairs=pairs, findings=findings)
 
 
-def _pair(name: str, a: list[Side], b: list[Side], ours: Members, theirs: Members) -> Pair:
+def _pair(name: str, a: list[Side], b: list[Side], a_members: Members, b_members: Members) -> Pair:
     if isinstance(a[0].result, Result) and isinstance(b[0].result, Result):
         return pair_of(a[0], b[0]).replace(benchmark=name)
     if not (a[0].figure and b[0].figure):
         raise BadInput(f"{name} cannot be compared: only one side of it is a training result.")
-    if ours.kind == INFERENCE:
+    if a_members.kind == INFERENCE:
         return pair_of_figures(a, b, refuse_unlike=True)
     return pair_of_figures(a, b).replace(
         benchmark=name,
-        a_failed_runs=max(ours.repeats - len(a), 0) if ours.has_failed(name) else 0,
-        b_failed_runs=max(theirs.repeats - len(b), 0) if theirs.has_failed(name) else 0,
+        a_failed_runs=max(a_members.repeats - len(a), 0) if a_members.has_failed(name) else 0,
+        b_failed_runs=max(b_members.repeats - len(b), 0) if b_members.has_failed(name) else 0,
     )
 
 
-def _with_round(ours: Sequence[Side], theirs: Members) -> Comparison:
+def _with_round(a_sides: Sequence[Side], b_members: Members) -> Comparison:
     """Compare each of A's results with the published result on the most similar hardware."""
-    published = (side for side in theirs.all_sides if side.source == "logs" and "gpu" in side.facts)
+    published = (
+        side for side in b_members.all_sides if side.source == "logs" and "gpu" in side.facts
+    )
     scored = [side for side in published if _score(side)]
     if not scored:
-        raise BadInput(f"B holds several results of {_repeated(theirs)}. Give one of them.")
+        raise BadInput(f"B holds several results of {_repeated(b_members)}. Give one of them.")
     pairs, nearest, findings = [], list[Side](), []
-    for side in ours:
-        own = Path(side.name).resolve()
-        others = [other for other in scored if Path(other.name).resolve() != own]
+    for side in a_sides:
+        a_path = Path(side.name).resolve()
+        others = [other for other in scored if Path(other.name).resolve() != a_path]
         alike = [other for other in others if _category(other) == _category(side)]
         ranked = nearest_first(side, alike or others)[:MAX_NEAREST]
         nearest += [other for other in ranked if other not in nearest]
@@ -220,16 +226,16 @@ def _neighbour(side: Side) -> Neighbour:
     )
 
 
-def nearest_first(ours: Side, others: Sequence[Side]) -> list[Side]:
+def nearest_first(side: Side, others: Sequence[Side]) -> list[Side]:
     """Sort by similarity: of the accelerator's model, then of the count, then of its full name."""
-    own = ours.facts.get("gpu", "")
+    gpu = side.facts.get("gpu", "")
 
     def distance(other: Side) -> tuple[float, ...]:
-        its = other.facts.get("gpu", "")
+        other_gpu = other.facts.get("gpu", "")
         return (
-            round(1 - SequenceMatcher(None, gpu_model(own), gpu_model(its)).ratio(), 2),
-            abs(math.log(_accelerator_count(other) / _accelerator_count(ours))),
-            1 - SequenceMatcher(None, own.lower(), its.lower()).ratio(),
+            round(1 - SequenceMatcher(None, gpu_model(gpu), gpu_model(other_gpu)).ratio(), 2),
+            abs(math.log(_accelerator_count(other) / _accelerator_count(side))),
+            1 - SequenceMatcher(None, gpu.lower(), other_gpu.lower()).ratio(),
         )
 
     return sorted(others, key=distance)

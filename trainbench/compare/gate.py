@@ -6,10 +6,10 @@ from trainbench.core.statistics import Ratio
 
 # The upper end of a 90% interval is a one-sided 95% bound, as in any non-inferiority test.
 BOUND_CONFIDENCE = 0.90
-# A wide interval lies below 1 by luck now and then, so a speed-up must be shown more surely.
+# Noisy runs may pass only if they show a speed-up, at this stricter confidence.
 SPEEDUP_CONFIDENCE = 0.98
-# Luck in convergence can explain at most this ratio of the scores, and this upper bound of it.
-MAX_LUCK, MAX_LUCK_BOUND = 1.25, 1.5
+# B does not pass if its time to train over A's, or that ratio's upper bound, is above these.
+MAX_TIME_RATIO, MAX_TIME_BOUND = 1.25, 1.5
 ROUNDING = 1e-9
 # With one of these warnings the runs are not independent measurements of one setup: no pass.
 UNSOUND = {"same_runs", "duplicate_log", "time_backwards", "short_time", "late_stop", "rank_died"}
@@ -26,6 +26,7 @@ def gated(pair: Pair, tolerance: float) -> Pair:
     if not (pair.ratio and pair.system):
         return pair.replace(gate=_without_score(pair))
     time = pair.ratio
+    # `speed` is the ratio that is gated. `pair.system` is the ratio of the times per sample.
     speed = (pair.system if pair.by_time_per_sample else time).at(BOUND_CONFIDENCE)
     decision = _objection(pair, speed, time, tolerance) or _pass(pair, speed, time)
     if pair.by_time_per_sample:
@@ -63,6 +64,7 @@ def _objection(pair: Pair, speed: Ratio, time: Ratio, tolerance: float) -> Decis
 
     if pair.b_failed_runs and not pair.a_failed_runs:
         return verdict("regression", f"{failed}, and all of A's did.")
+    # `centre` is the ratio of the runs' geometric means, and `value` is that of the scores.
     if speed.centre > limit and (speed.low is None or speed.low > 1):
         return verdict("regression", f"B's {what} is worse than A's by more than {allowed}.")
     if (time.low or 0) > limit:
@@ -80,11 +82,11 @@ def _objection(pair: Pair, speed: Ratio, time: Ratio, tolerance: float) -> Decis
         return verdict("inconclusive", f"{shorter}, which could hide a slow-down.")
     if speed.high is None:
         return verdict("inconclusive", MEASURED_ONCE)
-    is_precise = speed.high / speed.centre <= double_limit
+    is_narrow = speed.high / speed.centre <= double_limit
     if (
         speed.centre > limit
         or speed.high > double_limit
-        or not (is_precise or _is_surely_faster(speed))
+        or not (is_narrow or _is_surely_faster(speed))
     ):
         return verdict(
             "inconclusive",
@@ -92,7 +94,9 @@ def _objection(pair: Pair, speed: Ratio, time: Ratio, tolerance: float) -> Decis
             f"may be {speed.low:.3f} to {speed.high:.3f}. Make more runs.",
         )
     time = time.at(BOUND_CONFIDENCE)
-    if time.value > max(MAX_LUCK, limit) or (time.high or 0) > max(MAX_LUCK_BOUND, double_limit):
+    if time.value > max(MAX_TIME_RATIO, limit) or (time.high or 0) > max(
+        MAX_TIME_BOUND, double_limit
+    ):
         return verdict(
             "inconclusive",
             f"B's {pair.measure} may be as much as {time.high:.2f} times A's, which is too much "

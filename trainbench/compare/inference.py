@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from trainbench.compare.sides import Figure, Side, settings_of
+from trainbench.compare.compared_result import Figure, Side, settings_of
 from trainbench.config.inference import label
 from trainbench.core.findings import Finding, warning
 from trainbench.inference.job import Plan
@@ -64,7 +64,7 @@ def _figures(result: InferenceResult, model: str | None) -> dict[str, Figure]:
         }
     main = figure(metric.name, metric.value, metric.unit)
     step = RESOLUTION if searches_for_qps(config) else 1
-    return {INFERENCE: replace(main, search_step=step, is_precise=True)}
+    return {INFERENCE: replace(main, search_step=step, needs_no_repeats=True)}
 
 
 def doubts(a: Sequence[InferenceResult], b: Sequence[InferenceResult]) -> Iterator[Finding]:
@@ -77,27 +77,29 @@ def doubts(a: Sequence[InferenceResult], b: Sequence[InferenceResult]) -> Iterat
         )
     if new := sorted((_codes(b) - _codes(a)) & SHORTCUTS):
         yield warning("easier_test", f"B has the warning {', '.join(new)}, and A does not.")
-    ours, theirs = a[0].config, b[0].config
-    if theirs.duration_s < ours.duration_s and not ours.traffic.trace:
+    a_config, b_config = a[0].config, b[0].config
+    if b_config.duration_s < a_config.duration_s and not a_config.traffic.trace:
         yield warning("easier_test", "B has a shorter duration_s than A.")
-    if theirs.system.loaded_samples != ours.system.loaded_samples:
+    if b_config.system.loaded_samples != a_config.system.loaded_samples:
         yield warning("easier_test", "A and B differ in system.loaded_samples.")
     # Each side was checked against its own reference, which may have become worse along with it.
     a_scores, b_scores = _scores(a), _scores(b)
-    if a_scores and b_scores and ours.accuracy.metric == theirs.accuracy.metric:
+    if a_scores and b_scores and a_config.accuracy.metric == b_config.accuracy.metric:
         percent = 100 * fmean(b_scores) / fmean(a_scores) if any(a_scores) else 100
-        if percent < ours.accuracy.target:
+        if percent < a_config.accuracy.target:
             yield warning("lower_accuracy", f"B's accuracy score is only {percent:.1f}% of A's.")
 
 
 def answer_shortfall(a: Sequence[InferenceResult], b: Sequence[InferenceResult]) -> float:
     """The fraction by which B's answers are shorter than A's."""
-    ours, theirs = ([one.output_tokens for one in side if one.output_tokens] for side in (a, b))
-    return max(1 - fmean(theirs) / fmean(ours), 0) if ours and theirs else 0
+    a_tokens, b_tokens = (
+        [result.output_tokens for result in side if result.output_tokens] for side in (a, b)
+    )
+    return max(1 - fmean(b_tokens) / fmean(a_tokens), 0) if a_tokens and b_tokens else 0
 
 
 def _ended_at_ceiling(result: InferenceResult) -> bool:
-    """Only a server is affected. The ceiling of any other system is its measured throughput."""
+    """Whether the search for a server's maximum QPS hit its upper limit before any QPS failed."""
     if not (result.final and result.style == "stream" and searches_for_qps(result.config)):
         return False
     failed = (step.measurement.offered_qps or 0 for step in result.steps if step.problem)

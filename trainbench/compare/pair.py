@@ -6,9 +6,9 @@ from os.path import commonpath
 from statistics import fmean, geometric_mean
 from typing import Literal
 
-from trainbench.compare.alike import require_alike
+from trainbench.compare.compared_result import Figure, Side
 from trainbench.compare.inference import answer_shortfall, doubts
-from trainbench.compare.sides import Figure, Side
+from trainbench.compare.same_work import require_alike
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, warning
 from trainbench.core.models import Frozen
@@ -59,7 +59,7 @@ class Pair(Frozen):
     unit: str = "s"
     measure: str = TIME_TO_TRAIN  # what the two values are
     ratio: Ratio | None = None  # of the values; for training, the product of the next two
-    system: Ratio | None = None  # of the times per sample
+    system: Ratio | None = None  # of the times per sample, which is the system's speed
     convergence: Ratio | None = None  # of the samples needed to reach the target
     # At one batch size, convergence differs by luck, so the gate looks at the time per sample.
     by_time_per_sample: bool = False
@@ -84,96 +84,102 @@ class Pair(Frozen):
 
 def pair_of(a: Side, b: Side) -> Pair:
     """Compare two training results by their time to train."""
-    ours, theirs = a.result, b.result
-    assert isinstance(ours, Result) and isinstance(theirs, Result)
-    unknowns = require_alike(a, b, ours, theirs)
-    if ours.verdict == "invalid" or not ours.score_seconds:
-        raise BadInput(f"{a.name} has no score to compare with: {gravest(ours.findings)}")
-    findings = [*unknowns, *_warnings_of([a, b]), *_differing_rules(ours, theirs)]
-    if set(filter(None, map(fingerprint, ours.runs))) & set(map(fingerprint, theirs.runs)):
+    a_result, b_result = a.result, b.result
+    assert isinstance(a_result, Result) and isinstance(b_result, Result)
+    unknowns = require_alike(a, b, a_result, b_result)
+    if a_result.verdict == "invalid" or not a_result.score_seconds:
+        raise BadInput(f"{a.name} has no score to compare with: {gravest(a_result.findings)}")
+    findings = [*unknowns, *_warnings_of([a, b]), *_differing_rules(a_result, b_result)]
+    if set(filter(None, map(fingerprint, a_result.runs))) & set(map(fingerprint, b_result.runs)):
         findings.append(warning("same_runs", "A and B hold the same runs: one is a copy."))
     # RCP factors from two different tables would make equal times look different.
-    is_normalised = ours.rcp.table == theirs.rcp.table
+    is_normalised = a_result.rcp.table == b_result.rcp.table
     a_value, b_value = (
         result.score_seconds if is_normalised else result.raw_score_seconds
-        for result in (ours, theirs)
+        for result in (a_result, b_result)
     )
     assert a_value
     pair = Pair(
-        benchmark=ours.benchmark,
+        benchmark=a_result.benchmark,
         a=a.name,
         b=b.name,
         a_value=a_value,
         b_value=None,
-        a_failed_runs=_failed_runs(ours),
-        b_failed_runs=_failed_runs(theirs),
+        a_failed_runs=_failed_runs(a_result),
+        b_failed_runs=_failed_runs(b_result),
         changes=changes_between(a, b),
         findings=findings,
     )
-    if theirs.verdict == "invalid":
+    if b_result.verdict == "invalid":
         return pair.replace(findings=[*findings, *_errors_of(b)])
     if not b_value:
-        raise BadInput(f"{b.name} has no score yet: {gravest(theirs.findings)}")
-    factor = theirs.rcp.factor / ours.rcp.factor if is_normalised else 1
+        raise BadInput(f"{b.name} has no score yet: {gravest(b_result.findings)}")
+    factor = b_result.rcp.factor / a_result.rcp.factor if is_normalised else 1
 
-    def both(of: Callable[[Run], float]) -> tuple[list[float], list[float]]:
-        return _values(ours.runs, of), _values(theirs.runs, of)
+    def values_of_both(of: Callable[[Run], float]) -> tuple[list[float], list[float]]:
+        return _values(a_result.runs, of), _values(b_result.runs, of)
 
-    ratio = ratio_of(b_value / a_value, *both(lambda run: run.seconds or 0), factor)
+    ratio = ratio_of(b_value / a_value, *values_of_both(lambda run: run.seconds or 0), factor)
     pair = pair.replace(b_value=b_value, ratio=ratio, system=ratio)
-    timed = list(filter(_is_timed, [*ours.runs, *theirs.runs]))
+    timed = list(filter(_is_timed, [*a_result.runs, *b_result.runs]))
     if not all((run.samples or 0) > 0 for run in timed):
         return pair
-    system = ratio_of(
-        _scored_time_per_sample(theirs) / _scored_time_per_sample(ours), *both(_time_per_sample)
+    per_sample = ratio_of(
+        _scored_time_per_sample(b_result) / _scored_time_per_sample(a_result),
+        *values_of_both(_time_per_sample),
     )
-    samples = both(lambda run: run.trained or run.samples or 0)
+    # `trained` is set if a run went on after it met the target at `samples`.
+    samples = values_of_both(lambda run: run.trained or run.samples or 0)
     return pair.replace(
-        system=system,
-        convergence=ratio_of(ratio.value / system.value, *samples, factor),
+        system=per_sample,
+        convergence=ratio_of(ratio.value / per_sample.value, *samples, factor),
         by_time_per_sample=len({run.global_batch_size for run in timed}) == 1,
     )
 
 
 def pair_of_figures(a: Sequence[Side], b: Sequence[Side], *, refuse_unlike: bool = False) -> Pair:
-    """Compare two figures. Each side is one measurement, or several repeats of it.
+    """Compare numbers other than a time to train, each measured once or in several repeats.
 
     Figures of different work are refused with `refuse_unlike`, and otherwise get a warning.
     """
-    ours, theirs = ([side.figure for side in sides if side.figure] for sides in (a, b))
-    for side, figure in zip(a, ours, strict=True):
+    a_figures, b_figures = ([side.figure for side in sides if side.figure] for sides in (a, b))
+    for side, figure in zip(a, a_figures, strict=True):
         if figure.value is None:
             raise BadInput(f"{side.name} has no figure to compare with: {gravest(figure.findings)}")
     findings = list(_warnings_of([*a, *b]))
-    run_ids = [figure.run_id for figure in (*ours, *theirs) if figure.run_id]
+    run_ids = [figure.run_id for figure in (*a_figures, *b_figures) if figure.run_id]
     if len(set(run_ids)) < len(run_ids):
         findings.append(warning("same_runs", "One of these results is a copy of another."))
     pair = Pair(
-        benchmark=ours[0].title,
+        benchmark=a_figures[0].title,
         a=_common_name(a),
         b=_common_name(b),
-        a_value=_mean(ours),
+        a_value=_mean(a_figures),
         b_value=None,
-        unit=ours[0].unit,
-        measure=ours[0].measure,
+        unit=a_figures[0].unit,
+        measure=a_figures[0].measure,
         changes=changes_between(a[0], b[0]),
         findings=findings,
     )
-    for side, figure in zip(b, theirs, strict=True):
+    for side, figure in zip(b, b_figures, strict=True):
         if figure.value is None:
-            require_comparable([{key: ours[0].work[key] for key in figure.work}, figure.work], "")
+            require_comparable(
+                [{key: a_figures[0].work[key] for key in figure.work}, figure.work], ""
+            )
             return pair.replace(findings=[*findings, *_errors_of(side)])
-    findings += _check_work([*ours, *theirs], refuse_unlike)
-    if (a_results := _benchmarks(ours)) and (b_results := _benchmarks(theirs)):
+    findings += _check_work([*a_figures, *b_figures], refuse_unlike)
+    if (a_results := _inference_results(a_figures)) and (
+        b_results := _inference_results(b_figures)
+    ):
         findings += doubts(a_results, b_results)
         pair = pair.replace(answer_shortfall=answer_shortfall(a_results, b_results))
-    if all((figure.value or 0) > 0 for figure in (*ours, *theirs)):
-        ratio = _ratio_of_figures(ours, theirs)
-        findings += _about_interval(ratio, ours, theirs)
+    if all((figure.value or 0) > 0 for figure in (*a_figures, *b_figures)):
+        ratio = _ratio_of_figures(a_figures, b_figures)
+        findings += _interval_findings(ratio, a_figures, b_figures)
         pair = pair.replace(ratio=ratio, system=ratio)
     else:
         findings.append(warning("no_ratio", "A value is zero or negative, so there is no ratio."))
-    return pair.replace(b_value=_mean(theirs), findings=findings)
+    return pair.replace(b_value=_mean(b_figures), findings=findings)
 
 
 def changes_between(a: Side, b: Side) -> list[Change]:
@@ -193,20 +199,24 @@ def _check_work(figures: Sequence[Figure], refuse_unlike: bool) -> Iterator[Find
     elif found := differences(work):
         named = "; ".join(f"{key} ({' / '.join(values)})" for key, values in found.items())
         yield warning("unlike_work", f"A and B did not do the same work. They differ in {named}.")
-    if problem := unequal_answers(_benchmarks(figures)):
+    if problem := unequal_answers(_inference_results(figures)):
         if refuse_unlike:
             raise BadInput(f"These results cannot be compared: {problem}")
         yield warning("unlike_work", f"A and B cannot be compared: {problem}")
 
 
-def _benchmarks(figures: Sequence[Figure]) -> list[InferenceResult]:
+def _inference_results(figures: Sequence[Figure]) -> list[InferenceResult]:
     return [figure.inference for figure in figures if figure.inference]
 
 
-def _ratio_of_figures(ours: Sequence[Figure], theirs: Sequence[Figure]) -> Ratio:
-    below, above = (theirs, ours) if ours[0].unit.endswith("/s") else (ours, theirs)
-    ratio = ratio_of(_mean(above) / _mean(below), _samples(below), _samples(above))
-    search_step = max(figure.search_step for figure in (*ours, *theirs))
+def _ratio_of_figures(a_figures: Sequence[Figure], b_figures: Sequence[Figure]) -> Ratio:
+    denominator, numerator = (
+        (b_figures, a_figures) if a_figures[0].unit.endswith("/s") else (a_figures, b_figures)
+    )
+    ratio = ratio_of(
+        _mean(numerator) / _mean(denominator), _measurements(denominator), _measurements(numerator)
+    )
+    search_step = max(figure.search_step for figure in (*a_figures, *b_figures))
     if ratio.log_error is None or search_step == 1:
         return ratio
     # Repeats of a search may all end on the same value, though the true one is anywhere in a step.
@@ -215,21 +225,23 @@ def _ratio_of_figures(ours: Sequence[Figure], theirs: Sequence[Figure]) -> Ratio
     return ratio.replace(log_error=log_error).at(CONFIDENCE)
 
 
-def _about_interval(
-    ratio: Ratio, ours: Sequence[Figure], theirs: Sequence[Figure]
+def _interval_findings(
+    ratio: Ratio, a_figures: Sequence[Figure], b_figures: Sequence[Figure]
 ) -> Iterator[Finding]:
-    if ratio.high is None and ours[0].is_precise:
+    if ratio.high is None and a_figures[0].needs_no_repeats:
         message = "A side was measured only once, so the ratio has no interval."
         yield Finding(level="note", code="no_interval", message=message)
     elif ratio.high is None:
         yield warning("no_interval", MEASURED_ONCE)
-    elif min(len(ours), len(theirs)) == 1:
+    elif min(len(a_figures), len(b_figures)) == 1:
         message = "The interval covers the variation within one job, and not that between jobs."
         yield Finding(level="note", code="within_job", message=message)
 
 
-def _samples(repeats: Sequence[Figure]) -> Sequence[float]:
-    return repeats[0].samples if len(repeats) == 1 else [figure.value or 0 for figure in repeats]
+def _measurements(repeats: Sequence[Figure]) -> Sequence[float]:
+    return (
+        repeats[0].measurements if len(repeats) == 1 else [figure.value or 0 for figure in repeats]
+    )
 
 
 def _mean(repeats: Sequence[Figure]) -> float:
@@ -260,13 +272,13 @@ def _located(side: Side, finding: Finding) -> Finding:
     return finding.replace(file="/".join(filter(None, [side.name, finding.file])))
 
 
-def _differing_rules(ours: Result, theirs: Result) -> Iterator[Finding]:
-    if ours.ruleset and theirs.ruleset and ours.ruleset != theirs.ruleset:
-        yield warning("ruleset", f"A follows ruleset {ours.ruleset} and B {theirs.ruleset}.")
-    if ours.rcp.table != theirs.rcp.table:
+def _differing_rules(a_result: Result, b_result: Result) -> Iterator[Finding]:
+    if a_result.ruleset and b_result.ruleset and a_result.ruleset != b_result.ruleset:
+        yield warning("ruleset", f"A follows ruleset {a_result.ruleset} and B {b_result.ruleset}.")
+    if a_result.rcp.table != b_result.rcp.table:
         a, b = (
             f"the RCP table {rcp.table[:12]} (factor {rcp.factor:.4f})" if rcp.table else "no table"
-            for rcp in (ours.rcp, theirs.rcp)
+            for rcp in (a_result.rcp, b_result.rcp)
         )
         message = f"A was checked against {a}, and B against {b}. No RCP factor is applied here."
         yield warning("rcp_tables", message)

@@ -82,7 +82,7 @@ def _check_nodes(pool: TrainingPool, data: Prepared | None) -> Iterator[Check]:
             return
     if data:
         yield _run_check("data on nodes", lambda: _data(pool, data))
-    if pool.strategy.runs_our_loop:  # the nodes of a wrapped command may lack torch
+    if pool.adapter.runs_our_loop:  # the nodes of a wrapped command may lack torch
         yield _run_check("all-reduce", lambda: _all_reduce(pool))
 
 

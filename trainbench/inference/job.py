@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from trainbench.inference.procedure import Procedure
 
 ATTEMPT_FILES = (TESTS, PLOT, RESULT, ANSWERS, SERVICES, SUMMARY, DETAIL, SERVER_LOG, SYSTEM_LOG)
-UNFINISHED_RESULT = "unfinished.json"  # under this name, nothing takes it for a result
+UNFINISHED_RESULT = "unfinished.json"  # renamed, so that `rank` and `compare` skip it
 
 
 class Plan(Origin):
@@ -225,7 +225,7 @@ class DriverLog(Display):
         if not (self._job.submission_file.exists() and self._job.driver_log.exists()):
             return
         new = self._job.driver_log.read_bytes()[self._offset :].rpartition(b"\n")[0]
-        if new and not self._job.has_result():  # after that, it prints the result, as we will
+        if new and not self._job.has_result():  # then the driver prints the result, as we do
             self._offset += len(new) + 1
             for line in new.decode(errors="replace").split("\n"):
                 self._say(line)
@@ -299,7 +299,9 @@ def _one_node(config: Inference, *, ask: bool) -> Resources:
 
 
 def _why_unfinished(result: InferenceResult) -> str:
-    return next((one.message for one in result.findings if one.code == "unfinished"), "")
+    return next(
+        (finding.message for finding in result.findings if finding.code == "unfinished"), ""
+    )
 
 
 def _plot(results: list[InferenceResult], folder: Path) -> None:

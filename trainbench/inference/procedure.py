@@ -170,7 +170,7 @@ class Procedure:
         return outcome
 
     def _test_caching(self, runner: ScenarioRunner) -> TestRun | None:
-        """The test sends one request at a time, so it also measures the latency without load."""
+        """Test for caching. This sends one request at a time, so it also gives unloaded latency."""
         if not self.config.compliance:
             self._findings.append(warning("compliance_skipped", "No compliance test was run."))
             return None

@@ -120,11 +120,11 @@ def unequal_answers(results: Sequence[InferenceResult]) -> str | None:
     )
 
 
-def edited_files(ours: Mapping[str, str], others: Sequence[InferenceResult]) -> list[str]:
+def edited_files(files: Mapping[str, str], others: Sequence[InferenceResult]) -> list[str]:
     """List those of our files that had another fingerprint in one of the other results."""
     return sorted(
         name
-        for name, fingerprint in ours.items()
+        for name, fingerprint in files.items()
         if any(other.files.get(name, fingerprint) != fingerprint for other in others)
     )
 

@@ -31,7 +31,7 @@ def system_files(
     ]
     if command:
         searches.append(named_files(command, folders, Path.cwd()))
-    files = {path: mark for found in searches for path, mark in found.files.items()}
+    files = {path: fingerprint for found in searches for path, fingerprint in found.files.items()}
     # Outside the config folders, that search finds only scripts and settings.
     words = [*options, *(word.rpartition("=")[2] for word in " ".join(command).split())]
     outside = [path for found in searches for path in found.outside]
@@ -44,7 +44,7 @@ def system_files(
         inside = (path.relative_to(folder) for folder in folders if path.is_relative_to(folder))
         return str(next(inside, path))
 
-    return {name_of(path): mark for path, mark in files.items()} | modules
+    return {name_of(path): fingerprint for path, fingerprint in files.items()} | modules
 
 
 def module_fingerprints(system: System, sources: Mapping[str, str]) -> dict[str, str]:

@@ -10,8 +10,8 @@ from trainbench.network.spec import Row
 from trainbench.scaling.profile import PROFILE, Profile, ProfileSpec
 from trainbench.scaling.study import Study
 from trainbench.series.changes import ACCEPT, SeriesInputs, changed_files, written_files
-from trainbench.series.drive import InputWatch
 from trainbench.series.pool import TrainingPool
+from trainbench.series.run_attempt import InputWatch
 
 
 def measure_point(study: Study, point: int) -> None:
@@ -78,7 +78,7 @@ def _profile(study: Study, point: int, pool: TrainingPool, scale: Scale) -> None
     study.update(point, system=pool.system(), hosts=pool.nodes().hosts())
     probe.check_network(pool)
     with pool.between_hooks():
-        if not pool.strategy.runs_our_loop:
+        if not pool.adapter.runs_our_loop:
             _measure_network_only(study, point)
             return
         assert data

@@ -26,10 +26,10 @@ from trainbench.rules.rcp import prune, references
 from trainbench.rules.rcp_table import VersionedTable
 from trainbench.scaling.plan import Point, StudyOrigin, StudyPlan, name_of
 from trainbench.scaling.study import ImportedNet, ImportedScale
+from trainbench.series.adapter import adapter_of
 from trainbench.series.plan import Plan, make_plan
 from trainbench.series.planning import refuse_accidental_cpus
 from trainbench.series.rcp_choice import choose_rcp
-from trainbench.series.strategy import strategy_of
 from trainbench.tracking.store import store_uri
 
 POINTS_PER_WORKER, MAX_WORKERS = 4, 8
@@ -115,12 +115,12 @@ def _weak_batch_size(config: Config, fewest_ranks: int) -> int:
 
 
 def _check(config: Config, scale: Scale) -> None:
-    strategy = strategy_of(config)
-    if scale.quick and not strategy.runs_our_loop:
+    adapter = adapter_of(config)
+    if scale.quick and not adapter.runs_our_loop:
         raise BadInput("A wrapped command has no steps to time. Drop scale.quick.")
     if config.benchmark.save:
         raise BadInput("The points would all save to one folder. Drop benchmark.save.")
-    strategy.check_config()
+    adapter.check_config()
 
 
 def with_data_and_rcps(draft: StudyPlan) -> tuple[StudyPlan, list[Plan]]:

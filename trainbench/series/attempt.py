@@ -22,24 +22,24 @@ from trainbench.core.models import Frozen, Stored
 from trainbench.launch.system import SETTINGS, System
 from trainbench.rules.mllog import Log, read_log
 from trainbench.rules.run import first, value_of
+from trainbench.series.adapter import adapter_of
 from trainbench.series.plan import Plan
-from trainbench.series.strategy import strategy_of
-from trainbench.series.timestamps import ENDED
+from trainbench.series.timestamps import ENDED_KEY
 
 SET_ASIDE = "set_aside"  # the folder that keeps the files that a repair has replaced
 Outcome = Literal["running", "finished", "failed", "interrupted"]
-BEFORE_THE_STOP = "A rank failed before run_stop arrived, so it may not have done its share."
+EARLY_FAILURE_MESSAGE = "A rank failed before run_stop arrived, so it may not have done its share."
 
 
 class Reads(Frozen):
-    """What the nodes saw of the user's files during an attempt. The plan's own are left out."""
+    """What the nodes saw of the user's files during an attempt. Pinned files are left out."""
 
     files: dict[str, str]  # the fingerprint of each file that was read
     written: list[str]  # by the command or by a person; the nodes cannot tell which
     outputs: list[str]  # known to be written by the command
     added: list[str]  # read, and newer than the series' first run
     missing: list[str]  # read by every earlier run, and gone when this one started
-    is_complete: bool
+    is_complete: bool  # whether every file could be watched
     carried: list[str] = Field(default_factory=list)  # read, and left behind by earlier training
     # Hashes of the shell's variables that each of the files mentions.
     variables: dict[str, dict[str, str]] = Field(default_factory=dict)
@@ -54,7 +54,7 @@ class Attempt(Stored):
     run: int
     number: int  # from 1
     series: str | None = None  # the id of its plan
-    plan_digest: str | None = None  # of the parts of the plan that decide the score
+    plan_digest: str | None = None  # a hash of the parts of the plan that decide the score
     started: datetime = Field(default_factory=lambda: datetime.now(UTC))
     outcome: Outcome = "running"
     reason: str | None = None
@@ -63,7 +63,7 @@ class Attempt(Stored):
     files: dict[str, str] = Field(default_factory=dict)  # fingerprints of the user's files
     reads: Reads | None = None  # None if the nodes were not watched to the end
     details: dict[str, str] = Field(default_factory=dict)  # facts of the first node that may vary
-    log_digest: str | None = None  # of its MLLOG, once it has finished
+    log_digest: str | None = None  # a hash of its MLLOG, once it has finished
 
     @property
     def name(self) -> str:
@@ -113,6 +113,8 @@ class FoundLog(NamedTuple):
 
 
 class Records:
+    """Reads and writes the attempts and logs of one series folder."""
+
     def __init__(self, path: Path, plan: Plan, plan_digest: str) -> None:
         self._path, self._plan, self._plan_digest = path, plan, plan_digest
         self._logs: dict[int, FoundLog] = {}  # a run that is done stays done
@@ -204,7 +206,7 @@ class Records:
         self, run: int, done: list[Attempt], found: FoundLog | None
     ) -> Iterator[Finding]:
         path = self.result_file(run)
-        if found and not done and not finished(self.attempts(run)):  # unless it has just finished
+        if found and not done and not finished(self.attempts(run)):  # reread, in case it just ended
             message = (
                 f"The record of run {run} is missing from attempts/, so its system and any retries "
                 "are not known. The result is provisional."
@@ -248,7 +250,7 @@ class Records:
         return None
 
     def _loaded(self, path: Path) -> Attempt:
-        """Cached, because the driver reads all records after every run."""
+        """Load a record through a cache, because the driver reads all records after every run."""
         status = path.stat()
         stamp = (path, status.st_ino, status.st_mtime_ns, status.st_size)
         if stamp not in self._attempts:
@@ -267,23 +269,23 @@ class Records:
         are_equal = len(set(digests.values())) == 1
         for path in list(digests)[:1] if are_equal else reversed(digests):
             log = read_log(path)
-            if (first(log, "run_stop") or first(log, ENDED)) and self._is_of_run(log, run):
+            if (first(log, "run_stop") or first(log, ENDED_KEY)) and self._is_of_run(log, run):
                 return FoundLog(path, log)
         return None
 
     def _is_of_run(self, log: Log, run: int) -> bool:
         start = first(log, "cache_clear")
-        marks = start.metadata if start else {}
-        if "series" in marks or self._plan.format > 1:
-            return (marks.get("series"), marks.get("run")) == (self._plan.id, run)
+        metadata = start.metadata if start else {}
+        if "series" in metadata or self._plan.format > 1:
+            return (metadata.get("series"), metadata.get("run")) == (self._plan.id, run)
         return value_of(log, "seed") == self._plan.seeds[run] or not self._logs_its_seeds
 
     @cached_property
     def _logs_its_seeds(self) -> bool:
-        """In format 1 only the seed ties a log to its run, and a command may log another."""
+        """Whether the logs state the planned seeds, by which format 1 matches a log to its run."""
         seeds = self._plan.seeds
         paths = (*self._path.glob("result_*.txt"), *self._path.glob("attempts/*/mllog.txt"))
-        return strategy_of(self._plan.config).logs_planned_seed or any(
+        return adapter_of(self._plan.config).logs_planned_seed or any(
             value_of(read_log(path, {"seed"}), "seed") in seeds for path in paths
         )
 
@@ -301,5 +303,5 @@ def _differ(path: Path, other: Path) -> bool:
 
 
 def _digest(log: bytes) -> str:
-    """Ignores line ends, which Windows or git may have converted."""
+    """Hash a log regardless of its line ends, which Windows or git may have converted."""
     return hashlib.sha256(log.replace(b"\r\n", b"\n")).hexdigest()

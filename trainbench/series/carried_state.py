@@ -28,7 +28,7 @@ ADVICE = (
 
 
 def is_checkpoint(name: str) -> bool:
-    """Judge by the name alone."""
+    """Whether the file's name suggests a checkpoint."""
     path = Path(name)
     is_model = path.suffix in WEIGHTS and MODEL_NAME.search(path.stem)
     return bool(CHECKPOINT_NAME.search(name) or (is_model and not CACHE_NAME.search(name)))
@@ -37,7 +37,7 @@ def is_checkpoint(name: str) -> bool:
 def carried_files(
     benchmark: Benchmark, modified: Mapping[str, float], periods: Sequence[Period]
 ) -> list[str]:
-    """`modified` has the time of the last write to each file that an attempt found and read."""
+    """List the files that are carried state. `modified` has the mtime of each file read."""
     assert benchmark.user_files
     saved = [name for name in benchmark.user_files.written if not name.startswith("*")]
     carried = []
@@ -62,9 +62,9 @@ def _is_harmless(benchmark: Benchmark, name: str) -> bool:
 
 
 def carried_state_findings(attempts: list[Attempt], edited: set[str]) -> Iterator[Finding]:
-    """`edited` are the files whose change has been reported already."""
+    """Warn of carried state, except in the `edited` files, which are reported already."""
     readers = Counter(name for run in finished(attempts) if run.reads for name in run.reads.carried)
-    # A single read may be a person's, who looks at what the previous run has written.
+    # A single read may be by a person who is inspecting the previous run's output.
     names = [name for name in readers if readers[name] > 1 or is_checkpoint(name)]
     if names := sorted(set(names) - edited):
         yield warning(

@@ -1,8 +1,8 @@
 """Finds what has changed between the attempts of a series: the system, files or variables.
 
-The user's files are known in two ways. The plan pins those that the search by names has found, and
-the nodes report any others that the runs read. They cannot tell which program opened a file, so a
-read alone never counts against a series. A file counts only if it was read and has then changed.
+The user's files are known in two ways. The plan pins (hashes) those that the config and its scripts
+name, and the nodes report any others that the runs read. Nodes cannot tell which program opened a
+file, so a file counts against a series only if it was read and has then changed.
 """
 
 from collections import defaultdict
@@ -23,10 +23,10 @@ from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
 from trainbench.rules.rcp_table import VARIABLES_KEY
 from trainbench.rules.result import Inputs
+from trainbench.series.adapter import adapter_of
 from trainbench.series.attempt import Attempt, finished
 from trainbench.series.carried_state import carried_state_findings
 from trainbench.series.plan import Plan
-from trainbench.series.strategy import strategy_of
 
 ACCEPT = "pass --accept-changes to `trainbench resume`, which says so in the result"
 LIST_OUTPUTS = " If the command writes such a file, list it in benchmark.command.outputs."
@@ -39,9 +39,9 @@ class FileChanges(NamedTuple):
 
 
 def refuse_changes(
-    plan: Plan, attempts: list[Attempt], new: Attempt, of_inputs: FileChanges, *, resuming: bool
+    plan: Plan, attempts: list[Attempt], new: Attempt, input_changes: FileChanges, *, resuming: bool
 ) -> None:
-    """Call this before `new` starts. `resuming` marks the first attempt of this driver."""
+    """Refuse to start `new` after a change. `resuming` marks the first attempt of this driver."""
     earlier = finished(attempts, or_running=True)
     if not earlier:
         return
@@ -51,15 +51,15 @@ def refuse_changes(
     edited = {name for name in pinned if resuming or not _may_be_output(plan, name)}
     missing = latest.files.keys() - new.files.keys()
     changes = [str(change) for change in new.system_changes(latest)]
-    changes += [f"{name} has been edited" for name in sorted(edited | of_inputs.edited)]
-    changes += [f"{name} is missing" for name in sorted(missing | of_inputs.missing)]
-    variables = {*_changed_variables(latest, new), *of_inputs.variables}
+    changes += [f"{name} has been edited" for name in sorted(edited | input_changes.edited)]
+    changes += [f"{name} is missing" for name in sorted(missing | input_changes.missing)]
+    variables = {*_changed_variables(latest, new), *input_changes.variables}
     changes += [f"{name} differs in your shell" for name in sorted(variables)]
     if changes:
         raise BadInput(
             f"The system has changed since run {latest.run} ({'; '.join(changes)}), so a score "
             f"would mix two systems. Restore it, ask for alike nodes, or {ACCEPT}."
-            + _outputs_hint(plan, pinned | of_inputs.edited)
+            + _outputs_hint(plan, pinned | input_changes.edited)
         )
 
 
@@ -118,7 +118,9 @@ def edited_since_reference(plan: Plan, attempts: list[Attempt]) -> list[str]:
     exact = table.point_at(benchmark.global_batch_size)
     points = [exact] if exact else table.points
     recorded = (series.get("files") for point in points for series in point.series)
-    changed = (changed_files(theirs, files) for theirs in recorded if isinstance(theirs, dict))
+    changed = (
+        changed_files(reference, files) for reference in recorded if isinstance(reference, dict)
+    )
     return sorted(set().union(*changed))
 
 
@@ -142,15 +144,19 @@ def variables_unlike_reference(plan: Plan, attempts: list[Attempt]) -> list[str]
     """The shell's variables that differ from those of the RCP table's runs, if it records them."""
     if not (plan.rcp and finished(attempts)):
         return []
-    table, ours = plan.rcp.table, recipe_variables(attempts)
+    table, current = plan.rcp.table, recipe_variables(attempts)
     exact = table.point_at(plan.config.benchmark.global_batch_size)
-    recorded = (one.provenance.get(VARIABLES_KEY) for one in ([exact] if exact else table.points))
-    changes = (differences(ours, theirs) for theirs in recorded if isinstance(theirs, dict))
+    recorded = (
+        point.provenance.get(VARIABLES_KEY) for point in ([exact] if exact else table.points)
+    )
+    changes = (
+        differences(current, reference) for reference in recorded if isinstance(reference, dict)
+    )
     return sorted({change.key for found in changes for change in found})
 
 
 def _changed_variables(before: Attempt, after: Attempt) -> list[str]:
-    """Attempts of format 1 recorded no variables."""
+    """List the shell variables (`$NAME`) that differ. Attempts of format 1 recorded none."""
     changes = differences(before.details, after.details) if before.format > 1 else []
     return [change.key for change in changes if change.key.startswith("$")]
 
@@ -165,7 +171,7 @@ def changed_files(before: dict[str, str], after: dict[str, str]) -> set[str]:
 
 
 def _may_be_output(plan: Plan, name: str) -> bool:
-    return strategy_of(plan.config).may_write_user_files and not is_script(Path(name))
+    return adapter_of(plan.config).may_write_user_files and not is_script(Path(name))
 
 
 def _outputs_hint(plan: Plan, names: set[str]) -> str:
@@ -173,7 +179,7 @@ def _outputs_hint(plan: Plan, names: set[str]) -> str:
 
 
 def _outputs(plan: Plan, runs: list[Attempt]) -> set[str]:
-    """A person edits a file once, so a file that changes in every run is the command's output."""
+    """The files that change in every run. These are output, since a person edits a file once."""
     steps = [changed_files(a.files, b.files) for a, b in pairwise(runs)]
     always = set.intersection(*steps) if len(steps) > 1 else set()
     return {name for name in always if _may_be_output(plan, name)}
@@ -195,7 +201,7 @@ class SeriesInputs:
                     self._versions[name].append(reads.files[name])
 
     def is_output(self, name: str) -> bool:
-        return _is_among(name, self._outputs)
+        return _is_in_outputs(name, self._outputs)
 
     def latest(self) -> dict[str, str]:
         return {name: versions[-1] for name, versions in sorted(self._versions.items())}
@@ -216,7 +222,10 @@ class SeriesInputs:
         )
 
     def edited(self) -> set[str]:
-        """A script or a document that only some runs read was opened by its author."""
+        """The files that changed, without scripts and documents that only some runs read.
+
+        Those were probably opened by their author, and not by the command.
+        """
         always = self.of_every_run()
         return {
             name
@@ -251,9 +260,9 @@ class SeriesInputs:
         for index in range(2, len(read)):
             if read[index] != read[index - 1]:
                 dropped = set.intersection(*read[:index]).difference(*read[index:])
-                taken_up = set.intersection(*read[index:]).difference(*read[:index])
-                if dropped and taken_up:
-                    return dropped | taken_up
+                replacements = set.intersection(*read[index:]).difference(*read[:index])
+                if dropped and replacements:
+                    return dropped | replacements
         return set()
 
     def missing(self) -> set[str]:
@@ -279,11 +288,11 @@ def differing_inputs(ours: Inputs | None, theirs: Inputs | None) -> set[str]:
     if ours.is_complete and theirs.is_complete:
         names |= _read_only_by(ours, theirs) | _read_only_by(theirs, ours)
     outputs = {*ours.outputs, *theirs.outputs}
-    return {name for name in names if not _is_among(name, outputs)}
+    return {name for name in names if not _is_in_outputs(name, outputs)}
 
 
-def _is_among(name: str, outputs: set[str]) -> bool:
-    """An output that ends in a slash is a folder, and stands for everything in it."""
+def _is_in_outputs(name: str, outputs: set[str]) -> bool:
+    """Whether the file is an output, or is inside an output folder (which ends in a slash)."""
     return not outputs.isdisjoint([name, *(f"{folder}/" for folder in Path(name).parents)])
 
 

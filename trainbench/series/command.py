@@ -12,11 +12,11 @@ from trainbench.launch.child import COMMAND_NOT_FOUND
 from trainbench.launch.launcher import launcher_of
 from trainbench.launch.nodes import Failure, TimeLimit
 from trainbench.launch.protocol import Task
-from trainbench.series.attempt import BEFORE_THE_STOP
-from trainbench.series.node import Readied
+from trainbench.series.attempt import EARLY_FAILURE_MESSAGE
+from trainbench.series.node import PreparedNode
 from trainbench.series.pool import TrainingPool
 from trainbench.series.recorder import Recorder
-from trainbench.series.timestamps import CRASHED, ENDED
+from trainbench.series.timestamps import CRASHED_KEY, ENDED_KEY
 
 LAST_BARRIER_S = 0.1  # a rank may exit this long before another has logged run_stop
 
@@ -27,7 +27,7 @@ class Launch(NamedTuple):
     pool: TrainingPool
     task: Task
     recorder: Recorder
-    nodes: list[Readied]
+    nodes: list[PreparedNode]
     asked_at: float  # when the nodes were asked for their time, by the driver's monotonic clock
 
     def node_times(self, node: int) -> tuple[int, int]:
@@ -76,12 +76,12 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
         if failure.code == COMMAND_NOT_FOUND and not recorder.started_at:
             raise BadInput(f"{failure} Check benchmark.command.run.") from failure
         if (failure.exited_at or math.inf) + LAST_BARRIER_S < (recorder.stopped_at or 0):
-            raise Failure(f"{BEFORE_THE_STOP} {failure}") from failure
+            raise Failure(f"{EARLY_FAILURE_MESSAGE} {failure}") from failure
         if recorder.is_over or not recorder.started_at:
             raise
         if not recorder.has_diverged:
             if (failure.code or 0) > 0:
-                recorder.add(CRASHED, time.monotonic() - recorder.started_at, nodes[0].time_ms)
+                recorder.add(CRASHED_KEY, time.monotonic() - recorder.started_at, nodes[0].time_ms)
             raise
         # Divergence is the run's result. Trying again until it goes well would hide it.
         end_reason = "it diverged: its last loss or evaluation is not a finite number"
@@ -94,7 +94,7 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
             "as docs/how-to/wrap-a-command.md shows."
         )
     if not recorder.is_over:
-        recorder.add(ENDED, end_reason, nodes[0].time_ms)
+        recorder.add(ENDED_KEY, end_reason, nodes[0].time_ms)
         recorder.is_over = True
 
 

@@ -79,11 +79,11 @@ class NodeReport(Frozen):
     read: dict[str, str] = Field(default_factory=dict)  # fingerprints, taken after the attempt
     written: set[str] = Field(default_factory=set)
     written_first: set[str] = Field(default_factory=set)  # before anything had read them
-    outputs: set[str] = Field(default_factory=set)  # outputs by their name or by the code's text
+    outputs: set[str] = Field(default_factory=set)  # judged by their name or by the user's code
     recent: set[str] = Field(default_factory=set)  # read, and newer than the series' first run
     # When each file that was read before any write to it was last modified. Outputs are included.
     modified: dict[str, float] = Field(default_factory=dict)
-    made: set[str] = Field(default_factory=set)  # like `written_first`, and outputs are included
+    made: set[str] = Field(default_factory=set)  # like `written_first`, but with outputs
     variables: dict[str, dict[str, str]] = Field(default_factory=dict)  # see `variables`
     ended: float = Field(default_factory=time.time)
     is_complete: bool = False  # no limit was reached, and no event was lost
@@ -212,23 +212,25 @@ class _Watcher:
     def report(self) -> NodeReport:
         read = self._files_read()
         written = self._files_written(read)
-        first = self._written_first & written
-        first |= {_group_of(path) for path in first & read} & written
+        written_first = self._written_first & written
+        written_first |= {_group_of(path) for path in written_first & read} & written
         found = {self._name(path): _fingerprint(path) for path in read}
-        deleted = self._names(path for path in (read & written) - first if not path.exists())
+        deleted = self._names(
+            path for path in (read & written) - written_first if not path.exists()
+        )
         since = self._request.series_started or math.inf
         outputs = self._names(filter(self._is_meant_as_output, written))
         modified = {
             self._name(path): _modified_at(path) or time.time()  # deleting a file also changes it
             for path in self._read - self._written_first
-            if _is_users(path) and (_has_content(path) or path in self._written)
+            if _is_user_file(path) and (_has_content(path) or path in self._written)
         }
         return NodeReport(
             modified=modified,
             variables=variables(self._request.replace(names=list(found))),
             read={name: found[name] for name in found if found[name] or name in deleted},
             written=self._names(written),
-            written_first=self._names(first),
+            written_first=self._names(written_first),
             made=self._names(self._written_first),
             outputs=outputs | {f"{name}/" for name in self._names(self._new_folders)},
             recent=self._names(path for path in read if _changed_at(path) > since),
@@ -248,7 +250,7 @@ class _Watcher:
         written = set(filter(self._may_be_input, self._written))
         # Settings that the code looks for, and that nothing has read yet, come from the user.
         written -= {path for path in written - read if self._is_looked_for(path)}
-        written |= read & {_group_of(path) for path in written if not _is_by_product(path)}
+        written |= read & {_group_of(path) for path in written if not _is_library_cache(path)}
         for path in read:
             is_moved = not self._written.isdisjoint(path.parents)
             # inotify does not see what another host writes to a shared file system.
@@ -257,14 +259,14 @@ class _Watcher:
         return written
 
     def _may_be_input(self, path: Path) -> bool:
-        own = self._request.user_files
-        in_config_folder = any(map(path.is_relative_to, own.folders))
-        return _is_users(path) and not (
-            path in own.files  # these are checked before every run anyway
+        user_files = self._request.user_files
+        in_config_folder = any(map(path.is_relative_to, user_files.folders))
+        return _is_user_file(path) and not (
+            path in user_files.files  # these are checked before every run anyway
             or matches_any(Path(self._name(path)), self._request.outputs)
             # The plan holds our own configs and a workload's modules.
-            or (path.parent.parent in own.folders and is_our_config(path))
-            or (own.has_code and in_config_folder and path.suffix == ".py")
+            or (path.parent.parent in user_files.folders and is_our_config(path))
+            or (user_files.has_code and in_config_folder and path.suffix == ".py")
         )
 
     def _is_looked_for(self, path: Path) -> bool:
@@ -295,7 +297,7 @@ class _Tree:
         self._large_groups: set[Path] = set()
         self._skipped, self._entries = {PACKAGE, request.data_folder}, 0
         for root, depth in _roots(request.user_files):
-            if os.path.isdir(root):  # noqa: PTH112  (pathlib raises where access is denied)
+            if os.path.isdir(root):  # noqa: PTH112  (pathlib raises if access is denied)
                 self._walk(root, depth)
             elif os.path.isfile(root):  # noqa: PTH113
                 self.single_files.append(root)
@@ -318,7 +320,7 @@ class _Tree:
                     queue += [(path, levels - 1) for path in inner if levels > 0]
 
     def _add(self, folder: Path, *, is_root: bool) -> list[Path]:
-        """Returns the subfolders to go on with."""
+        """Watch a folder, and return the subfolders to visit next."""
         entries = _entries_of(folder)
         self._entries += len(entries)
         is_foreign = any(entry.name in FOREIGN_MARKERS for entry in entries)
@@ -339,23 +341,23 @@ class _Tree:
         return sorted(inner) if is_root or len(inner) <= MAX_DATA_FILES else []
 
 
-def _roots(own: UserFiles) -> Iterator[tuple[Path, float]]:
+def _roots(user_files: UserFiles) -> Iterator[tuple[Path, float]]:
     """The places to watch, most important first, each with the number of levels below it."""
-    yield from ((folder, math.inf) for folder in own.folders)
-    base = _base_folder(own)
+    yield from ((folder, math.inf) for folder in user_files.folders)
+    base = _base_folder(user_files)
     repository = [folder for folder in base.parents if (folder / ".git").exists()][:1]
     importable = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     projects = [*(base / name for name in importable), *repository, *_editable_installs()]
-    if own.is_workload:
+    if user_files.is_workload:
         projects.append(Path.cwd())
-    values = (os.environ.get(name, "") for name in own.variables)
-    named = [*own.outside, *(Path(value) for value in values if value.startswith("/"))]
+    values = (os.environ.get(name, "") for name in user_files.variables)
+    named = [*user_files.outside, *(Path(value) for value in values if value.startswith("/"))]
     places = [(path, math.inf) for path in projects]
-    places += [(path.parent, OUTSIDE_DEPTH) for path in own.files if is_script(path)]
+    places += [(path.parent, OUTSIDE_DEPTH) for path in user_files.files if is_script(path)]
     folders = list(filter(os.path.isdir, named))
     places += [(path, OUTSIDE_DEPTH) for path in folders]
     places += [(path.parent, 0) for path in named if path not in folders]
-    # These are too wide, or hold our own files.
+    # These folders are too large to watch, or contain trainbench's own files.
     shared = {Path("/"), Path(tempfile.gettempdir()), Path(os.environ[SCRATCH]), PACKAGE.parent}
     for path, depth in places:
         folder = Path(os.path.normpath(path))
@@ -378,8 +380,8 @@ def _editable_installs() -> Iterator[Path]:
                 yield Path(unquote(origin["url"].removeprefix("file://")))
 
 
-def _base_folder(own: UserFiles) -> Path:
-    return own.folders[0] if own.folders else Path.cwd()
+def _base_folder(user_files: UserFiles) -> Path:
+    return user_files.folders[0] if user_files.folders else Path.cwd()
 
 
 def _entries_of(folder: Path) -> list[os.DirEntry[str]]:
@@ -393,10 +395,10 @@ def _is_followed(folder: os.DirEntry[str]) -> bool:
     return not (is_loop or folder.name.startswith(".") or folder.name in SKIPPED_FOLDERS)
 
 
-def _is_users(path: Path) -> bool:
+def _is_user_file(path: Path) -> bool:
     """False for the tracking store, a shell's own files, and names that JSON cannot store."""
-    is_shells = path.name.startswith(".") and path.parent == expanded("~")
-    return str(path).isprintable() and not (is_shells or path.name.startswith("mlflow.db"))
+    is_home_dotfile = path.name.startswith(".") and path.parent == expanded("~")
+    return str(path).isprintable() and not (is_home_dotfile or path.name.startswith("mlflow.db"))
 
 
 def _has_content(path: Path) -> bool:
@@ -410,8 +412,8 @@ def _group_of(path: Path) -> Path:
     return path.with_name(f"*{path.suffix}")
 
 
-def _is_by_product(path: Path) -> bool:
-    """Libraries keep their caches beside the data, and those are no part of its group."""
+def _is_library_cache(path: Path) -> bool:
+    """Whether this is a cache that a library keeps beside the data, and so no part of it."""
     return path.name.startswith(".") or "cache" in path.name.lower()
 
 
@@ -420,11 +422,11 @@ def _members(path: Path) -> list[Path]:
     if path != _group_of(path):
         return [path]
     files = (Path(entry) for entry in _entries_of(path.parent) if entry.is_file())
-    return [file for file in files if file.suffix == path.suffix and not _is_by_product(file)]
+    return [file for file in files if file.suffix == path.suffix and not _is_library_cache(file)]
 
 
 def _fingerprint(path: Path) -> str:
-    """Empty for a file that is missing, or that is only a flag or a lock."""
+    """Fingerprint a file or group. A missing file, or an empty flag or lock file, has none."""
     with suppress(OSError):
         if path == _group_of(path):
             sizes = sorted((ascii(file.name), file.stat().st_size) for file in _members(path))

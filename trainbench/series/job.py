@@ -30,10 +30,10 @@ from trainbench.rules.mllog import Log
 from trainbench.rules.performance import peak_flops_of, throttling, with_performance
 from trainbench.rules.result import Result
 from trainbench.rules.run import first
+from trainbench.series.adapter import adapter_of
 from trainbench.series.attempt import SET_ASIDE, Attempt, Records, finished, systems_of
 from trainbench.series.plan import Plan, plan_digest
-from trainbench.series.strategy import strategy_of
-from trainbench.series.timestamps import ENDED
+from trainbench.series.timestamps import ENDED_KEY
 from trainbench.series.verdict import Evidence, is_lost, judge_series
 from trainbench.tracking.record import Record
 
@@ -78,7 +78,7 @@ class Series(Job[Plan]):
 
     def estimates(self) -> list[str]:
         parameters = self.plan.rcp.table.model_parameters if self.plan.rcp else None
-        estimate = strategy_of(self.config).memory_estimate(parameters)
+        estimate = adapter_of(self.config).memory_estimate(parameters)
         return [estimate] if estimate else []
 
     def warnings(self) -> list[str]:
@@ -149,7 +149,7 @@ class Series(Job[Plan]):
         return len(self.logs())
 
     def run_unit(self, unit: int) -> None:
-        from trainbench.series.drive import attempt_run
+        from trainbench.series.run_attempt import attempt_run
 
         (self.path / "attempts").mkdir(exist_ok=True)
         # Each run has its own lock, because each task of a job array owns one run.
@@ -176,7 +176,7 @@ class Series(Job[Plan]):
         return SeriesDisplay(self)
 
     def resume_advice(self) -> str:
-        return strategy_of(self.config).resume_advice()
+        return adapter_of(self.config).resume_advice()
 
     def document(self) -> Document:
         from trainbench.series.document import series_document
@@ -224,7 +224,7 @@ class Series(Job[Plan]):
         log = self.attempt_log(attempt)
         stop = first(log, "run_stop")
         if attempt.outcome == "running":
-            return bool(stop or first(log, ENDED))
+            return bool(stop or first(log, ENDED_KEY))
         return bool(stop and stop.metadata.get("status") == "success")
 
     def logs(self) -> dict[int, Log]:

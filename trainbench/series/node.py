@@ -1,4 +1,4 @@
-"""What the driver asks of each node."""
+"""The functions that the driver calls on each node before a run."""
 
 import os
 import time
@@ -15,15 +15,15 @@ from trainbench.data.node import clear_cache, locate
 from trainbench.launch.hardware import survey_node
 from trainbench.launch.rendezvous import free_port
 from trainbench.launch.system import Survey
-from trainbench.series.strategy import strategy_of
+from trainbench.series.adapter import adapter_of
 
 
-class Readying(Frozen):
+class PrepareRequest(Frozen):
     data: Prepared | None
-    evict: bool
+    evict: bool  # whether to drop the data from the page cache
 
 
-class Readied(Frozen):
+class PreparedNode(Frozen):
     evicted: bool
     time_ms: int
     port: int
@@ -31,16 +31,16 @@ class Readied(Frozen):
 
 
 def survey(config: Config) -> Survey:
-    strategy = strategy_of(config)
-    found = survey_node(strategy.software(), uses_gpus=strategy.uses_gpus())
-    paths = strategy.user_files().items()
-    # pathlib would raise where a folder may not be entered.
+    adapter = adapter_of(config)
+    found = survey_node(adapter.software(), uses_gpus=adapter.uses_gpus())
+    paths = adapter.user_files().items()
+    # Unlike Path.is_file, os.path.isfile does not raise if access to a folder is denied.
     files = {name: fingerprint_of(path) for name, path in paths if os.path.isfile(path)}  # noqa: PTH113
-    stated, own = config.launcher.env | config.benchmark.env, config.benchmark.user_files
-    names = {*stated, *(own.variables if own else ())}
+    configured, user_files = config.launcher.env | config.benchmark.env, config.benchmark.user_files
+    names = {*configured, *(user_files.variables if user_files else ())}
     for _, path in paths:
         names |= variables_among(os.environ, searchable_text(path))
-    inherited = hashed_variables(name for name in names if stated.get(name) is None)
+    inherited = hashed_variables(name for name in names if configured.get(name) is None)
     return found.replace(files=files, details=found.details | inherited)
 
 
@@ -55,11 +55,12 @@ def hashed_variables(names: Iterable[str]) -> dict[str, str]:
     }
 
 
-def ready(request: Readying) -> Readied:
+def prepare_run(request: PrepareRequest) -> PreparedNode:
+    """Clear the page cache, and report the time, a free port and the data's folder."""
     data = request.data
-    return Readied(
+    return PreparedNode(
         time_ms=time.time_ns() // 1_000_000,
         evicted=bool(data and request.evict and clear_cache(data)),
         port=free_port(),
-        data_folder=data and str(locate(data)),
+        data_folder=str(locate(data)) if data else None,
     )

@@ -13,10 +13,10 @@ from trainbench.jobs.plan import Request
 from trainbench.launch.launcher import launcher_of
 from trainbench.launch.protocol import Setup
 from trainbench.report.text import plural
+from trainbench.series.adapter import adapter_of
 from trainbench.series.plan import Plan, make_plan
 from trainbench.series.pool import TrainingPool
 from trainbench.series.rcp_choice import choose_rcp, choose_rcp_offline
-from trainbench.series.strategy import strategy_of
 from trainbench.tracking.store import store_uri
 
 
@@ -24,7 +24,7 @@ def checked_config(request: Request) -> Config:
     """Compose the request's config, place its ranks, and check it."""
     config = compose(request.overrides, request.config_dirs)
     config = config.placed(launcher_of(config).count_gpus(ask=not request.dry_run))
-    strategy_of(config).check_config()
+    adapter_of(config).check_config()
     return config
 
 
@@ -50,7 +50,7 @@ def with_data_and_rcp(draft: Plan) -> Plan:
 
 
 def refuse_accidental_cpus(config: Config, overrides: Sequence[str]) -> None:
-    is_full_size = config.benchmark.ruleset and strategy_of(config).runs_our_loop
+    is_full_size = config.benchmark.ruleset and adapter_of(config).runs_our_loop
     is_intended = given(overrides, "device") == "cpu" or launcher_of(config).is_local
     if is_full_size and config.device == "cpu" and not is_intended:
         raise BadInput(
@@ -62,7 +62,7 @@ def refuse_accidental_cpus(config: Config, overrides: Sequence[str]) -> None:
 def stand_in_pool(config: Config, sources: Mapping[str, str]) -> TrainingPool | None:
     """One local process that checks the workload, if this machine has the nodes' software."""
     launcher = launcher_of(config)
-    if not (strategy_of(config).runs_our_loop and launcher.shares_software):
+    if not (adapter_of(config).runs_our_loop and launcher.shares_software):
         return None
     if not importlib.util.find_spec("deepspeed"):
         return None
@@ -88,4 +88,4 @@ def heading_of(plan: Plan) -> str:
         goal += f", RCP table {version}({plan.rcp.origin}, {plan.rcp.digest[:12]})"
     runs = plural(len(plan.seeds), "run")
     size = f"{config.nodes} x {config.local_ranks} ranks on {config.device}"
-    return f"{benchmark.name}: {runs} {goal}\n{size}, {strategy_of(config).describe()}"
+    return f"{benchmark.name}: {runs} {goal}\n{size}, {adapter_of(config).describe()}"

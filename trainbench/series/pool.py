@@ -12,7 +12,7 @@ from trainbench.data.node import Chunk, locate
 from trainbench.launch.launcher import Launcher
 from trainbench.launch.pool import NodePool
 from trainbench.launch.system import Survey
-from trainbench.series.strategy import Strategy, strategy_of
+from trainbench.series.adapter import BenchmarkAdapter, adapter_of
 from trainbench.training import spec as training
 
 CHUNK_BYTES = 2**22
@@ -30,20 +30,20 @@ class TrainingPool(NodePool):
         return cast(Config, self.resources)
 
     @property
-    def strategy(self) -> Strategy:
-        return strategy_of(self.config)
+    def adapter(self) -> BenchmarkAdapter:
+        return adapter_of(self.config)
 
     @property
     def launcher(self) -> Launcher:
         # A wrapped command's container needs no trainbench, so its agents stay outside it.
         launcher = super().launcher
-        return launcher if self.strategy.runs_our_loop else launcher.outside_container()
+        return launcher if self.adapter.runs_our_loop else launcher.outside_container()
 
     def survey_again(self) -> None:
         """Survey before each run, since a script may have been edited or a power cap lowered."""
         is_first = not self._surveys
         super().survey_again()
-        if is_first and self.strategy.runs_our_loop:
+        if is_first and self.adapter.runs_our_loop:
             try:
                 self.nodes().call(training.CHECK, self.config)
             except BaseException:
@@ -53,7 +53,7 @@ class TrainingPool(NodePool):
     def user_files(self) -> dict[str, str]:
         """The fingerprints of the user's files that all nodes have. They must not differ."""
         hosts, found = self.nodes().hosts(), [survey.files for survey in self.surveys()]
-        required = self.strategy.files_on_every_node()
+        required = self.adapter.files_on_every_node()
         for host, files in zip(hosts, found, strict=True):
             for name, here, on_first in differences(files, found[0]):
                 if (here and on_first) or name in required:
@@ -80,10 +80,10 @@ class TrainingPool(NodePool):
         self._has_data = True
 
     def _modules(self) -> Sequence[str]:
-        return ["trainbench.series.node", "trainbench.series.file_watch", *self.strategy.preload()]
+        return ["trainbench.series.node", "trainbench.series.file_watch", *self.adapter.preload()]
 
     def _default_variables(self) -> dict[str, str]:
-        return self.strategy.default_variables(super()._default_variables())
+        return self.adapter.default_variables(super()._default_variables())
 
     def _configured_variables(self) -> dict[str, str | None]:
         return self.config.launcher.env | self.config.benchmark.env
@@ -91,7 +91,7 @@ class TrainingPool(NodePool):
     def _ask_for_surveys(self) -> list[Survey]:
         answers = self.nodes().call("trainbench.series.node:survey", self.config)
         surveys = [Survey.model_validate(answer) for answer in answers]
-        if self._surveys and self.strategy.runs_our_loop:  # agents keep the code they imported
+        if self._surveys and self.adapter.runs_our_loop:  # agents keep the code they imported
             software = self._surveys[0].system.software
             return [
                 survey.replace(system=survey.system.replace(software=software))

@@ -31,12 +31,12 @@ from trainbench.rules.rcp_table import (
     require_same_recipe,
 )
 from trainbench.rules.run import quality_curve, value_of
+from trainbench.series.adapter import adapter_of
 from trainbench.series.attempt import systems_of
 from trainbench.series.changes import edited_since_planning, recipe_variables
 from trainbench.series.job import Series
 from trainbench.series.plan import draw_seeds
 from trainbench.series.rcp_document import rcp_table_document
-from trainbench.series.strategy import strategy_of
 from trainbench.tracking.store import StoreUnavailable, store_uri
 
 BATCH_KEY = "benchmark.global_batch_size"
@@ -78,11 +78,11 @@ class RcpGeneration(Group[GenerationPlan, Series]):
         elif base:
             base = base.replace(subject=subject)
         members = []
-        for own, config in zip(requests, configs, strict=True):
+        for member_request, config in zip(requests, configs, strict=True):
             series = Series(out / f"batch_{config.benchmark.global_batch_size}")
             runs = _runs_to_make(config, series, None if replaces else base)
             if not series.plan_file.exists():
-                plan = draft_plan(own, config.replace(runs=runs), is_reference=True)
+                plan = draft_plan(member_request, config.replace(runs=runs), is_reference=True)
                 series = Series(series.path, plan)
             members.append(series)
         names = [series.path.name for series in members]
@@ -105,7 +105,7 @@ class RcpGeneration(Group[GenerationPlan, Series]):
         merge(self.plan.base, _table_from([member], self.plan.subject), replace=self.plan.replaces)
 
     def finish(self) -> None:
-        """Add the runs to the table. Doing that twice could undo what others have done since."""
+        """Add the runs to the table, but only once, so as not to undo others' later changes."""
         from trainbench.series.rcp_tables import print_changes, store_table
 
         if self.result().table:
@@ -139,8 +139,8 @@ class RcpGeneration(Group[GenerationPlan, Series]):
     def document(self) -> Document:
         if table := self.result().table:
             return rcp_table_document(table)
-        members = (one for one in self.existing_members() if one.has_result())
-        parts = [replace(one.document(), title=one.path.name) for one in members]
+        members = (member for member in self.existing_members() if member.has_result())
+        parts = [replace(member.document(), title=member.path.name) for member in members]
         summary = f"The runs are not in the table yet. `trainbench resume {self.path}` adds them."
         return replace(
             summary_of("RCP generation", parts), verdict="unfinished", tone=None, summary=summary
@@ -262,7 +262,7 @@ def _point_from(series: Series) -> RcpPoint:
         "revision": benchmark.revision,
         "seeds": plan.seeds,
         "fixed_seed": config.seed,
-        **strategy_of(config).provenance(),
+        **adapter_of(config).provenance(),
     }
     if benchmark.user_files:
         provenance[VARIABLES_KEY] = recipe_variables(series.attempts())

@@ -9,7 +9,7 @@ from typing import Self
 
 from trainbench.rules.mllog import TOKEN, Event, format_line, parse_line
 from trainbench.rules.run import number
-from trainbench.series.timestamps import ARRIVAL, PREFIX, TIMED_KEYS
+from trainbench.series.timestamps import ARRIVAL_KEY, PREFIX, TIMED_KEYS
 
 # These are matched as text, since shells and C print a NaN in ways that JSON does not know.
 QUALITY = re.compile(rb'"key":\s*"(eval_accuracy|eval_loss|eval_error|train_loss)"')
@@ -80,7 +80,7 @@ class Recorder:
         launched, now = self.node_clock(rank)
         metadata = {"process": rank, "launched_ms": launched}
         # Leave the event's key out, because the official checker finds keys anywhere in a line.
-        return format_line(ARRIVAL, None, metadata, now).encode()
+        return format_line(ARRIVAL_KEY, None, metadata, now).encode()
 
     def log(self, line: bytes) -> None:
         self.logged_at = time.monotonic()

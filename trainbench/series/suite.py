@@ -12,10 +12,10 @@ from trainbench.core.importing import extra_of, install_command, is_installed
 from trainbench.jobs.group import Group
 from trainbench.jobs.plan import Request
 from trainbench.report.document import Document
+from trainbench.series.adapter import adapter_of
 from trainbench.series.document import suite_document
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
-from trainbench.series.strategy import strategy_of
 from trainbench.series.suite_summary import SUMMARY, Entry, Summary
 
 BENCHMARK, SAVE = "benchmark", "benchmark.save"
@@ -45,9 +45,9 @@ class Suite(Group[Summary, Series]):
         names, members, out = benchmarks_in(request.overrides) or [], [], None
         for name in names:
             try:
-                own, config = _series_request(name, request)
+                member_request, config = _series_request(name, request)
                 out = out or out_folder(config.out, "suite")
-                members.append(_member(out / name, own, config))
+                members.append(_member(out / name, member_request, config))
             except BadInput as error:
                 raise BadInput(f"{name}: {error}") from error
         assert out
@@ -91,7 +91,7 @@ class Suite(Group[Summary, Series]):
 
 
 def _series_request(name: str, suite: Request) -> tuple[Request, Config]:
-    """Each series saves its model in a folder of its own, within the one that the user named."""
+    """Build one series' request and config, with its own subfolder of benchmark.save."""
     from trainbench.config.compose import compose
     from trainbench.series.planning import checked_config
 
@@ -119,12 +119,12 @@ def _member(path: Path, request: Request, config: Config) -> Series:
     if config.benchmark.save:
         if config.benchmark.save == path:
             raise BadInput("benchmark.save and out= name the same folder. Choose two.")
-        strategy_of(config).check_config()
+        adapter_of(config).check_config()
     return Series(path, draft_plan(request, config))
 
 
 def _is_plan_of(plan: Plan, asked: Config) -> bool:
-    """Launcher settings other than variables may differ. The series keeps its own."""
+    """Whether the plan matches the config. Of the launcher, only kind and env must match."""
     planned = plan.config
     if (asked.launcher.kind, asked.launcher.env) != (planned.launcher.kind, planned.launcher.env):
         return False

@@ -13,10 +13,12 @@ from typing import NamedTuple
 from trainbench.rules.mllog import Event, Log
 from trainbench.rules.run import evaluation_of, number
 
-# The MLLOG keys of events that the driver adds to a command's log. Only format 1 has SKEW.
+# The MLLOG keys of events that the driver adds to a command's log.
 PREFIX = "trainbench_"
-ARRIVAL, ENDED, CRASHED = "trainbench_received", "trainbench_ended", "trainbench_crashed"
-SKEW = "trainbench_clock_skew_ms"
+ARRIVAL_KEY = "trainbench_received"
+ENDED_KEY = "trainbench_ended"  # why a run ended without a run_stop
+CRASHED_KEY = "trainbench_crashed"  # how many seconds after run_start the command failed
+SKEW_KEY = "trainbench_clock_skew_ms"  # only in logs of format 1
 TIMED_KEYS = ("run_start", "run_stop", "eval_accuracy")
 
 SKEW_LIMIT_MS = 250  # the precision with which the driver can compare two nodes' clocks
@@ -71,7 +73,7 @@ def timing_of(log: Log, *, dated_back: bool = False) -> Timing:
     """Time a log by its arrival events. With `dated_back`, evaluations may outlast run_stop."""
     by_process: defaultdict[int, list[Line]] = defaultdict(list)
     for event, arrival in pairwise(log.events):
-        if arrival.key == ARRIVAL:
+        if arrival.key == ARRIVAL_KEY:
             line = Line(event, arrival.metadata["launched_ms"], arrival.time_ms)
             by_process[arrival.metadata["process"]].append(line)
     processes = [

@@ -25,7 +25,8 @@ from trainbench.rules.run import (
 )
 from trainbench.rules.scoring import median_window, olympic_mean
 from trainbench.rules.submission import judge_official
-from trainbench.series.attempt import BEFORE_THE_STOP, Attempt
+from trainbench.series.adapter import adapter_of
+from trainbench.series.attempt import EARLY_FAILURE_MESSAGE, Attempt
 from trainbench.series.changes import (
     SeriesInputs,
     change_findings,
@@ -34,8 +35,7 @@ from trainbench.series.changes import (
     variables_unlike_reference,
 )
 from trainbench.series.plan import Plan
-from trainbench.series.strategy import strategy_of
-from trainbench.series.timestamps import ARRIVAL
+from trainbench.series.timestamps import ARRIVAL_KEY
 
 # These errors are about the median window, which may yet move while extra runs are to come.
 WINDOW_ERRORS = ("failed_runs", "rcp_too_fast")
@@ -43,7 +43,7 @@ WINDOW_ERRORS = ("failed_runs", "rcp_too_fast")
 
 @dataclass(frozen=True)
 class Evidence:
-    """The contents of a series folder. Logs go by their file's name, in launch order."""
+    """The contents of a series folder. Logs are keyed by file name, in launch order."""
 
     logs: dict[str, Log]
     attempts: list[Attempt] = field(default_factory=list)
@@ -60,7 +60,7 @@ def judge_series(plan: Plan, evidence: Evidence) -> Result:
         *_attempt_findings(attempts),
         *change_findings(plan, attempts),
     ]
-    checks = strategy_of(plan.config).log_checks(logs, evidence.abandoned)
+    checks = adapter_of(plan.config).log_checks(logs, evidence.abandoned)
     findings += checks.findings()
     if benchmark.ruleset:
         result = judge_official(
@@ -116,7 +116,7 @@ def _cannot_be_valid(plan: Plan, result: Result) -> Iterator[Finding]:
 
 
 def _check_target(plan: Plan, run: Run, log: Log) -> tuple[Run, list[Finding]]:
-    """A run that claims success is believed only if its log shows the target being met."""
+    """Accept a run's claim of success only if its log shows the target being met."""
     target = plan.config.benchmark.target
     if target and (rank := _rank_short_of(target, log)) is not None:
         message = (
@@ -152,10 +152,10 @@ def _check_target(plan: Plan, run: Run, log: Log) -> tuple[Run, list[Finding]]:
 
 
 def _rank_short_of(target: Target, log: Log) -> int | None:
-    """A command's ranks may each log the quality of their own share. All must meet the target."""
+    """Find a rank that misses the target while another meets it, if each logs its own quality."""
     has_met: dict[int, bool] = {}
     for event, arrival in pairwise(log.events):
-        if event.key == "eval_accuracy" and arrival.key == ARRIVAL:
+        if event.key == "eval_accuracy" and arrival.key == ARRIVAL_KEY:
             rank, quality = arrival.metadata["process"], number(event.value)
             has_met[rank] = has_met.get(rank) or (quality is not None and target.is_met_by(quality))
     short = [rank for rank in has_met if not has_met[rank]]
@@ -247,7 +247,7 @@ def _attempt_findings(attempts: list[Attempt]) -> Iterator[Finding]:
         reason = attempt.reason.partition(" Last output")[0].splitlines()[0]
         if attempt.outcome != "finished":
             code, what = "retry", " did not finish."
-        elif reason.startswith(BEFORE_THE_STOP):
+        elif reason.startswith(EARLY_FAILURE_MESSAGE):
             code, what = "rank_died", ":"
         else:
             code, what = "after_run", " went wrong after its clock had stopped."

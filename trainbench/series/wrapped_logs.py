@@ -21,12 +21,12 @@ from trainbench.rules.run import (
     until_stop,
     value_of,
 )
-from trainbench.series.strategy import LogChecks
+from trainbench.series.adapter import LogChecks
 from trainbench.series.timestamps import (
-    ARRIVAL,
-    CRASHED,
-    ENDED,
-    SKEW,
+    ARRIVAL_KEY,
+    CRASHED_KEY,
+    ENDED_KEY,
+    SKEW_KEY,
     SKEW_LIMIT_MS,
     Timing,
     timing_of,
@@ -113,9 +113,9 @@ class WrappedLogChecks(LogChecks):
         if self._is_replay:
             return Timing()
         dated_back = self._benchmark.name in DATED_BACK
-        if first(log, ARRIVAL):
+        if first(log, ARRIVAL_KEY):
             return timing_of(log, dated_back=dated_back)
-        if abs(skew := value_of(log, SKEW) or 0) > SKEW_LIMIT_MS:
+        if abs(skew := value_of(log, SKEW_KEY) or 0) > SKEW_LIMIT_MS:
             return Timing(problem=f"run_start and run_stop come from clocks {skew:,} ms apart")
         return Timing(problem=timing_problem(log))
 
@@ -164,14 +164,14 @@ class WrappedLogChecks(LogChecks):
                 "is buffered, or the time is too short by that much. Flush each MLLOG line."
             )
             yield warning("late_stop", message, name)
-        if self._benchmark.target and not first(log, ARRIVAL):
+        if self._benchmark.target and not first(log, ARRIVAL_KEY):
             yield from check_clock(self._runs[name], log)
         if self._init_overran(log):
             yield warning("init_limit", "Initialisation ran past its limit, off the clock.", name)
 
     def _content_findings(self, name: str, log: Log) -> Iterator[Finding]:
         benchmark = self._benchmark
-        if ending := value_of(log, ENDED):
+        if ending := value_of(log, ENDED_KEY):
             message = f"The run ended because {ending}."
             yield Finding(level="note", code="not_converged", message=message, file=name)
         stated, logged = benchmark.global_batch_size, self._runs[name].global_batch_size
@@ -206,7 +206,7 @@ def _resumed_runs(
         earlier, seconds = abandoned.get(run.log, []), run.seconds or 0
         first_count = counts[run.log][0] if counts[run.log] else 0
         own_limit = min((_skip_threshold(_evaluated_at(log)) for log in earlier), default=math.inf)
-        crashed_after = max((value_of(log, CRASHED) or 0 for log in earlier), default=0)
+        crashed_after = max((value_of(log, CRASHED_KEY) or 0 for log in earlier), default=0)
         expected = (
             min(seconds_per_sample) * (run.samples or 1) if seconds_per_sample else crashed_after
         )

@@ -12,9 +12,15 @@ from typing import Any
 
 from trainbench.audit.auditor import audit
 from trainbench.audit.discovery import MISSING_SERIES, discover
+from trainbench.compare.compared_result import (
+    Figure,
+    Side,
+    settings_of,
+    side_of_folder,
+    side_of_series,
+)
 from trainbench.compare.inference import INFERENCE, sides_of
 from trainbench.compare.pair import changes_between
-from trainbench.compare.sides import Figure, Side, settings_of, side_of_folder, side_of_series
 from trainbench.config.identity import FOUND_FILES, identity_of, is_under
 from trainbench.config.launcher import JobConfig
 from trainbench.config.schema import Config
@@ -164,7 +170,7 @@ def _of_repeats(path: Path, folders: Sequence[Path]) -> Members:
 
 
 def _of_group(path: Path, folders: Sequence[Path]) -> Members:
-    """Name the members after their folders. A job without a result hides no other."""
+    """Name the members after their folders. A job without a result is left out."""
     group = Members(GROUP)
     names = [folder.relative_to(path).as_posix() for folder in folders]
     # A sweep numbers its folders, and another sweep may have the same members in another order.
@@ -211,7 +217,7 @@ def _of_inference(name: str, result: InferenceResult, plan: Plan | None = None) 
 
 
 def _of_study(name: str, result: NetResult | ScaleResult, study: Study | None) -> Members:
-    """`study` is None for a result without its plan, from `--from` or from MLflow."""
+    """Read a study's points. `study` is None for a result from `--from` or from MLflow."""
     found = Members("a network sweep" if isinstance(result, NetResult) else "a scaling study")
     found.unfinished = None if result.complete else name
     points: Sequence[NetPoint | ScalePoint] = result.points
@@ -290,9 +296,9 @@ def _throughput(point: ScalePoint, config: JobConfig | None, label: str) -> Iter
     else:
         work["recipe"] = point.recipe or point.line
     # In quick mode the repeats are step times. Otherwise they vary with luck in convergence.
-    samples = [point.global_batch_size / step for step in point.repeats] if is_quick else []
+    rates = [point.global_batch_size / step for step in point.repeats] if is_quick else []
     unit = f"{point.unit}/s"
-    yield Figure(label, "throughput", point.samples_per_s, unit, work, samples=samples)
+    yield Figure(label, "throughput", point.samples_per_s, unit, work, measurements=rates)
 
 
 def _of_record(name: str, job: Job[Any]) -> Members:
@@ -315,7 +321,7 @@ def _of_record(name: str, job: Job[Any]) -> Members:
 def _metrics(record: Record, work: Mapping[str, str], prefix: str = "") -> Iterator[Figure]:
     """Yield the metrics of a record and of its children.
 
-    A record does not say which of its parameters define the work, so all of them are taken to.
+    A record does not say which of its parameters define the work, so all of them must match.
     """
     work = {**work, **settings_of(record.parameters)}
     for key, value in record.metrics.items():

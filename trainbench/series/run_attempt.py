@@ -26,7 +26,7 @@ from trainbench.series.carried_state import Period, carried_files
 from trainbench.series.changes import ACCEPT, FileChanges, SeriesInputs, refuse_changes
 from trainbench.series.command import Launch
 from trainbench.series.file_watch import NodeReport, WatchRequest
-from trainbench.series.node import Readied, Readying
+from trainbench.series.node import PreparedNode, PrepareRequest
 from trainbench.series.plan import Plan
 from trainbench.series.pool import TrainingPool
 from trainbench.series.recorder import Recorder
@@ -34,7 +34,7 @@ from trainbench.series.recorder import Recorder
 if TYPE_CHECKING:
     from trainbench.series.job import Series
 
-UNKNOWN = "changed during the run"  # in place of the fingerprint of what the run had read
+UNKNOWN = "changed during the run"  # stands for the fingerprint of a file that was overwritten
 
 
 def attempt_run(series: "Series", run: int) -> None:
@@ -73,7 +73,9 @@ def attempt_run(series: "Series", run: int) -> None:
     finally:
         if watch and watch.reads:
             attempt = attempt.replace(reads=watch.reads)
-            carried = carried_files(series.config.benchmark, watch.found, _periods(series, attempt))
+            carried = carried_files(
+                series.config.benchmark, watch.modified_at, _training_periods(series, attempt)
+            )
             attempt = attempt.replace(reads=watch.reads.replace(carried=carried))
         if recorder and recorder.is_over:
             records.save(attempt.replace(outcome="finished", reason=reason))
@@ -81,10 +83,10 @@ def attempt_run(series: "Series", run: int) -> None:
             records.save(attempt.replace(outcome=outcome, reason=reason))
 
 
-def _periods(series: "Series", current: Attempt) -> list[Period]:
+def _training_periods(series: "Series", current: Attempt) -> list[Period]:
     """When each attempt was training or saving what it had trained."""
     periods = []
-    for attempt in (current, *(one for one in series.attempts() if one.name != current.name)):
+    for attempt in (current, *(other for other in series.attempts() if other.name != current.name)):
         with suppress(OSError, BadInput):  # a damaged log must not cost the run that has just ended
             log = series.attempt_log(attempt)
             if start := first(log, "run_start"):
@@ -101,8 +103,8 @@ def _refuse_changes(
             f"The records of the finished runs are missing from {series.path / 'attempts'}, so it "
             f"is not known whether they ran on this system. Restore them, or {ACCEPT}."
         )
-    of_inputs = watch.changes(resuming=resuming)
-    refuse_changes(series.plan, series.attempts(), attempt, of_inputs, resuming=resuming)
+    input_changes = watch.changes(resuming=resuming)
+    refuse_changes(series.plan, series.attempts(), attempt, input_changes, resuming=resuming)
 
 
 def _timed_run(plan: Plan, run: int, pool: TrainingPool, recorder: Recorder) -> None:
@@ -118,10 +120,10 @@ def _timed_run(plan: Plan, run: int, pool: TrainingPool, recorder: Recorder) -> 
         if settings.clear_cache:
             method = "command"
             pool.shell([settings.clear_cache], env, recorder)
-        request = Readying(data=plan.data, evict=not settings.clear_cache)
+        request = PrepareRequest(data=plan.data, evict=not settings.clear_cache)
         asked_at = time.monotonic()
-        answers = pool.nodes().call("trainbench.series.node:ready", request)
-        nodes = [Readied(**answer) for answer in answers]
+        answers = pool.nodes().call("trainbench.series.node:prepare_run", request)
+        nodes = [PreparedNode(**answer) for answer in answers]
         cleared = bool(settings.clear_cache) or all(node.evicted for node in nodes)
         recorder.add(
             "cache_clear", cleared, nodes[0].time_ms, method=method, series=plan.id, run=run
@@ -132,7 +134,7 @@ def _timed_run(plan: Plan, run: int, pool: TrainingPool, recorder: Recorder) -> 
             env=env,
             rendezvous=Rendezvous(address=pool.address(), port=nodes[0].port),
         )
-        pool.strategy.run(plan, Launch(pool, task, recorder, nodes, asked_at))
+        pool.adapter.run(plan, Launch(pool, task, recorder, nodes, asked_at))
 
 
 @contextmanager
@@ -164,7 +166,8 @@ class InputWatch:
 
     def __init__(self, pool: TrainingPool, earlier: list[Attempt], data: Prepared | None) -> None:
         self.reads: Reads | None = None
-        self.found: dict[str, float] = {}  # the files that it read first, and their last write
+        # The modification times of the files that the attempt read before it wrote them.
+        self.modified_at: dict[str, float] = {}
         self._pool, self._earlier = pool, SeriesInputs(earlier)
         self._series_started = min(
             (run.started.timestamp() for run in finished(earlier)), default=0
@@ -174,7 +177,7 @@ class InputWatch:
         self._before = self.fingerprints(self._expected)
 
     def fingerprints(self, names: Iterable[str]) -> dict[str, str]:
-        """What the files hold now, on the first node that has each."""
+        """The files' current fingerprints, each from the first node that has the file."""
         request = self._request()
         if not (request and (names := sorted(names))):
             return {}
@@ -196,14 +199,16 @@ class InputWatch:
         if not resuming and len(self._earlier.runs) < 2:
             return FileChanges(set(), set(), set())
         edited = {name for name, now in self._before.items() if now != self._expected[name]}
-        if not resuming:  # the command itself may have written a file that is no script
+        if not resuming:  # between two runs, the command itself may have changed other files
             edited = {name for name in edited if is_script(Path(name))}
         variables = set[str]()
         if resuming and self._earlier.runs:
             unchanged = self._before.keys() - edited
-            then, now = self._earlier.runs[-1].variables, self._variables(unchanged)
+            before, now = self._earlier.runs[-1].variables, self._variables(unchanged)
             for name in unchanged:
-                variables |= {one.key for one in differences(then.get(name, {}), now.get(name, {}))}
+                variables |= {
+                    change.key for change in differences(before.get(name, {}), now.get(name, {}))
+                }
         return FileChanges(edited, self._expected.keys() - self._before.keys(), variables)
 
     @contextmanager
@@ -223,7 +228,7 @@ class InputWatch:
         self._collect()
 
     def _request(self) -> WatchRequest | None:
-        """None for our own workloads, which read only their data set, and for plans of format 1."""
+        """Return None if nothing is watched, as for built-in workloads and plans of format 1."""
         benchmark = self._pool.config.benchmark
         if not benchmark.user_files:
             return None
@@ -250,17 +255,17 @@ class InputWatch:
         outputs |= {name for report in reports for name in report.outputs}
         for name in (read.keys() & written) - written_first:
             read[name] = self._before.get(name, UNKNOWN)
-        own = self._pool.config.benchmark.user_files
-        assert own
-        # Data that depends on the seed may be new in every run. Its folder's listing covers it.
+        user_files = self._pool.config.benchmark.user_files
+        assert user_files
+        # New data files are not counted as added, since each seed may generate its own.
         added = {
             name
             for name in recent - known
-            if is_script_or_settings(Path(name)) or Path(name).name in own.wanted
+            if is_script_or_settings(Path(name)) or Path(name).name in user_files.wanted
         }
         made = {name for report in reports for name in report.made}
         modified = {name: at for report in reports for name, at in report.modified.items()}
-        self.found = {name: modified[name] for name in modified.keys() - made}
+        self.modified_at = {name: modified[name] for name in modified.keys() - made}
         self.reads = Reads(
             files={name: read[name] for name in sorted(read.keys() - generated)},
             written=sorted(written - outputs),

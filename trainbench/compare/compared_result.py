@@ -21,7 +21,7 @@ from trainbench.series.plan import Plan
 # These config keys differ between any two jobs, and do not affect the result.
 INCIDENTAL = {"out", "seed", "runs", "tracking", "experiment", "rcp", "name"}
 # Maps the fields of a published system description to a series' names for the same facts.
-DESCRIBED = SERIES_KEY_OF_FIELD | {
+FACT_OF_FIELD = SERIES_KEY_OF_FIELD | {
     "number_of_nodes": "nodes",
     "accelerators_per_node": "procs_per_node",
 }
@@ -39,15 +39,17 @@ class Figure:
     run_id: str | None = None  # equal for a result and its copy
     verdict: Verdict = "valid"
     findings: Sequence[Finding] = ()
-    samples: Sequence[float] = ()  # repeated measurements within the run, in the value's unit
+    measurements: Sequence[float] = ()  # repeats within the run, in the value's unit
     model: str | None = None  # like `work`, but compared only if every side names one
     search_step: float = 1  # for a value found by a search, the factor between the last candidates
-    is_precise: bool = False  # whether a single measurement is enough to show a regression
+    needs_no_repeats: bool = False  # whether one measurement is enough to show a regression
     inference: InferenceResult | None = None  # the benchmark that the figure comes from
 
 
 @dataclass(frozen=True)
 class Side:
+    """One result of A (the baseline) or of B."""
+
     name: str
     result: Result | Figure
     facts: dict[str, str] = field(default_factory=dict)  # about the system and the config
@@ -80,7 +82,9 @@ def side_of_folder(folder: Path, result: Result) -> Side:
         system = facts_of(attempts) | shell_variables(attempts)
         side = side_of_series(str(folder), result, series.plan, system)
         return replace(side, outputs=written_files(series.plan, attempts))
-    facts = {DESCRIBED.get(key, key): text for key, text in system_description_of(folder).items()}
+    facts = {
+        FACT_OF_FIELD.get(key, key): text for key, text in system_description_of(folder).items()
+    }
     return Side(str(folder), result, facts)
 
 

@@ -1,6 +1,6 @@
 """Decides whether two training results measured the same work, and so can be compared."""
 
-from trainbench.compare.sides import Side
+from trainbench.compare.compared_result import Side
 from trainbench.config.identity import Difference, differences, is_under
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
@@ -14,24 +14,26 @@ MAX_LISTED = 5
 COMMAND, REVISION, RULESET = "benchmark.command.run", "benchmark.revision", "benchmark.ruleset"
 
 
-def require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> list[Finding]:
+def require_alike(a: Side, b: Side, a_result: Result, b_result: Result) -> list[Finding]:
     """Refuse results of different work. Return warnings where that cannot be decided."""
-    names = [{"benchmark": ours.benchmark}, {"benchmark": theirs.benchmark}]
-    if ours.division and theirs.division:
-        names[0]["division"], names[1]["division"] = ours.division, theirs.division
+    names = [{"benchmark": a_result.benchmark}, {"benchmark": b_result.benchmark}]
+    if a_result.division and b_result.division:
+        names[0]["division"], names[1]["division"] = a_result.division, b_result.division
     require_comparable(names, "")
-    logged = differences(ours.sizes | _data_fingerprint(a), theirs.sizes | _data_fingerprint(b))
+    logged = differences(
+        a_result.sizes | _data_fingerprint(a), b_result.sizes | _data_fingerprint(b)
+    )
     changes = [change for change in logged if change.ours and change.theirs] + _task_changes(a, b)
     edited = _edited_files(a, b)
     are_hashed = _has_hashed_revision(a) and _has_hashed_revision(b)
     if are_hashed and a.identity and REVISION in a.identity.task:
-        edited += sorted(differing_inputs(ours.inputs, theirs.inputs))
+        edited += sorted(differing_inputs(a_result.inputs, b_result.inputs))
     files = f" These differ: {', '.join(edited[:MAX_LISTED])}." if edited else ""
     if are_hashed and (a.outputs or b.outputs) and not edited:
         # Only the files that the command writes can have changed the hash.
         changes = [change for change in changes if change.key != REVISION]
     if not (changes or edited):
-        return _check_variables(a, b) + _check_checkpoints(ours, theirs)
+        return _check_variables(a, b) + _check_checkpoints(a_result, b_result)
     if _is_wrapped(a) and _is_wrapped(b) and all(change.key == REVISION for change in changes):
         message = (
             f"B ran another command or other files than A.{files} So it is not known whether they "
@@ -47,38 +49,43 @@ def require_alike(a: Side, b: Side, ours: Result, theirs: Result) -> list[Findin
 
 
 def _task_changes(a: Side, b: Side) -> list[Difference]:
-    ours, theirs = a.identity, b.identity
-    if not (ours and theirs and a.plan and b.plan):
+    a_identity, b_identity = a.identity, b.identity
+    if not (a_identity and b_identity and a.plan and b.plan):
         return []  # plain logs have no config to compare
     ignored = []
-    if ours.task[RULESET] and theirs.task[RULESET]:
+    if a_identity.task[RULESET] and b_identity.task[RULESET]:
         if _is_wrapped(a) != _is_wrapped(b):
             return []
         # A benchmark may be the same in two rounds, and a wrapped command brings its own data.
         ignored = [RULESET, "benchmark.data" if _is_wrapped(a) else "benchmark.workload.attention"]
-    elif a.plan.format != b.plan.format and ours.format_1_subject == theirs.format_1_subject:
+    elif (
+        a.plan.format != b.plan.format
+        and a_identity.format_1_subject == b_identity.format_1_subject
+    ):
         return []
     if a.plan.format != b.plan.format and _is_wrapped(a):  # format 1 did not hash commands
         ignored.append(REVISION)
     return [
         change
-        for change in differences(ours.task, theirs.task)
+        for change in differences(a_identity.task, b_identity.task)
         if not is_under(change.key, ignored)
     ]
 
 
 def _edited_files(a: Side, b: Side) -> list[str]:
     """List the user's files, and the command, that differed when the runs were made."""
-    ours, theirs = a.identity, b.identity
-    if not (ours and theirs and REVISION in ours.task):
+    a_identity, b_identity = a.identity, b.identity
+    if not (a_identity and b_identity and REVISION in a_identity.task):
         return []
-    planned = [(identity.files, identity.recipe.get(COMMAND)) for identity in (ours, theirs)]
-    revision = ours.task[REVISION]
-    if revision and revision == theirs.task.get(REVISION) and planned[0] != planned[1]:
+    planned = [
+        (identity.files, identity.recipe.get(COMMAND)) for identity in (a_identity, b_identity)
+    ]
+    revision = a_identity.task[REVISION]
+    if revision and revision == b_identity.task.get(REVISION) and planned[0] != planned[1]:
         return []  # the user has stated the same revision for both
     # Attempts of format 1 recorded only a command's scripts, as part of the system's software.
     scripts = (name for name in a.facts if name.endswith((".py", ".sh", ".sub")))
-    names = {*ours.files, *theirs.files, *scripts, COMMAND} - a.outputs - b.outputs
+    names = {*a_identity.files, *b_identity.files, *scripts, COMMAND} - a.outputs - b.outputs
     is_complete = _both_record_inputs(a, b)
     changed = (change for change in differences(a.facts, b.facts) if change.key in names)
     return sorted(
@@ -92,18 +99,20 @@ def _check_variables(a: Side, b: Side) -> list[Finding]:
     return [warning("other_variables", message)] if names and _both_record_inputs(a, b) else []
 
 
-def _check_checkpoints(ours: Result, theirs: Result) -> list[Finding]:
-    """A stated revision covers edits, and not a checkpoint that one side starts from."""
-    if not (ours.inputs and theirs.inputs):
+def _check_checkpoints(a_result: Result, b_result: Result) -> list[Finding]:
+    """Warn of a checkpoint that only one side read, even if both state the same revision."""
+    if not (a_result.inputs and b_result.inputs):
         return []
-    one_sided = ours.inputs.files.keys() ^ theirs.inputs.files.keys()
-    names = sorted(filter(is_checkpoint, differing_inputs(ours.inputs, theirs.inputs) & one_sided))
+    one_sided = a_result.inputs.files.keys() ^ b_result.inputs.files.keys()
+    names = sorted(
+        filter(is_checkpoint, differing_inputs(a_result.inputs, b_result.inputs) & one_sided)
+    )
     message = f"Only one side read {', '.join(names[:MAX_LISTED])}, and may have resumed. {ADVICE}"
     return [warning("carried_state", message)] if names else []
 
 
 def _both_record_inputs(a: Side, b: Side) -> bool:
-    """Only series of format 2 list all the files and variables that their code reads."""
+    """Whether both list every file and variable that they read, which format 1 does not."""
     return all(side.plan and side.plan.format > 1 for side in (a, b))
 
 

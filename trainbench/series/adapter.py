@@ -1,6 +1,6 @@
-"""Everything in which running and judging a workload differs from doing so for a command.
+"""How each kind of benchmark is run and judged: a built-in workload, or a wrapped command.
 
-The driver and the nodes both use it. Imports that only the driver needs are made where needed.
+The driver and the nodes both use it. Modules that only one of them needs are imported lazily.
 """
 
 import hashlib
@@ -39,7 +39,7 @@ class LogChecks:
         return iter(())
 
 
-class Strategy(ABC):
+class BenchmarkAdapter(ABC):
     # Whether the ranks are forks of the node's agent that run our training loop. Then the agent
     # needs torch and runs inside the job's container, and the steps can be checked and profiled.
     runs_our_loop: ClassVar[bool]
@@ -102,7 +102,7 @@ class Strategy(ABC):
         return LogChecks()
 
 
-class BuiltInStrategy(Strategy):
+class BuiltInAdapter(BenchmarkAdapter):
     runs_our_loop, may_write_user_files, logs_planned_seed = True, False, True
 
     def check_config(self) -> None:
@@ -169,7 +169,7 @@ class BuiltInStrategy(Strategy):
         return self.config.built_in.workload_class.rpartition(".")[0]
 
 
-class WrappedStrategy(Strategy):
+class WrappedAdapter(BenchmarkAdapter):
     runs_our_loop, may_write_user_files, logs_planned_seed = False, True, False
 
     def __init__(self, config: Config, benchmark: Wrapped) -> None:
@@ -230,7 +230,7 @@ class WrappedStrategy(Strategy):
         return WrappedLogChecks(self._benchmark, logs, abandoned)
 
 
-def strategy_of(config: Config) -> Strategy:
+def adapter_of(config: Config) -> BenchmarkAdapter:
     if isinstance(config.benchmark, BuiltIn):
-        return BuiltInStrategy(config)
-    return WrappedStrategy(config, config.benchmark)
+        return BuiltInAdapter(config)
+    return WrappedAdapter(config, config.benchmark)

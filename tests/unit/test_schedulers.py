@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,7 @@ from trainbench.launch.launcher import Driver, Submission, launcher_of
 from trainbench.launch.protocol import NodeHeartbeat
 from trainbench.launch.ray.jobs import MARK, Mirror, Receiver
 from trainbench.series.job import Series
+from trainbench.series.suite import Suite
 
 
 class FakeSlurm:
@@ -165,9 +167,57 @@ def test_doctor_cancels_its_job_or_says_that_it_could_not(slurm, tmp_path, capsy
     slurm.answer("squeue", DOWN)
     slurm.answer("scancel", DOWN)
     (queue,) = checks(request_for(tmp_path, "launcher.start_s=0.05"))
-    assert (queue.name, queue.exit_code) == ("queue", 3)
+    assert (queue.name, queue.exit_code) == ("queue", 3) and "not cancelled" not in queue.text
     assert slurm.calls("scancel") == ["scancel 7"]
     assert "slurm job 7 may still be queued" in capsys.readouterr().err
+
+
+def test_a_job_whose_submission_lost_its_answer_is_found_and_not_submitted_again(slurm, tmp_path):
+    slurm.answer("sbatch", "echo 'Socket timed out on send/recv operation' >&2; exit 1")
+    with pytest.raises(InfrastructureError, match="Cannot reach Slurm"):
+        launcher().submit(Driver("job", tmp_path))
+    slurm.answer("squeue", f"echo '8|/other/job.sbatch'; echo '9|{tmp_path}/job.sbatch'")
+    assert launcher().submit(Driver("job", tmp_path)).id == "9"
+    assert len(slurm.calls("sbatch")) == 1
+
+
+def test_a_cancellation_that_slurm_drops_is_sent_again(slurm, tmp_path, monkeypatch):
+    monkeypatch.setattr(lifecycle, "RECANCEL_S", 0)
+    slurm.lists("PENDING|all|Priority", script=tmp_path / "out/job.sbatch")
+    lifecycle.start(series := Series.draft(request_for(tmp_path)), detach=True)
+    works = f"echo '#!/bin/sh' > {slurm.folder}/squeue"
+    slurm.answer("scancel", f"[ -e once ] && {works}; touch once")
+    lifecycle.cancel(series)
+    assert len(slurm.calls("scancel")) == 2
+
+
+@pytest.fixture
+def suite_of(tmp_path):
+    project = Project(tmp_path)
+    for name in "abc":
+        shutil.copy(project.conf / "benchmark/shell.yaml", project.conf / f"benchmark/{name}.yaml")
+
+    def draft(names):
+        words = project.words("launcher=slurm", f"benchmark={names}")
+        return Suite.draft(Request.of("run", words, [project.conf]))
+
+    return draft
+
+
+def test_a_suite_cannot_be_planned_anew_without_a_member_that_is_queued(slurm, tmp_path, suite_of):
+    slurm.lists("PENDING|all|Priority", script=tmp_path / "out/b/job.sbatch")
+    lifecycle.start(suite_of("a,b"), detach=True)
+    with pytest.raises(BadInput, match="out/b is being run"):
+        lifecycle.start(suite_of("a,c"), detach=True)
+
+
+def test_a_member_that_can_never_start_is_recorded_as_failed(slurm, tmp_path, suite_of):
+    lifecycle.start(suite := suite_of("a,b"), detach=True)
+    slurm.lists("PENDING|all|PartitionTimeLimit", script=tmp_path / "out/a/job.sbatch")
+    with pytest.raises(InfrastructureError, match="2 of the 2"):
+        lifecycle.resume(suite)
+    entry = suite.result().series[0]
+    assert entry.exit_code == 2 and "could never start" in entry.problem
 
 
 def alarm_after(monkeypatch, seconds, reports, step=1):

@@ -106,13 +106,14 @@ def cancel(path: JobDir, json: Json = False) -> None:
 
     job = open_job(path)
     is_active = lifecycle.is_active(job)
-    if not job.remaining():
-        message = f"The {job.kind} has already finished."
-    elif not is_active:
-        message = f"The {job.kind} is not running."
-    else:
+    # A series that is certain to be invalid has no runs left, but its array may still be queued.
+    if is_active and job.done < job.total:
         lifecycle.cancel(job)
         message = f"Cancelled, with {job.progress()} finished."
+    elif job.remaining():
+        message = f"The {job.kind} is not running."
+    else:
+        message = f"The {job.kind} has already finished."
     if json:
         _print_status_as_json(job)
     else:

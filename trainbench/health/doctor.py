@@ -185,8 +185,8 @@ def _submit_and_wait(job: NodeCheck) -> str:
     job.launcher.check(job.driver())
     submission = lifecycle.submit(job)
     try:
-        lifecycle.follow(job)
-    except TrainbenchError:
+        lifecycle.follow(job, afterwards="Its job is cancelled.")
+    except BaseException:
         # Its folder is about to be deleted, so the job must not stay in the queue.
         job.cancel_file.touch()
         launcher = launcher_of(job.resources, submission)

@@ -10,6 +10,7 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from math import inf
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -27,7 +28,7 @@ from trainbench.report.live import showing
 from trainbench.report.terminal import console, show
 
 MIN_POLL_S, MAX_POLL_S = 0.5, 30  # the scheduler is asked less often the longer a job takes
-CANCEL_TIMEOUT_S, CANCEL_POLL_S = 60, 0.25
+CANCEL_TIMEOUT_S, CANCEL_POLL_S, RECANCEL_S = 60, 0.25, 10
 LOG_TAIL_BYTES = 2000
 KEYBOARD_EXIT_CODE = 130
 
@@ -71,8 +72,8 @@ def _start_or_continue_script(job: AnyJob) -> str:
 def start(job: AnyJob, *, detach: bool = False) -> None:
     """Create a drafted job and run it. Whatever can be checked is checked before it queues."""
     _check_request(job)
-    if isinstance(job, Group) and _own_driver_is_active(job):
-        raise BadInput(job.busy_message)
+    if isinstance(job, Group) and job.plan_file.exists():
+        _refuse_to_orphan(type(job)(job.path), job.member_names())
     for planned in job.members if isinstance(job, Group) else [job]:
         if planned.draft_plan and planned.launcher.must_submit:
             planned.launcher.check(planned.driver())
@@ -86,6 +87,13 @@ def start(job: AnyJob, *, detach: bool = False) -> None:
             if not is_active(job):
                 job.discard_if_untried()
             raise
+
+
+def _refuse_to_orphan(earlier: Group[Any, Any], kept_members: list[str]) -> None:
+    """A new plan for a group must not leave a running job of the earlier plan out of reach."""
+    dropped = [one for one in earlier.existing_members() if one.path.name not in kept_members]
+    if running := next(filter(_own_driver_is_active, [earlier, *dropped]), None):
+        raise BadInput(running.busy_message)
 
 
 def _check_request(job: AnyJob) -> None:
@@ -260,8 +268,11 @@ def submit(job: AnyJob) -> Submission:
     return submission
 
 
-def follow(job: AnyJob) -> None:
-    """Wait for the submitted driver to end, and raise an error if the job is then unfinished."""
+def follow(job: AnyJob, afterwards: str = "The job itself is not cancelled.") -> None:
+    """Wait for the submitted driver to end, and raise an error if the job is then unfinished.
+
+    `afterwards` tells the user what becomes of the job if the wait is given up.
+    """
     started = last_answer = time.monotonic()
     timeout_s = job.resources.launcher.start_s
     try:
@@ -270,15 +281,16 @@ def follow(job: AnyJob) -> None:
                 display.note_job(state.text)
                 _cancel_if_unschedulable(job, state)
                 if state.blocked:
-                    raise InfrastructureError(f"The {state.text}. It stays in the queue.")
+                    raise InfrastructureError(f"The {state.text}. {afterwards}")
                 if not state.unknown:
                     last_answer = time.monotonic()
                 elif time.monotonic() - last_answer > timeout_s:
                     raise InfrastructureError(f"No longer following: {state.text}")
                 time.sleep(min(MIN_POLL_S + (time.monotonic() - started) / 100, MAX_POLL_S))
     except KeyboardInterrupt:
-        raise Stopped("No longer following. The job itself goes on.", signal.SIGINT) from None
-    job.recover()
+        raise Stopped(f"No longer following. {afterwards}", signal.SIGINT) from None
+    with owning(job.lock(), job.busy_message):  # somebody may have resumed it since the last poll
+        job.recover()
     if job.remaining():
         raise _why_unfinished(job, state.text if state else "job has ended")
     job.save_result()
@@ -287,6 +299,7 @@ def follow(job: AnyJob) -> None:
 def _cancel_if_unschedulable(job: AnyJob, state: QueueState | None) -> None:
     if state and state.unschedulable:
         cancel(job)
+        job.cancel_file.unlink()  # this is a failure, and not the user's wish
         raise BadInput(
             f"The {state.text}. It could never start, so it is cancelled. Check nodes=, "
             "launcher.time and the GPUs against the limits of the partition, account and QOS."
@@ -329,8 +342,6 @@ def _with_members(job: AnyJob) -> list[AnyJob]:
 
 
 def _own_driver_is_active(job: AnyJob) -> bool:
-    if job.draft_plan and not job.plan_file.exists():
-        return False
     state = queue_state(job)
     return bool(state and state.active) or job.is_driven()
 
@@ -342,15 +353,16 @@ def is_active(job: AnyJob) -> bool:
 def cancel(job: AnyJob) -> None:
     """Stop the job and wait until it has stopped. Finished units are kept."""
     job.cancel_file.touch()  # this reaches any driver that shares the folder
-    deadline, cancelled_ids = time.monotonic() + CANCEL_TIMEOUT_S, set()
+    deadline, last_asked = time.monotonic() + CANCEL_TIMEOUT_S, dict[Path, float]()
     while active := list(filter(_own_driver_is_active, _with_members(job))):
         if time.monotonic() > deadline:
             raise InfrastructureError(f"The {job.kind} was told to stop, and has not stopped yet.")
         for running in active:  # a group may start its next member meanwhile
             running.cancel_file.touch()
             submission = submission_of(running)
-            if submission and submission.id not in cancelled_ids:
-                cancelled_ids.add(submission.id)
+            # Ask again now and then, because a busy scheduler may drop a request.
+            if submission and time.monotonic() > last_asked.get(running.path, -inf) + RECANCEL_S:
+                last_asked[running.path] = time.monotonic()
                 launcher_of(running.resources, submission).cancel(submission)
         time.sleep(CANCEL_POLL_S)
 

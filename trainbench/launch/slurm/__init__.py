@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Self
 
 from trainbench.config.launcher import Resources
-from trainbench.core.errors import BadInput
+from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import write_atomically
 from trainbench.launch import ray
 from trainbench.launch.launcher import Driver, Launcher, QueueState, Submission
@@ -98,8 +98,16 @@ class SlurmLauncher(Launcher):
         if array:
             command += ' --run "$SLURM_ARRAY_TASK_ID"'
         script = sbatch.render(self.resources, driver.name, command, driver.log, array)
+        # A busy controller may queue a job and lose its answer. That job must not run twice.
+        if path.exists() and (queued := sbatch.queued_job_of(path)):
+            return queued
         write_atomically(path, script)
-        return sbatch.submit(script, path)
+        try:
+            return sbatch.submit(script, path)
+        except InfrastructureError:
+            if queued := sbatch.queued_job_of(path):
+                return queued
+            raise
 
     def state(self, submission: Submission) -> QueueState:
         return sbatch.state_of(submission, self.resources.nodes)

@@ -104,6 +104,13 @@ def submit(script: str, path: Path | None = None) -> Submission:
     return Submission(kind="slurm", id=number, where=str(path), cluster=cluster or None)
 
 
+def queued_job_of(path: Path) -> Submission | None:
+    """The user's pending or running job whose script is `path`, if squeue lists one."""
+    listed = _slurm(["squeue", "-h", f"--user={os.getuid()}", "--states=PD,R,CF", "-o", "%F|%o"])
+    ids = [line.split("|")[0] for line in listed.stdout.splitlines() if line.endswith(f"|{path}")]
+    return Submission(kind="slurm", id=ids[0], where=str(path)) if ids else None
+
+
 def state_of(job: Submission, nodes: int) -> QueueState:
     """Ask squeue, since accounting may be off. A job that squeue has forgotten has ended."""
     try:

@@ -195,7 +195,7 @@ def test_a_terminal_gets_the_live_panel(cli):
 
 @pytest.mark.parametrize("command", ["status", "resume", "cancel"])
 def test_a_wrong_folder_and_a_newer_format_are_refused(cli, command):
-    assert "not a series folder" in cli(command, "nowhere", code=2).stderr
+    assert "not a job folder" in cli(command, "nowhere", code=2).stderr
     (cli.cwd / "plan.json").write_text('{"format": 99}')
     assert "upgrade trainbench" in cli(command, ".", code=2).stderr
 

@@ -229,7 +229,7 @@ def test_doctor_checks_the_nodes_in_a_short_job(login):
         "all-reduce",
     ]
     assert "10.77.0.1" in lines[6]
-    done = login("doctor", *SCRIPTED, *SLURM, "launcher.interface=ib0", code=3)
+    done = login("doctor", *SCRIPTED, *SLURM, "launcher.interface=ib0", code=2)
     assert "FAIL  network: The first node has no IPv4 address on ib0" in done.stdout
 
 

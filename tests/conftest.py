@@ -95,6 +95,12 @@ def local_curve(tmp_path_factory, data_cache):
     return curve_of(cli.cwd / "local/result_0.txt")
 
 
+@pytest.fixture(scope="module")
+def shared_store(tmp_path_factory):
+    """One tracking store for a file's tests, because making one takes seconds."""
+    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
+
+
 @pytest.fixture(scope="session")
 def test_hosts():
     reason = why_unavailable()

@@ -17,13 +17,13 @@ def cluster(test_hosts):
 
 
 @pytest.mark.parametrize("name", [name for name in KINDS if name != "toy"])
-def test_start_status_cancel_kill_resume_publish_and_report(cli, cluster, name):
+def test_start_status_cancel_kill_resume_publish_and_report(cli, shared_store, cluster, name):
     def drivers():
         """A group's own driver runs on the login host, and a Ray job's on the cluster."""
         hosts = "ctl", "n1"
         return [one for host in hosts for one in cluster.processes(host, "trainbench drive")]
 
-    check_life_cycle(cli.on(cluster, "ctl"), KINDS[name], RAY_JOBS, drivers)
+    check_life_cycle(cli.on(cluster, "ctl"), shared_store, KINDS[name], RAY_JOBS, drivers)
 
 
 def test_doctor_makes_its_checks_in_a_ray_job(cli, cluster):

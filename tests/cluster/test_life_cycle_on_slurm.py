@@ -12,11 +12,12 @@ def cluster(test_hosts):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_start_status_cancel_kill_resume_publish_and_report(cli, cluster, name):
+def test_start_status_cancel_kill_resume_publish_and_report(cli, shared_store, cluster, name):
     login = with_plugins(cli).on(cluster, "ctl")
     try:
         check_life_cycle(
             login,
+            shared_store,
             KINDS[name],
             ["launcher=slurm"],
             lambda: cluster.processes("n1", "trainbench drive"),

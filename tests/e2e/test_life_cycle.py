@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from xml.etree import ElementTree
 
 import pytest
 from support import ROOT
@@ -10,10 +11,21 @@ from support.life_cycle import KINDS, check_life_cycle, local_drivers, start_wor
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_start_status_cancel_kill_resume_publish_and_report(cli, name):
+def test_start_status_cancel_kill_resume_publish_and_report(cli, shared_store, name):
     if name == "toy":
         with_plugins(cli)
-    check_life_cycle(cli, KINDS[name], [], partial(local_drivers, cli))
+    words = check_life_cycle(cli, shared_store, KINDS[name], [], partial(local_drivers, cli))
+
+    # What follows does not depend on the launcher, so the cluster tests leave it out.
+    assert cli("status", "out").stdout.startswith("finished")
+    cli("report", "out", "--to", "junit.xml")
+    assert ElementTree.parse(cli.cwd / "junit.xml").find(".//testcase") is not None
+    shutil.copytree(cli.cwd / "out", cli.cwd / "copy")
+    pairs = json.loads(cli("compare", "out", "copy", "--json").stdout)["pairs"]
+    assert pairs and all(pair["ratio"]["value"] == 1 for pair in pairs)
+    planned = json.loads(cli(*words, "out=new", "--dry-run", "--json").stdout)
+    assert (planned["kind"], planned["total"]) == (KINDS[name].name, KINDS[name].units)
+    assert not (cli.cwd / "new").exists()
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -45,7 +57,8 @@ def test_a_retried_inference_benchmark_keeps_and_discloses_its_first_attempt(cli
     assert (cli.cwd / "out/attempts/1/unfinished.json").exists()
 
 
-def test_a_result_derived_with_from_is_a_finished_job(cli):
+def test_a_result_derived_with_from_is_a_finished_job(cli, shared_store):
+    cli.env["MLFLOW_TRACKING_URI"] = shared_store
     shutil.copytree(ROOT / "tests/stored/study_1/scale", cli.cwd / "study")
     started = json.loads(cli("scale", "--from", "study", "out=out", "--json").stdout)
     assert started == json.loads(cli("status", "out", "--json").stdout)

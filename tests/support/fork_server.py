@@ -28,6 +28,8 @@ PR_SET_CHILD_SUBREAPER = 36
 MADV_COLLAPSE = 25
 MAX_REQUEST_BYTES = 2**20
 PYTHONPATH = os.environ.get("PYTHONPATH")
+PLUGINS = str(Path(__file__).with_name("plugins"))
+WITH_PLUGINS = os.pathsep.join(filter(None, [PLUGINS, PYTHONPATH]))
 HEAVY_LIBRARIES = ["ray", "torch", "deepspeed", "transformers"]
 # trainbench sets these before it imports the libraries that read them.
 READ_AT_IMPORT = {"DS_ACCELERATOR": "cpu", "DO_NOT_TRACK": "1", "MLFLOW_LOGGING_LEVEL": "ERROR"}
@@ -48,7 +50,7 @@ def module_call(command, env):
     if not isinstance(command, list | tuple) or command[0] != sys.executable or "-m" not in command:
         return None
     flags, call = command[1 : command.index("-m")], command[command.index("-m") + 1 :]
-    if not set(flags) <= {"-P", "-u"} or env.get("PYTHONPATH") != PYTHONPATH:
+    if not set(flags) <= {"-P", "-u"} or env.get("PYTHONPATH") not in (PYTHONPATH, WITH_PLUGINS):
         return None
     # A detached driver is recognised by its command line, so it needs a real one.
     is_command = call[0] == "trainbench" and "drive" not in call
@@ -113,6 +115,8 @@ def run_module(call, env):
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         os.environ.clear()
         os.environ.update(env)
+        if env.get("PYTHONPATH") == WITH_PLUGINS:
+            sys.path.insert(0, PLUGINS)
         tempfile.tempdir = None
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)

@@ -1,18 +1,16 @@
 """Takes a job of any kind through its whole life cycle, on any launcher."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree import ElementTree
 
 import psutil
 
 from support import CONFIGS, wait_until
+from support.fork_server import WITH_PLUGINS
 from support.inference import SYSTEMS
 
-PLUGINS = Path(__file__).with_name("plugins")
 SCRIPTED = "--config-dir", CONFIGS, "procs_per_node=1"
 DOUBLER = "--config-dir", SYSTEMS, "system=doubler", "scenario=offline", "compliance=false"
 TWO_POINTS = "launcher.env.POINT=a,b"
@@ -47,7 +45,7 @@ KINDS = {
 
 
 def with_plugins(cli):
-    cli.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PLUGINS), os.getenv("PYTHONPATH")]))
+    cli.env["PYTHONPATH"] = WITH_PLUGINS
     return cli
 
 
@@ -68,8 +66,9 @@ def local_drivers(cli):
     return [process for process in processes if process.status() != psutil.STATUS_ZOMBIE]
 
 
-def check_life_cycle(cli, kind, launcher, drivers):
-    """`drivers()` gives the processes that are driving the job."""
+def check_life_cycle(cli, store, kind, launcher, drivers):
+    """`drivers()` gives the processes that are driving the job. Returns the command's words."""
+    cli.env["MLFLOW_TRACKING_URI"] = store
     calls, gate, held = (cli.cwd / name for name in ("calls", "gate", "held"))
     done_first = min(kind.units - 1, 1)
     # This hook lets the first of several units through, and then holds the job while `gate` exists.
@@ -85,15 +84,10 @@ def check_life_cycle(cli, kind, launcher, drivers):
     def await_state(state, done):
         wait_until(lambda: (now := ask("status", "out"))["state"] == state and now["done"] == done)
 
-    planned = ask(*words, "--dry-run")
-    assert (planned["kind"], planned["total"]) == (kind.name, kind.units)
-    assert not (cli.cwd / "out").exists()
-
     gate.touch()
     assert ask(*words, "--detach")["state"] in ("queued", "running")
     wait_until(held.exists)
     await_state("running", done_first)
-    assert cli("status", "out").stdout.startswith("running")
     assert ask("cancel", "out")["state"] == "cancelled"
     assert not drivers()
 
@@ -115,9 +109,4 @@ def check_life_cycle(cli, kind, launcher, drivers):
     runs = ask("publish", "out")["runs"]
     assert runs and all(run in finished.stderr for run in runs)
     assert "<h1" in Path(ask("report", "out")["report"]).read_text()
-    cli("report", "out", "--to", "junit.xml")
-    assert ElementTree.parse(cli.cwd / "junit.xml").find(".//testcase") is not None
-
-    shutil.copytree(cli.cwd / "out", cli.cwd / "copy")
-    pairs = ask("compare", "out", "copy")["pairs"]
-    assert pairs and all(pair["ratio"]["value"] == 1 for pair in pairs)
+    return words

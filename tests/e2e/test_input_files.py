@@ -258,6 +258,23 @@ def test_a_checkpoint_from_a_trial_by_hand_never_passes(tmp_path, name):
     assert pair.gate.outcome == "inconclusive" and "carried_state" in codes(pair)
 
 
+@pytest.mark.parametrize("folder", ["$OUTPUT_DIR", ".checkpoints", "saved"])
+def test_a_latest_checkpoint_is_carried_state_wherever_it_lies(tmp_path, monkeypatch, folder):
+    monkeypatch.setenv("OUTPUT_DIR", str(tmp_path / "elsewhere"))
+    project = Project(tmp_path / "project", f'D={folder}; cat "$D/last.ckpt"; {HONEST}')
+    write(project.conf / folder.replace("$OUTPUT_DIR", f"{tmp_path}/elsewhere"), {"last.ckpt": "6"})
+    result = project.run()
+    assert result.verdict == "provisional" and "carried_state" in codes(result)
+
+
+def test_a_side_that_skips_the_first_evaluation_never_passes(tmp_path):
+    project = Project(tmp_path, "start; sleep 0.1; evaluate 2.0 50; sleep 0.1; finish")
+    a = project.run("benchmark.revision=v1", out="a")
+    project.write(HONEST)  # as if it had resumed, from a place that is not watched
+    pair = api.compare(a.path, project.run("benchmark.revision=v1").path, tolerance=0.03).pairs[0]
+    assert pair.gate.outcome == "inconclusive" and "maybe_resumed" in codes(pair)
+
+
 def test_a_variable_from_the_shell_belongs_to_the_recipe_of_an_rcp_table(cli):
     project = Project(cli.cwd, f"echo $N_LAYERS; {HONEST}")
     words = "--config-dir", project.conf, *project.words("benchmark.division=closed")

@@ -12,6 +12,7 @@ from trainbench.config.inference import System
 from trainbench.core.findings import warning
 from trainbench.inference.analysis.cost import ranked
 from trainbench.inference.document import ranking_document
+from trainbench.inference.loadgen.accuracy import Answers
 from trainbench.inference.loadgen.protocol import LatencyStats
 from trainbench.inference.result import load_result
 from trainbench.inference.system_files import system_files
@@ -84,6 +85,18 @@ def test_shorter_answers_do_not_pass_for_speed(gate):
 )
 def test_an_equal_figure_that_may_hide_a_worse_system_is_inconclusive(gate, change):
     assert gate(result(), result(**change)).outcome == "inconclusive"
+
+
+def test_answers_without_labels_must_agree_with_those_of_a(gate):
+    unlabelled = result(accuracy=RESULT.accuracy.replace(measure="agreement"))
+    same = gate(unlabelled, unlabelled)
+    assert same.pairs[0].gate.outcome == "pass"
+    a, b = Path(same.pairs[0].a), Path(same.pairs[0].b)
+    for file in b.glob("*/answers.json"):
+        answers = Answers.load(file)
+        answers.replace(values=["wrong"] * len(answers.values)).save(file)
+    decision = api.compare(a, b, tolerance=0.03).pairs[0].gate
+    assert decision.outcome == "inconclusive" and "agree only" in decision.reason
 
 
 def test_a_server_passes_only_if_the_search_found_its_limit(gate):

@@ -13,6 +13,7 @@ from trainbench.core.models import flattened
 from trainbench.inference.result import InferenceResult
 from trainbench.jobs.kinds import kind_at
 from trainbench.rules.result import Result
+from trainbench.rules.run import quality_curve
 from trainbench.series.attempt import facts_of
 from trainbench.series.changes import shell_variables, written_files
 from trainbench.series.job import Series
@@ -44,6 +45,7 @@ class Figure:
     search_step: float = 1  # for a value found by a search, the factor between the last candidates
     needs_no_repeats: bool = False  # whether one measurement is enough to show a regression
     inference: InferenceResult | None = None  # the benchmark that the figure comes from
+    answers_file: Path | None = None  # that benchmark's answers.json
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Side:
     source: str = "logs"  # sides from different sources are compared only in the facts they share
     outputs: set[str] = field(default_factory=set)  # the user's files that the command writes
     system: set[str] = field(default_factory=set)  # the facts that may differ between repeats
+    first_evaluations: Sequence[float] = ()  # for each run, the samples before it first evaluated
     throughput: Figure | None = None  # used if the other side did not train to the target
 
     @cached_property
@@ -81,7 +84,12 @@ def side_of_folder(folder: Path, result: Result) -> Side:
         attempts = series.attempts()
         system = facts_of(attempts) | shell_variables(attempts)
         side = side_of_series(str(folder), result, series.plan, system)
-        return replace(side, outputs=written_files(series.plan, attempts))
+        curves = filter(None, map(quality_curve, series.logs().values()))
+        return replace(
+            side,
+            outputs=written_files(series.plan, attempts),
+            first_evaluations=[curve[0].samples for curve in curves],
+        )
     facts = {
         FACT_OF_FIELD.get(key, key): text for key, text in system_description_of(folder).items()
     }

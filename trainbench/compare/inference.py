@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 from trainbench.compare.compared_result import Figure, Side, settings_of
 from trainbench.config.inference import label
 from trainbench.core.findings import Finding, warning
 from trainbench.inference.job import Plan
+from trainbench.inference.loadgen.accuracy import Answers, agreement
 from trainbench.inference.loadgen.slo import RESOLUTION, searches_for_qps
-from trainbench.inference.result import InferenceResult
+from trainbench.inference.result import ANSWERS, InferenceResult
 from trainbench.inference.system_files import module_fingerprints
 
 INFERENCE = "inference"
@@ -18,7 +20,11 @@ SHORTCUTS = {"no_reference", "compliance_skipped", "short_prompts", "failed_requ
 
 
 def sides_of(name: str, result: InferenceResult, plan: Plan | None) -> dict[str, list[Side]]:
-    """Return a side for each figure. The main figure is named "inference"."""
+    """Return a side for each figure. The main one is named "inference".
+
+    `name` is the result's folder, or the name of its MLflow run.
+    """
+    answers = Path(name, ANSWERS) if Path(name, ANSWERS).is_file() else None
     facts = result.node | result.files | settings_of(result.config.model_dump(mode="json"))
     source = INFERENCE
     if "files" not in result.model_fields_set:
@@ -26,7 +32,15 @@ def sides_of(name: str, result: InferenceResult, plan: Plan | None) -> dict[str,
         source = "inference with code only" if plan else "inference without files"
         facts |= module_fingerprints(result.config.system, plan.sources if plan else {})
     return {
-        member: [Side(name, figure, facts, source=source, system=set(result.node))]
+        member: [
+            Side(
+                name,
+                replace(figure, answers_file=answers),
+                facts,
+                source=source,
+                system=set(result.node),
+            )
+        ]
         for member, figure in _figures(result, facts.get("system.model")).items()
     }
 
@@ -88,6 +102,17 @@ def doubts(a: Sequence[InferenceResult], b: Sequence[InferenceResult]) -> Iterat
         percent = 100 * fmean(b_scores) / fmean(a_scores) if any(a_scores) else 100
         if percent < a_config.accuracy.target:
             yield warning("lower_accuracy", f"B's accuracy score is only {percent:.1f}% of A's.")
+
+
+def changed_answers(a: Figure, b: Figure) -> Iterator[Finding]:
+    """Without labels, A's answers are the only check on B that B's edit cannot have changed."""
+    if not (a.inference and a.answers_file and b.answers_file) or _scores([a.inference]):
+        return
+    expected, answers = Answers.load(a.answers_file), Answers.load(b.answers_file)
+    if expected.data == answers.data:
+        percent = 100 * agreement(answers.values, expected.values)
+        if round(percent, 9) < a.inference.config.accuracy.target:
+            yield warning("lower_accuracy", f"B's answers agree only {percent:.1f}% with A's.")
 
 
 def answer_shortfall(a: Sequence[InferenceResult], b: Sequence[InferenceResult]) -> float:

@@ -7,7 +7,7 @@ from statistics import fmean, geometric_mean
 from typing import Literal
 
 from trainbench.compare.compared_result import Figure, Side
-from trainbench.compare.inference import answer_shortfall, doubts
+from trainbench.compare.inference import answer_shortfall, changed_answers, doubts
 from trainbench.compare.same_work import require_alike
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, warning
@@ -172,6 +172,7 @@ def pair_of_figures(a: Sequence[Side], b: Sequence[Side], *, refuse_unlike: bool
         b_results := _inference_results(b_figures)
     ):
         findings += doubts(a_results, b_results)
+        findings += changed_answers(a_figures[0], b_figures[0])
         pair = pair.replace(answer_shortfall=answer_shortfall(a_results, b_results))
     if all((figure.value or 0) > 0 for figure in (*a_figures, *b_figures)):
         ratio = _ratio_of_figures(a_figures, b_figures)

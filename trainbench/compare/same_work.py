@@ -11,6 +11,7 @@ from trainbench.series.carried_state import ADVICE, is_checkpoint
 from trainbench.series.changes import differing_inputs
 
 MAX_LISTED = 5
+MAX_EVALUATION_SHIFT = 1.25  # another batch size may move an evaluation by this factor
 COMMAND, REVISION, RULESET = "benchmark.command.run", "benchmark.revision", "benchmark.ruleset"
 
 
@@ -33,7 +34,11 @@ def require_alike(a: Side, b: Side, a_result: Result, b_result: Result) -> list[
         # Only the files that the command writes can have changed the hash.
         changes = [change for change in changes if change.key != REVISION]
     if not (changes or edited):
-        return _check_variables(a, b) + _check_checkpoints(a_result, b_result)
+        return [
+            *_check_variables(a, b),
+            *_check_checkpoints(a_result, b_result),
+            *_check_first_evaluations(a, b),
+        ]
     if _is_wrapped(a) and _is_wrapped(b) and all(change.key == REVISION for change in changes):
         message = (
             f"B ran another command or other files than A.{files} So it is not known whether they "
@@ -109,6 +114,21 @@ def _check_checkpoints(a_result: Result, b_result: Result) -> list[Finding]:
     )
     message = f"Only one side read {', '.join(names[:MAX_LISTED])}, and may have resumed. {ADVICE}"
     return [warning("carried_state", message)] if names else []
+
+
+def _check_first_evaluations(a: Side, b: Side) -> list[Finding]:
+    """Warn if a command skips the other side's first evaluation, as one that resumes does."""
+    if not (_is_wrapped(a) and _is_wrapped(b) and a.first_evaluations and b.first_evaluations):
+        return []
+    early, late = sorted((a.first_evaluations, b.first_evaluations), key=min)
+    if not 0 < MAX_EVALUATION_SHIFT * max(early) < min(late):
+        return []
+    message = (
+        f"One side's runs first evaluate after {max(early):,.0f} samples, and the other's only "
+        f"after {min(late):,.0f}. Either those resumed from a checkpoint, or they evaluate less "
+        "often. Give each run its own checkpoint folder, and both sides the same evaluations."
+    )
+    return [warning("maybe_resumed", message)]
 
 
 def _both_record_inputs(a: Side, b: Side) -> bool:

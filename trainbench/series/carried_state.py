@@ -17,6 +17,8 @@ from trainbench.series.attempt import Attempt, finished
 Period = tuple[float, float]  # from an attempt's run_start to its end, in Unix time
 
 CHECKPOINT_NAME = re.compile(r"(?i)checkpoint|ckpt|snapshot|resume")
+# Trainers give such names to the checkpoint that they resume from, and never to pretrained weights.
+LATEST_NAME = re.compile(r"(?i)(^|[\W_])(last|latest|resume)([\W_\d]|$)")
 MODEL_NAME = re.compile(r"(?i)model|weights|state|last|latest|best")
 CACHE_NAME = re.compile(r"(?i)cache|triton|inductor|torch_extensions|autotun|\.(so|o|cubin|ptx)$")
 LOG_NAME = re.compile(r"(?i)(^|[\W_])(results?|metrics|logs?|history|summary|tfevents)([\W_\d]|$)")
@@ -45,7 +47,8 @@ def carried_files(
         is_from_a_run = any(start < written_at <= end for start, end in periods)
         # A trial by hand may have left a checkpoint that no run of the series writes again.
         is_saved_by_code = any(map(Path(name).match, saved))
-        is_state = is_from_a_run or (is_saved_by_code and is_checkpoint(name))
+        is_latest = Path(name).suffix in WEIGHTS and LATEST_NAME.search(Path(name).stem)
+        is_state = is_from_a_run or is_latest or (is_saved_by_code and is_checkpoint(name))
         if is_state and not _is_harmless(benchmark, name):
             carried.append(name)
     return carried

@@ -8,6 +8,7 @@ import ctypes
 import json
 import math
 import os
+import re
 import select
 import socket
 import struct
@@ -51,6 +52,7 @@ OUTSIDE_DEPTH = 2  # the levels watched below a folder that the code merely name
 BATCH_S = 0.05  # events are read in batches, so that the watcher seldom wakes
 CLOCK_SKEW_S = 2  # between a node and its file server
 SOCKET = "file_watch"
+SAVE_FOLDER_VARIABLE = re.compile(r"CKPT|CHECKPOINT|^(OUT|OUTPUT|SAVE|RUN|EXP|WORK)_?(DIR|PATH)$")
 SKIPPED_FOLDERS = {"mlartifacts", "mlruns", "wandb", "node_modules", "site-packages"}
 
 # From <sys/inotify.h>.
@@ -350,7 +352,9 @@ def _roots(user_files: UserFiles) -> Iterator[tuple[Path, float]]:
     projects = [*(base / name for name in importable), *repository, *_editable_installs()]
     if user_files.is_workload:
         projects.append(Path.cwd())
-    values = (os.environ.get(name, "") for name in user_files.variables)
+    # Where a command saves is no part of its identity, but it may resume from there.
+    names = [*user_files.variables, *filter(SAVE_FOLDER_VARIABLE.search, os.environ)]
+    values = (os.environ.get(name, "") for name in names)
     named = [*user_files.outside, *(Path(value) for value in values if value.startswith("/"))]
     places = [(path, math.inf) for path in projects]
     places += [(path.parent, OUTSIDE_DEPTH) for path in user_files.files if is_script(path)]
@@ -392,7 +396,8 @@ def _entries_of(folder: Path) -> list[os.DirEntry[str]]:
 def _is_followed(folder: os.DirEntry[str]) -> bool:
     path = Path(folder)
     is_loop = folder.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())
-    return not (is_loop or folder.name.startswith(".") or folder.name in SKIPPED_FOLDERS)
+    is_hidden = folder.name.startswith(".") and not folder.name.startswith((".checkpoint", ".ckpt"))
+    return not (is_loop or is_hidden or folder.name in SKIPPED_FOLDERS)
 
 
 def _is_user_file(path: Path) -> bool:

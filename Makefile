@@ -51,7 +51,9 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP) --editable '.[dev]'
+	$(PIP) --no-compile --editable '.[dev]'
+	@# pip would compile on one core. Some packages ship files that do not compile, on purpose.
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@ .venv/.installed
 
 $(VISION)/.installed: | $(BIN)/pip

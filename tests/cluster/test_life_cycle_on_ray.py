@@ -5,7 +5,7 @@ import json
 import pytest
 from support import SCRIPTED, wait_until
 from support.cluster import RAY_HEAD, cluster_of
-from support.life_cycle import KINDS, check_life_cycle
+from support.life_cycle import KINDS, ON_CLUSTERS, check_life_cycle
 
 RAY_JOBS = ["launcher=ray", f"launcher.address=http://{RAY_HEAD}:8265"]
 
@@ -16,7 +16,7 @@ def cluster(test_hosts):
         yield cluster
 
 
-@pytest.mark.parametrize("name", [name for name in KINDS if name != "toy"])
+@pytest.mark.parametrize("name", ON_CLUSTERS)
 def test_start_status_cancel_kill_resume_publish_and_report(cli, shared_store, cluster, name):
     def drivers():
         """A group's own driver runs on the login host, and a Ray job's on the cluster."""

@@ -2,7 +2,7 @@
 
 import pytest
 from support.cluster import cluster_of
-from support.life_cycle import KINDS, check_life_cycle, with_plugins
+from support.life_cycle import KINDS, ON_CLUSTERS, check_life_cycle, with_plugins
 
 
 @pytest.fixture(scope="module")
@@ -11,7 +11,7 @@ def cluster(test_hosts):
         yield cluster
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [*ON_CLUSTERS, "toy"])
 def test_start_status_cancel_kill_resume_publish_and_report(cli, shared_store, cluster, name):
     login = with_plugins(cli).on(cluster, "ctl")
     try:

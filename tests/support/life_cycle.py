@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import pytest
 
 from support import CONFIGS, wait_until
 from support.fork_server import WITH_PLUGINS
@@ -42,6 +43,9 @@ KINDS = {
     ),
     "toy": Kind(("ping",), "ping", 2),
 }
+# On a cluster each takes up to a minute, so CI runs only one kind of study and one kind of group.
+ON_CLUSTERS = ["series", "suite", "scale", "inference"]
+ON_CLUSTERS += [pytest.param(name, marks=pytest.mark.slow) for name in ("net", "sweep", "rcp")]
 
 
 def with_plugins(cli):

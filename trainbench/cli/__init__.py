@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when called, so that `--help` is quick."""
 
+import gc
 import logging
 import os
 import sys
@@ -13,6 +14,7 @@ from trainbench.cli.options import CommandWithKeys
 from trainbench.cli.streams import show_debug_log, survive_closed_terminal
 from trainbench.core.errors import InfrastructureError, TrainbenchError
 
+GC_THRESHOLD = 100_000
 DEBUG_HELP = "Log what trainbench does, and the traceback behind any error."
 
 
@@ -66,6 +68,8 @@ app.add_typer(infer.app, name="infer")
 
 
 def main() -> None:
+    # Imports make many long-lived objects, and collecting among them slows every command.
+    gc.set_threshold(GC_THRESHOLD)
     survive_closed_terminal()
     try:
         app(prog_name="trainbench")

@@ -142,36 +142,43 @@ def amend_and_reopen(job: AnyJob, overrides: Sequence[str]) -> None:
 
 def resume(job: AnyJob, *, detach: bool = False) -> None:
     """Return once the job is finished and published or, if `detach`, once it is under way."""
-    out = console(stderr=True)
     try:
-        state = queue_state(job)
-        if state and state.active:
-            out.print(f"The {job.kind} is already under way: {state.text}.")
-        elif job.is_driven():
-            raise BadInput(job.busy_message)
-        elif job.remaining() and _needs_own_driver(job, detach):
-            out.print(f"Started {submit(job)}.")
-        else:
-            job.cancel_file.unlink(missing_ok=True)
-            job.submission_file.unlink(missing_ok=True)
-            if isinstance(job, Group):
-                _run_members(job, detach=detach)
-            else:
-                with showing(job.display()):
-                    _drive_or_requeue(job)
-        if detach and job.remaining():
-            _cancel_if_unschedulable(job, queue_state(job))
-            out.print(f"Follow it with `trainbench status {job.path}`.")
-            return
-        if job.submission_file.exists():
-            follow(job)
+        is_finished = _run_or_follow(job, detach=detach)
     except (Stopped, InfrastructureError) as error:
         advice = f"`trainbench resume {job.path}` carries on. {job.resume_advice()}".strip()
         error.args = (f"{error}\n{job.progress()} are finished and kept. {advice}",)
         if isinstance(error, Stopped) and error.by == signal.SIGINT:
             error.exit_code = KEYBOARD_EXIT_CODE
         raise
-    _finish(job)
+    if is_finished:
+        _finish(job)
+
+
+def _run_or_follow(job: AnyJob, *, detach: bool) -> bool:
+    """Get the remaining units done. Return False if they were left to a detached driver."""
+    out = console(stderr=True)
+    state = queue_state(job)
+    if state and state.active:
+        out.print(f"The {job.kind} is already under way: {state.text}.")
+    elif job.is_driven():
+        raise BadInput(job.busy_message)
+    elif job.remaining() and _needs_own_driver(job, detach):
+        out.print(f"Started {submit(job)}.")
+    else:
+        job.cancel_file.unlink(missing_ok=True)
+        job.submission_file.unlink(missing_ok=True)
+        if isinstance(job, Group):
+            _run_members(job, detach=detach)
+        else:
+            with showing(job.display()):
+                _drive_or_requeue(job)
+    if detach and job.remaining():
+        _cancel_if_unschedulable(job, queue_state(job))
+        out.print(f"Follow it with `trainbench status {job.path}`.")
+        return False
+    if job.submission_file.exists():
+        follow(job)
+    return True
 
 
 def _needs_own_driver(job: AnyJob, detach: bool) -> bool:
@@ -233,10 +240,9 @@ def _run_member(group: Group[Any, Any], member: AnyJob, detach: bool) -> Trainbe
     try:
         if member.launcher.must_submit and not (member.is_begun() or is_active(member)):
             _prepare_and_check_nodes(member, is_submitted=True)
-        resume(member, detach=detach)
+        if _run_or_follow(member, detach=detach):
+            _finish(member)
     except TrainbenchError as error:
-        # Drop the member's advice to resume, since the group adds its own.
-        error.args = (str(error).partition(f"\n{member.progress()} are finished and kept")[0],)
         if isinstance(error, Stopped) or group.stops_at_first_failure:
             raise
         console(stderr=True).print(f"error: {member.path.name}: {error}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from trainbench.audit.tree import submitter_of
 from trainbench.core.errors import BadInput
 from trainbench.core.files import REPORT
-from trainbench.core.findings import Finding, error, warning
+from trainbench.core.findings import Finding, error, note, warning
 from trainbench.jobs.kinds import KINDS, MAX_DEPTH, TRACKING_STORES, kind_at
 from trainbench.rules.mllog import Log, read_log
 from trainbench.rules.official import rulesets_with
@@ -138,7 +138,7 @@ def _result_set(folder: Path, files: list[Path]) -> LogSet:
     logs = [(as_text(file.name), read(file, judged_keys())) for file in named]
     others = [as_text(file.name) for file in files if not RESULT_NAME.fullmatch(file.name)]
     message = "Left out: beside files named result_*.txt, only those are runs."
-    notes = [Finding(level="note", code="not_a_log", message=message, file=name) for name in others]
+    notes = [note("not_a_log", message, file=name) for name in others]
     return LogSet(folder, _benchmarks(logs)[0], _in_launch_order(logs), notes[:MAX_LISTED])
 
 

@@ -26,7 +26,7 @@ from trainbench.config.launcher import JobConfig
 from trainbench.config.schema import Config
 from trainbench.config.units import size_text
 from trainbench.core.errors import BadInput
-from trainbench.core.findings import Finding, gravest, warning
+from trainbench.core.findings import Finding, gravest, note, warning
 from trainbench.inference.job import InferenceJob, Plan
 from trainbench.inference.result import InferenceResult, is_inference, load_result
 from trainbench.jobs.group import Group
@@ -165,7 +165,7 @@ def _of_repeats(path: Path, folders: Sequence[Path]) -> Members:
     group = _of_group(path, folders)
     keys = ", ".join(sorted(changed))
     message = f"These are not repeats of one benchmark: they differ in {keys}."
-    group.findings.append(Finding(level="note", code="no_repeats", message=message, file=str(path)))
+    group.findings.append(note("no_repeats", message, file=str(path)))
     return group
 
 

@@ -10,7 +10,7 @@ from trainbench.compare.compared_result import Figure, Side
 from trainbench.compare.inference import answer_shortfall, changed_answers, doubts
 from trainbench.compare.same_work import require_alike
 from trainbench.core.errors import BadInput
-from trainbench.core.findings import Finding, error, gravest, warning
+from trainbench.core.findings import Finding, error, gravest, note, warning
 from trainbench.core.models import Frozen
 from trainbench.core.statistics import CONFIDENCE, Ratio, ratio_of
 from trainbench.inference.result import (
@@ -231,12 +231,12 @@ def _interval_findings(
 ) -> Iterator[Finding]:
     if ratio.high is None and a_figures[0].needs_no_repeats:
         message = "A side was measured only once, so the ratio has no interval."
-        yield Finding(level="note", code="no_interval", message=message)
+        yield note("no_interval", message)
     elif ratio.high is None:
         yield warning("no_interval", MEASURED_ONCE)
     elif min(len(a_figures), len(b_figures)) == 1:
         message = "The interval covers the variation within one job, and not that between jobs."
-        yield Finding(level="note", code="within_job", message=message)
+        yield note("within_job", message)
 
 
 def _measurements(repeats: Sequence[Figure]) -> Sequence[float]:

@@ -8,7 +8,7 @@ from typing import Any
 from trainbench.config.inference import OFFICIAL_DURATION_S, Limit
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, sha256_of, write_atomically
-from trainbench.core.findings import Finding, error, has_error, warning
+from trainbench.core.findings import Finding, error, has_error, note, warning
 from trainbench.inference.job import InferenceJob
 from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.accuracy import Answers, check_accuracy
@@ -255,7 +255,7 @@ class Procedure:
         for length in ("prompt_tokens", "output_tokens"):
             if self._fields["style"] != "predict" and not (samples and getattr(samples[0], length)):
                 message += f" The trace has no {length}, so they come from the traffic settings."
-        self._findings.append(Finding(level="note", code="not_loadgen", message=message))
+        self._findings.append(note("not_loadgen", message))
         if done.passed and (needed := slo.too_few_queries(done.measurement, limit)):
             message = (
                 f"The trace has {done.measurement.requests:,} requests, and it takes {needed:,} to "
@@ -285,7 +285,7 @@ class Procedure:
         fields["files"] = dict(sorted(self._files.items() & self._find_files().items()))
         if written := sorted(self._files.keys() - fields["files"].keys()):
             message = f"{', '.join(written)} changed during the tests, and is taken for an output."
-            findings.append(Finding(level="note", code="files_written", message=message))
+            findings.append(note("files_written", message))
         codes = {finding.code for finding in findings}
         if not final or has_error(findings):
             verdict = "invalid"

@@ -11,7 +11,7 @@ from pathlib import Path
 from trainbench.audit.discovery import as_text
 from trainbench.config.units import size_text
 from trainbench.core.errors import BadInput
-from trainbench.core.findings import Finding, error, gravest, warning
+from trainbench.core.findings import Finding, error, gravest, note, warning
 from trainbench.network.nccl_output import NoTests, PrintedRow, PrintedTest, Timing, parse
 from trainbench.network.result import NetPoint, NetResult
 from trainbench.network.spec import FailedTest, Row, bus_bandwidth, bus_factor, row_of
@@ -97,7 +97,7 @@ def _import(test: PrintedTest, path: Path, default_collective: str | None) -> Im
         findings.append(error("wrong_values", "nccl-tests found wrong values.", line=test.line))
     if empty := len(test.rows) - len(rows):
         message = f"Left out {empty} of the rows of {name}, whose size or time is 0."
-        findings.append(Finding(level="note", code="empty_rows", message=message, line=test.line))
+        findings.append(note("empty_rows", message, line=test.line))
     return ImportedTest(name, hosts, ranks, rows, findings=findings)
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from trainbench.config.identity import FOUND_FILES
 from trainbench.config.study import Scale
-from trainbench.core.findings import Finding, error, has_error, warning
+from trainbench.core.findings import Finding, error, has_error, note, warning
 from trainbench.core.models import digest
 from trainbench.network.spec import bus_bandwidth
 from trainbench.rules.mllog import Log
@@ -65,7 +65,7 @@ def outcome_findings(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[F
             message = f"This point ran another {', '.join(edited)} than the first."
             yield warning("files_changed", message, name)
     for remark in dict.fromkeys(outcome.remark for outcome in outcomes if outcome.remark):
-        yield Finding(level="note", code="no_profile", message=remark)
+        yield note("no_profile", remark)
 
 
 class ScaleResult(StudyResult):

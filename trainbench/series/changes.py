@@ -20,7 +20,7 @@ from trainbench.config.named_files import (
     is_script_or_settings,
 )
 from trainbench.core.errors import BadInput
-from trainbench.core.findings import Finding, warning
+from trainbench.core.findings import Finding, note, warning
 from trainbench.rules.rcp_table import VARIABLES_KEY
 from trainbench.rules.result import Inputs
 from trainbench.series.adapter import adapter_of
@@ -97,7 +97,7 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
         )
     if outputs:
         message = f"{', '.join(sorted(outputs))} changed in every run, and so counts as output."
-        yield Finding(level="note", code="output_files", message=message + LIST_OUTPUTS)
+        yield note("output_files", message + LIST_OUTPUTS)
     yield from carried_state_findings(attempts, changed)
     yield from inputs.notes()
 
@@ -274,7 +274,7 @@ class SeriesInputs:
                 "Not every file that the runs read could be watched, so an edit to one may have "
                 "gone unnoticed. Keep large trees out of the working directory."
             )
-            yield Finding(level="note", code="unwatched_files", message=message)
+            yield note("unwatched_files", message)
 
 
 def differing_inputs(ours: Inputs | None, theirs: Inputs | None) -> set[str]:

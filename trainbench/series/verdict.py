@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from trainbench.config.benchmark import Target
-from trainbench.core.findings import Finding, error, warning
+from trainbench.core.findings import Finding, error, note, warning
 from trainbench.launch.system import MIXED
 from trainbench.rules import official
 from trainbench.rules.judge import judge
@@ -234,7 +234,7 @@ def _log_findings(logs: dict[str, Log]) -> Iterator[Finding]:
         stop, init_stop = first(log, "run_stop"), first(log, "init_stop")
         if stop and (reason := stop.metadata.get("reason")):
             message = f"The run ended because {reason}."
-            yield Finding(level="note", code="not_converged", message=message, file=name)
+            yield note("not_converged", message, file=name)
         if init_stop and (overrun := number(init_stop.metadata.get("overrun_ms"))):
             message = f"Initialisation ran {overrun / 1000:,.1f} s past its limit, on the clock."
             yield warning("init_limit", message, name)

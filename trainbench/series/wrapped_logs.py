@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from trainbench.config.benchmark import INIT_LIMIT_S, Wrapped
-from trainbench.core.findings import Finding, error, warning
+from trainbench.core.findings import Finding, error, note, warning
 from trainbench.rules.log_checks import check_clock, check_duplicates, check_seeds, timing_problem
 from trainbench.rules.mllog import Log
 from trainbench.rules.result import Run
@@ -173,7 +173,7 @@ class WrappedLogChecks(LogChecks):
         benchmark = self._benchmark
         if ending := value_of(log, ENDED_KEY):
             message = f"The run ended because {ending}."
-            yield Finding(level="note", code="not_converged", message=message, file=name)
+            yield note("not_converged", message, file=name)
         stated, logged = benchmark.global_batch_size, self._runs[name].global_batch_size
         if stated and logged and stated != logged:
             message = (

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainbench.config.inference import Inference, Limit, Price
-from trainbench.core.findings import Finding, warning
+from trainbench.core.findings import Finding, note, warning
 from trainbench.inference.analysis.cost import cost_of
 from trainbench.inference.loadgen.logs import Metric
 from trainbench.inference.loadgen.protocol import Measurement
@@ -98,7 +98,7 @@ def _qps_caveats(
             "The SLO was met at every QPS up to the Offline throughput, where the search ends. "
             "For a server, a higher system.concurrency may raise that throughput."
         )
-        yield Finding(level="note", code="at_ceiling", message=message)
+        yield note("at_ceiling", message)
     if final.measurement.failed:
         message = f"{describe_failures(final.measurement)}. They count as missing the SLO."
         yield warning("failed_requests", message)

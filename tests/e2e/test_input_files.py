@@ -11,8 +11,8 @@ from trainbench import api
 from trainbench.config.compose import compose
 from trainbench.config.identity import identity_of
 from trainbench.jobs import lifecycle
-from trainbench.series import file_watch
 from trainbench.series.job import Series
+from trainbench.series.watched_folders import MAX_WATCHES
 
 FAILS_AT_RUN_2 = "[ $RUN = 2 -a -e ../broken ] && exit 1"
 
@@ -318,7 +318,7 @@ def test_an_edit_between_the_points_of_a_study_is_refused(cli):
 
 def test_a_tree_that_is_too_large_to_watch_is_disclosed(tmp_path):
     project = Project(tmp_path)
-    for number in range(file_watch.MAX_WATCHES):
+    for number in range(MAX_WATCHES):
         (project.conf / f"folder{number}").mkdir()
     result = project.run()
     assert (result.verdict, codes(result)) == ("valid", {"unwatched_files"})

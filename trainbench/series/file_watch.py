@@ -5,32 +5,23 @@ the attempt runs, a small process only collects the events. Files are hashed aft
 """
 
 import ctypes
-import json
 import math
 import os
-import re
 import select
 import socket
 import struct
-import sysconfig
-import tempfile
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
-from urllib.parse import unquote
 
 from pydantic import Field
 
 from trainbench.config.data import UserFiles
 from trainbench.config.named_files import (
-    FOREIGN_MARKERS,
     MAX_DATA_FILES,
-    PYTHON_ENVIRONMENT,
     SETTINGS,
-    SYSTEM_PATH,
     is_our_config,
     is_script,
     is_script_or_settings,
@@ -39,21 +30,16 @@ from trainbench.config.named_files import (
     searchable_text,
 )
 from trainbench.config.script_text import variables_among
-from trainbench.core.files import PACKAGE, expanded, fingerprint_of
+from trainbench.core.files import expanded, fingerprint_of
 from trainbench.core.models import Frozen, digest
 from trainbench.launch.protocol import SCRATCH
 from trainbench.series.node import hashed_variables
+from trainbench.series.watched_folders import WatchedFolders, base_folder, entries_of, group_of
 
-MAX_WATCHES = 2000  # older kernels allow a user 8,192
-MAX_FOLDER_ENTRIES = 10_000
-MAX_ENTRIES = 200_000  # in all folders together
 MAX_FILES = 5000
-OUTSIDE_DEPTH = 2  # the levels watched below a folder that the code merely names
 BATCH_S = 0.05  # events are read in batches, so that the watcher seldom wakes
 CLOCK_SKEW_S = 2  # between a node and its file server
 SOCKET = "file_watch"
-SAVE_FOLDER_VARIABLE = re.compile(r"CKPT|CHECKPOINT|^(OUT|OUTPUT|SAVE|RUN|EXP|WORK)_?(DIR|PATH)$")
-SKIPPED_FOLDERS = {"mlartifacts", "mlruns", "wandb", "node_modules", "site-packages"}
 
 # From <sys/inotify.h>.
 EVENT = struct.Struct("iIII")
@@ -118,14 +104,14 @@ def stop() -> NodeReport:
 
 def fingerprints(request: WatchRequest) -> dict[str, str]:
     """The current fingerprints of the named files, without those that are missing."""
-    base = _base_folder(request.user_files)
+    base = base_folder(request.user_files)
     found = {name: _fingerprint(base / name) for name in request.names}
     return {name: fingerprint for name, fingerprint in found.items() if fingerprint}
 
 
 def variables(request: WatchRequest) -> dict[str, dict[str, str]]:
     """Hashes of the variables that each of the named files mentions."""
-    base = _base_folder(request.user_files)
+    base = base_folder(request.user_files)
     inherited = os.environ.keys() - request.stated_variables
     found = {
         name: hashed_variables(variables_among(inherited, searchable_text(base / name)))
@@ -136,9 +122,12 @@ def variables(request: WatchRequest) -> dict[str, dict[str, str]]:
 
 class _Watcher:
     def __init__(self, request: WatchRequest) -> None:
-        self._request, self._base = request, _base_folder(request.user_files)
-        self._tree, self._started = _Tree(request), time.time()
-        self._is_complete = self._tree.is_complete
+        self._request, self._base = request, base_folder(request.user_files)
+        self._watched, self._started = (
+            WatchedFolders(request.user_files, request.data_folder),
+            time.time(),
+        )
+        self._is_complete = self._watched.is_complete
         self._read: set[Path] = set()
         self._listed: set[Path] = set()
         self._written: set[Path] = set()
@@ -152,7 +141,7 @@ class _Watcher:
         # With symlinks, several paths lead to one watch.
         self._paths: defaultdict[int, list[Path]] = defaultdict(list)
         mask = WRITES | OPEN | CLOSE_WRITE | CLOSE_NOWRITE
-        for path in (*self._tree.folders, *self._tree.single_files):
+        for path in (*self._watched.folders, *self._watched.single_files):
             watch = self._libc.inotify_add_watch(self._descriptor, os.fsencode(path), mask)
             self._paths[watch].append(path)
             self._is_complete &= watch >= 0
@@ -177,11 +166,11 @@ class _Watcher:
                 if mask & IS_FOLDER:
                     self._note_folder(path, name, mask)
                 elif path.name != "__pycache__":
-                    self._note_file(self._tree.grouped(path / name), mask)
+                    self._note_file(self._watched.grouped(path / name), mask)
                 elif mask & CLOSE_NOWRITE:  # Python reads the compiled module in its source's place
                     self._note_file(path.parent / f"{name.partition('.')[0]}.py", mask)
                 # A data loader may open thousands of files a second, and the first one is enough.
-                if self._tree.data_sets.get(path) in self._read:
+                if self._watched.data_sets.get(path) in self._read:
                     self._libc.inotify_rm_watch(self._descriptor, watch)
                     self._paths.pop(watch, None)
 
@@ -189,7 +178,7 @@ class _Watcher:
         if not name and mask & OPEN:
             self._listed.add(parent)
         elif name and mask & WRITES:
-            is_new = parent / name not in self._tree.folders
+            is_new = parent / name not in self._watched.folders
             self._remember(self._new_folders if is_new else self._written, parent / name)
 
     def _note_file(self, path: Path, mask: int) -> None:
@@ -215,7 +204,7 @@ class _Watcher:
         read = self._files_read()
         written = self._files_written(read)
         written_first = self._written_first & written
-        written_first |= {_group_of(path) for path in written_first & read} & written
+        written_first |= {group_of(path) for path in written_first & read} & written
         found = {self._name(path): _fingerprint(path) for path in read}
         deleted = self._names(
             path for path in (read & written) - written_first if not path.exists()
@@ -243,16 +232,16 @@ class _Watcher:
         read = set(filter(self._may_be_input, self._read))
         data = {path for path in read if not is_script_or_settings(path)}
         if len(data) > MAX_DATA_FILES:  # too many to hash after every run
-            return (read - data) | set(map(_group_of, data))
+            return (read - data) | set(map(group_of, data))
         # What a program finds by listing a folder changes when a file is added or removed there.
-        listed = self._listed - self._tree.code_folders
-        return read | {_group_of(path) for path in data if path.parent in listed}
+        listed = self._listed - self._watched.code_folders
+        return read | {group_of(path) for path in data if path.parent in listed}
 
     def _files_written(self, read: set[Path]) -> set[Path]:
         written = set(filter(self._may_be_input, self._written))
         # Settings that the code looks for, and that nothing has read yet, come from the user.
         written -= {path for path in written - read if self._is_looked_for(path)}
-        written |= read & {_group_of(path) for path in written if not _is_library_cache(path)}
+        written |= read & {group_of(path) for path in written if not _is_library_cache(path)}
         for path in read:
             is_moved = not self._written.isdisjoint(path.parents)
             # inotify does not see what another host writes to a shared file system.
@@ -287,119 +276,6 @@ class _Watcher:
         return set(filter(str.isprintable, map(self._name, paths)))
 
 
-class _Tree:
-    """The folders to watch, found breadth first and within the limits."""
-
-    def __init__(self, request: WatchRequest) -> None:
-        self.folders: dict[Path, None] = {}  # in the order in which they were found
-        self.single_files: list[Path] = []  # symlinks, and files whose folder is not watched
-        self.code_folders: set[Path] = set(request.user_files.folders)
-        self.data_sets: dict[Path, Path] = {}  # folders that hold one large group and nothing else
-        self.is_complete = True
-        self._large_groups: set[Path] = set()
-        self._skipped, self._entries = {PACKAGE, request.data_folder}, 0
-        for root, depth in _roots(request.user_files):
-            if os.path.isdir(root):  # noqa: PTH112  (pathlib raises if access is denied)
-                self._walk(root, depth)
-            elif os.path.isfile(root):  # noqa: PTH113
-                self.single_files.append(root)
-
-    def grouped(self, path: Path) -> Path:
-        """The file's group if that is large, and otherwise the file itself."""
-        return _group_of(path) if _group_of(path) in self._large_groups else path
-
-    def _walk(self, root: Path, depth: float) -> None:
-        queue = deque([(root, depth)])
-        while queue:
-            watches = len(self.folders) + len(self.single_files)
-            if watches >= MAX_WATCHES or self._entries > MAX_ENTRIES:
-                self.is_complete = False
-                return
-            folder, levels = queue.popleft()
-            if folder not in self.folders and folder not in self._skipped:
-                with suppress(OSError):
-                    inner = self._add(folder, is_root=folder == root)
-                    queue += [(path, levels - 1) for path in inner if levels > 0]
-
-    def _add(self, folder: Path, *, is_root: bool) -> list[Path]:
-        """Watch a folder, and return the subfolders to visit next."""
-        entries = _entries_of(folder)
-        self._entries += len(entries)
-        is_foreign = any(entry.name in FOREIGN_MARKERS for entry in entries)
-        if not is_root and (is_foreign or len(entries) > MAX_FOLDER_ENTRIES):
-            return []
-        self.folders[folder] = None
-        files = {Path(entry): entry.is_symlink() for entry in entries if entry.is_file()}
-        groups = Counter(_group_of(path) for path in files if not is_script(path))
-        if groups.total() < len(files):
-            self.code_folders.add(folder)
-        for group, size in groups.items():
-            if size > MAX_DATA_FILES:
-                self._large_groups.add(group)
-            if size > MAX_DATA_FILES and size == len(files):
-                self.data_sets[folder] = group
-        self.single_files += [path for path in files if files[path] and self.grouped(path) == path]
-        inner = [Path(entry) for entry in entries if entry.is_dir() and _is_followed(entry)]
-        return sorted(inner) if is_root or len(inner) <= MAX_DATA_FILES else []
-
-
-def _roots(user_files: UserFiles) -> Iterator[tuple[Path, float]]:
-    """The places to watch, most important first, each with the number of levels below it."""
-    yield from ((folder, math.inf) for folder in user_files.folders)
-    base = _base_folder(user_files)
-    repository = [folder for folder in base.parents if (folder / ".git").exists()][:1]
-    importable = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    projects = [*(base / name for name in importable), *repository, *_editable_installs()]
-    if user_files.is_workload:
-        projects.append(Path.cwd())
-    # Where a command saves is no part of its identity, but it may resume from there.
-    names = [*user_files.variables, *filter(SAVE_FOLDER_VARIABLE.search, os.environ)]
-    values = (os.environ.get(name, "") for name in names)
-    named = [*user_files.outside, *(Path(value) for value in values if value.startswith("/"))]
-    places = [(path, math.inf) for path in projects]
-    places += [(path.parent, OUTSIDE_DEPTH) for path in user_files.files if is_script(path)]
-    folders = list(filter(os.path.isdir, named))
-    places += [(path, OUTSIDE_DEPTH) for path in folders]
-    places += [(path.parent, 0) for path in named if path not in folders]
-    # These folders are too large to watch, or contain trainbench's own files.
-    shared = {Path("/"), Path(tempfile.gettempdir()), Path(os.environ[SCRATCH]), PACKAGE.parent}
-    for path, depth in places:
-        folder = Path(os.path.normpath(path))
-        if folder not in shared and not _is_installed_software(folder):
-            yield folder, 0 if folder == expanded("~") else depth
-    yield from ((path, 0) for path in named if path.parent in shared and path not in folders)
-
-
-def _is_installed_software(folder: Path) -> bool:
-    markers = (step / name for step in (folder, *folder.parents) for name in PYTHON_ENVIRONMENT)
-    return bool(SYSTEM_PATH.search(f"{folder}/")) or any(map(os.path.exists, markers))
-
-
-def _editable_installs() -> Iterator[Path]:
-    """The checkouts behind `pip install -e`."""
-    for record in sorted(Path(sysconfig.get_path("purelib")).glob("*.dist-info/direct_url.json")):
-        with suppress(OSError, ValueError, KeyError):
-            origin = json.loads(record.read_bytes())
-            if origin["dir_info"]["editable"] and not record.parent.name.startswith("trainbench-"):
-                yield Path(unquote(origin["url"].removeprefix("file://")))
-
-
-def _base_folder(user_files: UserFiles) -> Path:
-    return user_files.folders[0] if user_files.folders else Path.cwd()
-
-
-def _entries_of(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as listing:
-        return list(islice(listing, MAX_FOLDER_ENTRIES + 1))
-
-
-def _is_followed(folder: os.DirEntry[str]) -> bool:
-    path = Path(folder)
-    is_loop = folder.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())
-    is_hidden = folder.name.startswith(".") and not folder.name.startswith((".checkpoint", ".ckpt"))
-    return not (is_loop or is_hidden or folder.name in SKIPPED_FOLDERS)
-
-
 def _is_user_file(path: Path) -> bool:
     """False for the tracking store, a shell's own files, and names that JSON cannot store."""
     is_home_dotfile = path.name.startswith(".") and path.parent == expanded("~")
@@ -412,11 +288,6 @@ def _has_content(path: Path) -> bool:
     return False
 
 
-def _group_of(path: Path) -> Path:
-    """A group is all the files in one folder that have one suffix, such as `shards/*.npy`."""
-    return path.with_name(f"*{path.suffix}")
-
-
 def _is_library_cache(path: Path) -> bool:
     """Whether this is a cache that a library keeps beside the data, and so no part of it."""
     return path.name.startswith(".") or "cache" in path.name.lower()
@@ -424,16 +295,16 @@ def _is_library_cache(path: Path) -> bool:
 
 def _members(path: Path) -> list[Path]:
     """The files of a group. Any other path is its own only member."""
-    if path != _group_of(path):
+    if path != group_of(path):
         return [path]
-    files = (Path(entry) for entry in _entries_of(path.parent) if entry.is_file())
+    files = (Path(entry) for entry in entries_of(path.parent) if entry.is_file())
     return [file for file in files if file.suffix == path.suffix and not _is_library_cache(file)]
 
 
 def _fingerprint(path: Path) -> str:
     """Fingerprint a file or group. A missing file, or an empty flag or lock file, has none."""
     with suppress(OSError):
-        if path == _group_of(path):
+        if path == group_of(path):
             sizes = sorted((ascii(file.name), file.stat().st_size) for file in _members(path))
             return digest(sizes)[:16] if sizes else ""
         if path.is_file() and (path.stat().st_size or is_script_or_settings(path)):

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic_core import to_json
-
 from trainbench.audit.tree import system_description_of
 from trainbench.report.document import (
     Cell,
@@ -93,10 +91,6 @@ def overview_document(
         print_part_findings=True,
         csv_rows=lambda: csv_rows,
     )
-
-
-def audit_json(results: Sequence[Result]) -> str:
-    return to_json(results, indent=2, inf_nan_mode="null").decode() + "\n"
 
 
 def _part(result: Result) -> Document:

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when called, so that `--help` is quick."""
 
+import atexit
 import gc
 import logging
 import os
@@ -70,6 +71,7 @@ app.add_typer(infer.app, name="infer")
 def main() -> None:
     # Imports make many long-lived objects, and collecting among them slows every command.
     gc.set_threshold(GC_THRESHOLD)
+    atexit.register(gc.freeze)  # Python would otherwise collect them all once more as it exits
     survive_closed_terminal()
     try:
         app(prog_name="trainbench")

@@ -28,15 +28,17 @@ def audit(
     Example: trainbench audit logs --ruleset 6.0.0
     """
     from trainbench.audit import auditor
-    from trainbench.audit.document import audit_document, audit_json
+    from trainbench.audit.document import audit_document
     from trainbench.report.formats import to_csv
     from trainbench.report.terminal import show
 
     if json and csv:
         raise BadInput("--json and --csv both write to standard output. Choose one.")
     results = auditor.audit(path, ruleset, bert_train_samples=bert_train_samples)
-    if json or csv:
-        sys.stdout.write(audit_json(results) if json else to_csv(audit_document(path, results)))
+    if json:
+        print_json(results)
+    elif csv:
+        sys.stdout.write(to_csv(audit_document(path, results)))
     else:
         show(audit_document(path, results))
     if any(result.verdict != "valid" for result in results):

@@ -39,6 +39,7 @@ class Row(Frozen):
     wrong: int | None = None  # the number of wrong values on all ranks; None if not checked
     point: int = 0
     in_place_seconds: float | None = None  # only from nccl-tests, whose `seconds` are out of place
+    groups: int = 1  # how many groups ran it at once; the other fields describe one of them
 
 
 class FailedTest(Frozen):

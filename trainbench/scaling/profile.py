@@ -1,11 +1,14 @@
 """The profiler's arguments and result. The driver imports this, so it imports no torch."""
 
 from trainbench.config.schema import Config
+from trainbench.core.findings import Finding, warning
 from trainbench.core.models import Frozen
 from trainbench.data.cache import Prepared
 from trainbench.network.spec import bus_factor
 
 PROFILE = "trainbench.scaling.profiler:profile"
+TRACE_FILE = "trace.json.gz"  # in the folder of a point
+MAX_MISMATCH = 0.1  # parts that miss the step time by more than this share of it are reported
 
 
 class ProfileSpec(Frozen):
@@ -40,6 +43,7 @@ class Profile(Frozen):
     slowest_excess: float  # how much longer that rank's step is than the mean rank's
     accumulation: int  # gradient accumulation steps
     traffic: list[Traffic]
+    exposed: float | None = None  # communication that no compute hid, from a GPU's timeline
 
     @property
     def step(self) -> float:
@@ -53,10 +57,35 @@ class Profile(Frozen):
             for traffic in self.traffic
         )
 
-    def parts(self) -> dict[str, float]:
-        """The parts of a step, scaled to add up to it. Communication counts only if exposed."""
+    def measured_parts(self) -> dict[str, float]:
+        """The parts of a step as they were measured. Communication counts only if exposed."""
         rest = {"compute": self.compute, "stragglers": self.stragglers, "input": self.input}
-        exposed = min(max(self.step - sum(rest.values()), 0), self.communication)
-        scale = (self.step - exposed) / sum(rest.values())
-        parts = {name: seconds * scale for name, seconds in rest.items()}
-        return parts | {"communication": exposed}
+        exposed = self.exposed
+        if exposed is None:  # without a timeline, it is what the other parts leave of the step
+            exposed = min(max(self.step - sum(rest.values()), 0), self.communication)
+        return rest | {"communication": exposed}
+
+    def parts(self) -> dict[str, float]:
+        """The parts of a step, scaled to add up to it. `findings` reports a large correction."""
+        measured = self.measured_parts()
+        scale = self.step / sum(measured.values())
+        return {name: seconds * scale for name, seconds in measured.items()}
+
+    def findings(self, point: str | None = None) -> list[Finding]:
+        """A warning if the measured parts do not add up to the step."""
+        measured = self.measured_parts()
+        total = sum(measured.values())
+        if abs(total - self.step) <= MAX_MISMATCH * self.step:
+            return []
+        listed = ", ".join(f"{name} {1000 * seconds:,.1f}" for name, seconds in measured.items())
+        cause = (
+            "Profiling slowed the step, so compute is overstated and communication understated"
+            if total > self.step
+            else "The profiled steps missed a part of the time"
+        )
+        message = (
+            f"The parts of a step add up to {1000 * total:,.1f} ms ({listed}), but a step takes "
+            f"{1000 * self.step:,.1f} ms. {cause}, or the speed varied. The step time holds, but "
+            "its split is scaled to fit, so that and the predictions are uncertain."
+        )
+        return [warning("split_mismatch", message, point)]

@@ -1,0 +1,68 @@
+"""When step times have settled, and how many steps to time. It only looks at lists of seconds."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from statistics import median
+
+# Takes this many training steps and returns their times, which are the same on every rank. So all
+# ranks make the same decisions here, and stop together.
+TakeSteps = Callable[[int], list[float]]
+
+MIN_BLOCK_STEPS, MAX_BLOCK_STEPS, BLOCK_S = 2, 50, 0.05
+MAX_BLOCKS = 12
+WARM_UP_TOLERANCE = 0.03  # the warm-up ends when two blocks in a row agree this well
+DRIFT_TOLERANCE = 0.05  # timed steps are discarded if their speed changes by more
+MAX_WINDOWS = 3
+NOISE_ERRORS = 3  # a change within this many standard errors is put down to noise
+# For normal noise: a median's standard error at one sample, over the median step-to-step change.
+ERROR_PER_CHANGE = 1.31
+USUAL_STEPS, FEWEST_STEPS, MOST_STEPS, LONGEST_WINDOW_S = 20, 5, 200, 10
+
+
+def warm_up(take_steps: TakeSteps) -> list[float]:
+    """Take blocks of steps until two in a row are equally fast, and return the last block."""
+    take_steps(1)  # the first step allocates the optimiser's state, and may compile the model
+    block = take_steps(MIN_BLOCK_STEPS)
+    for _ in range(MAX_BLOCKS):
+        steps = min(max(math.ceil(BLOCK_S / median(block)), MIN_BLOCK_STEPS), MAX_BLOCK_STEPS)
+        previous, block = block, take_steps(steps)
+        if _agree(previous, block, WARM_UP_TOLERANCE):
+            break
+    return block
+
+
+def steady_window(take_steps: TakeSteps, steps: int, before: list[float]) -> list[float]:
+    """Time `steps` steps. If their speed is still changing, they count as warm-up: time more.
+
+    `before` is the warm-up's last block, which may have been a plateau on the way down.
+    """
+    for _ in range(MAX_WINDOWS):
+        window = take_steps(steps)
+        if is_steady(window, before):
+            break
+        before = window[len(window) // 2 :]
+    return window
+
+
+def is_steady(window: list[float], before: list[float] | None = None) -> bool:
+    """Whether the first and the last third of the steps, and those before, are equally fast."""
+    third = max(len(window) // 3, 1)
+    earlier = [window[:third], *([before] if before else [])]
+    return all(_agree(part, window[-third:], DRIFT_TOLERANCE) for part in earlier)
+
+
+def default_steps(step_s: float, shortest_s: float) -> int:
+    """Twenty steps, but more if they would take under `shortest_s`, and fewer if they are slow."""
+    steps = min(max(USUAL_STEPS, shortest_s / step_s), LONGEST_WINDOW_S / step_s, MOST_STEPS)
+    return max(round(steps), FEWEST_STEPS)
+
+
+def _agree(earlier: list[float], later: list[float], tolerance: float) -> bool:
+    """Compare medians, so that one slow step is not taken for a trend."""
+    # The noise is judged by the later steps alone, since the earlier ones may hold the trend.
+    changes = [abs(second - first) for first, second in pairwise(later)]
+    noise = median(changes) if len(changes) > 1 else 0
+    error = ERROR_PER_CHANGE * noise * math.sqrt(1 / len(earlier) + 1 / len(later))
+    allowed = max(tolerance * median(later), NOISE_ERRORS * error)
+    return abs(median(earlier) - median(later)) <= allowed

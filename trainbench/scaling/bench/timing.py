@@ -1,0 +1,151 @@
+"""Warms up and times training steps on the ranks, for `bench` and for the profiler of `scale`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count, cycle
+from statistics import median
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from trainbench.core.errors import BadInput
+from trainbench.network.collectives import Stopwatch
+from trainbench.scaling.bench import settling
+from trainbench.scaling.bench.spec import OOM_MARK, START_MARK, STOP_MARK, Launch, LaunchSpec
+from trainbench.training.group import join
+from trainbench.training.loop import build_workload, check, explain_oom, peak_bytes
+from trainbench.training.trainer import Trainer
+from trainbench.workloads import Batch
+
+SEED = 0
+# Synthetic micro-batches are made once and then repeated. With too few, an MoE's router collapses.
+DISTINCT_BATCHES, MAX_BATCHES_BYTES = 16, 2**30
+# The shortest time to measure for. On GPUs it is longer, as NVML's energy counter is coarse.
+SHORTEST_WINDOW_S = {"cpu": 0.3, "cuda": 2.0}
+
+
+class Timed(NamedTuple):
+    seconds: list[float]  # of each step, and the same on every rank
+    input_s: float  # how long this rank's device waited for input in a step, on average
+
+
+class StepTimer:
+    """Takes the same steps as a series does. All ranks must call the same methods in turn."""
+
+    def __init__(
+        self, trainer: Trainer, batches: Iterator[list[Batch]], learning_rates: Iterator[float]
+    ) -> None:
+        self._trainer, self._batches, self._learning_rates = trainer, batches, learning_rates
+        self._loss = torch.zeros((), device=trainer.device)
+        self._skipped_at: list[int] = []  # DeepSpeed's count of skipped updates before each step
+        self.last_warm_up_block: list[float] = []
+
+    def step(self, watch: Stopwatch | None = None) -> None:
+        batches = next(self._batches)
+        if watch:
+            watch.mark()
+        self._skipped_at.append(self._trainer.engine.skipped_steps)
+        self._loss = self._trainer.train_on(batches, next(self._learning_rates))
+
+    def warm_up(self) -> float:
+        """Take steps until their time settles, and return that time."""
+        self.last_warm_up_block = settling.warm_up(lambda steps: self.time(steps).seconds)
+        return median(self.last_warm_up_block)
+
+    def time(self, steps: int) -> Timed:
+        """Time consecutive steps. Nothing between them waits for the device or for other ranks."""
+        watch = Stopwatch(self._trainer.device)
+        self._highest([0.0])  # a barrier, so that the ranks start together
+        watch.mark()
+        for _ in range(steps):
+            self.step(watch)
+            watch.mark()
+        waiting, training = torch.tensor(watch.laps(), dtype=torch.float64).view(steps, 2).T
+        # A step ends when its last rank does. Taking each step's longest time instead would count
+        # a delay twice: on the rank that had it, and in the next step on those that waited.
+        ends = self._highest((waiting + training).cumsum(0).tolist())
+        return Timed(ends.diff(prepend=ends.new_zeros(1)).tolist(), waiting.mean().item())
+
+    def summary(self, seconds: list[float]) -> Launch:
+        """Describe the launch, given the times of the steps that count, which were the last."""
+        trainer = self._trainer
+        has_bad_loss = not math.isfinite(self._loss.item())
+        return Launch(
+            seconds=seconds,
+            warm_up_steps=len(self._skipped_at) - len(seconds),
+            is_settled=settling.is_steady(seconds),
+            skipped_steps=trainer.engine.skipped_steps - self._skipped_at[-len(seconds)],
+            is_loss_finite=not self._highest([float(has_bad_loss)]).item(),
+            peak_memory_bytes=peak_bytes(trainer.device),
+            parameters=trainer.parameters,
+            tokens_per_sample=trainer.workload.tokens_per_sample(),
+            flops_per_sample=trainer.workload.flops_per_sample(),
+        )
+
+    def _highest(self, values: list[float]) -> torch.Tensor:
+        tensor = torch.tensor(values, dtype=torch.float64, device=self._trainer.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.cpu()
+
+
+def measure(spec: LaunchSpec) -> Launch | None:
+    """What each rank of `bench` runs. Rank 0 returns the result."""
+    config, benchmark = spec.config, spec.config.built_in
+    device = join(config)
+    check(config)
+    with _reporting_oom(spec):
+        torch.manual_seed(SEED)
+        trainer = Trainer(build_workload(config), config, device)
+        torch.manual_seed(SEED + 1 + trainer.replica)  # each replica has its own batches
+        # Without the data, the length of an epoch is unknown. It only shapes the learning rate.
+        optimizer = benchmark.optimizer.with_warmup_in_steps(benchmark.max_steps)
+        timer = StepTimer(trainer, _synthetic_steps(trainer), map(optimizer.lr_at, count(1)))
+        step_s = timer.warm_up()
+
+        def take_metered_steps(steps: int) -> list[float]:
+            _tell_driver(START_MARK)
+            seconds = timer.time(steps).seconds
+            _tell_driver(STOP_MARK)
+            return seconds
+
+        steps = spec.steps or settling.default_steps(step_s, SHORTEST_WINDOW_S[device.type])
+        seconds = settling.steady_window(take_metered_steps, steps, timer.last_warm_up_block)
+        launch = timer.summary(seconds)
+    return launch if trainer.rank == 0 else None
+
+
+def _synthetic_steps(trainer: Trainer) -> Iterator[list[Batch]]:
+    """Batches stay on the host, so that a step includes their copy to the device."""
+    first = trainer.workload.synthetic(trainer.micro)
+    distinct = min(
+        MAX_BATCHES_BYTES // sum(part.nbytes for part in first.values()), DISTINCT_BATCHES
+    )
+    batches = cycle(
+        [first, *(trainer.workload.synthetic(trainer.micro) for _ in range(distinct - 1))]
+    )
+    while True:
+        yield [next(batches) for _ in range(trainer.accumulation)]
+
+
+def _tell_driver(mark: str) -> None:
+    if dist.get_rank() == 0:
+        print(mark, flush=True)
+
+
+@contextmanager
+def _reporting_oom(spec: LaunchSpec) -> Iterator[None]:
+    """Tell the driver of an OOM, which is an outcome and not a mistake in the config."""
+    is_other_mistake = False
+    try:
+        with explain_oom(spec.config):
+            try:
+                yield
+            except BadInput:
+                is_other_mistake = True
+                raise
+    except BadInput:
+        if not is_other_mistake:
+            print(OOM_MARK, flush=True)
+        raise

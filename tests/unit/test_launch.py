@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
-from trainbench.launch.hardware import inventory
 from trainbench.launch.protocol import Frames, Output, encode_report
 from trainbench.launch.rendezvous import rendezvous_address
 from trainbench.launch.slurm.srun import container_prefix
@@ -38,13 +37,6 @@ def test_ranks_meet_on_a_network_that_all_nodes_share():
     assert rendezvous_address([first], None) == "127.0.0.1"
     with pytest.raises(BadInput, match="no IPv4 address on ib9"):
         rendezvous_address([first, second], "ib9")
-
-
-def test_adapters_that_differ_are_counted(tmp_path):
-    for name, version in (("a", "28.1"), ("b", "28.1"), ("c", "27.0")):
-        (tmp_path / "class/infiniband" / name).mkdir(parents=True)
-        (tmp_path / "class/infiniband" / name / "fw_ver").write_text(version + "\n")
-    assert inventory(tmp_path)["nic_firmware"] == "27.0, 2 x 28.1"
 
 
 def test_pyxis_gets_its_flags():

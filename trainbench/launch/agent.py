@@ -25,6 +25,7 @@ from trainbench.core.importing import make_importable
 from trainbench.core.redaction import redact, secrets_in
 from trainbench.launch.child import Child, spawn
 from trainbench.launch.hardware import usable_cores
+from trainbench.launch.limits import raise_soft_limits
 from trainbench.launch.meter import Meter, meter_of
 from trainbench.launch.protocol import (
     ORDERS,
@@ -241,6 +242,7 @@ def _read_into(buffer: bytearray, descriptor: int) -> int:
 def main() -> None:
     node = int(sys.argv[1] if len(sys.argv) > 1 else os.environ["SLURM_PROCID"])
     fork_under_supervisor()
+    raise_soft_limits()
     with tempfile.TemporaryDirectory(prefix="trainbench-") as scratch, suppress(BrokenPipeError):
         try:
             Agent(node, Path(scratch)).serve()

@@ -10,14 +10,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import psutil
 import pynvml
 
-from trainbench import __version__
-from trainbench.config.launcher import Resources
 from trainbench.core.redaction import is_secret_name
-from trainbench.launch import rendezvous
-from trainbench.launch.system import SETTINGS, Survey, System
+from trainbench.launch import amd, sysfs
+from trainbench.launch.topology import Gpu, Slot
 
 LIBRARIES = ("torch", "deepspeed", "transformers", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 SYSFS_FACTS = {
@@ -37,6 +34,7 @@ TUNING = re.compile(
 )
 # These name a job, a host or an output file, so they differ between any two allocations.
 PER_ALLOCATION = re.compile(r"_(DEBUG|DUMP)\w*_FILE$|_COMM_ID$|_HOSTID$|_(RAS_ADDR|INIT_AT_FORK)$")
+MIG_PREFIX = "MIG-"
 MAX_NVLINKS = 18
 GPU_FACTS: dict[str, Callable[[Any], object]] = {
     "gpu_firmware": lambda gpu: pynvml.nvmlDeviceGetVbiosVersion(gpu),
@@ -49,40 +47,6 @@ GPU_FACTS: dict[str, Callable[[Any], object]] = {
     ),
     "gpu_nvlinks": lambda gpu: sum(_nvlink_is_up(gpu, link) for link in range(MAX_NVLINKS)),
 }
-
-
-def survey(resources: Resources) -> Survey:
-    return survey_node(library_versions(), uses_gpus=resources.device == "cuda")
-
-
-def survey_node(software: dict[str, str], *, uses_gpus: bool) -> Survey:
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    hardware = {"cpu": cpu[1] if cpu else platform.machine()}
-    details = {
-        "cores": str(usable_cores()),
-        "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
-        "kernel": platform.release(),
-    }
-    with suppress(OSError, KeyError):
-        details["os"] = platform.freedesktop_os_release()["PRETTY_NAME"]
-    gpu = describe_gpus()
-    if gpu and uses_gpus:
-        details["gpu_driver"] = gpu.pop("gpu_driver")
-        hardware |= gpu
-    elif gpu:
-        details["unused_gpu"] = gpu["gpu"]
-    details |= inventory()
-    # The state of GPUs that the job does not use cannot change its time.
-    keys = {key for key in SETTINGS if "gpu" in hardware or not key.startswith("gpu")}
-    # Upper-case keys are tuning variables, such as NCCL_ALGO.
-    settings = {key: text for key, text in details.items() if key in keys or key.isupper()}
-    software = {"trainbench": __version__} | software
-    return Survey(
-        system=System(software=software, hardware=hardware, settings=settings),
-        details=details,
-        gpus=count_gpus(),
-        interfaces=rendezvous.interfaces(),
-    )
 
 
 def library_versions() -> dict[str, str]:
@@ -122,26 +86,68 @@ def gpu_handles() -> Iterator[list[Any]]:
 def visible_handles() -> list[Any]:
     """The visible GPUs in CUDA's order. Leaves NVML initialised; raises without a driver."""
     pynvml.nvmlInit()
-    all_indices = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
-    names = filter(
-        None, map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", all_indices).split(","))
-    )
-    by_index, by_uuid = pynvml.nvmlDeviceGetHandleByIndex, pynvml.nvmlDeviceGetHandleByUUID
-    return [by_index(int(name)) if name.isdecimal() else by_uuid(name) for name in names]
+    with gpu_handles() as handles:
+        return _visible(handles)
+
+
+def _visible(handles: list[Any]) -> list[Any]:
+    variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if variable is None or not handles:
+        return handles
+    chosen = []
+    for name in map(str.strip, variable.split(",")):
+        if (handle := _named(name, handles)) is None:
+            break  # CUDA also ignores everything from the first name that it does not know
+        chosen.append(handle)
+        if name.startswith(MIG_PREFIX):
+            break  # NCCL cannot join MIG slices, so only one is usable
+    return chosen
+
+
+def _named(name: str, handles: list[Any]) -> Any:
+    if name.isdecimal():
+        return handles[int(name)] if int(name) < len(handles) else None
+    with suppress(pynvml.NVMLError):
+        if name.startswith(MIG_PREFIX):
+            mig_slice = pynvml.nvmlDeviceGetHandleByUUID(name)
+            return pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(mig_slice)
+        if name.startswith("GPU-"):  # the start of a UUID is enough
+            return next((h for h in handles if pynvml.nvmlDeviceGetUUID(h).startswith(name)), None)
+    return None
+
+
+def visible_gpus() -> list[Gpu]:
+    """The GPUs that the ranks can use, NVIDIA's or AMD's. Local rank N uses the Nth."""
+    with gpu_handles() as handles:
+        found = [
+            Gpu(
+                name=pynvml.nvmlDeviceGetName(gpu),
+                index=pynvml.nvmlDeviceGetIndex(gpu),
+                slot=_slot_of(gpu),
+            )
+            for gpu in _visible(handles)
+        ]
+    return found if handles else [device.gpu for device in amd.visible_devices()]
+
+
+def _slot_of(gpu: Any) -> Slot:
+    try:
+        pci = pynvml.nvmlDeviceGetPciInfo(gpu)
+    except pynvml.NVMLError:
+        return Slot()
+    slot = sysfs.slot_of(sysfs.pci_folder(f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"))
+    return slot.replace(link=None)  # an idle GPU slows its link, so `gpu_pcie` has the real one
 
 
 def count_gpus() -> int:
     with gpu_handles() as handles:
-        present, visible = len(handles), os.environ.get("CUDA_VISIBLE_DEVICES")
-        if visible is None or not present:
-            return present
-        return min(present, sum(name not in ("", "-1") for name in visible.split(",")))
+        return len(_visible(handles) if handles else amd.visible_devices())
 
 
 def describe_gpus() -> dict[str, str]:
     with gpu_handles() as handles:
         if not handles:
-            return {}
+            return next(map(amd.describe, amd.devices()), {})
         handle = handles[0]
         return {
             "gpu": pynvml.nvmlDeviceGetName(handle),
@@ -150,16 +156,18 @@ def describe_gpus() -> dict[str, str]:
         }
 
 
-def inventory(system: Path = Path("/sys")) -> dict[str, str]:
+def inventory() -> dict[str, str]:
     """Firmware, clocks, power caps and topology. Where devices differ, each kind is counted."""
-    found = {}
-    for name, pattern in SYSFS_FACTS.items():
-        with suppress(OSError):
-            found[name] = _counted(path.read_text().strip() for path in system.glob(pattern))
+    found = {
+        name: _counted(map(sysfs.text_of, sysfs.path("sys").glob(pattern)))
+        for name, pattern in SYSFS_FACTS.items()
+    }
     with gpu_handles() as gpus:
         for name, ask in GPU_FACTS.items():
             with suppress(pynvml.NVMLError):
                 found[name] = _counted(str(ask(gpu)) for gpu in gpus)
+    if not gpus and (settings := [amd.settings_of(device) for device in amd.devices()]):
+        found |= {name: _counted(gpu[name] for gpu in settings) for name in settings[0]}
     found["niceness"] = str(os.nice(0) or "")
     for name in sorted(filter(TUNING.fullmatch, os.environ)):
         if not PER_ALLOCATION.search(name) and not is_secret_name(name):
@@ -168,7 +176,7 @@ def inventory(system: Path = Path("/sys")) -> dict[str, str]:
 
 
 def _counted(values: Iterable[str]) -> str:
-    kinds = sorted(Counter(values).items())
+    kinds = sorted(Counter(filter(None, values)).items())
     return ", ".join(f"{count} x {kind}" if count > 1 else kind for kind, count in kinds)
 
 

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from trainbench.config.identity import differences
 from trainbench.config.launcher import Resources
@@ -13,7 +13,10 @@ from trainbench.launch.launcher import Launcher, launcher_of
 from trainbench.launch.link import Poll
 from trainbench.launch.nodes import Failure, Listener, Nodes
 from trainbench.launch.protocol import Rendezvous, Setup, Task
-from trainbench.launch.system import MIXED, Survey, System
+from trainbench.launch.system import MIXED, System
+
+if TYPE_CHECKING:
+    from trainbench.launch.topology import Survey
 
 HEARTBEATS_PER_TIMEOUT = 5
 MAX_HEARTBEAT_S = 5
@@ -106,7 +109,7 @@ class NodePool:
             raise
         self.shell(settings.after_run, env, listener)
 
-    def surveys(self) -> list[Survey]:
+    def surveys(self) -> list["Survey"]:
         """What each node reports about itself. Nodes that do not fit the job are refused."""
         if not self._surveys:
             self.survey_again()
@@ -164,7 +167,7 @@ class NodePool:
             ranks_per_node=self.resources.local_ranks,
             env=self.environment(),
             sources=self._sources,
-            preload=["trainbench.launch.hardware", *self._modules()],
+            preload=["trainbench.launch.survey", *self._modules()],
             heartbeat_s=min(timeout_s / HEARTBEATS_PER_TIMEOUT, MAX_HEARTBEAT_S),
             # A local agent sees its pipe close when the driver dies. A remote one needs a timeout.
             driver_timeout_s=None if self.launcher.is_local else 2 * settings.silence_s,
@@ -186,8 +189,10 @@ class NodePool:
     def _configured_variables(self) -> dict[str, str | None]:
         return self.resources.launcher.env
 
-    def _ask_for_surveys(self) -> list[Survey]:
-        answers = self.nodes().call("trainbench.launch.hardware:survey", self.resources.resources)
+    def _ask_for_surveys(self) -> list["Survey"]:
+        from trainbench.launch.topology import Survey
+
+        answers = self.nodes().call("trainbench.launch.survey:survey", self.resources.resources)
         return [Survey.model_validate(answer) for answer in answers]
 
     def _forget_nodes(self) -> None:

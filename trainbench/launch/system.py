@@ -1,4 +1,4 @@
-"""The description of the nodes that is stored with a result. hardware.py fills it in."""
+"""The description of the nodes that is stored with a result. survey.py fills it in."""
 
 from pydantic import Field
 
@@ -30,13 +30,3 @@ class System(Frozen):
         return [
             change for change in differences(self.facts, other.facts) if change.key != "trainbench"
         ]
-
-
-class Survey(Frozen):
-    """What one node reports about itself."""
-
-    system: System
-    details: dict[str, str]  # every fact, including those that may vary between runs
-    gpus: int
-    interfaces: list[tuple[str, str]]
-    files: dict[str, str] = Field(default_factory=dict)  # fingerprints of the user's files

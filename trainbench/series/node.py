@@ -12,9 +12,9 @@ from trainbench.core.models import Frozen, digest
 from trainbench.core.redaction import is_secret, is_secret_name
 from trainbench.data.cache import Prepared
 from trainbench.data.node import clear_cache, locate
-from trainbench.launch.hardware import survey_node
 from trainbench.launch.rendezvous import free_port
-from trainbench.launch.system import Survey
+from trainbench.launch.survey import survey_node
+from trainbench.launch.topology import Survey
 from trainbench.series.adapter import adapter_of
 
 
@@ -32,7 +32,7 @@ class PreparedNode(Frozen):
 
 def survey(config: Config) -> Survey:
     adapter = adapter_of(config)
-    found = survey_node(adapter.software(), uses_gpus=adapter.uses_gpus())
+    found = survey_node(adapter.software(), config.local_ranks, uses_gpus=adapter.uses_gpus())
     paths = adapter.user_files().items()
     # Unlike Path.is_file, os.path.isfile does not raise if access to a folder is denied.
     files = {name: fingerprint_of(path) for name, path in paths if os.path.isfile(path)}  # noqa: PTH113

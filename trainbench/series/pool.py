@@ -11,7 +11,7 @@ from trainbench.data.cache import Prepared
 from trainbench.data.node import Chunk, locate
 from trainbench.launch.launcher import Launcher
 from trainbench.launch.pool import NodePool
-from trainbench.launch.system import Survey
+from trainbench.launch.topology import Survey
 from trainbench.series.adapter import BenchmarkAdapter, adapter_of
 from trainbench.training import spec as training
 

@@ -14,18 +14,17 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     Tag,
-    field_validator,
     model_validator,
 )
 
 from trainbench.config.data import Data, Name, ObjectSpec, UserFiles, portable
+from trainbench.config.engine import DeepSpeed
 from trainbench.config.launcher import Environment, Text, Variable, Words
 from trainbench.config.optimizer import Optimizer, Positive
 from trainbench.config.ruleset import follow_ruleset
 from trainbench.core.files import expanded
 from trainbench.core.importing import TARGET
 from trainbench.core.models import Frozen
-from trainbench.core.redaction import is_secret_name
 from trainbench.rules.evaluation_schedule import first_eval_step
 
 MAX_RUNS = 1000
@@ -35,23 +34,6 @@ INIT_LIMIT_S = {"closed": 30 * 60, "open": 4 * 3600}
 TASK_KEYS = {"workload", "data", "target", "eval_every", "eval_epochs", "revision", "ruleset"}
 # These variables choose devices and tune communication, so they do not change what a run learns.
 SYSTEM_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_", "OMP_")
-# The DeepSpeed settings that we set ourselves, each with the benchmark's key that decides it.
-OUR_SETTINGS = {
-    "train_batch_size": "global_batch_size",
-    "train_micro_batch_size_per_gpu": "deepspeed.max_micro_batch",
-    "gradient_accumulation_steps": "deepspeed.accumulation",
-    "gradient_clipping": "optimizer.clip",
-    "optimizer": "optimizer",
-    "scheduler": "optimizer",
-    "zero_optimization.stage": "deepspeed.zero",
-    "tensor_parallel.autotp_size": "deepspeed.tensor_parallel",
-    "expert_parallel.autoep_size": "deepspeed.expert_parallel",
-    "bf16.enabled": "deepspeed.precision",
-    "bfloat16": "deepspeed.precision",
-    "fp16.enabled": "deepspeed.precision",
-}
-# The DeepSpeed sections, such as zero_optimization, in which we set some of the keys.
-OUR_SECTIONS = {key.partition(".")[0] for key in OUR_SETTINGS if "." in key}
 
 NewFolder = Annotated[Path, AfterValidator(lambda path: expanded(path).absolute())]
 
@@ -69,56 +51,6 @@ class Target(Frozen):
 
     def __str__(self) -> str:
         return f"{self.metric} {'<=' if self.direction == 'min' else '>='} {self.value:g}"
-
-
-class DeepSpeed(Frozen):
-    zero: int = Field(2, ge=0, le=3, description="The ZeRO stage, 0 to 3.")
-    precision: Literal["fp32", "bf16", "fp16"] = Field("fp32", description="The model's precision.")
-    accumulation: PositiveInt | None = Field(None, description="Gradient accumulation steps.")
-    max_micro_batch: PositiveInt | None = Field(
-        None, description="The largest micro-batch, from which accumulation is derived."
-    )
-    partitioned: bool = Field(
-        False, description="Under ZeRO-3, shard the model as it is built, so no rank has all of it."
-    )
-    offload: Literal["optimizer", "all"] | None = Field(
-        None, description="Keep the optimiser state, or under ZeRO-3 also the weights, in CPU RAM."
-    )
-    recompute: bool = Field(False, description="Use activation checkpointing.")
-    tensor_parallel: PositiveInt = Field(
-        1, description="How many neighbouring ranks split each layer of a Llama and share samples."
-    )
-    expert_parallel: PositiveInt = Field(1, description="How many ranks share DeepSeek's experts.")
-    file: Path | None = Field(
-        None, description="Your own DeepSpeed JSON file, which is read into these keys."
-    )
-    extra: dict[str, Any] = Field(default_factory=dict, description="Other DeepSpeed settings.")
-
-    @property
-    def uses_zero_init(self) -> bool:
-        """Whether the model is sharded as it is built. `partitioned` is ignored below ZeRO-3."""
-        return self.partitioned and self.zero == 3
-
-    @model_validator(mode="after")
-    def _can_offload(self) -> Self:
-        if self.zero < (min_stage := {None: 0, "optimizer": 1, "all": 3}[self.offload]):
-            raise ValueError(f"offload={self.offload} needs ZeRO stage {min_stage} at least")
-        return self
-
-    @field_validator("extra")
-    @classmethod
-    def _refuse_our_settings_and_secrets(cls, extra: dict[str, Any]) -> dict[str, Any]:
-        for name, section in extra.items():
-            inner = [f"{name}.{key}" for key in section] if isinstance(section, dict) else []
-            for key in (name, *inner):
-                if key in OUR_SETTINGS:
-                    raise ValueError(f"{key} would be ignored. Set benchmark.{OUR_SETTINGS[key]}")
-            if name in OUR_SECTIONS and not isinstance(section, dict):
-                raise ValueError(f"{name} must be a mapping")
-            for key in inner:
-                if is_secret_name(key.partition(".")[2]):
-                    raise ValueError(f"{key} is a secret, and configs are stored with the results")
-        return extra
 
 
 class Command(Frozen):

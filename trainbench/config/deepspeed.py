@@ -11,7 +11,7 @@ from typing import Any
 
 import hjson
 
-from trainbench.config.benchmark import DeepSpeed
+from trainbench.config.engine import DeepSpeed
 from trainbench.config.folders import read_text
 from trainbench.config.optimizer import Optimizer
 from trainbench.core.errors import BadInput

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from trainbench.config.benchmark import DeepSpeed
 from trainbench.config.deepspeed import LOWEST_STAGE, OFFLOADED
+from trainbench.config.engine import DeepSpeed
 from trainbench.config.schema import Config
 
 TRANSFORMER_KEYS = ("vocabulary", "hidden", "ffn", "layers", "heads", "sequence")

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from trainbench.config.benchmark import OUR_SECTIONS
 from trainbench.config.deepspeed import OFFLOADED
+from trainbench.config.engine import OUR_SECTIONS
 from trainbench.config.optimizer import Optimizer
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput

@@ -42,6 +42,14 @@ class WarmAgent:
         self.nodes.run(task, lambda _, line: self.lines.append(line.encode()))
         return Log([parse_line(line) for line in self.lines if TOKEN in line])
 
+    def on_ranks(self, function, *overrides):
+        """What a function of the config returns on rank 0."""
+        config = compose(["device=cpu", *map(str, overrides)], [CONFIGS]).placed(0)
+        rendezvous = Rendezvous(address="127.0.0.1", port=free_port())
+        processes = config.local_ranks
+        task = Task(function=function, argument=config, processes=processes, rendezvous=rendezvous)
+        return self.nodes.run(task)[0]
+
     def curve(self, *overrides):
         return [point.quality for point in quality_curve(self.log(*overrides))]
 

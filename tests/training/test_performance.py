@@ -8,25 +8,16 @@ from support import CONFIGS, SCRIPTED, codes_of, finish
 from trainbench.config.compose import compose
 from trainbench.config.memory import estimate
 from trainbench.core.errors import BadInput
-from trainbench.launch.protocol import Rendezvous, Task
-from trainbench.launch.rendezvous import free_port
 from trainbench.rules.judge import judge
 from trainbench.rules.performance import peak_flops_of, with_performance
 from trainbench.rules.rcp import Rules
 from trainbench.rules.run import summarise
 
 
-def inside(agent, function, *overrides):
-    config = agent.plan(*overrides).config
-    meeting = Rendezvous(address="127.0.0.1", port=free_port())
-    task = Task(function=f"inside:{function}", argument=config, processes=2, rendezvous=meeting)
-    return agent.nodes.run(task)[0]
-
-
 @pytest.mark.parametrize("zero", range(4))
 def test_the_warm_up_leaves_weights_and_optimiser_as_initialised(agent, zero):
     settings = f"benchmark.deepspeed.zero={zero}", "benchmark.deepspeed.precision=bf16"
-    warmed, stepped = inside(agent, "changed_by_warm_up", *settings)
+    warmed, stepped = agent.on_ranks("inside:changed_by_warm_up", *settings)
     assert warmed == [0, 0] and min(stepped) > 10_000
 
 
@@ -71,7 +62,7 @@ def test_the_gpus_are_read_for_as_long_as_the_clock_runs(cli):
 
 def test_the_memory_estimate_is_near_what_torch_keeps(agent):
     shape = [f"benchmark.workload.{size}" for size in ("hidden=128", "ffn=512", "layers=4")]
-    kept, parameters = inside(agent, "kept_for_backward", *shape)
+    kept, parameters = agent.on_ranks("inside:kept_for_backward", *shape)
     found = estimate(compose(shape).placed(0), None)
     assert found.weights == 4 * parameters
     assert found.activations == pytest.approx(kept, rel=0.15)

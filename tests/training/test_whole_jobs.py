@@ -91,8 +91,8 @@ def test_a_slow_rank_is_a_straggler_and_a_failed_point_ends_nothing(cli):
     assert slow["profile"]["stragglers"] == pytest.approx(0.2, rel=0.4)
     assert slow["lost"]["stragglers"] > 2 * abs(slow["lost"]["communication"])
     assert any("Rank 1 on" in one["message"] for one in result["findings"] if "0.4" in one["file"])
-    # ZeRO-2 on gloo reduces all 131,392 gradients, and gathers the other rank's half.
-    assert even["bytes_sent_per_step"] == pytest.approx(1.5 * 4 * 131_392, rel=1e-3)
+    # Under ZeRO-2 a rank sends half of the 131,392 gradients, and then half of the weights.
+    assert even["bytes_sent_per_step"] == pytest.approx(4 * 131_392, rel=1e-3)
 
     cli("publish", "out")
     with open_store(f"sqlite:///{cli.cwd}/results/mlflow.db") as client:

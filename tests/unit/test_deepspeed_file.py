@@ -8,6 +8,7 @@ from support import SHARED, require
 from trainbench.config.compose import compose
 from trainbench.config.memory import estimate
 from trainbench.core.errors import BadInput
+from trainbench.core.models import leaves
 
 CPU = {"device": "cpu"}
 EXTRA = "benchmark.deepspeed.extra"
@@ -66,7 +67,8 @@ def test_extra_is_merged_into_the_file_and_into_our_settings(composed):
     config = composed(settings, f"{EXTRA}.zero_optimization.offload_optimizer.buffer_count=2")
     offloading = CPU | {"pin_memory": False, "buffer_count": 2}
     expected = zero(2, overlap_comm=True, offload_optimizer=offloading)
-    assert deepspeed_settings(config.placed(0)).items() >= expected.items()
+    found = deepspeed_settings(config.placed(0))
+    assert dict(leaves(found)).items() >= dict(leaves(expected)).items()
 
 
 @pytest.mark.parametrize(

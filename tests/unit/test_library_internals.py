@@ -16,6 +16,7 @@ import pytest
 
 DEEPSEEK = "transformers.models.deepseek_v3.modeling_deepseek_v3"
 ZERO = "deepspeed.runtime.zero.partition_parameters"
+ZERO_2 = "deepspeed.runtime.zero.stage_1_and_2"
 
 # Each function, with the parameters that it must start with. All others must be optional.
 SIGNATURES = {
@@ -25,6 +26,14 @@ SIGNATURES = {
     "deepspeed:DeepSpeedEngine._consolidated_16bit_state_dict": ["self"],
     "deepspeed:DeepSpeedEngine.zero_optimization_partition_weights": ["self"],
     "deepspeed:DeepSpeedEngine.autotp_size": ["self"],
+    f"{ZERO_2}:DeepSpeedZeroOptimizer.allreduce_and_scatter": [
+        *("self", "bucket", "communication_data_type"),
+    ],
+    f"{ZERO_2}:DeepSpeedZeroOptimizer._add_to_grad_partition_buffer": ["output", "source"],
+    "deepspeed.runtime.comm.coalesced_collectives:_torch_reduce_scatter_fn": [
+        *("input_tensor", "output_tensor", "group"),
+    ],
+    "torch.cuda:_sleep": ["cycles"],
     "transformers.initialization:no_init_weights": [],
     "transformers:PreTrainedModel._init_weights": ["self", "module"],
     f"{DEEPSEEK}:DeepseekV3DecoderLayer": ["config", "layer_idx"],
@@ -40,6 +49,14 @@ IN_SOURCE = [
     (ZERO, "param.ds_secondary_tensor = "),
     (ZERO, "param.ds_process_group = "),
     (ZERO, "zero_init_context += 1"),
+    (ZERO_2, "append((copy_ranks, grad_slice, grad_partition_output))"),
+    (ZERO_2, " = self.scaled_global_norm()"),
+    (ZERO_2, " = self._get_preflattened_grad_partition(i)"),
+    (ZERO_2, "self.unscale_and_clip_grads([single_grad_partition], scaled_global_grad_norm)"),
+    (ZERO_2, "self.reduce_independent_p_g_buckets_and_remove_grads(param, i)"),
+    (ZERO_2, "self.reduce_ipg_grads()"),
+    ("torch.optim.adam", 'grad_scale=getattr(self, "grad_scale", None)'),
+    ("torch.optim.adam", 'found_inf=getattr(self, "found_inf", None)'),
     ("deepspeed.runtime.engine", "self.basic_optimizer = "),
     ("deepspeed.comm.torch", "deepspeed.ops.__compatible_ops__"),
     ("deepspeed.ops.op_builder.cpu.comm", 'NAME = "deepspeed_shm_comm"'),

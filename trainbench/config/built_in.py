@@ -10,8 +10,10 @@ from trainbench.core.files import expanded
 from trainbench.rules.official import quality_keys, target_of, version_of
 
 
-def logged_settings(config: Config) -> dict[str, Any]:
+def logged_settings(config: Config, *, uses_tf32: bool = False) -> dict[str, Any]:
     benchmark, batches = config.built_in, config.batches()
+    precision = benchmark.deepspeed.dtype.replace("bf16", "bfloat16")
+    matmuls = "tf32" if uses_tf32 else precision
     settings = {
         "submission_org": "trainbench",
         "submission_platform": f"{config.nodes}x{config.local_ranks} {config.device}",
@@ -20,14 +22,14 @@ def logged_settings(config: Config) -> dict[str, Any]:
         "micro_batch_size": batches.micro,
         "gradient_accumulation_steps": batches.accumulation,
         "max_steps": benchmark.max_steps,
+        "lowest_numerical_precision_in_linear": "fp8" if benchmark.precision == "fp8" else matmuls,
     } | benchmark.optimizer.logged()
     if not benchmark.ruleset:
         return settings
-    precision = benchmark.deepspeed.precision.replace("bf16", "bfloat16")
     comm_dtype = str(benchmark.deepspeed.extra.get("communication_data_type"))
     communication = {"fp16": "fp16", "bf16": "bfloat16", "bfloat16": "bfloat16"}.get(comm_dtype)
     settings |= {
-        **{f"lowest_numerical_precision_in_{at}": precision for at in ("linear", "attn")},
+        "lowest_numerical_precision_in_attn": matmuls,
         "lowest_numerical_precision_in_comm": communication or precision,
         "tensor_parallelism": benchmark.deepspeed.tensor_parallel,
         "expert_parallelism": benchmark.deepspeed.expert_parallel,

@@ -7,6 +7,7 @@ its input size or its training files. Here the whole config is compared with the
 from functools import cache
 
 from trainbench.config.compose import compose
+from trainbench.config.engine import COMMUNICATION_KEYS
 from trainbench.config.identity import Difference, differences, identity_of, is_under
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
@@ -19,6 +20,7 @@ ALWAYS_FREE = (
     *("ruleset", "global_batch_size", "max_steps", "compile", "workload.attention"),
     *(f"deepspeed.{key}" for key in ("zero", "precision", "accumulation", "max_micro_batch")),
     *(f"deepspeed.{key}" for key in ("partitioned", "offload", "recompute")),
+    *(f"deepspeed.{key}" for key in COMMUNICATION_KEYS),
     *("deepspeed.tensor_parallel", "deepspeed.expert_parallel"),
 )
 # The sections of DeepSpeed's own settings that decide memory, communication, precision and logs.

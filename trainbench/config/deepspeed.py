@@ -11,11 +11,12 @@ from typing import Any
 
 import hjson
 
-from trainbench.config.engine import DeepSpeed
+from trainbench.config.engine import COMMUNICATION_KEYS, DeepSpeed
 from trainbench.config.folders import read_text
 from trainbench.config.optimizer import Optimizer
+from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
-from trainbench.core.models import deep_merge
+from trainbench.core.models import deep_merge, leaves
 
 OPTIMIZER_PARAMETERS = ("lr", "betas", "eps", "weight_decay")
 # These only choose among implementations of the same optimiser, so they are ignored.
@@ -43,6 +44,22 @@ LOWEST_STAGE = {"offload_optimizer": 1, "offload_param": 3}
 LEGACY_OFFLOAD_KEYS = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
 # Any other value of these would change the global batch size without the benchmark showing it.
 FIXED_SETTINGS = {"managed_gradient_accumulation": True, "sequence_parallel_size": 1}
+
+
+def communication_settings(config: Config) -> dict[str, Any]:
+    """The settings of `zero_optimization` behind COMMUNICATION_KEYS, with their defaults."""
+    settings = config.built_in.deepspeed
+    defaults = {
+        "overlap": settings.zero == 3 or (config.device == "cuda" and config.replicas > 1),
+        # The last bucket cannot overlap with anything, so ZeRO-1 and 2 get smaller buckets.
+        "bucket_size": 5 * 10**8 if settings.zero == 3 else 10**8,
+    }
+    extra, chosen = settings.extra.get("zero_optimization", {}), {}
+    for key, name in COMMUNICATION_KEYS.items():
+        choices = getattr(settings, key), extra.get(name), defaults.get(key)
+        if stated := [choice for choice in choices if choice not in (None, "auto")]:
+            chosen[name] = stated[0]
+    return chosen
 
 
 def import_deepspeed_file(
@@ -122,9 +139,11 @@ def _precision(settings: dict[str, Any], where: str, current: str | None) -> str
             raise BadInput(f'In {where}, {name}.enabled must be true, false or "auto".')
     if all(flags.values()):
         raise BadInput(f"In {where}, bf16.enabled and fp16.enabled are both true. Choose one.")
-    if any(flags.values()):
-        return "bf16" if flags["bf16"] else "fp16"
-    return "fp32" if flags.get(str(current)) in (False, 0) else None
+    if flags["bf16"]:
+        return "fp8" if current == "fp8" else "bf16"  # FP8 training keeps its weights in bf16
+    if flags["fp16"]:
+        return "fp16"
+    return "fp32" if flags.get(str(current).replace("fp8", "bf16")) in (False, 0) else None
 
 
 def _parallel_sizes(settings: dict[str, Any], where: str) -> dict[str, Any]:
@@ -196,11 +215,13 @@ def sync_with_extra(benchmark: dict[str, Any], overridden: Collection[str]) -> N
                 f"{EXTRA} sets {key} to {extra[key]}, so that a step would no longer be one "
                 "global batch. Remove it."
             )
-    if _section(extra, "torch_autocast", EXTRA).get("enabled"):
-        raise BadInput(
-            f"{EXTRA} enables torch_autocast, so that the logs would name the wrong precision. "
-            "Remove it, and set benchmark.deepspeed.precision."
-        )
+    for name in ("torch_autocast", "quantization"):
+        switches = leaves(_section(extra, name, EXTRA))
+        if any(is_on for key, is_on in switches if key.rpartition(".")[2] == "enabled"):
+            raise BadInput(
+                f"{EXTRA} enables {name}, so that the logs would name the wrong precision. "
+                "Remove it, and set benchmark.deepspeed.precision."
+            )
     if _section(extra, "expert_parallel", EXTRA).get("enabled") is False:
         _assign(benchmark, "deepspeed.expert_parallel", 1, EXTRA, overridden)
     _sync_offload(benchmark, overridden)

@@ -25,11 +25,20 @@ OUR_SETTINGS = {
 }
 # The DeepSpeed sections, such as zero_optimization, in which we set some of the keys.
 OUR_SECTIONS = {key.partition(".")[0] for key in OUR_SETTINGS if "." in key}
+# The keys that are settings of `zero_optimization`. If a key is not set, `extra` may set it.
+COMMUNICATION_KEYS = {
+    "overlap": "overlap_comm",
+    "bucket_size": "reduce_bucket_size",
+    "prefetch_size": "stage3_prefetch_bucket_size",
+}
+MAX_ELEMENTS = 10**11
 
 
 class DeepSpeed(Frozen):
     zero: int = Field(2, ge=0, le=3, description="The ZeRO stage, 0 to 3.")
-    precision: Literal["fp32", "bf16", "fp16"] = Field("fp32", description="The model's precision.")
+    precision: Literal["fp32", "bf16", "fp16", "fp8"] = Field(
+        "fp32", description="The model's precision. `precision=` is short for this key."
+    )
     accumulation: PositiveInt | None = Field(None, description="Gradient accumulation steps.")
     max_micro_batch: PositiveInt | None = Field(
         None, description="The largest micro-batch, from which accumulation is derived."
@@ -41,6 +50,21 @@ class DeepSpeed(Frozen):
         None, description="Keep the optimiser state, or under ZeRO-3 also the weights, in CPU RAM."
     )
     recompute: bool = Field(False, description="Use activation checkpointing.")
+    overlap: bool | None = Field(
+        None, description="Reduce gradients during the backward pass. By default on with GPUs."
+    )
+    bucket_size: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_ELEMENTS,
+        description="Gradient elements per reduction. By default 1e8, and 5e8 under ZeRO-3.",
+    )
+    prefetch_size: int | None = Field(
+        None,
+        ge=0,
+        le=MAX_ELEMENTS,
+        description="Weight elements that ZeRO-3 gathers ahead of their use. By default 5e7.",
+    )
     tensor_parallel: PositiveInt = Field(
         1, description="How many neighbouring ranks split each layer of a Llama and share samples."
     )
@@ -54,6 +78,20 @@ class DeepSpeed(Frozen):
     def uses_zero_init(self) -> bool:
         """Whether the model is sharded as it is built. `partitioned` is ignored below ZeRO-3."""
         return self.partitioned and self.zero == 3
+
+    @property
+    def dtype(self) -> str:
+        """The type of the weights, gradients and activations. FP8 is used only inside matmuls."""
+        return "bf16" if self.precision == "fp8" else self.precision
+
+    @model_validator(mode="after")
+    def _can_use_fp8(self) -> Self:
+        if self.precision == "fp8" and self.tensor_parallel > 1:
+            raise ValueError(
+                "fp8 needs tensor_parallel=1, because DeepSpeed's tensor-parallel layers have no "
+                "FP8 matmuls"
+            )
+        return self
 
     @model_validator(mode="after")
     def _can_offload(self) -> Self:

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
-from trainbench.config import benchmark, data, inference, launcher, schema, study, units
+from trainbench.config import benchmark, data, engine, inference, launcher, schema, study, units
 from trainbench.config.compose import compose, compose_inference
 from trainbench.config.folders import config_files
 from trainbench.config.optimizer import Optimizer
@@ -39,7 +39,7 @@ SECTIONS: dict[type, tuple[str, str]] = {
     benchmark.BaseBenchmark: ("Every benchmark", "benchmark."),
     benchmark.BuiltIn: ("A benchmark with a workload", "benchmark."),
     Optimizer: ("Optimiser", "benchmark.optimizer."),
-    benchmark.DeepSpeed: ("DeepSpeed", "benchmark.deepspeed."),
+    engine.DeepSpeed: ("DeepSpeed", "benchmark.deepspeed."),
     benchmark.Wrapped: ("A benchmark that wraps a command", "benchmark."),
     benchmark.Target: ("Target", "benchmark.target."),
     data.Data: ("Data", "benchmark.data."),

@@ -35,7 +35,7 @@ def estimate(config: Config, parameters: int | None) -> Memory | None:
         parameters = _llama_parameters(options)
     if not (parameters := benchmark.parameters or parameters):
         return None
-    value_bytes = 4 if settings.precision == "fp32" else 2
+    value_bytes = 4 if settings.dtype == "fp32" else 2
     dense = parameters / settings.tensor_parallel
     # DLRM shards its embedding tables over the ranks itself, and keeps them in fp32.
     embedding_size = options.get("bottom", [0])[-1]  # the bottom MLP's last width

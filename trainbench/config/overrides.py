@@ -35,6 +35,8 @@ LIST_TOKEN = re.compile(
 )
 MAX_NESTING = 8  # no text key is nested deeper than this
 
+SHORT_KEYS = {"precision": "benchmark.deepspeed.precision"}  # for commands that take a benchmark
+
 MAX_POINTS = 1000
 # Only these launcher keys can be axes. In the others a comma is text, as in a list of hosts.
 LAUNCHER_AXES = re.compile(r"launcher\.(env\..+|interface)")
@@ -55,6 +57,8 @@ def parse_overrides(
     found = Overrides()
     for override in overrides:
         key, equals, value = override.lstrip("+").partition("=")
+        if "benchmark" in groups:
+            key = SHORT_KEYS.get(key, key)
         found.keys.add(key)
         if override.encode(errors="ignore").decode() != override:
             raise BadInput(f"The override {override!a} is not UTF-8 text.")

@@ -117,8 +117,9 @@ class BuiltInAdapter(BenchmarkAdapter):
         micro, accumulation = config.batches()
         copies = "ranks" if config.replicas == config.ranks else "tensor-parallel groups"
         steps = f" x {accumulation} accumulation steps" if accumulation > 1 else ""
+        emulated = "emulated " if (benchmark.precision, config.device) == ("fp8", "cpu") else ""
         return (
-            f"ZeRO-{benchmark.deepspeed.zero} in {benchmark.precision}, global batch "
+            f"ZeRO-{benchmark.deepspeed.zero} in {emulated}{benchmark.precision}, global batch "
             f"{benchmark.global_batch_size} = {config.replicas} {copies} x {micro}{steps}"
         )
 

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from trainbench.config.deepspeed import OFFLOADED
+from trainbench.config.deepspeed import OFFLOADED, communication_settings
 from trainbench.config.engine import OUR_SECTIONS
 from trainbench.config.optimizer import Optimizer
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
 from trainbench.core.models import deep_merge
-from trainbench.training import deepspeed_internals, torch_internals
+from trainbench.training import deepspeed_internals, torch_internals, zero_internals
 from trainbench.training.deepspeed_internals import Engine, deepspeed
+from trainbench.training.precision import check_precision
 
 # Load these now, before the agent forks the ranks, so that no run loads them in its first step.
 torch_internals.import_lazy_modules()
@@ -27,8 +28,10 @@ def deepspeed_settings(config: Config) -> dict[str, Any]:
     settings, batches = config.built_in.deepspeed, config.batches()
     sections: dict[str, dict[str, Any]] = {
         "zero_optimization": {"stage": settings.zero},
-        "bf16": {"enabled": settings.precision == "bf16"},
-        "fp16": {"enabled": settings.precision == "fp16"},
+        "bf16": {"enabled": settings.dtype == "bf16"},
+        "fp16": {"enabled": settings.dtype == "fp16"},
+        # This timer synchronises the device twice per micro-batch, and only that report reads it.
+        "timers": {"throughput": {"enabled": "steps_per_print" in settings.extra}},
     }
     for part in OFFLOADED[settings.offload]:
         sections["zero_optimization"][part] = {
@@ -43,16 +46,18 @@ def deepspeed_settings(config: Config) -> dict[str, Any]:
             "autoep_size": settings.expert_parallel,
             "moe_layer_pattern": r".*layers\.\d+\.mlp",
         }
+    sections = {
+        name: deep_merge(section, settings.extra.get(name) or {})
+        for name, section in sections.items()
+    }
+    sections["zero_optimization"] |= communication_settings(config)
     # train_batch_size is left out: DeepSpeed would check it before the parallel groups exist.
     return settings.extra | {
         "train_micro_batch_size_per_gpu": batches.micro,
         "gradient_accumulation_steps": batches.accumulation,
         "gradient_clipping": config.built_in.optimizer.clip,
         "zero_force_ds_cpu_optimizer": False,
-        **{
-            name: deep_merge(section, settings.extra.get(name, {}))
-            for name, section in sections.items()
-        },
+        **sections,
     }
 
 
@@ -68,17 +73,6 @@ def check_settings(config: Config) -> None:
         raise BadInput(f"DeepSpeed refuses its settings: {summary}") from error
 
 
-def check_precision(config: Config) -> None:
-    precision, accelerator = config.built_in.deepspeed.precision, deepspeed.get_accelerator()
-    is_supported = {"fp16": accelerator.is_fp16_supported, "bf16": accelerator.is_bf16_supported}
-    if precision in is_supported and not is_supported[precision]():
-        raise BadInput(
-            f"This {'CPU' if config.device == 'cpu' else 'GPU'} does not support {precision}. "
-            "Choose another benchmark.deepspeed.precision or, in a DeepSpeed file, "
-            f"switch {precision}.enabled off."
-        )
-
-
 def model_context(config: Config) -> AbstractContextManager[object]:
     """The context to create a model in: `zero.Init` if it is partitioned while it is built."""
     if not config.built_in.deepspeed.uses_zero_init:
@@ -92,9 +86,15 @@ def model_context(config: Config) -> AbstractContextManager[object]:
 def build_engine(model: torch.nn.Module, config: Config) -> Engine:
     # DeepSpeed builds the optimiser late, after tensor and expert parallelism replace parameters.
     optimizer = partial(optimizer_for, chosen=config.built_in.optimizer)
-    return deepspeed.initialize(
-        model=model, optimizer=optimizer, config=deepspeed_settings(config)
-    )[0]
+    settings = deepspeed_settings(config)
+    zero = settings["zero_optimization"]
+    # DeepSpeed allocates whole buckets, however small the model is.
+    trainable = (weight for weight in model.parameters() if weight.requires_grad)
+    size = sum(deepspeed_internals.full_shape(weight).numel() for weight in trainable)
+    zero["reduce_bucket_size"] = min(int(float(zero["reduce_bucket_size"])), size or 1)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+    zero_internals.streamline(engine)
+    return engine
 
 
 def optimizer_for(

@@ -147,7 +147,8 @@ def _log_settings(clock: Clock, config: Config, trainer: Trainer) -> None:
         "tokens_per_sample": trainer.workload.tokens_per_sample(),
         "flops_per_sample": trainer.workload.flops_per_sample(),
     }
-    settings = trainer.workload.hyperparameters() | model_size | logged_settings(config)
+    settings = trainer.workload.hyperparameters() | model_size
+    settings |= logged_settings(config, uses_tf32=trainer.uses_tf32)
     for key, value in settings.items():
         clock.log(key, value)
 
@@ -168,14 +169,17 @@ def peak_bytes(device: torch.device) -> int:
     return int(peak)
 
 
+def is_oom(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or CPU_OOM_MESSAGE in str(error)
+
+
 @contextmanager
 def explain_oom(config: Config) -> Iterator[None]:
     """Turn an out-of-memory error into advice. It is bad input, since a retry would not help."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        is_oom = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not is_oom and CPU_OOM_MESSAGE not in str(error):
+        if not is_oom(error):
             raise
         raise BadInput(f"A rank ran out of memory. {config.memory_advice()}") from error
 

@@ -37,6 +37,14 @@ def wrap_collective(name: str, wrapper: Callable[[Callable[..., Any]], Callable[
         setattr(dist, name, wrapper(getattr(dist, name)))
 
 
+def spin_gpu(cycles: int) -> None:
+    """Keep the current CUDA stream busy for this many clock cycles, without blocking the host.
+
+    No public operation takes a chosen time without using memory bandwidth.
+    """
+    torch.cuda._sleep(cycles)
+
+
 class OneDnnLinear(torch.nn.Linear):
     """A linear layer whose fp32 matmuls on the CPU run in oneDNN rather than in MKL.
 

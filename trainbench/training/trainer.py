@@ -15,10 +15,9 @@ from trainbench.launch.heartbeat import Heartbeat
 from trainbench.training.deepspeed_internals import full_shape, inner_optimizer
 from trainbench.training.engine import build_engine, model_context, optimizer_for
 from trainbench.training.order import global_batches
+from trainbench.training.precision import DTYPES, convert_to_fp8, tune_gpu_kernels
 from trainbench.training.torch_internals import OneDnnLinear
 from trainbench.workloads import Batch, Indices, Samples, Workload
-
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Trainer:
@@ -35,7 +34,8 @@ class Trainer:
         self.rank, self.ranks = dist.get_rank(), config.ranks
         self.micro, self.accumulation = config.batches()
         self.micro_step = 0  # the index of the micro-batch in progress, for the profiler
-        self.precision = PRECISIONS[config.built_in.deepspeed.precision]
+        self.precision = DTYPES[config.built_in.deepspeed.dtype]
+        self.uses_tf32 = tune_gpu_kernels(self.precision, device, workload.steady_shapes)
         self.replicas, self.ranks_per_replica = config.replicas, config.ranks // config.replicas
         self.replica = self.rank // self.ranks_per_replica
         with model_context(config):
@@ -44,6 +44,8 @@ class Trainer:
             workload.recompute(model)
         if folder:
             workload.load(model, folder)
+        if config.built_in.precision == "fp8":
+            convert_to_fp8(workload.compiled_parts(model), device)
         sharded = workload.sharded_parameters(model)
         self.shard_optimizers = [_shard_optimizer(sharded, config)] if sharded else []
         sharded_count = torch.tensor(sum(map(torch.numel, sharded)), device=device)
@@ -141,6 +143,8 @@ class Trainer:
         for name, tensor in batch.items():
             is_cast = tensor.is_floating_point() and name not in self.workload.exact
             dtype = self.precision if is_cast else tensor.dtype
+            if self.device.type == "cuda":  # a copy from pageable memory can make the host wait
+                tensor = tensor.contiguous().pin_memory()
             moved[name] = tensor.to(self.device, dtype, non_blocking=True)
         return moved
 

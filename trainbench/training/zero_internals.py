@@ -1,0 +1,147 @@
+"""Replacements for the parts of DeepSpeed's ZeRO that send, copy or keep more than they must.
+
+No setting reaches these parts, so this module overrides private methods. The weights after a step
+are those of stock DeepSpeed, up to rounding. tests/training/test_zero.py checks that, and
+tests/unit/test_library_internals.py fails when one of the methods changes.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainbench.training.deepspeed_internals import Engine, deepspeed
+
+# A gradient slice with the ranks that own it, and the fp32 accumulator that it is added to, if any.
+Slice = tuple[frozenset[int], torch.Tensor, torch.Tensor | None]
+
+# NCCL's reduce passes through every rank in turn. With less than this many bytes for each of them,
+# its latency costs more than the second half of an all-reduce.
+MIN_REDUCE_BYTES_PER_RANK = 2**20
+CLIP_EPSILON = 1e-6  # DeepSpeed adds this to the gradient norm
+
+StockZero: Any = deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
+
+
+def streamline(engine: Engine) -> None:
+    """Give a new engine the leanest variant of ZeRO that supports its settings."""
+    zero = engine.optimizer
+    if dist.get_backend() == "gloo":
+        deepspeed.runtime.comm.coalesced_collectives._torch_reduce_scatter_fn = _gloo_reduce_scatter
+    if type(zero) is not StockZero:
+        return
+    if not _has_plain_step(zero):
+        zero.__class__ = ReduceScatterZero
+        return
+    zero.check_grad_overflow = False  # the gradient norm shows an overflow too
+    if dist.get_world_size() > 1:
+        zero.__class__ = FusedStepZero
+    else:
+        zero.__class__, zero.contiguous_gradients = OneRankZero, False
+
+
+def _has_plain_step(zero: Any) -> bool:
+    """Whether the step is fused Adam on fp32 weights, with no loss scaling or other parallelism."""
+    return bool(
+        zero.optimizer.defaults.get("fused")
+        and zero.compute_grad_norm
+        and zero.dtype != torch.float16
+        and zero.model_parallel_group is None
+        and not (zero.cpu_offload or zero.has_moe_layers)
+        and not (zero.use_separate_grad_accum or zero.low_precision_master_weights_and_grads)
+    )
+
+
+class ReduceScatterZero(StockZero):  # type: ignore[misc]
+    """ZeRO-1 or 2 that sends each summed gradient only to the rank that owns it.
+
+    By default DeepSpeed all-reduces the gradients, which doubles their traffic. Its alternative,
+    `use_multi_rank_bucket_allreduce: false`, synchronises the device before each reduce, and on
+    gloo a reduce still sends half as much again as it must on two ranks.
+    """
+
+    def allreduce_and_scatter(
+        self, bucket: list[Slice], dtype: torch.dtype, process_group: Any, **options: Any
+    ) -> None:
+        by_owner = defaultdict(list)
+        for (owner,), gradient, accumulator in bucket:
+            by_owner[owner].append((gradient, accumulator))
+        ranks, rank = dist.get_world_size(process_group), dist.get_rank(process_group)
+        on_gloo = dist.get_backend(process_group) == "gloo"
+        mean_bytes = sum(part.numel() for _, part, _ in bucket) * dtype.itemsize / len(by_owner)
+        if not on_gloo and mean_bytes < MIN_REDUCE_BYTES_PER_RANK * ranks:
+            super().allreduce_and_scatter(bucket, dtype, process_group=process_group, **options)
+            return
+        shares = {
+            owner: self.flatten([gradient for gradient, _ in slices]).to(dtype)
+            for owner, slices in sorted(by_owner.items())
+        }
+        (_sum_by_all_to_all if on_gloo else _sum_by_reduce)(shares, process_group)
+        if own := by_owner.get(rank):
+            sums = shares[rank].split([gradient.numel() for gradient, _ in own])
+            for (gradient, accumulator), summed in zip(own, sums, strict=True):
+                self._add_to_grad_partition_buffer(accumulator, summed)
+                gradient.copy_(summed)
+
+
+class FusedStepZero(ReduceScatterZero):
+    """A step that reads the gradients fewer times, and in bf16 never waits for the device.
+
+    DeepSpeed scans them for overflow, copies them to fp64 for their norm, joins them, casts them
+    and scales them. Here the norm is one pass and the cast another. Torch's fused Adam does the
+    clipping and skips a step that has overflowed, as it does for torch's GradScaler.
+    """
+
+    def scaled_global_norm(self) -> torch.Tensor:
+        gradients = [one for group in self.averaged_gradients.values() for one in group]
+        norms = torch._foreach_norm(gradients, 2, dtype=torch.float64)
+        squares = torch.stack(norms).square().sum().float()
+        if dist.get_world_size(self.dp_process_group) > 1:
+            dist.all_reduce(squares, group=self.dp_process_group)
+        return squares.sqrt()
+
+    def _get_preflattened_grad_partition(self, group: int) -> torch.Tensor:
+        gradients = [gradient.reshape(-1) for gradient in self.averaged_gradients[group]]
+        joined = torch.empty_like(self.single_partition_of_fp32_groups[group])
+        torch._foreach_copy_(joined.split([len(gradient) for gradient in gradients]), gradients)
+        return joined
+
+    def unscale_and_clip_grads(self, _gradients: object, norm: torch.Tensor) -> None:
+        self.optimizer.found_inf = norm.isfinite().logical_not().float()
+        if self.clip_grad:
+            self.optimizer.grad_scale = ((norm + CLIP_EPSILON) / self.clip_grad).clamp(min=1)
+
+
+class OneRankZero(FusedStepZero):
+    """A single rank has nothing to reduce, so its gradients are not copied through buckets."""
+
+    def reduce_independent_p_g_buckets_and_remove_grads(self, *_: object) -> None:
+        pass
+
+    def reduce_ipg_grads(self) -> None:
+        pass
+
+
+def _sum_by_reduce(shares: dict[int, torch.Tensor], group: Any) -> None:
+    """Sum each share over the group, in place on the rank whose number is its key."""
+    for owner, share in shares.items():
+        dist.reduce(share, dist.get_global_rank(group, owner), group=group)
+
+
+def _sum_by_all_to_all(shares: dict[int, torch.Tensor], group: Any) -> None:
+    """The same for gloo, whose only collective that sends each share just once is all-to-all."""
+    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
+    sizes = [len(shares.get(owner, ())) for owner in range(ranks)]
+    sent = torch.cat(list(shares.values()))
+    received = sent.new_empty(ranks * sizes[rank])
+    dist.all_to_all_single(received, sent, [sizes[rank]] * ranks, sizes, group=group)
+    if rank in shares:
+        torch.sum(received.view(ranks, -1), dim=0, out=shares[rank])
+
+
+def _gloo_reduce_scatter(whole: torch.Tensor, own: torch.Tensor, group: Any = None) -> None:
+    """ZeRO-3's reduce-scatter. Gloo's own is an all-reduce, and so sends twice as much."""
+    received = torch.empty_like(whole)
+    dist.all_to_all_single(received, whole, group=group)
+    torch.sum(received.view(-1, len(own)), dim=0, out=own)

@@ -31,6 +31,9 @@ from trainbench.core.models import deep_merge
 from trainbench.core.redaction import redact
 
 DEFAULT_BENCHMARK = "llama_tiny"
+ANY_MODEL = "causal_lm"
+# The fields of ModelKeys, whose module is imported only for a benchmark that has one of them.
+MODEL_KEYS = ("model", "seq_len", "text", "tokenizer", "eval_sequences", "trust_remote_code")
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -44,11 +47,19 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
     """The config of a training benchmark."""
     files = config_files(user_folders)
     given = parse_overrides(overrides, files)
-    name = given.choices.setdefault("benchmark", DEFAULT_BENCHMARK)
+    # This file holds defaults for others to extend, and is no benchmark without a model.
+    files.setdefault(f"benchmark/{ANY_MODEL}", bundled("conf") / f"{ANY_MODEL}.yaml")
+    default = ANY_MODEL if "benchmark.model" in given.keys else DEFAULT_BENCHMARK
+    name = given.choices.setdefault("benchmark", default)
     tree = _compose_tree(files, given)
     benchmark = _mapping_at(tree, "benchmark")
-    benchmark.setdefault("name", name)
+    if name != ANY_MODEL:
+        benchmark.setdefault("name", name)
     config_folder = files[f"benchmark/{name}"].parent.parent
+    if stated := {key: benchmark.pop(key) for key in MODEL_KEYS if key in benchmark}:
+        from trainbench.config.model import ModelKeys, expand_model_keys
+
+        expand_model_keys(benchmark, validated(ModelKeys, stated), config_folder, given.keys)
     if "command" in benchmark:
         complete_wrapped(benchmark, tree, config_folder, given.keys)
     else:

@@ -18,6 +18,7 @@ HASHED_NAMES = {
         *("workloads.deepseek.DeepSeek", "workloads.dlrm.Dlrm", "workloads.flux.Flux"),
         *("workloads.gpt_oss.GptOss", "workloads.llama.Llama", "workloads.lora.Lora"),
         *("workloads.retinanet.RetinaNet", "workloads.rgat.Rgat"),
+        *("data.text.tokenize", "workloads.causal_lm.CausalLM"),
     )
 }
 
@@ -93,6 +94,9 @@ class Source(Frozen):
         None, description="Hash only the tar members that match this pattern, joined in name order."
     )
     gunzipped: bool = Field(False, description="Hash the content after unzipping it.")
+    is_text: bool = Field(
+        False, description="Hash a file or folder as text, whatever its BOMs and line endings."
+    )
 
 
 class Supplied(Frozen):

@@ -21,6 +21,7 @@ from pydantic_core import PydanticUndefined, to_jsonable_python
 from trainbench.config import benchmark, data, engine, inference, launcher, schema, study, units
 from trainbench.config.compose import compose, compose_inference
 from trainbench.config.folders import config_files
+from trainbench.config.model import WORKLOAD, ModelKeys
 from trainbench.config.optimizer import Optimizer
 from trainbench.core.importing import TARGET, resolve
 
@@ -38,6 +39,7 @@ SECTIONS: dict[type, tuple[str, str]] = {
     schema.Config: ("A series", ""),
     benchmark.BaseBenchmark: ("Every benchmark", "benchmark."),
     benchmark.BuiltIn: ("A benchmark with a workload", "benchmark."),
+    ModelKeys: ("A benchmark with a Transformers model", "benchmark."),
     Optimizer: ("Optimiser", "benchmark.optimizer."),
     engine.DeepSpeed: ("DeepSpeed", "benchmark.deepspeed."),
     benchmark.Wrapped: ("A benchmark that wraps a command", "benchmark."),
@@ -175,6 +177,7 @@ def page() -> str:
         for group, name in names
         if group == "benchmark"
     }
+    workloads["benchmark.model"] = WORKLOAD
     parts += ["## Workload options\n", *_class_tables(workloads, "benchmark.workload.")]
     systems = {
         name: compose_inference([f"system={name}"]).system.target

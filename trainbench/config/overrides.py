@@ -20,7 +20,7 @@ from trainbench.core.errors import BadInput, did_you_mean
 # The values of these keys are taken as typed: n1,n2 is not a sweep, and any punctuation is allowed.
 VERBATIM_KEYS = re.compile(
     r"out|rcp|experiment|launcher\..+|benchmark\.(deepspeed\.file|command\..+|ruleset)"
-    r"|benchmark\.(save|revision|data\.folder)"
+    r"|benchmark\.(save|revision|data\.folder|model|text|tokenizer)"
     r"|name|system\.(model|url|serve|api_key_env|reference\.(model|url))|traffic\.(data|trace)"
     r"|accuracy\.reference_run"
 )

@@ -10,9 +10,6 @@ import mmap
 import os
 from pathlib import Path
 
-import numpy as np
-import psutil
-
 from trainbench.core.models import Frozen
 from trainbench.data.cache import MANIFEST, Manifest, Prepared, cache_root, find_damage
 from trainbench.data.supplied import matching
@@ -96,6 +93,8 @@ def evict(path: Path) -> bool:
 
 
 def is_cached(path: Path) -> bool:
+    import numpy as np  # slow to import, and the driver needs this module too
+
     mincore = ctypes.CDLL(None).mincore
     size = path.stat().st_size
     for offset in range(0, size, WINDOW_BYTES):
@@ -109,6 +108,8 @@ def is_cached(path: Path) -> bool:
 
 
 def _file_system(path: Path) -> str:
+    import psutil
+
     mounts = [
         m for m in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(m.mountpoint)
     ]

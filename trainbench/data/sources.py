@@ -24,6 +24,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
 from trainbench.config.data import Data, Source
+from trainbench.config.text import text_sha256
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import sha256_of
 from trainbench.core.redaction import redact
@@ -87,7 +88,7 @@ def _matches(path: Path, source: Source) -> bool:
 
 
 def _verified(path: Path, source: Source) -> Path:
-    if not path.is_file():
+    if not (path.exists() if source.is_text else path.is_file()):
         where = f" It comes from {source.url}." if source.url else ""
         raise BadInput(f"{path} does not exist. The data set needs the file {source.file}.{where}")
     if (found := _content_sha256(path, source)) != source.sha256:
@@ -176,6 +177,8 @@ def members(archive: Path | io.BytesIO, pattern: str) -> dict[str, bytes]:
 
 
 def _content_sha256(path: Path, source: Source) -> str:
+    if source.is_text:
+        return text_sha256(path)
     try:
         if source.members:
             return hashlib.sha256(b"".join(members(path, source.members).values())).hexdigest()

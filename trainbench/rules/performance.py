@@ -23,6 +23,11 @@ PEAK_TFLOPS = {
     "B300": 2250,
     "A100": 312,
     "L40S": 362,
+    "MI300A": 981,
+    "MI300X": 1307,
+    "MI325X": 1307,
+    "MI350X": 2307,
+    "MI355X": 2517,
 }
 
 
@@ -32,6 +37,18 @@ def peak_flops_of(gpu: str) -> float | None:
     if "MIG" in words:
         return None
     return next((1e12 * t for name, t in PEAK_TFLOPS.items() if set(name.split()) <= words), None)
+
+
+def throughput(
+    samples_per_s: float, tokens: float | None, flops: float | None, peak: float | None
+) -> Performance:
+    """The rates that follow from a sample's tokens and FLOPs, and the devices' peak FLOP/s."""
+    return Performance(
+        samples_per_s=samples_per_s,
+        tokens_per_s=None if tokens is None else samples_per_s * tokens,
+        flops_per_s=None if flops is None else samples_per_s * flops,
+        utilisation=samples_per_s * flops / peak if flops and peak else None,
+    )
 
 
 def with_performance(result: Result, logs: Mapping[str, Log], peak: float | None = None) -> Result:
@@ -47,15 +64,11 @@ def with_performance(result: Result, logs: Mapping[str, Log], peak: float | None
         return result
     rate = sum(counts) / seconds
     tokens = number(value_of(run_logs[0], "tokens_per_sample"))
-    flops = number(value_of(run_logs[0], "flops_per_sample"))
+    flops = _numbers(value_of(log, "flops_per_sample") for log in run_logs)
     energies = _numbers(value_of(log, GPU_ENERGY_KEY) for log in run_logs)
     memory = _numbers(value_of(log, "peak_memory_bytes") for log in run_logs)
     nvml = [event.metadata for log in run_logs if (event := first(log, GPU_ENERGY_KEY))]
-    performance = Performance(
-        samples_per_s=rate,
-        tokens_per_s=None if tokens is None else rate * tokens,
-        flops_per_s=None if flops is None else rate * flops,
-        utilisation=rate * flops / peak if flops and peak else None,
+    performance = throughput(rate, tokens, fmean(flops) if flops else None, peak).replace(
         peak_memory_bytes=max(memory, default=None),
         gpu_joules_per_run=fmean(energies) if len(energies) == len(run_logs) else None,
         gpu_peak_watts=max(_numbers(facts.get("peak_watts") for facts in nvml), default=None),

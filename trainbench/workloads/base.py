@@ -49,7 +49,7 @@ class Workload(Frozen, ABC):
 
     @abstractmethod
     def synthetic(self, size: int) -> Batch:
-        """A made-up batch for the warm-up, which runs before the timing starts."""
+        """A new random batch that costs what a real one does, for the warm-up and for `bench`."""
 
     @abstractmethod
     def open(self, folder: Path) -> Splits:
@@ -62,6 +62,14 @@ class Workload(Frozen, ABC):
     @abstractmethod
     def evaluate(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         """One number, or one row of numbers, per sample."""
+
+    def model_on(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        """A new model, for a workload that builds it faster where it is going to be trained."""
+        return self.model()
+
+    def countable_model(self) -> torch.nn.Module:
+        """The model whose FLOPs are counted. It is built on the meta device."""
+        return self.model()
 
     def load(self, model: torch.nn.Module, folder: Path) -> None:
         """Put pretrained weights into the new model. This is not timed, so read no samples."""
@@ -101,7 +109,7 @@ class Workload(Frozen, ABC):
         return None
 
     def flops_per_sample(self) -> float | None:
-        """The matmul FLOPs of a forward and a backward pass, without recomputation, for the MFU."""
+        """The FLOPs of a forward and a backward pass, to replace the automatic count."""
         return None
 
     def quality(self, rows: torch.Tensor) -> float:

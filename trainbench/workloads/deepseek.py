@@ -95,19 +95,6 @@ class DeepSeek(Pretraining):
     def hyperparameters(self) -> dict[str, Any]:
         return super().hyperparameters() | {"moe_aux_loss_coeff": self.balance_weight}
 
-    def flops_per_sample(self) -> float:
-        hidden, key = self.hidden, self.head_dim + self.rope_dim  # `key` is a key's size per head
-        attention = self.q_rank * (hidden + self.heads * key) + hidden * self.heads * self.head_dim
-        attention += (
-            self.kv_rank * (hidden + 2 * self.heads * self.head_dim) + hidden * self.rope_dim
-        )
-        scores = self.sequence * self.heads * (key + self.head_dim) / 2
-        experts = hidden * (self.experts + (self.top_k + 1) * 3 * self.expert_ffn)
-        layers = self.layers + 1  # with the MTP layer
-        matmuls = layers * (attention + scores) + (layers - self.dense_layers) * experts
-        matmuls += hidden * (self.dense_layers * 3 * self.ffn + 2 * hidden + 2 * self.vocabulary)
-        return 6 * matmuls * self.sequence  # 2 FLOPs per multiply-add forward, and 4 backward
-
 
 class TwoTokens(NextToken):
     """In training, it adds the MTP and balance losses. Evaluation uses only the next token."""
@@ -128,7 +115,7 @@ class TwoTokens(NextToken):
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor | None = None) -> Any:
         if not self.training:
             return super().forward(tokens, labels)
-        with self._routing() as (logits, chosen):
+        with self._routing() as (logits, chosen), transformers_internals.unpacked_sequences():
             hidden = self.lm.model(input_ids=tokens).last_hidden_state
             loss = self.losses(self.lm.lm_head(hidden), tokens, labels)
             mtp_loss = self._second_token_loss(hidden, tokens, labels)

@@ -65,13 +65,6 @@ class Dlrm(Workload):
     def compiled_parts(self, model: Any) -> list[nn.Module]:
         return [model.bottom, *model.crosses, model.top]
 
-    def flops_per_sample(self) -> float:
-        stacks = [self.dense_features, *self.bottom], [self.crossed, *self.top, 1]
-        weights = sum(a * b for widths in stacks for a, b in pairwise(widths))
-        weights += self.cross_layers * 2 * self.crossed * self.cross_rank
-        # A weight costs 2 FLOPs in the forward pass, and 4 in the backward pass.
-        return 6 * weights - 2 * self.dense_features * self.bottom[0]  # inputs need no gradient
-
     def synthetic(self, size: int) -> Batch:
         return {
             "dense": torch.rand(size, self.dense_features),
@@ -141,7 +134,8 @@ class ShardedTables:
     """
 
     def __init__(self, rows: list[int], ids_per_table: list[int], width: int) -> None:
-        distributed = dist.is_initialized()
+        # The weightless copy, whose FLOPs are counted, runs on one rank alone.
+        distributed = dist.is_initialized() and torch.get_default_device().type != "meta"
         rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         device = torch.device("cuda") if distributed and dist.get_backend() == "nccl" else None
         edges = [width * number // self.ranks for number in range(self.ranks + 1)]

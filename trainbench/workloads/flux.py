@@ -31,7 +31,6 @@ with needing("flux"):
 Shapes = dict[str, tuple[int, ...]]  # the shape of one sample, by column
 
 PATCH = 2  # the side of the square of latent pixels that makes one token
-TIME_DIM = 256  # the size of the timestep's sinusoidal embedding
 # The reference's initialisation, by the names of the layers here. Biases start at zero.
 ZERO_INIT_LAYERS = re.compile(r"proj_out|.*norm\w*\.linear")  # the output, and the modulations
 NORMAL_INIT_LAYERS = re.compile(r"time_text_embed\..*")
@@ -102,18 +101,6 @@ class Flux(Workload):
 
     def compiled_parts(self, model: Any) -> list[nn.Module]:
         return [*model.transformer_blocks, *model.single_transformer_blocks]
-
-    def flops_per_sample(self) -> float:
-        width, patches = self.heads * sum(self.rope), (self.latent_side // PATCH) ** 2
-        tokens, layers = patches + self.text_tokens, self.double_layers + self.single_layers
-        blocks = layers * tokens * (12 * width**2 + 2 * tokens * width)
-        # The modulations and the conditioning's embedders run once per sample, not per token.
-        modulations = (12 * self.double_layers + 3 * self.single_layers + 4) * width**2
-        output = patches * self.latent_channels * PATCH**2 * width
-        inputs = (
-            output + (self.text_tokens * self.text_width + self.pooled_width + TIME_DIM) * width
-        )
-        return 6 * (blocks + modulations + output) + 4 * inputs  # inputs need no gradient
 
     def synthetic(self, size: int) -> Batch:
         batch = {name: torch.randn(size, *shape).bfloat16() for name, shape in self.shapes.items()}

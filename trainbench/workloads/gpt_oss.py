@@ -38,11 +38,3 @@ class GptOss(Pretraining):
             "attn_implementation": self.attention,
         }
         return GptOssForCausalLM(GptOssConfig(**self.shape(), **settings))
-
-    def flops_per_sample(self) -> float:
-        experts = self.hidden * (self.experts + self.top_k * 3 * self.ffn)
-        weights = self.layers * (self.attention_weights() + experts) + self.vocabulary * self.hidden
-        window, full_layers = min(self.window, self.sequence), self.layers // 2
-        keys_per_query = (self.layers - full_layers) * window * (1 - window / self.sequence / 2)
-        keys_per_query += full_layers * self.sequence / 2  # summed over the layers
-        return 6 * (weights + 2 * keys_per_query * self.heads * self.head_dim) * self.sequence

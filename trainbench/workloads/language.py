@@ -5,7 +5,7 @@ import shutil
 from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -13,8 +13,13 @@ from torch.nn.functional import cross_entropy
 
 from trainbench.workloads.base import Batch, Splits, Workload
 from trainbench.workloads.partitions import Checkpoint, gathered_parameters
-from trainbench.workloads.tokens import IGNORED, Indexed, byte_splits
-from trainbench.workloads.transformers_internals import build_and_initialise
+from trainbench.workloads.synthetic import zipf_ids
+from trainbench.workloads.tokens import IGNORED, Indexed, token_splits
+from trainbench.workloads.transformers_internals import (
+    build_and_initialise,
+    unpacked_sequences,
+    use_countable_kernels,
+)
 
 TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json")
 
@@ -42,75 +47,40 @@ class NextToken(torch.nn.Module):
         self.config = lm.config  # DeepSpeed reads it to decide how to split the model
 
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor | None = None) -> Any:
-        return self.losses(self.lm(input_ids=tokens).logits, tokens, labels)
+        with unpacked_sequences():
+            return self.losses(self.lm(input_ids=tokens).logits, tokens, labels)
 
 
-class LanguageModel(Workload):
+class TokenModel(Workload):
+    """A Transformers model that learns to predict the next token."""
+
     partitions: ClassVar[bool] = True
     steady_shapes: ClassVar[bool] = True
 
-    vocabulary: int = Field(ge=256, description="The size of the vocabulary.")
-    hidden: PositiveInt = Field(description="The hidden size.")
-    ffn: PositiveInt = Field(description="The feed-forward size, which in GPT-OSS is one expert's.")
-    layers: PositiveInt = Field(description="The number of layers.")
-    heads: PositiveInt = Field(description="The number of attention heads.")
-    kv_heads: PositiveInt = Field(description="The number of key and value heads.")
     sequence: int = Field(ge=2, description="The sequence length.")
     eval_sequences: PositiveInt = Field(description="The number of evaluation sequences.")
-    tied: bool = Field(False, description="Whether the embedding is also the output layer.")
-    rope: dict[str, Any] | None = Field(None, description="Transformers' `rope_parameters`.")
-    norm_eps: PositiveFloat = Field(1e-6, description="The epsilon of the norms.")
-    init_std: PositiveFloat = Field(0.02, description="The standard deviation of initial weights.")
-    checkpoint: str | None = Field(
-        None, description="A folder of initial weights, within the data's folder."
-    )
-
-    @model_validator(mode="after")
-    def _heads_divide(self) -> Self:
-        if self.head_size() % 2 or self.heads % self.kv_heads:
-            raise ValueError("hidden must be a multiple of twice the heads, and heads of kv_heads")
-        return self
-
-    def head_size(self) -> float:
-        return self.hidden / self.heads
-
-    def shape(self) -> dict[str, Any]:
-        """The settings that all of Transformers' decoders have."""
-        rope = self.rope or {}
-        scaled_context = rope.get("factor", 0) * rope.get("original_max_position_embeddings", 0)
-        return {
-            "vocab_size": self.vocabulary,
-            "hidden_size": self.hidden,
-            "intermediate_size": self.ffn,
-            "num_hidden_layers": self.layers,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads,
-            "max_position_embeddings": max(self.sequence, int(scaled_context)),
-            "tie_word_embeddings": self.tied,
-            "rope_parameters": None if self.rope is None else dict(self.rope),
-            "rms_norm_eps": self.norm_eps,
-            "initializer_range": self.init_std,
-            "use_cache": False,
-        }
 
     @abstractmethod
     def decoder(self) -> Any:
         """A new Transformers model of this shape."""
 
-    def load(self, model: Any, folder: Path) -> None:
-        if self.checkpoint:
-            Checkpoint(folder / self.checkpoint).load(self.pretrained(model.lm))
+    @abstractmethod
+    def vocabulary_size(self) -> int: ...
 
-    def pretrained(self, lm: Any) -> list[tuple[str, torch.Tensor]]:
-        """The tensors to load from the checkpoint, with the names that they have there."""
-        return list(lm.named_parameters())
+    @abstractmethod
+    def has_byte_tokens(self) -> bool: ...
+
+    def countable_model(self) -> torch.nn.Module:
+        model: Any = self.model()
+        use_countable_kernels(model.lm)
+        return cast(torch.nn.Module, model)
 
     def save(self, weights: dict[str, torch.Tensor], to: Path, folder: Path) -> None:
         lm = self.exportable_model(
             {name.removeprefix("lm."): tensor for name, tensor in weights.items()}
         )
         lm.config.use_cache = lm.generation_config.use_cache = True
-        if self.vocabulary == 256:  # the tokens are bytes, so there is no BOS or EOS token
+        if self.has_byte_tokens():  # there is no BOS or EOS token
             for config in (lm.config, lm.generation_config):
                 config.bos_token_id = config.eos_token_id = None
             byte_tokenizer().save_pretrained(to)
@@ -134,30 +104,14 @@ class LanguageModel(Workload):
     def recompute(self, model: Any) -> None:
         model.lm.gradient_checkpointing_enable({"use_reentrant": False})
 
-    def compiled_parts(self, model: Any) -> list[torch.nn.Module]:
-        # The layers are alike, so one compilation serves them all.
-        decoder = model.lm.get_decoder()
-        return [*decoder.layers, decoder.norm, model.losses]
-
     def hyperparameters(self) -> dict[str, Any]:
         return {"max_sequence_length": self.sequence}
 
     def tokens_per_sample(self) -> int:
         return self.sequence
 
-    def attention_weights(self) -> float:
-        """The number of weights in one layer's attention projections."""
-        return 2 * self.hidden * self.head_size() * (self.heads + self.kv_heads)
-
-    def dense_matmuls(self) -> tuple[float, float]:
-        """Multiply-adds per token: those with weights, and those of causal attention scores."""
-        weights = self.layers * (self.attention_weights() + 3 * self.hidden * self.ffn)
-        weights += self.vocabulary * self.hidden  # the output layer; the embedding is no matmul
-        return weights, self.layers * self.sequence * self.hidden
-
     def synthetic(self, size: int) -> Batch:
-        tokens = torch.randint(self.vocabulary, (size, self.sequence))
-        return {"tokens": tokens, "labels": tokens.roll(-1, 1)}
+        return {"tokens": zipf_ids(self.vocabulary_size(), size, self.sequence)}
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         return self.evaluate(model, batch).mean()
@@ -165,6 +119,75 @@ class LanguageModel(Workload):
     def evaluate(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
         losses: torch.Tensor = model(batch["tokens"], batch.get("labels"))
         return losses
+
+
+class LanguageModel(TokenModel):
+    """A decoder whose shape is given by its options."""
+
+    vocabulary: int = Field(ge=256, description="The size of the vocabulary.")
+    hidden: PositiveInt = Field(description="The hidden size.")
+    ffn: PositiveInt = Field(description="The feed-forward size, which in GPT-OSS is one expert's.")
+    layers: PositiveInt = Field(description="The number of layers.")
+    heads: PositiveInt = Field(description="The number of attention heads.")
+    kv_heads: PositiveInt = Field(description="The number of key and value heads.")
+    tied: bool = Field(False, description="Whether the embedding is also the output layer.")
+    rope: dict[str, Any] | None = Field(None, description="Transformers' `rope_parameters`.")
+    norm_eps: PositiveFloat = Field(1e-6, description="The epsilon of the norms.")
+    init_std: PositiveFloat = Field(0.02, description="The standard deviation of initial weights.")
+    checkpoint: str | None = Field(
+        None, description="A folder of initial weights, within the data's folder."
+    )
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if self.head_size() % 2 or self.heads % self.kv_heads:
+            raise ValueError("hidden must be a multiple of twice the heads, and heads of kv_heads")
+        return self
+
+    def vocabulary_size(self) -> int:
+        return self.vocabulary
+
+    def has_byte_tokens(self) -> bool:
+        return self.vocabulary == 256
+
+    def head_size(self) -> float:
+        return self.hidden / self.heads
+
+    def shape(self) -> dict[str, Any]:
+        """The settings that all of Transformers' decoders have."""
+        rope = self.rope or {}
+        scaled_context = rope.get("factor", 0) * rope.get("original_max_position_embeddings", 0)
+        return {
+            "vocab_size": self.vocabulary,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.ffn,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "max_position_embeddings": max(self.sequence, int(scaled_context)),
+            "tie_word_embeddings": self.tied,
+            "rope_parameters": None if self.rope is None else dict(self.rope),
+            "rms_norm_eps": self.norm_eps,
+            "initializer_range": self.init_std,
+            "use_cache": False,
+        }
+
+    def load(self, model: Any, folder: Path) -> None:
+        if self.checkpoint:
+            Checkpoint(folder / self.checkpoint).load(self.pretrained(model.lm))
+
+    def pretrained(self, lm: Any) -> list[tuple[str, torch.Tensor]]:
+        """The tensors to load from the checkpoint, with the names that they have there."""
+        return list(lm.named_parameters())
+
+    def compiled_parts(self, model: Any) -> list[torch.nn.Module]:
+        # The layers are alike, so one compilation serves them all.
+        decoder = model.lm.get_decoder()
+        return [*decoder.layers, decoder.norm, model.losses]
+
+    def synthetic(self, size: int) -> Batch:
+        tokens = super().synthetic(size)["tokens"]
+        return {"tokens": tokens, "labels": tokens.roll(-1, 1)}
 
 
 class Pretraining(LanguageModel):
@@ -202,7 +225,7 @@ class Pretraining(LanguageModel):
 
     def open(self, folder: Path) -> Splits:
         if not self.eval_file:
-            return byte_splits(folder / "tokens.bin", self.sequence, self.eval_sequences)
+            return token_splits(folder / "tokens.bin", "u1", self.sequence, self.eval_sequences)
         options = self.sequence, self.vocabulary, self.separator
         return Splits(
             Indexed([folder / name for name in self.train_files], *options),

@@ -21,6 +21,3 @@ class Llama(Pretraining):
 
     def divisible(self) -> dict[str, int]:
         return {"tensor_parallel": self.kv_heads}
-
-    def flops_per_sample(self) -> float:
-        return 6 * sum(self.dense_matmuls()) * self.sequence

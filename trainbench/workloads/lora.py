@@ -122,9 +122,3 @@ class Lora(LanguageModel):
     def hyperparameters(self) -> dict[str, Any]:
         settings = {"lora_rank": self.rank, "lora_alpha": self.alpha, "lora_dropout": self.dropout}
         return super().hyperparameters() | settings
-
-    def flops_per_sample(self) -> float:
-        frozen, scores = self.dense_matmuls()  # frozen weights need no gradient of their own
-        widths = 4 * self.hidden + 2 * self.kv_heads * self.head_size()
-        # A multiply-add costs 2 FLOPs forward, and 2 for each gradient that is taken of it.
-        return (4 * frozen + 6 * (scores + self.layers * self.rank * widths)) * self.sequence

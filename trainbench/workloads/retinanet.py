@@ -40,6 +40,7 @@ PYRAMID_LEVELS = 5
 class RetinaNet(Workload):
     exact: ClassVar[tuple[str, ...]] = ("boxes",)  # these stay in fp32
     read_ahead: ClassVar[bool] = True
+    steady_shapes: ClassVar[bool] = True
 
     classes: PositiveInt = Field(description="The number of object classes.")
     side: int = Field(

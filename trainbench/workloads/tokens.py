@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from trainbench.core.errors import BadInput
 from trainbench.workloads.base import Batch, Indices, Splits
@@ -40,9 +40,9 @@ class Sequences:
         return {"tokens": torch.from_numpy(self.rows[self.row_of(indices)].astype(np.int64))}
 
 
-def byte_splits(path: Path, sequence: int, held_out: int) -> Splits:
-    """Cut a file of byte tokens into sequences, and hold out evenly spaced ones for evaluation."""
-    tokens = np.memmap(path, dtype=np.uint8, mode="r")
+def token_splits(path: Path, token_type: DTypeLike, sequence: int, held_out: int) -> Splits:
+    """Cut a file of tokens into sequences, and hold out evenly spaced ones for evaluation."""
+    tokens = np.memmap(path, dtype=token_type, mode="r")
     count = len(tokens) // sequence
     if (stride := count // held_out) < 2:
         raise BadInput(

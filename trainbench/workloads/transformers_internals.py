@@ -4,15 +4,22 @@ tests/unit/test_library_internals.py fails when one of them changes. Run it befo
 upper bound on Transformers in pyproject.toml.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.initialization import no_init_weights
+from transformers.integrations.deepspeed import initialize_weights_zero3
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
+from trainbench.training.deepspeed_internals import is_partitioning
 from trainbench.workloads.partitions import whole
+
+COUNTABLE = "countable"  # the name of the attention implementation whose FLOPs are counted
 
 
 def build_and_initialise(build: Callable[[], Any]) -> Any:
@@ -24,10 +31,61 @@ def build_and_initialise(build: Callable[[], Any]) -> Any:
     with no_init_weights():
         model = build()
     model.tie_weights()
-    for module in model.modules():
+    for module in [] if model.device.type == "meta" else model.modules():
         with whole(module):
             model._init_weights(module)
     return model
+
+
+def build_like_transformers(build: Callable[[], Any]) -> Any:
+    """Build any model with the initial weights that Transformers means, and draw each only once.
+
+    Transformers initialises partitioned weights only if its own Trainer has set DeepSpeed up.
+    """
+    with no_init_weights():
+        model = build()
+    model.tie_weights()
+    if is_partitioning():
+        initialize_weights_zero3(model)
+    elif model.device.type != "meta":
+        model.initialize_weights()
+    return model
+
+
+@contextmanager
+def unpacked_sequences() -> Iterator[None]:
+    """Skip the search for packed sequences, which waits for the GPU in every forward pass.
+
+    Our positions always run from 0 to the sequence's end, so it would find none.
+    """
+    original = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = original
+
+
+def attentions_of(model: Any) -> set[str]:
+    """The fused attention implementations that a model supports."""
+    flags = {"sdpa": model._supports_sdpa, "flex_attention": model._supports_flex_attn}
+    return {name for name, is_supported in flags.items() if is_supported}
+
+
+def use_countable_kernels(model: Any) -> None:
+    """Make attention call SDPA, whose mask shows which scores are needed, even if it cannot train.
+
+    Soft-capping and sinks are left out, since they are no matmuls. The public setter would warn
+    about a model that has only its own attention.
+    """
+
+    def attention(*args: Any, softcap: Any = None, s_aux: Any = None, **kwargs: Any) -> Any:
+        return sdpa_attention_forward(*args, **kwargs)
+
+    AttentionInterface.register(COUNTABLE, attention)
+    AttentionMaskInterface.register(COUNTABLE, masking_utils.sdpa_mask)
+    if model._can_set_attn_implementation():
+        model.set_attn_implementation(COUNTABLE)
 
 
 # Transformers has DeepSeek-V3 only as it is served. Training also needs the layer that predicts a

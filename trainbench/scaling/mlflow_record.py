@@ -6,7 +6,7 @@ from pathlib import Path
 from trainbench.core.files import REPORT
 from trainbench.network.result import NetPoint, NetResult
 from trainbench.scaling.point import ScalePoint
-from trainbench.scaling.result import ScaleResult
+from trainbench.scaling.result import ScaleResult, StudyResult
 from trainbench.scaling.study import RESULTS
 from trainbench.tracking.record import Metric, Record, Status, Timeline, findings_tag
 
@@ -22,11 +22,7 @@ def study_record(
     path: Path, result: NetResult | ScaleResult, series_records: Mapping[int, Record]
 ) -> Record:
     """`series_records` has the series of each point that has one, by the index of the point."""
-    kind, result_file = Path(result.file_name).stem, path / result.file_name
-    start_ms = int(result.created.timestamp() * 1000)
-    end_ms = (
-        max(int(result_file.stat().st_mtime * 1000), start_ms) if result_file.exists() else None
-    )
+    kind, timeline = Path(result.file_name).stem, timeline_of(result, path)
 
     def point_record(
         index: int, point: NetPoint | ScalePoint, curves: list[Metric], is_measured: bool
@@ -37,7 +33,7 @@ def study_record(
             status="finished" if is_measured else "failed",
             parameters={"nodes": point.nodes, "ranks": point.ranks} | point.values,
             tags={"kind": "point", "hosts": " ".join(point.hosts)},
-            timeline=Timeline(start_ms, end_ms, curves),
+            timeline=timeline._replace(curves=curves),
             children=[series_records[index]] if index in series_records else [],
         )
 
@@ -64,17 +60,24 @@ def study_record(
         path.name,
         result.experiment,
         folder=path,
-        status=_status(result),
+        status=status_of(result),
         description=DESCRIPTIONS[kind],
         tags=tags,
-        timeline=Timeline(start_ms, end_ms, curves_by_ranks),
+        timeline=timeline._replace(curves=curves_by_ranks),
         files=[file for file in files if file.exists()],
         texts={result.file_name: result.model_dump_json(indent=2)},
         children=points,
     )
 
 
-def _status(result: NetResult | ScaleResult) -> Status:
+def timeline_of(result: StudyResult, folder: Path) -> Timeline:
+    """From the start of the job to when its result was last saved."""
+    start_ms, file = int(result.created.timestamp() * 1000), folder / result.file_name
+    end_ms = max(int(file.stat().st_mtime * 1000), start_ms) if file.exists() else None
+    return Timeline(start_ms, end_ms)
+
+
+def status_of(result: StudyResult) -> Status:
     if result.failure_code:
         return "failed"
     return "finished" if result.complete else "unfinished"

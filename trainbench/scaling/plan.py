@@ -1,5 +1,6 @@
 """The frozen plan of a study, and the record that each of its points leaves."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from pydantic import Field
@@ -52,10 +53,11 @@ class StudyPlan(StudyOrigin):
     def has_series(self) -> bool:
         return bool(self.scale and not self.scale.quick)
 
-    def allocation(self) -> Resources:
-        """The resources that every point fits into."""
-        widest = max(self.points, key=lambda point: point.config.local_ranks).config
-        return widest.resources.replace(nodes=max(point.config.nodes for point in self.points))
+
+def allocation_for(points: Sequence[Point]) -> Resources:
+    """The resources that every point fits into."""
+    widest = max(points, key=lambda point: point.config.local_ranks).config
+    return widest.resources.replace(nodes=max(point.config.nodes for point in points))
 
 
 class Failure(Frozen):

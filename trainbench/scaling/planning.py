@@ -1,7 +1,8 @@
 """Turns a request into the plan of a study or, with `--from`, directly into its result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from itertools import repeat
 from multiprocessing import get_context
 from pathlib import Path
@@ -33,6 +34,7 @@ from trainbench.series.rcp_choice import choose_rcp
 from trainbench.tracking.store import store_uri
 
 POINTS_PER_WORKER, MAX_WORKERS = 4, 8
+BATCH_SIZE = "benchmark.global_batch_size"
 TRAINING_KEYS = ("benchmark", "deepspeed", "runs", "seed", "rcp")
 KEYS_ALLOWED_WITH_FROM = (
     *("out", "tracking", "experiment"),
@@ -71,25 +73,42 @@ def _points(axes: Axes, scale: Scale | None, request: Request) -> list[Point]:
         keys = (split(word)[0] for word in (*axes.shared, *axes.values))
         if key := next((key for key in keys if key.partition(".")[0] in TRAINING_KEYS), None):
             raise BadInput(f"net trains nothing, so it has no use for {key}.")
-    all_values = list(axes.points())
-    configs = _compose_all(list(map(axes.overrides, all_values)), request.config_dirs, bool(scale))
+    all_words = list(map(axes.overrides, axes.points()))
+    points = composed_points(axes, all_words, request, trains=bool(scale))
+    if not scale:
+        return points
+    fewest_ranks = min(point.config.ranks for point in points)
+    for index, (point, words) in enumerate(zip(points, all_words, strict=True)):
+        with errors_at(point.values):
+            if scale.kind == "weak":
+                size = _weak_batch_size(point.training, fewest_ranks)
+                config = compose([*words, f"{BATCH_SIZE}={size}"], request.config_dirs)
+                points[index] = point.replace(config=config.replace(**dict(point.config.resources)))
+            _check(points[index].training, scale)
+    return points
+
+
+def composed_points(
+    axes: Axes, all_words: list[list[str]], request: Request, *, trains: bool = True
+) -> list[Point]:
+    """The points of the axes, each composed from its own overrides and with its ranks placed."""
+    configs = _compose_all(all_words, request.config_dirs, trains)
     widest = max(configs, key=lambda config: (config.nodes, config.procs_per_node or 0))
     gpus = launcher_of(widest).count_gpus(ask=not request.dry_run)
-    fewest_ranks = min(config.placed(gpus).ranks for config in configs)
     points = []
-    for values, config in zip(all_values, configs, strict=True):
-        try:
-            config = config.placed(gpus)
-            if scale and isinstance(config, Config):
-                if scale.kind == "weak":
-                    size = f"benchmark.global_batch_size={_weak_batch_size(config, fewest_ranks)}"
-                    words = [*axes.overrides(values), size]
-                    config = compose(words, request.config_dirs).placed(gpus)
-                _check(config, scale)
-        except BadInput as error:
-            raise BadInput(f"At {name_of(values)}: {error}" if values else str(error)) from error
-        points.append(Point(values=values, config=config))
+    for values, config in zip(axes.points(), configs, strict=True):
+        with errors_at(values):
+            points.append(Point(values=values, config=config.placed(gpus)))
     return points
+
+
+@contextmanager
+def errors_at(values: dict[str, str]) -> Iterator[None]:
+    """Name the point in the message of any mistake that is found there."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"At {name_of(values)}: {error}" if values else str(error)) from error
 
 
 def _compose_all(variants: list[list[str]], folders: list[Path], trains: bool) -> list[JobConfig]:
@@ -160,7 +179,7 @@ def _overrides_for_run(study: StudyPlan, point: Point) -> list[str]:
     """The overrides with which `trainbench run` would repeat the point's series."""
     words = [*study.overrides, *map("=".join, point.values.items())]
     if given(words, "scale.kind") == "weak":
-        words.append(f"benchmark.global_batch_size={point.training.benchmark.global_batch_size}")
+        words.append(f"{BATCH_SIZE}={point.training.benchmark.global_batch_size}")
     return without(axes_of(words, "scale").shared, "out")
 
 

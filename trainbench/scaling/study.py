@@ -22,7 +22,7 @@ from trainbench.network.result import NetResult, net_result
 from trainbench.network.spec import COLLECTIVES_MODULE
 from trainbench.report.document import Document
 from trainbench.report.live import Display
-from trainbench.scaling.plan import Failure, Outcome, StudyPlan
+from trainbench.scaling.plan import Failure, Outcome, StudyPlan, allocation_for
 from trainbench.scaling.result import ScaleResult, from_study, scale_result
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
@@ -130,7 +130,7 @@ class Study(StudyFolder[StudyPlan]):
 
     @property
     def resources(self) -> Resources:
-        return self.amendment().applied_to(self.plan.allocation())
+        return self.amendment().applied_to(allocation_for(self.plan.points))
 
     @property
     def datasets(self) -> list[Prepared]:

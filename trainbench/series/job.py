@@ -7,7 +7,7 @@ result_RUN.txt            the MLLOG of the attempt that finished the run
 result.json               derived from the above
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ from trainbench.data.cache import Prepared, folder_of
 from trainbench.jobs.job import Job
 from trainbench.jobs.plan import Request
 from trainbench.launch.pool import NodePool
-from trainbench.launch.system import MIXED
+from trainbench.launch.system import MIXED, System
 from trainbench.report.document import Document
 from trainbench.report.live import Display
 from trainbench.rules.mllog import Log
@@ -265,16 +265,17 @@ class Series(Job[Plan]):
     def result(self) -> Result:
         evidence = self._evidence()
         result = judge_series(self.plan, evidence)
-        result = with_performance(result, evidence.logs, self._peak_flops(evidence.attempts))
+        peak = peak_flops(self.config, systems_of(evidence.attempts))
+        result = with_performance(result, evidence.logs, peak)
         return result.with_findings(throttling(result))
 
-    def _peak_flops(self, attempts: list[Attempt]) -> float | None:
-        """The peak FLOP/s of all ranks. The built-in figures apply only to 16-bit precisions."""
-        config, systems = self.config, systems_of(attempts)
-        if config.launcher.peak_tflops:
-            return 1e12 * config.launcher.peak_tflops * config.ranks
-        gpus = {system.hardware.get("gpu", "") for system in systems}
-        if len(gpus) != 1 or config.benchmark.precision in (None, "fp32"):
-            return None
-        peak = None if MIXED in (gpu := gpus.pop()) else peak_flops_of(gpu)
-        return peak * config.ranks if peak else None
+
+def peak_flops(config: Config, systems: Iterable[System]) -> float | None:
+    """The peak FLOP/s of all ranks. The built-in figures apply only to 16-bit precisions."""
+    if config.launcher.peak_tflops:
+        return 1e12 * config.launcher.peak_tflops * config.ranks
+    gpus = {system.hardware.get("gpu", "") for system in systems}
+    if len(gpus) != 1 or config.benchmark.precision in (None, "fp32"):
+        return None
+    peak = None if MIXED in (gpu := gpus.pop()) else peak_flops_of(gpu)
+    return peak * config.ranks if peak else None

@@ -42,9 +42,9 @@ def study(kind, folder, slowdown=1.0):
     return folder
 
 
-def repeats(parent, slowdown):
+def repeats(parent, slowdown, kind="net"):
     for index, noise in enumerate((0.999, 1, 1.001)):
-        study("net", parent / str(index), slowdown * noise)
+        study(kind, parent / str(index), slowdown * noise)
     return parent
 
 
@@ -55,7 +55,9 @@ def messages(comparison, code):
 
 @pytest.mark.parametrize(("slowdown", "outcome"), [(1.0, "pass"), (1.2, "regression")])
 def test_scaling_studies_are_compared_by_throughput_at_each_point(tmp_path, slowdown, outcome):
-    a, b = study("scale", tmp_path / "a"), study("scale", tmp_path / "b", slowdown)
+    a, b = repeats(tmp_path / "a", 1, "scale"), repeats(tmp_path / "b", slowdown, "scale")
+    # The steps of one launch say nothing about the variation between launches.
+    assert api.compare(a / "0", b / "0", tolerance=0.03).outcome == "inconclusive"
     found = api.compare(a, b, tolerance=0.03)
     assert [pair.benchmark for pair in found.pairs] == ["nodes=1", "nodes=2", "nodes=4"]
     assert [pair.ratio.value for pair in found.pairs] == pytest.approx([slowdown] * 3)
@@ -89,9 +91,9 @@ def test_points_are_matched_by_their_values_and_the_others_are_named(tmp_path):
     b = study("scale", tmp_path / "b")
     edit(b / "study.json", other_points)
     found = api.compare(study("scale", tmp_path / "a"), b, tolerance=0.03)
-    assert [(pair.benchmark, pair.gate.outcome) for pair in found.pairs] == [
-        ("nodes=1", "pass"),
-        ("nodes=2", "pass"),
+    assert [(pair.benchmark, pair.ratio.value) for pair in found.pairs] == [
+        ("nodes=1", 1),
+        ("nodes=2", 1),
     ]
     assert ("nodes", "1", "2") in [(c.what, c.a, c.b) for c in found.pairs[0].changes]
     assert messages(found, "not_measured") == ["B did not measure nodes=4."]
@@ -171,6 +173,16 @@ def test_groups_of_inference_benchmarks_are_compared_member_by_member(tmp_path):
     assert ratios == {"duration_s=1": 1, "duration_s=2": 2}
     assert messages(found, "missing") == ["B has no result of duration_s=3."]
     assert found.exit_code == 1
+
+
+def test_an_inference_repeat_that_was_interrupted_is_refused_and_is_no_regression(tmp_path):
+    for name in ("a/1", "a/2", "b/1", "b/2"):
+        shutil.copytree(STORED / "inference_1", tmp_path / name)
+    stop = {"level": "error", "code": "unfinished", "message": "Interrupted from the keyboard."}
+    stopped = {"verdict": "invalid", "metric": None, "findings": [stop]}
+    edit(tmp_path / "b/2/result.json", lambda result: result.update(stopped))
+    with pytest.raises(api.BadInput, match="b/2 is unfinished"):
+        api.compare(tmp_path / "a", tmp_path / "b", tolerance=0.03)
 
 
 def test_sweeps_are_matched_by_name_whatever_the_order_of_their_members(tmp_path):

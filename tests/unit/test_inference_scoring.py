@@ -14,6 +14,7 @@ from scipy.stats import binom, lognorm
 from support import ROOT, unpacked
 
 from trainbench.config.inference import Limit, Price, Traffic
+from trainbench.core.conditions import differences
 from trainbench.core.errors import BadInput
 from trainbench.inference import questions
 from trainbench.inference.analysis.cost import cost_of, read_prices
@@ -25,7 +26,7 @@ from trainbench.inference.loadgen.accuracy import Answers, score
 from trainbench.inference.loadgen.logs import read_summary
 from trainbench.inference.loadgen.protocol import ServiceTime
 from trainbench.inference.loadgen.slo import find_max_qps, queries_needed, queries_to_decide
-from trainbench.inference.result import differences, load_result
+from trainbench.inference.result import load_result
 from trainbench.inference.traffic import read_samples, read_trace
 from trainbench.rules.mllog import read_log
 

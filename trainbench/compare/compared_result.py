@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainbench.audit.tree import SERIES_KEY_OF_FIELD, system_description_of
 from trainbench.config.identity import FOUND_FILES, Identity, identity_of
 from trainbench.core.findings import Finding, Verdict
 from trainbench.core.models import flattened
-from trainbench.inference.result import InferenceResult
 from trainbench.jobs.kinds import kind_at
 from trainbench.rules.result import Result
 from trainbench.rules.run import quality_curve
@@ -18,6 +17,9 @@ from trainbench.series.attempt import facts_of
 from trainbench.series.changes import shell_variables, written_files
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
+
+if TYPE_CHECKING:
+    from trainbench.inference.result import InferenceResult
 
 # These config keys differ between any two jobs, and do not affect the result.
 INCIDENTAL = {"out", "seed", "runs", "tracking", "experiment", "rcp", "name"}
@@ -40,11 +42,11 @@ class Figure:
     run_id: str | None = None  # equal for a result and its copy
     verdict: Verdict = "valid"
     findings: Sequence[Finding] = ()
-    measurements: Sequence[float] = ()  # repeats within the run, in the value's unit
+    measurements: Sequence[float] = ()  # independent repeats within the job, in the value's unit
     model: str | None = None  # like `work`, but compared only if every side names one
     search_step: float = 1  # for a value found by a search, the factor between the last candidates
     needs_no_repeats: bool = False  # whether one measurement is enough to show a regression
-    inference: InferenceResult | None = None  # the benchmark that the figure comes from
+    inference: "InferenceResult | None" = None  # the benchmark that the figure comes from
     answers_file: Path | None = None  # that benchmark's answers.json
 
 

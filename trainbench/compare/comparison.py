@@ -10,8 +10,8 @@ from pydantic import Field
 
 from trainbench.compare.compared_result import Side
 from trainbench.compare.gate import gated
-from trainbench.compare.inference import INFERENCE
-from trainbench.compare.loading import GROUP, TRAINING, Members, members_of
+from trainbench.compare.loading import members_of
+from trainbench.compare.members import GROUP, INFERENCE, THROUGHPUT, TRAINING, Members
 from trainbench.compare.pair import TIME_TO_TRAIN, Outcome, Pair, pair_of, pair_of_figures
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, has_error, warning
@@ -172,7 +172,7 @@ def _pair(name: str, a: list[Side], b: list[Side], a_members: Members, b_members
         raise BadInput(f"{name} cannot be compared: only one side of it is a training result.")
     if a_members.kind == INFERENCE:
         return pair_of_figures(a, b, refuse_unlike=True)
-    return pair_of_figures(a, b).replace(
+    return pair_of_figures(a, b, refuse_unlike=a_members.kind == THROUGHPUT).replace(
         benchmark=name,
         a_failed_runs=max(a_members.repeats - len(a), 0) if a_members.has_failed(name) else 0,
         b_failed_runs=max(b_members.repeats - len(b), 0) if b_members.has_failed(name) else 0,

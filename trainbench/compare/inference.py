@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from trainbench.compare.compared_result import Figure, Side, settings_of
+from trainbench.compare.members import INFERENCE, Members
 from trainbench.config.inference import label
 from trainbench.core.findings import Finding, warning
 from trainbench.inference.job import Plan
@@ -14,13 +15,12 @@ from trainbench.inference.loadgen.slo import RESOLUTION, searches_for_qps
 from trainbench.inference.result import ANSWERS, InferenceResult
 from trainbench.inference.system_files import module_fingerprints
 
-INFERENCE = "inference"
 # With one of these warnings, B may owe its speed to something that A did not do.
 SHORTCUTS = {"no_reference", "compliance_skipped", "short_prompts", "failed_requests"}
 
 
-def sides_of(name: str, result: InferenceResult, plan: Plan | None) -> dict[str, list[Side]]:
-    """Return a side for each figure. The main one is named "inference".
+def inference_members(name: str, result: InferenceResult, plan: Plan | None) -> Members:
+    """Return a member for each figure. The main one is named "inference".
 
     `name` is the result's folder, or the name of its MLflow run.
     """
@@ -31,7 +31,7 @@ def sides_of(name: str, result: InferenceResult, plan: Plan | None) -> dict[str,
         # A result of 0.2.0 lists no files. Only its code is known, and only from its plan.
         source = "inference with code only" if plan else "inference without files"
         facts |= module_fingerprints(result.config.system, plan.sources if plan else {})
-    return {
+    sides = {
         member: [
             Side(
                 name,
@@ -43,6 +43,7 @@ def sides_of(name: str, result: InferenceResult, plan: Plan | None) -> dict[str,
         ]
         for member, figure in _figures(result, facts.get("system.model")).items()
     }
+    return Members(INFERENCE, sides)
 
 
 def _figures(result: InferenceResult, model: str | None) -> dict[str, Figure]:

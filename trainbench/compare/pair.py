@@ -4,24 +4,21 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from os.path import commonpath
 from statistics import fmean, geometric_mean
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from trainbench.compare.compared_result import Figure, Side
-from trainbench.compare.inference import answer_shortfall, changed_answers, doubts
 from trainbench.compare.same_work import require_alike
+from trainbench.core.conditions import differences, require_comparable
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, note, warning
 from trainbench.core.models import Frozen
 from trainbench.core.statistics import CONFIDENCE, Ratio, ratio_of
-from trainbench.inference.result import (
-    InferenceResult,
-    differences,
-    require_comparable,
-    unequal_answers,
-)
 from trainbench.rules.log_checks import fingerprint
 from trainbench.rules.result import Result, Run
 from trainbench.rules.scoring import olympic_mean
+
+if TYPE_CHECKING:
+    from trainbench.inference.result import InferenceResult
 
 Outcome = Literal["pass", "regression", "inconclusive"]
 TIME_TO_TRAIN = "time to train"
@@ -171,6 +168,8 @@ def pair_of_figures(a: Sequence[Side], b: Sequence[Side], *, refuse_unlike: bool
     if (a_results := _inference_results(a_figures)) and (
         b_results := _inference_results(b_figures)
     ):
+        from trainbench.compare.inference import answer_shortfall, changed_answers, doubts
+
         findings += doubts(a_results, b_results)
         findings += changed_answers(a_figures[0], b_figures[0])
         pair = pair.replace(answer_shortfall=answer_shortfall(a_results, b_results))
@@ -200,13 +199,17 @@ def _check_work(figures: Sequence[Figure], refuse_unlike: bool) -> Iterator[Find
     elif found := differences(work):
         named = "; ".join(f"{key} ({' / '.join(values)})" for key, values in found.items())
         yield warning("unlike_work", f"A and B did not do the same work. They differ in {named}.")
-    if problem := unequal_answers(_inference_results(figures)):
+    if not (results := _inference_results(figures)):
+        return
+    from trainbench.inference.result import unequal_answers
+
+    if problem := unequal_answers(results):
         if refuse_unlike:
             raise BadInput(f"These results cannot be compared: {problem}")
         yield warning("unlike_work", f"A and B cannot be compared: {problem}")
 
 
-def _inference_results(figures: Sequence[Figure]) -> list[InferenceResult]:
+def _inference_results(figures: Sequence[Figure]) -> list["InferenceResult"]:
     return [figure.inference for figure in figures if figure.inference]
 
 

@@ -2,10 +2,10 @@
 
 from trainbench.compare.compared_result import Side
 from trainbench.config.identity import Difference, differences, is_under
+from trainbench.core.conditions import require_comparable
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
 from trainbench.core.models import digest
-from trainbench.inference.result import require_comparable
 from trainbench.rules.result import Result
 from trainbench.series.carried_state import ADVICE, is_checkpoint
 from trainbench.series.changes import differing_inputs

@@ -127,16 +127,3 @@ def edited_files(files: Mapping[str, str], others: Sequence[InferenceResult]) ->
         for name, fingerprint in files.items()
         if any(other.files.get(name, fingerprint) != fingerprint for other in others)
     )
-
-
-def differences(bases: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
-    """Return each condition in which the results differ, with the values that it has."""
-    names = dict.fromkeys(name for basis in bases for name in basis)
-    values = {name: sorted({basis.get(name, "unknown") for basis in bases}) for name in names}
-    return {name: found for name, found in values.items() if len(found) > 1}
-
-
-def require_comparable(bases: Sequence[Mapping[str, str]], advice: str) -> None:
-    if found := differences(bases):
-        named = "; ".join(f"{name} ({' / '.join(values)})" for name, values in found.items())
-        raise BadInput(f"These results cannot be compared. They differ in {named}. {advice}")

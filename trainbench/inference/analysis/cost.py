@@ -8,6 +8,7 @@ from typing import Any
 
 from trainbench.config.compose import compose_settings
 from trainbench.config.inference import Price, Pricing
+from trainbench.core.conditions import require_comparable
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.findings import warning
 from trainbench.inference.result import (
@@ -16,7 +17,6 @@ from trainbench.inference.result import (
     InferenceResult,
     is_inference,
     load_result,
-    require_comparable,
     unequal_answers,
 )
 from trainbench.inference.tables import read_table

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from trainbench.core.conditions import require_comparable
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.models import Frozen
-from trainbench.inference.result import require_comparable
 from trainbench.inference.tables import read_table
 
 # Column names with their aliases. Rows compare only if their conditions are equal.

@@ -92,7 +92,8 @@ def build_engine(model: torch.nn.Module, config: Config) -> Engine:
     trainable = (weight for weight in model.parameters() if weight.requires_grad)
     size = sum(deepspeed_internals.full_shape(weight).numel() for weight in trainable)
     zero["reduce_bucket_size"] = min(int(float(zero["reduce_bucket_size"])), size or 1)
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+    with zero_internals.partitioning_tensor_parallel_shards():
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
     zero_internals.streamline(engine)
     return engine
 

@@ -6,12 +6,14 @@ tests/unit/test_library_internals.py fails when one of the methods changes.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from trainbench.training.deepspeed_internals import Engine, deepspeed
+from trainbench.training.deepspeed_internals import Engine, deepspeed, is_partitioned
 
 # A gradient slice with the ranks that own it, and the fp32 accumulator that it is added to, if any.
 Slice = tuple[frozenset[int], torch.Tensor, torch.Tensor | None]
@@ -22,6 +24,8 @@ MIN_REDUCE_BYTES_PER_RANK = 2**20
 CLIP_EPSILON = 1e-6  # DeepSpeed adds this to the gradient norm
 
 StockZero: Any = deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
+AutoTP: Any = deepspeed.module_inject.auto_tp.AutoTP
+groups: Any = deepspeed.utils.groups
 
 
 def streamline(engine: Engine) -> None:
@@ -39,6 +43,32 @@ def streamline(engine: Engine) -> None:
         zero.__class__ = FusedStepZero
     else:
         zero.__class__, zero.contiguous_gradients = OneRankZero, False
+
+
+@contextmanager
+def partitioning_tensor_parallel_shards() -> Iterator[None]:
+    """Make AutoTP hand each of its shards to ZeRO-3 as soon as it has cut it.
+
+    AutoTP gathers each partitioned weight, and keeps its shard whole until the optimiser is built.
+    For the 405B model those shards alone are 100 GB a rank.
+    """
+    replace = AutoTP._replace_with_config
+
+    def replace_and_partition(autotp: Any, layer: torch.nn.Module, name: str) -> Any:
+        source: Any = next(filter(is_partitioned, layer.parameters(recurse=False)), None)
+        replacement = replace(autotp, layer, name)
+        if source is not None:
+            shards = [one for one in replacement.parameters() if not is_partitioned(one)]
+            for shard in shards:
+                shard.ds_zero_partition_process_group = groups.get_data_parallel_group()
+            source.convert_to_zero_parameters(param_list=shards)
+        return replacement
+
+    AutoTP._replace_with_config = replace_and_partition
+    try:
+        yield
+    finally:
+        AutoTP._replace_with_config = replace
 
 
 def _has_plain_step(zero: Any) -> bool:

@@ -28,6 +28,7 @@ from trainbench.training.group import join
 from trainbench.training.spec import TrainSpec
 from trainbench.training.trainer import Trainer, feed
 from trainbench.workloads import Splits, Workload
+from trainbench.workloads.flops import flops_per_sample
 
 CPU_OOM_MESSAGE = "can't allocate memory"  # torch raises a plain RuntimeError for an OOM on the CPU
 
@@ -53,6 +54,10 @@ def train(spec: TrainSpec) -> None:
         _check_data(benchmark, len(data.train), len(data.eval))
         _train_to_target(trainer, data, benchmark, clock)
     clock.log("peak_memory_bytes", peak_bytes(device))
+    if trainer.rank == 0:  # this needs a real batch, and data may not be read before the clock
+        indices = np.arange(trainer.micro) % len(data.train)
+        flops = flops_per_sample(workload, data.train[indices], trainer.micro)
+        clock.log("flops_per_sample", flops)
     if save_to:
         _save(trainer, save_to, data_folder)
 
@@ -145,7 +150,6 @@ def _log_settings(clock: Clock, config: Config, trainer: Trainer) -> None:
     model_size = {
         "model_parameters": trainer.parameters,
         "tokens_per_sample": trainer.workload.tokens_per_sample(),
-        "flops_per_sample": trainer.workload.flops_per_sample(),
     }
     settings = trainer.workload.hyperparameters() | model_size
     settings |= logged_settings(config, uses_tf32=trainer.uses_tf32)

@@ -4,6 +4,7 @@ tests/unit/test_library_internals.py fails when one of them changes. Run it befo
 upper bound on torch in pyproject.toml.
 """
 
+import json
 from collections.abc import Callable
 from datetime import timedelta
 from importlib import import_module
@@ -35,6 +36,12 @@ def wrap_collective(name: str, wrapper: Callable[[Callable[..., Any]], Callable[
     """
     if hasattr(dist, name):
         setattr(dist, name, wrapper(getattr(dist, name)))
+
+
+def flight_record(backend: str) -> list[dict[str, Any]]:
+    """This rank's latest collectives, oldest first. Torch itself dumps them only as it aborts."""
+    name = "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json"
+    return list(json.loads(getattr(torch._C._distributed_c10d, name)()).get("entries", []))
 
 
 def spin_gpu(cycles: int) -> None:

@@ -39,7 +39,7 @@ class Trainer:
         self.replicas, self.ranks_per_replica = config.replicas, config.ranks // config.replicas
         self.replica = self.rank // self.ranks_per_replica
         with model_context(config):
-            model = workload.model()
+            model = workload.model_on(device, self.precision)
         if config.built_in.deepspeed.recompute:
             workload.recompute(model)
         if folder:

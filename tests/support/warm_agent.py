@@ -20,14 +20,16 @@ class WarmAgent:
     def __init__(self, pool):
         self.nodes = pool.nodes()
 
+    def config(self, *overrides):
+        return compose(["device=cpu", *map(str, overrides)], [CONFIGS]).placed(0)
+
     def plan(self, *overrides):
-        config = compose(["seed=1", "device=cpu", *map(str, overrides)], [CONFIGS]).placed(0)
+        config = self.config("seed=1", *overrides)
         data = fetch(config.built_in.data, {})
         return make_plan(config, findings=[], overrides=[], data=data)
 
     def check(self, *overrides):
-        config = compose(["device=cpu", *map(str, overrides)], [CONFIGS]).placed(0)
-        self.nodes.call(training.CHECK, config)
+        self.nodes.call(training.CHECK, self.config(*overrides))
 
     def log(self, *overrides):
         """Of the first run of seed=1."""
@@ -44,11 +46,15 @@ class WarmAgent:
 
     def on_ranks(self, function, *overrides):
         """What a function of the config returns on rank 0."""
-        config = compose(["device=cpu", *map(str, overrides)], [CONFIGS]).placed(0)
+        config = self.config(*overrides)
         rendezvous = Rendezvous(address="127.0.0.1", port=free_port())
         processes = config.local_ranks
         task = Task(function=function, argument=config, processes=processes, rendezvous=rendezvous)
         return self.nodes.run(task)[0]
+
+    def alone(self, function, *overrides):
+        """What a function of the config returns in one process, whatever the number of ranks."""
+        return self.nodes.call(function, self.config(*overrides))[0]
 
     def curve(self, *overrides):
         return [point.quality for point in quality_curve(self.log(*overrides))]

@@ -5,8 +5,6 @@ import threading
 import pytest
 from support import CONFIGS, SCRIPTED, codes_of, finish
 
-from trainbench.config.compose import compose
-from trainbench.config.memory import estimate
 from trainbench.core.errors import BadInput
 from trainbench.rules.judge import judge
 from trainbench.rules.performance import peak_flops_of, with_performance
@@ -58,14 +56,6 @@ def test_the_gpus_are_read_for_as_long_as_the_clock_runs(cli):
     )
     assert (found["gpu_peak_watts"], found["gpu_lowest_mhz"]) == (300, 900)
     assert found["gpu_throttled_by"] == ["heat", "power_cap"] and "throttled" in codes_of(result)
-
-
-def test_the_memory_estimate_is_near_what_torch_keeps(agent):
-    shape = [f"benchmark.workload.{size}" for size in ("hidden=128", "ffn=512", "layers=4")]
-    kept, parameters = agent.on_ranks("inside:kept_for_backward", *shape)
-    found = estimate(compose(shape).placed(0), None)
-    assert found.weights == 4 * parameters
-    assert found.activations == pytest.approx(kept, rel=0.15)
 
 
 def test_a_dry_run_estimates_memory_and_running_out_names_the_setting(cli, agent):

@@ -6,6 +6,7 @@ from trainbench.config.compose import compose
 from trainbench.config.deepspeed import communication_settings
 
 MODEL_BYTES = 4 * 131_392  # llama_tiny in fp32
+EAGER = "benchmark.compile=false"
 
 
 @pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
@@ -45,3 +46,16 @@ def test_every_stage_sends_the_least_that_it_can(agent):
 def test_a_key_wins_over_extra_and_extra_over_the_default(overrides, gpus, overlap, bucket):
     found = communication_settings(compose(overrides).placed(gpus))
     assert found == {"overlap_comm": overlap, "reduce_bucket_size": bucket}
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "parameters"),
+    [("llama_tiny", 131_392), pytest.param("llama_1b", 1_235_814_400, marks=pytest.mark.slow)],
+)
+def test_a_bf16_step_on_one_device_never_waits_and_moves_less(agent, benchmark, parameters):
+    words = f"benchmark={benchmark}", "precision=bf16", "benchmark.deepspeed.max_micro_batch=8"
+    costs = agent.alone("fake_rank:step_costs", *words, "procs_per_node=1", EAGER)
+    print(costs)
+    assert costs["ours"]["waits"] == 0 < costs["stock"]["waits"]
+    passes_saved = (costs["stock"]["bytes"] - costs["ours"]["bytes"]) / (2 * parameters)
+    assert passes_saved > 35

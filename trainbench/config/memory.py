@@ -1,103 +1,257 @@
-"""Estimating the device memory that a rank needs, without importing torch."""
+"""Estimating the peak device memory of a rank, without importing torch.
 
+A step has several moments at which memory may peak. Each is a sum of the tensors that are alive
+then, and the estimate is the largest. tests/training/test_memory.py compares it with a rank's
+real tensors. The allocator's slack and the memory of CUDA and NCCL themselves are not included.
+"""
+
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from trainbench.config.deepspeed import LOWEST_STAGE, OFFLOADED
+from trainbench.config.deepspeed import LOWEST_STAGE, OFFLOADED, communication_settings
 from trainbench.config.engine import DeepSpeed
+from trainbench.config.model import shape_of
 from trainbench.config.schema import Config
+from trainbench.core.importing import TARGET
 
 TRANSFORMER_KEYS = ("vocabulary", "hidden", "ffn", "layers", "heads", "sequence")
 OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adagrad": 1}  # values kept per trainable parameter
 FP32_BYTES = 4
+# Defaults of DeepSpeed's ZeRO-3, in parameters.
+ZERO_3_DEFAULTS = {
+    "stage3_max_live_parameters": 10**9,  # how many stay gathered until their next use
+    "stage3_prefetch_bucket_size": 5 * 10**7,
+    "sub_group_size": 10**9,  # how many the optimiser updates at a time
+}
 
 
 class Memory(NamedTuple):
-    """Bytes per rank."""
+    """The bytes that a rank has at its peak."""
 
     weights: float
     gradients: float
     optimizer: float
     activations: float | None  # estimated only for language models
+    buffers: float  # gradient buckets, gathered weights and other temporary copies
 
     @property
     def total(self) -> float:
         return sum(part or 0 for part in self)
 
 
-def estimate(config: Config, parameters: int | None) -> Memory | None:
-    """None if the model's size is unknown. `parameters` is its size according to an RCP table."""
-    benchmark, settings = config.built_in, config.built_in.deepspeed
-    options = {"kv_heads": benchmark.workload.get("heads", 1), **benchmark.workload}
-    is_language_model = all(
-        isinstance(options.get(key), int) and options[key] > 0 for key in TRANSFORMER_KEYS
-    )
-    if is_language_model and "experts" not in options:
-        parameters = _llama_parameters(options)
-    if not (parameters := benchmark.parameters or parameters):
+@dataclass(frozen=True)
+class Sizes:
+    """What memory depends on, for one rank's part of a model before ZeRO partitions it."""
+
+    # In parameters:
+    parameters: float
+    trainable: float
+    tables: float = 0  # those that the workload shards itself, and keeps in fp32
+    largest_tensor: float = 0  # before tensor or expert parallelism splits it
+    largest_module: float = 0  # the most that ZeRO-3 gathers for one call
+    pinned_by_autograd: float = 0  # gathered weights that ZeRO-3 cannot free until the backward
+    embedding: float = 0  # if it is trained
+    is_tied: bool = False
+    # In bytes of activations:
+    at_loss: float | None = None  # as the backward pass starts
+    at_last_layer: float | None = None
+    at_first_layer: float | None = None
+
+
+def estimate(config: Config, parameters: int | None = None) -> Memory | None:
+    """None if the model's size is unknown. `parameters` is that size, if it has been counted."""
+    options = shape_of(config.built_in.workload)
+    stated = parameters or config.built_in.parameters
+    if all(isinstance(options.get(key), int) and options[key] > 0 for key in TRANSFORMER_KEYS):
+        # An override of our workloads' options would leave `benchmark.parameters` out of date.
+        is_ours = config.built_in.workload[TARGET].startswith("trainbench.")
+        sizes = Transformer(config, options).sizes(parameters if is_ours else stated)
+    elif stated:
+        embedding_size = options.get("bottom", [0])[-1]  # in DLRM, the bottom MLP's last width
+        tables = sum(options.get("table_rows", [])) * embedding_size
+        sizes = Sizes(stated - tables, stated - tables, tables / config.ranks)
+    else:
         return None
-    value_bytes = 4 if settings.dtype == "fp32" else 2
-    dense = parameters / settings.tensor_parallel
-    # DLRM shards its embedding tables over the ranks itself, and keeps them in fp32.
-    embedding_size = options.get("bottom", [0])[-1]  # the bottom MLP's last width
-    tables = sum(options.get("table_rows", [])) * embedding_size / config.ranks
-    dense -= tables * config.ranks
-    is_lora = is_language_model and "rank" in options
-    trainable = _adapter_parameters(options) if is_lora else dense
-    states = OPTIMIZER_STATES[benchmark.optimizer.name]
-
-    def shards(from_zero_stage: int) -> int:
-        return config.replicas if settings.zero >= from_zero_stage else 1
-
-    # For the update, ZeRO and mixed precision keep fp32 copies of the weights and the gradients.
-    fp32_copies = 2 if settings.zero or value_bytes == 2 else 0
-    optimizer = FP32_BYTES * (states + fp32_copies) * trainable / shards(1)
-    weights = value_bytes * dense / shards(3)
-    return Memory(
-        weights=weights * (1 - _offloaded(settings, "offload_param")) + FP32_BYTES * tables,
-        gradients=value_bytes * trainable / shards(2),
-        optimizer=optimizer * (1 - _offloaded(settings, "offload_optimizer"))
-        + FP32_BYTES * states * tables,
-        activations=_activations(config, options, value_bytes) if is_language_model else None,
-    )
+    return max(_moments(config, sizes), key=lambda memory: memory.total)
 
 
-def _offloaded(settings: DeepSpeed, part: str) -> float:
-    """The share of the parameters, or of the optimiser's state, that is kept off the device."""
+def _moments(config: Config, sizes: Sizes) -> list[Memory]:
+    """The memory in use at each moment that may be the peak."""
+    settings, trainable = config.built_in.deepspeed, sizes.trainable
+    zero = ZERO_3_DEFAULTS | settings.extra.get("zero_optimization", {})
+    zero |= communication_settings(config)
+    stage, value = settings.zero, _value_bytes(settings)
+    sums_in_fp32 = (settings.extra.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
+    gradient = FP32_BYTES if sums_in_fp32 else value
+
+    def number(key: str) -> float:
+        return float(ZERO_3_DEFAULTS[key] if zero[key] == "auto" else zero[key])
+
+    def share(from_stage: int) -> float:
+        # Expert parallelism divides a rank's experts by as much as it shrinks their ZeRO group.
+        return 1 / config.replicas if stage >= from_stage else 1
+
+    weights = value * sizes.parameters * share(3) * _on_device(settings, "offload_param")
+    weights += FP32_BYTES * sizes.tables
+
+    states = OPTIMIZER_STATES[config.built_in.optimizer.name]
+    has_fp32_copy = stage > 0 or value < FP32_BYTES
+    on_device, owned = _on_device(settings, "offload_optimizer"), trainable * share(1)
+    optimizer = FP32_BYTES * ((states + has_fp32_copy) * owned * on_device + states * sizes.tables)
+    # The update needs fp32 gradients too, which ZeRO-3 makes for one sub-group at a time.
+    updated = min(owned, number("sub_group_size")) if stage == 3 else owned
+    update = FP32_BYTES * updated * on_device * has_fp32_copy
+
+    gradients = gradient * trainable * share(2)
+    earlier = gradients if stage == 3 or config.batches().accumulation > 1 else 0
+    # ZeRO-1 and 2 copy a rank's share out of the buckets, and only then add it to the earlier ones.
+    fresh = value * owned if stage == 2 or (stage == 1 and config.ranks > 1) else 0
+    at_end = fresh + (earlier if stage == 2 else gradients)
+
+    bucket = value * min(number("reduce_bucket_size"), trainable)
+    if stage == 3:
+        live = max(number("stage3_max_live_parameters"), sizes.largest_module)
+        gathered = max(live + number("stage3_prefetch_bucket_size"), sizes.pinned_by_autograd)
+        buffers = bucket + value * min(gathered, sizes.parameters)
+    else:
+        buffers = bucket * (1 + bool(zero["overlap_comm"])) if stage and config.ranks > 1 else 0
+
+    # A tied weight gets a gradient from the output layer, one from the embedding, and their sum.
+    embedding = value * sizes.embedding
+    waiting = embedding * sizes.is_tied
+    reordered = bucket if stage == 3 else 0  # ZeRO-3 copies a bucket to order it by rank
+    in_layer = buffers + waiting + max(reordered, value * min(sizes.largest_module, trainable))
+    in_embedding = bucket * (stage > 0) + embedding + 2 * waiting
+    nothing = None if sizes.at_loss is None else 0
+    return [
+        Memory(weights, earlier, optimizer, sizes.at_loss, buffers),
+        Memory(weights, earlier, optimizer, sizes.at_last_layer, in_layer),
+        Memory(weights, at_end, optimizer, sizes.at_first_layer, in_layer),
+        Memory(weights, at_end, optimizer, nothing, in_embedding),
+        Memory(weights, gradients, optimizer + update, nothing, bucket * (stage == 3)),
+        Memory(weights, 0, 0, nothing, _initialisation(settings, sizes)),
+    ]
+
+
+def _initialisation(settings: DeepSpeed, sizes: Sizes) -> float:
+    """The bytes that ZeRO-3 needs beside its partitions while it builds the model."""
+    if settings.uses_zero_init:  # each tensor is made whole in fp32, and then cast
+        return (FP32_BYTES + _value_bytes(settings)) * sizes.largest_tensor
+    return _value_bytes(settings) * sizes.parameters if settings.zero == 3 else 0
+
+
+def _value_bytes(settings: DeepSpeed) -> int:
+    return FP32_BYTES if settings.dtype == "fp32" else 2
+
+
+def _on_device(settings: DeepSpeed, part: str) -> float:
+    """The share of the parameters, or of the optimiser's state, that is not offloaded."""
     options = settings.extra.get("zero_optimization", {}).get(part) or {}
     device = options.get("device", "cpu" if part in OFFLOADED[settings.offload] else "none")
     if device == "none" or settings.zero < LOWEST_STAGE[part]:
-        return 0
-    return ratio if isinstance(ratio := options.get("ratio"), int | float) else 1
+        return 1
+    return 1 - ratio if isinstance(ratio := options.get("ratio"), int | float) else 0
 
 
-def _llama_parameters(options: dict[str, Any]) -> int:
-    hidden, embeddings = options["hidden"], 1 if options.get("tied") else 2
-    layer = 2 * hidden * (hidden + _kv_width(options)) + 3 * hidden * options["ffn"] + 2 * hidden
-    return int(options["layers"] * layer + (embeddings * options["vocabulary"] + 1) * hidden)
+class Transformer:
+    """The sizes of a decoder, dense or MoE, from the options that the language workloads have."""
 
+    def __init__(self, config: Config, options: dict[str, Any]) -> None:
+        self.options, self.settings = options, config.built_in.deepspeed
+        self.compiled, self.value = config.built_in.compile, _value_bytes(self.settings)
+        self.tokens = config.batches().micro * options["sequence"]
+        self.hidden, self.ffn, heads = options["hidden"], options["ffn"], options["heads"]
+        self.is_lora = "rank" in options
+        # The built-in DeepSeek has a shared expert, and a further layer for a second token.
+        self.is_deepseek = "kv_rank" in options
+        self.layers = options["layers"] + self.is_deepseek
+        self.experts, self.top_k = options.get("experts", 0), options.get("top_k", 1)
+        self.expert_ffn = options.get("expert_ffn", self.ffn)
+        self.moe_layers = self.layers - options.get("dense_layers", 0) if self.experts else 0
+        self.projections = 3 if options.get("gated", True) else 2  # the matrices of an MLP
+        # The widths of attention's tensors. Only DeepSeek's keys are wider than its values.
+        head, kv_heads = (
+            options.get("head_dim", self.hidden / heads),
+            options.get("kv_heads", heads),
+        )
+        key = head + options.get("rope_dim", 0)
+        self.queries, self.outputs = heads * key, heads * head
+        self.keys_and_values = kv_heads * (key + head)
 
-def _adapter_parameters(options: dict[str, Any]) -> int:
-    """The size of the LoRA adapters on attention's fused QKV projection and output projection."""
-    widths = 4 * options["hidden"] + 2 * _kv_width(options)
-    return int(options["layers"] * options["rank"] * widths)
+    def sizes(self, stated_parameters: int | None) -> Sizes:
+        settings, hidden, is_tied = self.settings, self.hidden, bool(self.options.get("tied"))
+        embedding = self.options["vocabulary"] * hidden
+        mlp, expert = (self.projections * hidden * ffn for ffn in (self.ffn, self.expert_ffn))
+        moe = self.experts * (expert + hidden) + self.is_deepseek * expert
+        blocks = self.layers * self.attention_weights() + (self.layers - self.moe_layers) * mlp
+        blocks += self.moe_layers * moe
+        whole = blocks + (2 - is_tied) * embedding + (2 * self.layers + 1) * hidden
+        parameters = (stated_parameters or whole) / settings.tensor_parallel
+        widths = 2 * hidden + self.queries + self.keys_and_values + self.outputs
+        adapters = self.layers * self.options.get("rank", 0) * widths
+        stacked = self.experts * expert  # a layer's experts are one module, of two tensors
+        # Layers that multiply by a transposed view of a weight keep all of it for the backward.
+        keeps_views = settings.precision == "fp8" or settings.tensor_parallel > 1
+        pinned = blocks if keeps_views else self.moe_layers * stacked
+        parallel = settings.tensor_parallel * settings.expert_parallel
+        return Sizes(
+            parameters=parameters + adapters,
+            trainable=adapters or parameters,
+            largest_tensor=max(embedding, hidden * self.ffn, stacked * 2 / 3),
+            largest_module=max(hidden * self.ffn, stacked) / parallel,
+            pinned_by_autograd=0 if settings.recompute else pinned / parallel,
+            embedding=0 if self.is_lora else embedding,
+            is_tied=is_tied,
+            **self.activations(),
+        )
 
+    def attention_weights(self) -> float:
+        hidden, options = self.hidden, self.options
+        if not self.is_deepseek:
+            return float(hidden * (self.queries + self.keys_and_values + self.outputs))
+        compressed = options["q_rank"] * (hidden + self.queries)
+        compressed += options["kv_rank"] * (hidden + 2 * self.outputs)
+        return float(compressed + hidden * self.outputs)
 
-def _kv_width(options: dict[str, Any]) -> int:
-    return int(options["hidden"] * options["kv_heads"] // options["heads"])
+    def activations(self) -> dict[str, Any]:
+        dense, moe = self.saved_per_token(is_moe=False), self.saved_per_token(is_moe=True)
+        layer = moe if self.moe_layers else dense
+        saved = self.moe_layers * moe + (self.layers - self.moe_layers) * dense
+        recomputed = 0.0
+        if self.settings.recompute:  # only each layer's input is kept
+            saved, recomputed = self.layers * self.value * self.hidden, layer
+        # A layer's backward pass also has two gradients as wide as its MLP, or those of a norm.
+        width = self.top_k * self.expert_ffn if self.moe_layers else self.ffn
+        in_mlp = 2 * self.value * width / self.settings.tensor_parallel
+        backward = max(in_mlp, 0 if self.compiled else 3 * FP32_BYTES * self.hidden)
+        # The loss has the log-probabilities and two gradients in fp32. Compiled, it has only the
+        # logits and their gradient.
+        loss = 2 * self.value if self.compiled else 3 * FP32_BYTES
+        logits = self.options["vocabulary"] * (loss + self.is_deepseek * FP32_BYTES)
+        return {
+            "at_loss": self.tokens * (saved + self.saved_by_norm() + logits),
+            "at_last_layer": self.tokens * (saved + recomputed + backward),
+            "at_first_layer": self.tokens * (layer + backward),
+        }
 
+    def saved_by_norm(self) -> float:
+        """A norm saves its input and its output and, uncompiled, an fp32 copy."""
+        if self.is_lora:  # frozen weights need neither for a gradient of their own
+            return float(self.hidden * (FP32_BYTES + self.value))
+        return float(self.hidden * (2 * self.value + (0 if self.compiled else FP32_BYTES)))
 
-def _activations(config: Config, options: dict[str, Any], value_bytes: int) -> float:
-    """The bytes that the forward pass of one micro-batch saves for the backward pass."""
-    benchmark, hidden = config.built_in, options["hidden"]
-    ffn = options.get("expert_ffn", options["ffn"]) * options.get("top_k", 1)
-    attention = 2 * hidden + 2 * _kv_width(options)
-    # torch.compile recomputes cheap operations, and fuses the loss into one pass over the logits.
-    # A layer's two norms each save their input and output and, uncompiled, an fp32 copy.
-    norms = value_bytes * 2 * hidden * 2 + (0 if benchmark.compile else FP32_BYTES * 2 * hidden)
-    tensor_parallel_part = value_bytes * (attention + (3 if benchmark.compile else 4) * ffn)
-    per_layer = norms + tensor_parallel_part / benchmark.deepspeed.tensor_parallel
-    layers = options["layers"] * per_layer
-    if benchmark.deepspeed.recompute:
-        layers = per_layer + options["layers"] * value_bytes * hidden
-    logits = options["vocabulary"] * (2 * value_bytes if benchmark.compile else 3 * FP32_BYTES)
-    return float(config.batches().micro * options["sequence"] * (layers + logits))
+    def saved_per_token(self, *, is_moe: bool) -> float:
+        """The bytes that one layer's forward pass saves for its backward pass."""
+        attention = self.queries + self.keys_and_values + self.outputs
+        if (
+            self.options.get("attention") == "eager"
+        ):  # it keeps the scores, before and after softmax
+            attention += 2 * self.options["heads"] * self.options["sequence"]
+        # A gated MLP saves both projections, the activation and their product. torch.compile
+        # recomputes the activation, and frozen weights do not need the product.
+        pieces = 4 - (self.compiled or self.is_lora) if self.projections == 3 else 2
+        mlp = pieces * self.ffn
+        if is_moe:  # each chosen expert also has a copy of the token, and an output
+            mlp = (self.top_k + self.is_deepseek) * (pieces * self.expert_ffn + 2 * self.hidden)
+        split = self.value * (attention + mlp) / self.settings.tensor_parallel
+        return float(2 * self.saved_by_norm() + split)

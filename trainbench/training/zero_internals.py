@@ -45,6 +45,12 @@ def streamline(engine: Engine) -> None:
         zero.__class__, zero.contiguous_gradients = OneRankZero, False
 
 
+def skipped_steps(engine: Engine) -> torch.Tensor | int:
+    """How many updates were skipped for an overflow. The count may be on the device."""
+    skipped: torch.Tensor | int = getattr(engine.optimizer, "skipped_on_device", 0)
+    return skipped + int(engine.skipped_steps)
+
+
 @contextmanager
 def partitioning_tensor_parallel_shards() -> Iterator[None]:
     """Make AutoTP hand each of its shards to ZeRO-3 as soon as it has cut it.
@@ -123,12 +129,16 @@ class FusedStepZero(ReduceScatterZero):
     clipping and skips a step that has overflowed, as it does for torch's GradScaler.
     """
 
+    skipped_on_device: torch.Tensor | int = 0  # the bf16 steps that overflowed
+
     def scaled_global_norm(self) -> torch.Tensor:
         gradients = [one for group in self.averaged_gradients.values() for one in group]
         norms = torch._foreach_norm(gradients, 2, dtype=torch.float64)
         squares = torch.stack(norms).square().sum().float()
         if dist.get_world_size(self.dp_process_group) > 1:
             dist.all_reduce(squares, group=self.dp_process_group)
+        if self.dtype == torch.bfloat16:  # in fp32, DeepSpeed skips and counts them itself
+            self.skipped_on_device = self.skipped_on_device + (~squares.isfinite()).long()
         return squares.sqrt()
 
     def _get_preflattened_grad_partition(self, group: int) -> torch.Tensor:

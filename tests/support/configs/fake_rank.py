@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trainbench.config.schema import Config
+from trainbench.training import zero_internals
 from trainbench.training.deepspeed_internals import deepspeed
 from trainbench.training.group import join
 from trainbench.training.loop import build_workload
@@ -203,10 +204,9 @@ def step(trainer):
 
 def peaks(config, meter):
     trainer = Trainer(build_workload(config), config, CPU)
-    initialisation = meter.peak
     step(trainer)
     step(trainer)
-    return {"initialisation": initialisation, "peak": meter.peak, "size": trainer.parameters}
+    return {"peak": meter.peak, "size": trainer.parameters}
 
 
 def fake_peaks(config: Config):
@@ -214,8 +214,33 @@ def fake_peaks(config: Config):
         return peaks(config, meter)
 
 
+def fake_initialisation(config: Config):
+    with one_rank_of(config.ranks) as meter:
+        Trainer(build_workload(config), config, CPU)
+        return meter.peak
+
+
 def real_peaks(config: Config):
     join(config)
     # Take the code path of NCCL, as the fake rank does. Gloo's needs other buffers.
     with patch.object(dist, "get_backend", lambda group=None: "nccl"), Meter() as meter:
         return peaks(config, meter)
+
+
+def step_costs(config: Config):
+    """A step's memory traffic and its waits for the device, with stock DeepSpeed and with ours."""
+
+    def costs(config):
+        trainer = Trainer(build_workload(config), config, CPU)
+        batches = [trainer.workload.synthetic(trainer.micro)] * trainer.accumulation
+        for _ in range(3):  # DeepSpeed's timer starts after two steps
+            meter.touched = meter.scalar_reads = 0
+            with patch.object(deepspeed.get_accelerator(), "synchronize") as synchronize:
+                trainer.train_on(batches, lr=1e-4)
+        return {"bytes": meter.touched, "waits": meter.scalar_reads + synchronize.call_count}
+
+    timed = config.built_in.deepspeed.replace(extra={"timers": {"throughput": {"enabled": True}}})
+    with one_rank_of(config.ranks) as meter:
+        with patch.object(zero_internals, "streamline"):
+            stock = costs(config.replace(benchmark=config.built_in.replace(deepspeed=timed)))
+        return {"stock": stock, "ours": costs(config)}

@@ -1,10 +1,15 @@
 """What only a rank can see."""
 
+import os
+from unittest.mock import patch
+
 import torch
 
 from trainbench.config.schema import Config
+from trainbench.core.errors import BadInput
 from trainbench.training.group import join
 from trainbench.training.loop import build_workload
+from trainbench.training.precision import check_precision, tune_gpu_kernels
 from trainbench.training.trainer import Trainer
 from trainbench.workloads.llama import Llama
 
@@ -31,20 +36,33 @@ def changed_by_warm_up(config: Config):
     return warmed, counts()
 
 
-def kept_for_backward(config: Config):
-    """Bytes, without the weights."""
-    workload, kept = build_workload(config), {}
-    model = workload.model()
+def kernels_by_gpu(config: Config):
+    """For each stand-in GPU: whether fp32 and bf16 models get TF32, and whether FP8 is allowed."""
 
-    def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
+    def uses_tf32(dtype):
+        torch.backends.cuda.matmul.allow_tf32 = False
+        answer = tune_gpu_kernels(dtype, torch.device("cuda"), steady_shapes=True)
+        assert answer == torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.benchmark
+        return answer
 
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        workload.loss(model, workload.synthetic(config.batches().micro))
-    weights = {one.untyped_storage().data_ptr() for one in model.parameters()}
-    sizes = (storage.nbytes() for address, storage in kept.items() if address not in weights)
-    return sum(sizes), sum(one.numel() for one in model.parameters())
+    def allows_fp8():
+        try:
+            check_precision(config.replace(device="cuda"))
+        except BadInput as error:
+            assert "has no FP8 matmuls" in str(error)
+            return False
+        return True
+
+    found = {}
+    for name, major in {"V100": 7, "A100": 8, "H100": 9, "H100 without TF32": 9}.items():
+        with (
+            patch("torch.cuda.get_device_capability", return_value=(major, 0)),
+            patch("torch.cuda.get_device_name", return_value=name),
+            patch.dict(os.environ, {"NVIDIA_TF32_OVERRIDE": "0"} if "without" in name else {}),
+        ):
+            found[name] = {"fp32": uses_tf32(torch.float32), "bf16": uses_tf32(torch.bfloat16)}
+            found[name]["fp8"] = allows_fp8()
+    return found
 
 
 class Greedy(Llama):

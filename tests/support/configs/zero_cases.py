@@ -54,6 +54,7 @@ def differences_from_stock(config: Config):
         trainer = trainer_for(config, device, **settings)
         for weight in (1.0, float("inf"), 100.0):  # the last one is clipped
             step(trainer, weight)
+        assert zero_internals.skipped_steps(trainer.engine) == 1
         return state_of(trainer)
 
     def difference(name):

@@ -6,10 +6,9 @@ from os import W_OK, access
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock
-
 from trainbench.core.errors import BadInput
 from trainbench.core.files import REPORT, write_atomically
+from trainbench.core.locks import owning
 from trainbench.core.redaction import MASK, redact
 from trainbench.jobs.group import Group
 from trainbench.jobs.job import Job
@@ -40,7 +39,7 @@ def publish(job: Job[Any]) -> list[str]:
         ]
     # Take a lock, because a driver and the process that follows it may publish at once.
     is_writable = access(job.path, W_OK)
-    with FileLock(job.path / ".lock.publish") if is_writable else nullcontext():
+    with owning(job.path / ".lock.publish") if is_writable else nullcontext():
         return publish_records(store_uri(job.store), [job.record()])
 
 

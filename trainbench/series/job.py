@@ -12,8 +12,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock
-
 from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
@@ -257,7 +255,7 @@ class Series(Job[Plan]):
 
     def save_result(self) -> Result:
         # The tasks of an array may end together, and the older result must not land last.
-        with FileLock(self.path / ".lock.result"):
+        with owning(self.path / ".lock.result"):
             result = self.result()
             result.save(self.result_file)
         return result

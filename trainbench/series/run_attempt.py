@@ -6,13 +6,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock
-
 from trainbench.config.benchmark import RUN_VARIABLE
 from trainbench.config.identity import differences
 from trainbench.config.launcher import MAX_PROCS_PER_NODE
 from trainbench.config.named_files import is_script, is_script_or_settings
 from trainbench.core.errors import BadInput, InfrastructureError, Stopped, TrainbenchError
+from trainbench.core.locks import owning
 from trainbench.data.cache import Prepared
 from trainbench.jobs.driver import stop_that_caused
 from trainbench.launch.nodes import Failure
@@ -53,7 +52,7 @@ def attempt_run(series: "Series", run: int) -> None:
             hosts=pool.nodes().hosts(), system=system, files=files, details=details
         )
         watch = InputWatch(pool, series.attempts(), series.plan.data)
-        with FileLock(series.path / ".lock.system"):  # the tasks of an array may start together
+        with owning(series.path / ".lock.system"):  # the tasks of an array may start together
             if not series.accepts_changes:
                 _refuse_changes(series, attempt, watch, resuming=resuming)
             records.save(attempt)

@@ -2,4 +2,5 @@
 defaults: [slurm, _self_]
 container:
   runtime: pyxis
-  flags: [--no-container-mount-home]
+  # Your home folder is not mounted, so the libraries' caches need a writable one in the container.
+  flags: [--no-container-mount-home, --container-writable]

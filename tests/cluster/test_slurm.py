@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from support import (
     require,
     submissions,
     wait_until,
+    write_files,
 )
 from support.cluster import cluster_of
 
@@ -251,6 +253,8 @@ def apptainer(login):
         (login.cwd / "root" / name).mkdir(parents=True)
     for name in ("bin", "lib", "lib64"):
         (login.cwd / "root" / name).symlink_to(f"usr/{name}")
+    scripts = {"90-environment.sh": "export OURS=image\n", "99-base.sh": ""}  # as in any image
+    write_files(login.cwd / "root/.singularity.d/env", scripts)
     (login.cwd / "root/inside").write_text("in the image\n")
     squash = Path(program).with_name("mksquashfs")
     subprocess.run(
@@ -270,16 +274,33 @@ def test_a_workload_runs_in_apptainer(login, apptainer, local_curve):
     assert curve_of(login.cwd / "out/result_0.txt") == pytest.approx(local_curve, rel=2e-5)
 
 
-def test_a_commands_container_needs_no_trainbench(login, apptainer):
+@contextmanager
+def rdma_device_on(cluster, node):
+    """Gives the node a copy of /dev, so that this machine's own stays as it is."""
+    script = "mkdir /run/dev; mount -t tmpfs dev /run/dev; cp -ax /dev/. /run/dev; cd /run/dev; "
+    script += "mkdir infiniband; mknod infiniband/uverbs0 c 1 3; mount --rbind /dev/pts pts; "
+    cluster.do("on", node, "sh", "-ec", f"{script} mount --rbind /run/dev /dev")
+    yield
+    cluster.do("on", node, "umount", "--lazy", "/dev")
+
+
+def test_a_commands_container_needs_no_trainbench_and_gets_our_variables_and_rdma(
+    login, apptainer, cluster
+):
     line = ':::MLLOG {"time_ms": %d, "key": "%s", "value": 0, "metadata": %s}\n'
     ending = '{"status": "success", "samples_count": 8}'
     events = [(1, "run_start", "{}"), (2, "eval_accuracy", ending), (501, "run_stop", ending)]
     (login.cwd / "log").write_text("".join(line % event for event in events))
-    script = f"cat /inside; trainbench; [ $RANK = 1 ] || cat {login.cwd}/log"
-    words = f"benchmark.command.run=sh -c {shlex.quote(script)}", "launcher.container.mounts=/usr"
-    login("run", *SCRIPTED, *apptainer, *words, "benchmark.command.replay=true", "runs=1")
+    script = f"cat /inside; trainbench; printenv OURS; ls /dev/infiniband; "
+    script += f"[ $RANK = 1 ] || cat {login.cwd}/log"
+    words = (f"benchmark.command.run=sh -c {shlex.quote(script)}",)
+    words += "launcher.env.OURS=$(a) `b`", "launcher.container.flags=--no-privs --contain"
+    words += f"launcher.container.mounts=[/usr,{login.cwd}]", "benchmark.command.replay=true"
+    with rdma_device_on(cluster, "n2"):
+        login("run", *SCRIPTED, *apptainer, *words, "runs=1")
     output = (login.cwd / "out/attempts/0.1/output.log").read_text()
     assert "1: in the image" in output and "trainbench: not found" in output
+    assert "0: $(a) `b`" in output and "1: uverbs0" in output
     assert login.result()["runs"][0]["seconds"] == 0.5
 
 

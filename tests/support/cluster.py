@@ -12,6 +12,8 @@ import psutil
 
 SCRIPT = Path(__file__).with_name("cluster.sh")
 RAY_HEAD = "10.77.0.1"
+# Outside a test cluster, Slurm's commands must neither reach a real cluster nor search DNS for one.
+os.environ["SLURM_CONF"] = os.devnull
 
 
 def why_unavailable():

@@ -3,6 +3,7 @@
 # The bridge lives inside ctl: no default route, no DNS, no link to the root namespace.
 #   up N | slurm | ray | on HOST CMD... | shape RATE|off [HOST] | link HOST up|down | kill HOST | down
 # Needs root, slurm-wlm, munge and iproute2. TB_DIR names its state folder, TB_VENV the environment.
+# TB_GRES lists each node's GPUs for Slurm, as in "h100:8 h100:8 none". They are copies of /dev/null.
 set -euo pipefail
 D=${TB_DIR:?a new folder for the cluster}; VENV=${TB_VENV:-$PWD/.venv}; NET=10.77.0
 pid() { cat "$D/$1/pid"; }
@@ -30,6 +31,13 @@ end() {  # the command-line check guards against a stale, reused pid
   if grep -qaF "$D/$1/pid" "/proc/$p/cmdline" 2>/dev/null; then kill -9 "$p"; fi
   for _ in $(seq 500); do [ -e "/proc/$p" ] || break; sleep .01; done; rm "$D/$1/pid"
 }
+declare_node() {  # prints a node's line of slurm.conf, and makes the devices of its TYPE:COUNT GPUs
+  if [ "$2" = none ]; then echo "NodeName=$1 CPUs=2 RealMemory=4000"; return; fi
+  local last=$((${2#*:} - 1))
+  for i in $(seq 0 $last); do mknod "$D/$1/nvidia$i" c 1 3; done
+  echo "NodeName=$1 Name=gpu Type=${2%:*} File=$D/$1/nvidia[0-$last]" >>"$D/gres.conf"
+  echo "NodeName=$1 CPUs=32 RealMemory=64000 Gres=gpu:$2"
+}
 case $1 in
 up)
   mkdir "$D" "$D/home"; echo "$2" >"$D/count"
@@ -45,6 +53,7 @@ up)
   done ;;
 slurm)
   N=$(cat "$D/count"); (umask 077; head -c 128 /dev/urandom >"$D/munge.key")
+  read -ra GRES <<<"${TB_GRES-}"
   cat >"$D/slurm.conf" <<CONF
 ClusterName=tb
 SlurmctldHost=ctl
@@ -58,7 +67,9 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
+GresTypes=gpu
 SlurmdParameters=config_overrides
 JobCompType=jobcomp/filetxt
 JobCompLoc=$D/jobcomp.txt
@@ -67,9 +78,10 @@ KillWait=2
 ${TB_SLURM_EXTRA-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 AuthInfo=cred_expire=10
 SlurmdTimeout=10}
-NodeName=n[1-$N] CPUs=2 RealMemory=4000
+$(for h in $(nodes); do declare_node "$h" "${GRES[${h#n} - 1]:-none}"; done)
 PartitionName=all Nodes=ALL Default=YES State=UP
 PartitionName=brief Nodes=ALL MaxTime=5 State=UP
+${TB_PARTITIONS-}
 CONF
   for h in ctl $(nodes); do
     on "$h" mkdir /run/munge
@@ -98,5 +110,5 @@ shape)  # what a node sends
 link) net ctl ip link set "$2" "$3" ;;
 kill) end "$2" ;;
 down) [ -f "$D/count" ] || exit 0; for h in $(nodes) ctl; do end "$h"; done; rm -rf "$D" ;;
-*) sed -n 2,5p "$0"; exit 2 ;;
+*) sed -n 2,6p "$0"; exit 2 ;;
 esac

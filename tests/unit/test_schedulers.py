@@ -2,11 +2,11 @@
 
 import base64
 import json
-import os
 import shutil
 from types import SimpleNamespace
 
 import pytest
+from support.fake_slurm import fake_slurm
 from support.shell_runs import Project
 
 from trainbench.config.compose import compose_job
@@ -22,40 +22,9 @@ from trainbench.series.job import Series
 from trainbench.series.suite import Suite
 
 
-class FakeSlurm:
-    """Puts shell scripts in place of Slurm's commands. Each call is written to `calls`."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.answer("sbatch", "echo 7")
-        self.answer("squeue", "")
-        self.answer("sinfo", "echo n1 idle")
-        self.answer("scontrol", "")
-        self.answer("scancel", f"echo '#!/bin/sh' > {folder}/squeue")
-
-    def answer(self, command, script):
-        record = f'echo {command} "$@" >> {self.folder}/calls'
-        (self.folder / command).write_text(f"#!/bin/sh\n{record}\n{script}\n")
-        (self.folder / command).chmod(0o755)
-
-    def lists(self, *rows, script="/job/job.sbatch"):
-        """Make squeue print these rows of state, partition and reason."""
-        self.answer("squeue", "\n".join(f"echo '{row}|'{script}" for row in rows))
-
-    def calls(self, command):
-        lines = (self.folder / "calls").read_text().splitlines()
-        return [line for line in lines if line.startswith(command)]
-
-
 @pytest.fixture
 def slurm(tmp_path, monkeypatch):
-    (tmp_path / "bin").mkdir()
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
-    monkeypatch.setattr(lifecycle, "MIN_POLL_S", 0.01)
-    monkeypatch.setattr(lifecycle, "CANCEL_POLL_S", 0.01)
-    monkeypatch.chdir(tmp_path)
-    return FakeSlurm(tmp_path / "bin")
+    return fake_slurm(tmp_path, monkeypatch)
 
 
 def launcher(*overrides):
@@ -71,6 +40,7 @@ DOWN = "echo 'Unable to contact slurm controller (connect failure)' >&2; exit 1"
     [
         ([], "job 7 has ended", ""),
         (["TIMEOUT|all|TimeLimit"], "job 7 ended as TIMEOUT", ""),
+        (["COMPLETED|all|None"], "job 7 ended as COMPLETED", "succeeded"),
         (["COMPLETING|all|None"], "job 7 is completing", "active"),
         (["PENDING|all|Priority"], "job 7 is pending: Priority", "active waiting"),
         (["PENDING|all|None", "RUNNING|all|None"], "job 7 is running", "active"),
@@ -172,13 +142,36 @@ def test_doctor_cancels_its_job_or_says_that_it_could_not(slurm, tmp_path, capsy
     assert "slurm job 7 may still be queued" in capsys.readouterr().err
 
 
-def test_a_job_whose_submission_lost_its_answer_is_found_and_not_submitted_again(slurm, tmp_path):
-    slurm.answer("sbatch", "echo 'Socket timed out on send/recv operation' >&2; exit 1")
+def test_a_job_whose_submission_lost_its_answer_is_found_and_can_be_cancelled(slurm, tmp_path):
+    slurm.answer("sbatch", "[ $1 = --test-only ] || { echo 'Socket timed out' >&2; exit 1; }")
+    slurm.answer("squeue", DOWN)
     with pytest.raises(InfrastructureError, match="Cannot reach Slurm"):
-        launcher().submit(Driver("job", tmp_path))
-    slurm.answer("squeue", f"echo '8|/other/job.sbatch'; echo '9|{tmp_path}/job.sbatch'")
-    assert launcher().submit(Driver("job", tmp_path)).id == "9"
-    assert len(slurm.calls("sbatch")) == 1
+        lifecycle.start(series := Series.draft(request_for(tmp_path)))
+    assert lifecycle.is_active(series)  # nobody can tell yet
+
+    script = tmp_path / "out/job.sbatch"
+    by_user = f"echo '8|/other/job.sbatch'; echo '9|{script}'"
+    by_id = f"echo 'PENDING|all|Priority|{script}'"
+    slurm.answer("squeue", f'case "$*" in *--jobs=9*) {by_id};; *) {by_user};; esac')
+    lifecycle.resume(series, detach=True)
+    assert lifecycle.status_of(series).scheduler == "job 9 is pending: Priority"
+    assert len(slurm.calls("sbatch --parsable")) == 1
+    lifecycle.cancel(series)
+    assert slurm.calls("scancel") == ["scancel 9"]
+
+    slurm.answer("sbatch", "echo 10")
+    lifecycle.resume(series, detach=True)
+    assert lifecycle.submission_of(series).id == "10"
+
+
+def test_a_result_that_the_file_system_shows_late_is_waited_for(slurm, tmp_path):
+    slurm.lists("COMPLETED|all|None", script=tmp_path / "out/job.sbatch")
+    series = Series.draft(request_for(tmp_path)).create()
+    lifecycle.submit(series)
+    answers = iter([[2]] * 30)  # the last run seems unfinished for the first 30 looks
+    series.remaining = lambda: next(answers, [])
+    lifecycle.follow(series)
+    assert not list(answers) and series.result_file.exists()
 
 
 def test_a_cancellation_that_slurm_drops_is_sent_again(slurm, tmp_path, monkeypatch):

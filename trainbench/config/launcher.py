@@ -84,7 +84,8 @@ class BaseLauncher(Frozen):
         default_factory=dict, description="The ranks' variables; `null` passes on your own value."
     )
     bind: Words = Field(
-        default_factory=list, description="A rank's command prefix, which may use `{local_rank}`."
+        default_factory=list,
+        description="Your own binding: a prefix such as `./bind.sh {local_rank}`.",
     )
     before_run: Lines = Field(
         default_factory=list, description="Shell lines to run on every node before each run."
@@ -105,7 +106,9 @@ class BaseLauncher(Frozen):
         None, description="The all-reduce busbw that the nodes must reach, such as 200GB/s."
     )
     retries: int = Field(2, ge=0, le=100, description="The retries of a run after faults.")
-    start_s: PositiveFloat = Field(600, description="How long the nodes may take to start.")
+    start_s: PositiveFloat = Field(
+        600, description="How long the nodes may take to start, and the ranks to join."
+    )
     silence_s: float = Field(
         60, ge=1, description="The heartbeat timeout, for a silent node or a suspended rank."
     )
@@ -135,12 +138,16 @@ class Slurm(BaseLauncher):
     time: Annotated[Text, AfterValidator(_is_slurm_time)] | None = Field(
         None, description="sbatch's `--time`."
     )
-    gpus_per_node: int = Field(0, ge=0, description="The GPUs to request on each node.")
+    gpus_per_node: int | None = Field(
+        None, ge=0, description="The GPUs to request on each node, by default one per rank."
+    )
     gpu_type: OneLine | None = Field(None, description="The type of GPU to request in `--gres`.")
     cpus_per_node: PositiveInt | None = Field(
-        None, description="`--cpus-per-task` for each node's only task."
+        None, description="The CPUs on each node, by default the GPUs' share or the whole node."
     )
-    memory: OneLine | None = Field(None, description="sbatch's `--mem`.")
+    memory: OneLine | None = Field(
+        None, description="sbatch's `--mem`, by default the GPUs' share or the whole node."
+    )
     constraint: OneLine | None = Field(None, description="sbatch's `--constraint`.")
     exclusive: bool = Field(True, description="Whether to request whole nodes.")
     nodelist: HostList | None = Field(None, description="sbatch's `--nodelist`.")
@@ -176,7 +183,7 @@ class Ray(BaseLauncher):
         None, ge=0, description="The GPUs to reserve on each node, by default as many as it has."
     )
     cpus_per_node: PositiveInt | None = Field(
-        None, description="The CPUs to reserve on each node, by default one per rank."
+        None, description="The CPUs to reserve on each node, by default the GPUs' share."
     )
     resources: dict[str, PositiveFloat] = Field(
         default_factory=dict, description="Custom resources that each node must have."
@@ -234,10 +241,21 @@ class Resources(Frozen):
     def backend(self) -> str:
         return "nccl" if self.device == "cuda" else "gloo"
 
+    @property
+    def uses_cpus_by_default(self) -> bool:
+        """Whether `placed` chose CPUs only because Slurm knew of no GPUs."""
+        launcher = self.launcher
+        return (
+            self.device == "cpu" and isinstance(launcher, Slurm) and launcher.gpus_per_node is None
+        )
+
     def placed(self, gpus: int) -> Self:
         """Settle the device and the ranks per node, given the number of GPUs in a node."""
         if self.device == "cpu" or (self.device == "auto" and not gpus):
-            return self.replace(device="cpu", procs_per_node=self.local_ranks)
+            launcher = self.launcher
+            if self.device == "cpu" and isinstance(launcher, Slurm):  # record that CPUs were chosen
+                launcher = launcher.replace(gpus_per_node=launcher.gpus_per_node or 0)
+            return self.replace(device="cpu", procs_per_node=self.local_ranks, launcher=launcher)
         procs = self.procs_per_node or max(gpus, 1)
         if procs > gpus:
             raise BadInput(

@@ -294,7 +294,7 @@ def _one_node(config: Inference, *, ask: bool) -> Resources:
     if config.device == "cuda" and not gpus and launcher.is_local:
         raise BadInput("device is cuda, and this machine has no GPU that torch can use.")
     if config.device == "cpu" or (config.device == "auto" and not gpus):
-        return resources.replace(device="cpu", procs_per_node=1)
+        return resources.replace(procs_per_node=1).placed(gpus=0)
     return resources.replace(device="cuda", procs_per_node=max(gpus, 1))
 
 

@@ -16,7 +16,7 @@ from typing import Any, Literal, cast
 
 from trainbench.core.command_line import without
 from trainbench.core.errors import BadInput, InfrastructureError, Stopped, TrainbenchError
-from trainbench.core.locks import owning
+from trainbench.core.locks import EXPIRY_S, owning
 from trainbench.core.models import Frozen
 from trainbench.jobs.driver import drive
 from trainbench.jobs.group import Group
@@ -28,7 +28,9 @@ from trainbench.report.live import showing
 from trainbench.report.terminal import console, show
 
 MIN_POLL_S, MAX_POLL_S = 0.5, 30  # the scheduler is asked less often the longer a job takes
-CANCEL_TIMEOUT_S, CANCEL_POLL_S, RECANCEL_S = 60, 0.25, 10
+CANCEL_TIMEOUT_S = 60 + EXPIRY_S  # a driver that had to be killed leaves its lock to expire
+CANCEL_POLL_S, RECANCEL_S = 0.25, 10
+FILE_CACHE_S = 65  # NFS may hide another machine's new files for a minute
 LOG_TAIL_BYTES = 2000
 KEYBOARD_EXIT_CODE = 130
 
@@ -122,7 +124,7 @@ def _prepare_and_check_nodes(job: AnyJob, *, is_submitted: bool) -> None:
 
 def _print_heading(job: AnyJob, more: str = "") -> None:
     console(stderr=True).print(f"{job.heading()}{more}".strip())
-    for message in dict.fromkeys(job.warnings()):
+    for message in dict.fromkeys([*job.warnings(), *job.launcher.warnings()]):
         _warn(message)
 
 
@@ -269,7 +271,14 @@ def submit(job: AnyJob) -> Submission:
             raise BadInput(job.busy_message)
         job.cancel_file.unlink(missing_ok=True)
         job.stop_file.unlink(missing_ok=True)
-        submission = job.launcher.submit(job.driver()).replace(folder=job.path)
+        launcher, driver = job.launcher, job.driver()
+        if unconfirmed := launcher.unconfirmed_submission(driver):
+            unconfirmed.replace(folder=job.path).save(job.submission_file)
+        try:
+            submission = launcher.submit(driver).replace(folder=job.path)
+        except BadInput:  # it was refused, so nothing is queued
+            job.submission_file.unlink(missing_ok=True)
+            raise
         submission.save(job.submission_file)
     return submission
 
@@ -295,11 +304,20 @@ def follow(job: AnyJob, afterwards: str = "The job itself is not cancelled.") ->
                 time.sleep(min(MIN_POLL_S + (time.monotonic() - started) / 100, MAX_POLL_S))
     except KeyboardInterrupt:
         raise Stopped(f"No longer following. {afterwards}", signal.SIGINT) from None
+    if state and state.succeeded:
+        _await_last_result(job)
     with owning(job.lock(), job.busy_message):  # somebody may have resumed it since the last poll
         job.recover()
     if job.remaining():
         raise _why_unfinished(job, state.text if state else "job has ended")
     job.save_result()
+
+
+def _await_last_result(job: AnyJob) -> None:
+    """The driver has succeeded, so a unit that seems unfinished is not visible here yet."""
+    deadline = time.monotonic() + FILE_CACHE_S
+    while job.remaining() and time.monotonic() < deadline:
+        time.sleep(MIN_POLL_S)
 
 
 def _cancel_if_unschedulable(job: AnyJob, state: QueueState | None) -> None:

@@ -79,6 +79,7 @@ class QueueState(NamedTuple):
     unknown: bool = False  # the scheduler does not answer, so the job is assumed to be active
     unschedulable: bool = False  # it is over a limit and can never start, so it is cancelled
     blocked: bool = False  # too many nodes are down; it stays queued until they are repaired
+    succeeded: bool = False  # it has ended with exit code 0
 
 
 class Launcher:
@@ -103,6 +104,10 @@ class Launcher:
             if version("torch").endswith("+cpu"):
                 return 0
         return count_gpus()
+
+    def warnings(self) -> list[str]:
+        """What the user should know about the nodes before a job starts on them."""
+        return []
 
     def connect(self, env: Mapping[str, str]) -> Link:
         """Start one agent on each node, with these variables added to its environment."""
@@ -150,6 +155,10 @@ class Launcher:
 
     def check(self, driver: Driver) -> None:
         """Raise an error now if the scheduler would refuse this driver."""
+
+    def unconfirmed_submission(self, driver: Driver) -> Submission | None:
+        """A record by which `state` and `cancel` find the driver if `submit` gets no answer."""
+        return None
 
     def submit(self, driver: Driver) -> Submission:
         with driver.log.open("ab") as log:

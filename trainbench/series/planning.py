@@ -54,8 +54,8 @@ def refuse_accidental_cpus(config: Config, overrides: Sequence[str]) -> None:
     is_intended = given(overrides, "device") == "cpu" or launcher_of(config).is_local
     if is_full_size and config.device == "cpu" and not is_intended:
         raise BadInput(
-            f"{config.benchmark.name} would run on CPUs. Set launcher.gpus_per_node, or pass "
-            "device=cpu if that is meant."
+            f"{config.benchmark.name} would run on CPUs, as no GPUs were found. Choose nodes "
+            "that have some, set launcher.gpus_per_node, or pass device=cpu if that is meant."
         )
 
 

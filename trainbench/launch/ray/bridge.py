@@ -83,13 +83,14 @@ def _actors(
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     resources, bundle = request.resources, cluster.bundle_of(request.resources)
-    group = cluster.reserve(resources)
+    group = cluster.reserve(resources, bundle)
     stack.callback(ray.util.remove_placement_group, group)
-    cpus = bundle.pop("CPU")
-    # Ray would give each rank as many threads as the whole actor has CPUs.
-    env = {"OMP_NUM_THREADS": str(max(int(cpus) // resources.local_ranks, 1))} | env
+    # The GPU nodes of a private cluster are all ours. On others, the ranks keep to their share.
+    if not (private and resources.device == "cuda"):
+        cpus = cluster.cpus_of(resources, cluster.node_resources())  # an autoscaler may add nodes
+        env = {"OMP_NUM_THREADS": str(max(cpus // resources.local_ranks, 1))} | env
     host: Any = ray.remote(cluster.AgentHost)
-    options = {"num_cpus": cpus, "num_gpus": bundle.pop("GPU", 0), "resources": bundle}
+    options = {"num_cpus": bundle.pop("CPU"), "num_gpus": bundle.pop("GPU", 0), "resources": bundle}
     options["max_concurrency"] = 3  # a read, a write and the close
     places = (PlacementGroupSchedulingStrategy(group, node) for node in range(resources.nodes))
     actors = [

@@ -9,6 +9,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -103,9 +104,9 @@ def start_private(resources: Resources, stack: ExitStack) -> None:
     )
     if is_single_machine:
         return
-    from trainbench.launch.slurm import srun  # that package imports this one
+    from trainbench.launch.slurm import request, srun  # that package imports this one
 
-    python = srun.settings_of(resources).python or sys.executable
+    python = request.settings_of(resources).python or sys.executable
     head = ray.get_runtime_context().gcs_address
     join = [python, "-P", "-m", "trainbench.launch.ray.worker", head]
     join += [f"--num-cpus={cpus_of(resources)}", f"--num-gpus={gpus}"]
@@ -118,16 +119,22 @@ def start_private(resources: Resources, stack: ExitStack) -> None:
         time.sleep(0.1)
 
 
-def cpus_of(resources: Resources) -> int:
-    """How many CPUs to reserve on each node."""
-    configured = resources.launcher.cpus_per_node if isinstance(resources.launcher, Ray) else None
-    return configured or resources.local_ranks
+def cpus_of(resources: Resources, nodes: Sequence[Mapping[str, float]] = ()) -> int:
+    """The CPUs for each node's ranks: their GPUs' share of these `nodes`, or else one per rank."""
+    ranks = resources.local_ranks
+    if isinstance(resources.launcher, Ray) and resources.launcher.cpus_per_node:
+        return resources.launcher.cpus_per_node
+    gpu_nodes = [
+        node for node in nodes if resources.device == "cuda" and node.get("GPU", 0) >= ranks
+    ]
+    shares = (int(ranks * node.get("CPU", 0) / node["GPU"]) for node in gpu_nodes)
+    return max(min(shares, default=0), ranks)
 
 
 def bundle_of(resources: Resources) -> dict[str, float]:
     extra = resources.launcher.resources if isinstance(resources.launcher, Ray) else {}
     gpus = {"GPU": resources.local_ranks} if resources.device == "cuda" else {}
-    return {"CPU": cpus_of(resources), **gpus, **extra}
+    return {"CPU": cpus_of(resources, node_resources()), **gpus, **extra}
 
 
 def node_resources() -> list[dict[str, Any]]:
@@ -136,11 +143,11 @@ def node_resources() -> list[dict[str, Any]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def reserve(resources: Resources) -> Any:
+def reserve(resources: Resources, bundle: dict[str, float]) -> Any:
     """Reserve a placement group. Busy nodes are waited for longer than missing ones."""
     import ray
 
-    launcher, bundle, started = resources.launcher, bundle_of(resources), time.monotonic()
+    launcher, started = resources.launcher, time.monotonic()
     group = ray.util.placement_group([bundle] * resources.nodes, strategy="STRICT_SPREAD")
     while not group.wait(PLACEMENT_POLL_S):
         nodes, waited = node_resources(), time.monotonic() - started
@@ -178,6 +185,8 @@ class AgentHost:
 
     def __init__(self, node: int, env: dict[str, str], private: bool) -> None:
         inherited = dict(os.environ)
+        # Ray sets this to the actor's CPUs. Unless `env` has it, the agent shares out the cores.
+        inherited.pop("OMP_NUM_THREADS", None)
         if private:
             inherited.pop("RAY_AUTH_TOKEN", None)
         self._link = Link([sys.executable, *AGENT, str(node)], inherited | env, name="the agent")

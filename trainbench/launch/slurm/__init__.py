@@ -4,6 +4,8 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Mapping
+from math import ceil
+from pathlib import Path
 from typing import Self
 
 from trainbench.config.launcher import Resources
@@ -15,15 +17,18 @@ from trainbench.launch.link import AGENT, Link
 from trainbench.launch.nodes import Deadline, Listener
 from trainbench.launch.pool import NodePool
 from trainbench.launch.protocol import Task
-from trainbench.launch.slurm import sbatch, srun
+from trainbench.launch.slurm import allocation, commands, containers, sbatch, srun
+from trainbench.launch.slurm.request import JobRequest, list_nodes, settings_of
 
-SHORT_JOB_MINUTES = "10"
+SCRIPT = "job.sbatch"
+SHORT_JOB_STALL_S = 120
+SHORT_JOB_SPARE_MINUTES = 2
 
 
 class SlurmLauncher(Launcher):
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
-        self.settings = srun.settings_of(resources)
+        self.settings = settings_of(resources)
 
     def count_gpus(self, *, ask: bool) -> int:
         resources = self.resources
@@ -35,16 +40,39 @@ class SlurmLauncher(Launcher):
                 f"nodes is {resources.nodes}, and this allocation has {allocated}. "
                 "Lower nodes, or run the command outside the allocation to get a new one."
             )
-        gpus = self.settings.gpus_per_node or int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+        may_ask = ask or commands.is_configured()
+        if self.must_submit:
+            gpus = JobRequest(resources, may_ask=may_ask).gpus_per_node()
+        else:
+            gpus = self.settings.gpus_per_node or (self._allocated_gpus() if may_ask else 0)
         # Some sites hand out whole nodes and do not tell Slurm about their GPUs.
         return gpus or ((resources.procs_per_node or 0) if resources.device == "cuda" else 0)
+
+    def _allocated_gpus(self) -> int:
+        gpus = allocation.current().gpus_per_node
+        if not gpus and self.resources.device == "auto" and self.settings.gpus_per_node is None:
+            nodes = list_nodes("--all", f"--nodes={os.environ['SLURM_JOB_NODELIST']}")
+            if with_gpus := next((node.name for node in nodes if node.gpus), None):
+                raise BadInput(
+                    f"Node {with_gpus} has GPUs, but this allocation does not hold a whole GPU on "
+                    "every node. Allocate with --gpus-per-node, or pass device=cpu."
+                )
+        return gpus
+
+    def warnings(self) -> list[str]:
+        ranks, cpus = self.resources.local_ranks, allocation.cpus_per_node()
+        if self.must_submit or self.resources.device != "cuda" or not cpus or cpus >= ranks:
+            return []
+        return [
+            f"A node's {ranks} ranks share {cpus} of its CPUs, which will slow them. Allocate "
+            "with --exclusive or --cpus-per-gpu."
+        ]
 
     def connect(self, env: Mapping[str, str]) -> Link:
         if self.settings.ray:
             return ray.start_bridge(self.resources, env)
         python = self.settings.python or ("python3" if self.settings.container else sys.executable)
-        command = [*srun.container_prefix(self.resources), python, *AGENT]
-        return srun.on_every_node(self.resources, command, env)
+        return srun.in_container(self.resources, [python, *AGENT], env)
 
     @property
     def shares_software(self) -> bool:
@@ -60,9 +88,12 @@ class SlurmLauncher(Launcher):
         if per_task or (container and container.runtime == "pyxis"):
             task = task.replace(env=pool.environment() | task.env)
             srun.run_as_tasks(self.resources, task, listener, pool.poll, is_late)
-        else:
-            task = task.replace(prefix=[*srun.container_prefix(self.resources), *task.prefix])
-            pool.nodes().run(task, listener, is_late)
+            return
+        if container:
+            prefix = containers.apptainer_prefix(container, self.resources.device)
+            env = task.env | containers.apptainer_variables(pool.environment() | task.env)
+            task = task.replace(prefix=[*prefix, *task.prefix], env=env)
+        pool.nodes().run(task, listener, is_late)
 
     @property
     def must_submit(self) -> bool:
@@ -77,11 +108,17 @@ class SlurmLauncher(Launcher):
         return self.settings.array
 
     def for_short_job(self) -> Resources:
-        settings = self.settings.replace(time=SHORT_JOB_MINUTES, requeue=False)
+        # The job must outlast its timeouts, or Slurm would end it before it says what is stuck.
+        # Agents and ranks may each take start_s to start, and a check and an all-reduce may stall.
+        stall_s = min(self.settings.stall_s, SHORT_JOB_STALL_S)
+        minutes = ceil(2 * (self.settings.start_s + stall_s) / 60) + SHORT_JOB_SPARE_MINUTES
+        settings = self.settings.replace(time=str(minutes), stall_s=stall_s, requeue=False)
         return self.resources.replace(launcher=settings)
 
     def script(self, name: str, shell_command: str) -> str | None:
-        return sbatch.render(self.resources, name, shell_command) if self.must_submit else None
+        if not self.must_submit:
+            return None
+        return sbatch.render(self.resources, name, shell_command, may_ask=commands.is_configured())
 
     def check(self, driver: Driver) -> None:
         if "\\" in str(driver.folder) or not str(driver.folder).isprintable():
@@ -90,27 +127,36 @@ class SlurmLauncher(Launcher):
             )
         sbatch.submit(sbatch.render(self.resources, driver.name, shlex.join(driver.command)))
 
+    def unconfirmed_submission(self, driver: Driver) -> Submission | None:
+        script = str(driver.folder / SCRIPT)
+        job = Submission(kind="slurm", id=sbatch.UNKNOWN_ID, where=script)
+        return job if self.must_submit else None
+
     def submit(self, driver: Driver) -> Submission:
         if not self.must_submit:
             return super().submit(driver)
-        command, path = f"exec {shlex.join(driver.command)}", driver.folder / "job.sbatch"
+        command, path = f"exec {shlex.join(driver.command)}", driver.folder / SCRIPT
         array = driver.independent_units if self.settings.array else ()
         if array:
             command += ' --run "$SLURM_ARRAY_TASK_ID"'
         script = sbatch.render(self.resources, driver.name, command, driver.log, array)
-        # A busy controller may queue a job and lose its answer. That job must not run twice.
-        if path.exists() and (queued := sbatch.queued_job_of(path)):
-            return queued
         write_atomically(path, script)
         try:
             return sbatch.submit(script, path)
-        except InfrastructureError:
+        except InfrastructureError:  # a busy controller may queue a job and lose its answer
             if queued := sbatch.queued_job_of(path):
                 return queued
             raise
 
     def state(self, submission: Submission) -> QueueState:
         return sbatch.state_of(submission, self.resources.nodes)
+
+    def sync(self, submission: Submission, folder: Path) -> QueueState:
+        state = self.state(submission)
+        if not state.active:
+            # NFS remembers for a minute that a file did not exist, unless its folder is opened.
+            list(os.walk(folder))
+        return state
 
     def cancel(self, submission: Submission) -> None:
         sbatch.cancel(submission)

@@ -3,23 +3,27 @@
 import os
 import re
 import shlex
+import shutil
+import time
 from collections.abc import Mapping, Sequence
 from queue import Empty
 
-from trainbench.config.launcher import Resources, Slurm
+from trainbench.config.launcher import Resources
 from trainbench.core.redaction import redact, secrets_in
 from trainbench.launch.link import Link, Lost, Poll
 from trainbench.launch.nodes import POLL_S, Deadline, Failure, Listener, TimeLimit
 from trainbench.launch.protocol import Task
+from trainbench.launch.slurm import allocation, containers
+from trainbench.launch.slurm.request import GPU_OPTIONS, options_in, settings_of
 
 SETUP_DONE = "TRAINBENCH_SETUP_DONE"  # our batch script sets this after `launcher.setup`
-# These are unset, or an allocation made for one task per GPU would confine our one task per
-# node to one GPU's share of that node.
+# Variables that start with these are unset, or an allocation made for one task per GPU would
+# confine our one task per node to one GPU's share of that node.
 PER_TASK_VARIABLES = (
     "SLURM_CPUS_PER_TASK",
     "SRUN_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",
-    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPUS",
     "SLURM_NTASKS",
     "SLURM_NPROCS",
     "SLURM_CPU_BIND",
@@ -32,16 +36,14 @@ PER_TASK_VARIABLES = (
 # Runs inside the container, so it uses nothing but the shell. The first argument is the workdir.
 WITH_TORCH_VARIABLES = """
 export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID NODE_RANK=$SLURM_NODEID GROUP_RANK=$SLURM_NODEID
+{ ulimit -Sl hard; ulimit -Sn hard; } 2>/dev/null
 [ -d "$1" ] && cd "$1"
 shift
 exec "${@//\\{local_rank\\}/$LOCAL_RANK}" </dev/null 2>&1
 """
+MELLANOX_DEVICES = "MELLANOX_VISIBLE_DEVICES"  # the adapters that enroot puts into a container
+MELLANOX_VERBS = "/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs"
 LABELLED = re.compile(r" *(\d+): (.*)", re.DOTALL)
-
-
-def settings_of(resources: Resources) -> Slurm:
-    assert isinstance(resources.launcher, Slurm)
-    return resources.launcher
 
 
 def on_every_node(
@@ -49,13 +51,15 @@ def on_every_node(
 ) -> Link:
     slurm = settings_of(resources)
     srun = [
-        "srun",
+        shutil.which("srun") or "srun",  # `env` may hold a PATH that is meant for a container
         f"--nodes={resources.nodes}",
         f"--ntasks={resources.nodes * tasks}",
         f"--ntasks-per-node={tasks}",
         "--whole",
         "--overlap",  # a step that lingers on a failed node must not block the next
+        *_gpu_flags(resources),
         "--cpu-bind=none",
+        "--propagate=NONE",  # a login node's limits on locked memory and open files break RDMA
         "--kill-on-bad-exit=1",
         "--input=all",
         "--export=ALL",
@@ -71,18 +75,48 @@ def on_every_node(
     return Link(srun, {**inherited, **env}, name="srun")
 
 
-def container_prefix(resources: Resources) -> list[str]:
-    """The words between srun's own flags and a command, which run it in the container."""
-    if (container := settings_of(resources).container) is None:
+def _gpu_flags(resources: Resources) -> list[str]:
+    """Without these, a step gets the GPUs of one task, or none of an exclusive node's."""
+    if not GPU_OPTIONS.isdisjoint(options_in(settings_of(resources).srun)):
         return []
-    if container.runtime == "pyxis":
-        mounts = [f"--container-mounts={','.join(container.mounts)}"] if container.mounts else []
-        # A named container's image is imported once, and not for each step.
-        name = f"--container-name=trainbench-{os.environ.get('SLURM_JOB_ID')}"
-        return [f"--container-image={container.image}", name, *mounts, *container.flags]
-    gpus = ["--nv"] if resources.device == "cuda" else []
-    binds = [f"--bind={mount}" for mount in container.mounts]
-    return ["apptainer", "exec", *gpus, *binds, *container.flags, container.image]
+    if resources.device != "cuda" and not resources.uses_cpus_by_default:
+        return []
+    held = allocation.current()
+    return [f"--gres={held.step_gres}"] if held.gpus_per_node else []
+
+
+def in_container(
+    resources: Resources,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    tasks: int = 1,
+    flags: Sequence[str] = (),
+) -> Link:
+    """Like `on_every_node`, with more `flags`, and in the launcher's container if it has one."""
+    container, words = settings_of(resources).container, list[str]()
+    if container and container.runtime == "pyxis":
+        words = containers.pyxis_flags(container, env)
+        if MELLANOX_DEVICES not in os.environ and _nodes_have_mellanox(resources):
+            env = {MELLANOX_DEVICES: "all", **env}
+    elif container:
+        words = containers.apptainer_prefix(container, resources.device)
+        env = {**env, **containers.apptainer_variables(env)}
+    return on_every_node(resources, [*flags, *words, *command], env, tasks)
+
+
+def _nodes_have_mellanox(resources: Resources) -> bool:
+    """On nodes with no such adapter, enroot's Mellanox hook would fail, or hide the other ones."""
+    link = on_every_node(resources, ["sh", "-c", f"ls -d {MELLANOX_VERBS}"], {})
+    deadline = time.monotonic() + resources.launcher.start_s
+    try:
+        while True:
+            item = link.inbox.get(timeout=max(deadline - time.monotonic(), 0))
+            if isinstance(item, Lost):
+                return item.code == 0
+    except Empty:
+        raise Failure("srun started no step within launcher.start_s.") from None
+    finally:
+        link.close(at_once=True)
 
 
 def run_as_tasks(
@@ -98,10 +132,9 @@ def run_as_tasks(
         "LOCAL_WORLD_SIZE": str(task.processes),
         "NNODES": str(resources.nodes),
     }
-    container = container_prefix(resources)
     shell = ["bash", "-c", WITH_TORCH_VARIABLES, "trainbench", str(task.workdir)]
-    command = ["--label", *container, *shell, *task.prefix, *task.command]
-    link = on_every_node(resources, command, env, task.processes)
+    command = [*shell, *task.prefix, *task.command]
+    link = in_container(resources, command, env, task.processes, flags=["--label"])
     secrets = secrets_in({**os.environ, **env})
     try:
         while not is_late():

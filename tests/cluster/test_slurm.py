@@ -291,11 +291,11 @@ def test_a_commands_container_needs_no_trainbench_and_gets_our_variables_and_rdm
     ending = '{"status": "success", "samples_count": 8}'
     events = [(1, "run_start", "{}"), (2, "eval_accuracy", ending), (501, "run_stop", ending)]
     (login.cwd / "log").write_text("".join(line % event for event in events))
-    script = f"cat /inside; trainbench; printenv OURS; ls /dev/infiniband; "
+    script = "cat /inside; trainbench; printenv OURS; ls /dev/infiniband; "
     script += f"[ $RANK = 1 ] || cat {login.cwd}/log"
-    words = (f"benchmark.command.run=sh -c {shlex.quote(script)}",)
-    words += "launcher.env.OURS=$(a) `b`", "launcher.container.flags=--no-privs --contain"
-    words += f"launcher.container.mounts=[/usr,{login.cwd}]", "benchmark.command.replay=true"
+    words = [f"benchmark.command.run=sh -c {shlex.quote(script)}", "benchmark.command.replay=true"]
+    words += ["launcher.env.OURS=$(a) `b`", "launcher.container.flags=--no-privs --contain"]
+    words += [f"launcher.container.mounts=[/usr,{login.cwd}]"]
     with rdma_device_on(cluster, "n2"):
         login("run", *SCRIPTED, *apptainer, *words, "runs=1")
     output = (login.cwd / "out/attempts/0.1/output.log").read_text()

@@ -10,7 +10,7 @@ from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
 from trainbench.launch.protocol import Frames, Output, encode_report
 from trainbench.launch.rendezvous import rendezvous_address
-from trainbench.launch.slurm.srun import container_prefix
+from trainbench.launch.slurm.containers import pyxis_flags
 
 
 @given(
@@ -45,7 +45,10 @@ def test_pyxis_gets_its_flags():
         "launcher.container.image=/a b.sqsh",
         "launcher.container.mounts=[/x:/y,/z:/z]",
     ]
-    config = compose(words)
-    image, name, *rest = container_prefix(config)
-    assert (image, name.partition("=")[0]) == ("--container-image=/a b.sqsh", "--container-name")
-    assert rest == ["--container-mounts=/x:/y,/z:/z", "--no-container-mount-home"]
+    assert pyxis_flags(compose(words).launcher.container, ["A", "B"]) == [
+        "--container-image=/a b.sqsh",
+        "--container-mounts=/x:/y,/z:/z",
+        "--container-env=A,B",
+        "--no-container-mount-home",
+        "--container-writable",
+    ]

@@ -1,14 +1,18 @@
 """`doctor`: tries everything that a series will need, in less time than the series would take."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
+
+from pydantic import Field
 
 from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
 from trainbench.config.study import Sweep
 from trainbench.core.errors import InfrastructureError, TrainbenchError
+from trainbench.core.findings import Finding, gravest
 from trainbench.core.models import Frozen, Stored
 from trainbench.core.redaction import redact
 from trainbench.data.cache import Prepared, fetch
@@ -16,6 +20,7 @@ from trainbench.jobs import lifecycle
 from trainbench.jobs.job import Job
 from trainbench.jobs.plan import JobPlan, Request
 from trainbench.launch.launcher import launcher_of
+from trainbench.launch.node_report import adapter_findings, binding_findings
 from trainbench.network.probe import sweep
 from trainbench.report.document import Document, Facts
 from trainbench.report.terminal import console
@@ -24,18 +29,23 @@ from trainbench.tracking.record import Record
 from trainbench.tracking.store import open_store, store_uri
 
 SHOWN_HOSTS = 8
+MAX_STALL_S = 120  # every check is short, so one that makes no progress for this long has hung
 
 
 class Check(Frozen):
     name: str
     text: str
     exit_code: int = 0
+    findings: list[Finding] = Field(default_factory=list)
 
 
 def checks(request: Request) -> Iterator[Check]:
     from trainbench.series.planning import checked_config
 
     config, fetched = checked_config(request), list[Prepared]()
+    # A queued doctor asks for as much time as these timeouts can take.
+    stall_s = min(config.launcher.stall_s, MAX_STALL_S)
+    config = config.replace(launcher=config.launcher.replace(stall_s=stall_s, retries=0))
 
     def fetch_data() -> str:
         assert config.benchmark.data
@@ -80,10 +90,12 @@ def _check_nodes(pool: TrainingPool, data: Prepared | None) -> Iterator[Check]:
         yield (outcome := _run_check(name, check))
         if outcome.exit_code:  # every later check depends on these
             return
+    yield _adapters(pool)
     if data:
         yield _run_check("data on nodes", lambda: _data(pool, data))
     if pool.adapter.runs_our_loop:  # the nodes of a wrapped command may lack torch
         yield _run_check("all-reduce", lambda: _all_reduce(pool))
+        yield from _ranks(pool)
 
 
 def _listed(facts: dict[str, str]) -> str:
@@ -103,6 +115,41 @@ def _devices(pool: TrainingPool) -> str:
     }
     ranks = f"{pool.config.local_ranks} ranks per node on {pool.config.device}"
     return f"{ranks}: {'; '.join(sorted(kinds))}"
+
+
+def _adapters(pool: TrainingPool) -> Check:
+    surveys = pool.surveys()
+    if findings := adapter_findings(surveys, pool.nodes().hosts()):
+        # Only a job on several nodes of GPUs needs its adapters.
+        matters = len(surveys) > 1 and any(survey.placements for survey in surveys)
+        return Check(
+            name="adapters",
+            text=" ".join(finding.message for finding in findings),
+            exit_code=InfrastructureError.exit_code if matters else 0,
+            findings=findings,
+        )
+    active = (adapter for survey in surveys for adapter in survey.adapters if adapter.is_active)
+    kinds = Counter(f"{adapter.gbit_per_s:g} Gb/s {adapter.link_layer}" for adapter in active)
+    text = ", ".join(f"{count:,} x {kind}" for kind, count in kinds.items())
+    return Check(name="adapters", text=f"{text} in all" if text else "no RDMA port is active")
+
+
+def _ranks(pool: TrainingPool) -> Iterator[Check]:
+    """How the ranks of the all-reduce were bound, and which network NCCL chose for them."""
+    facts = pool.system().summary()
+    if pool.config.device == "cuda":
+        surveys, hosts = pool.surveys(), pool.nodes().hosts()
+        findings = list(binding_findings(surveys, hosts))
+        cpus = " | ".join(filter(None, (placement.cpus for placement in surveys[0].placements)))
+        text = (
+            f"the ranks on {hosts[0]} have CPUs {cpus}" if cpus else "no GPU's NUMA node is known"
+        )
+        if pool.config.launcher.bind:
+            findings, text = [], "by launcher.bind"
+        yield Check(name="binding", text=gravest(findings) or text, findings=findings)
+    if "transport" in facts:
+        names = ("transport", "transport devices", "transport library")
+        yield Check(name="transport", text=", ".join(filter(None, map(facts.get, names))))
 
 
 def _network(pool: TrainingPool) -> str:

@@ -70,6 +70,7 @@ def run_units(job: Job[Any], units: Sequence[int]) -> None:
 
 def _run_with_retries(job: Job[Any], unit: int) -> None:
     tries = job.resources.launcher.retries + 1
+    job.pool.job_folder = job.path
     for number in range(1, tries + 1):
         job.pool.poll()
         try:

@@ -18,15 +18,17 @@ import time
 from contextlib import suppress
 from math import inf
 from pathlib import Path
+from typing import get_args
 
 import psutil
 
 from trainbench.core.importing import make_importable
 from trainbench.core.redaction import redact, secrets_in
+from trainbench.launch import nccl, stacks
 from trainbench.launch.child import Child, spawn
-from trainbench.launch.hardware import usable_cores
+from trainbench.launch.hardware import usable_cores, without_mig_names
 from trainbench.launch.limits import raise_soft_limits
-from trainbench.launch.meter import Meter, meter_of
+from trainbench.launch.meter import AmdMeter, NvidiaMeter, meter_of
 from trainbench.launch.protocol import (
     ORDERS,
     SCRATCH,
@@ -35,6 +37,7 @@ from trainbench.launch.protocol import (
     NodeHeartbeat,
     Order,
     Output,
+    Phase,
     Ready,
     Report,
     Setup,
@@ -62,13 +65,14 @@ class Agent:
         self.setup = Setup(nodes=1, ranks_per_node=1)
         self.secrets: list[str] = []
         self.children: dict[int, Child] = {}
-        self.runs_ranks = False
+        self.task = Task()  # the latest one
+        self.nccl_log: nccl.LogFiles | None = None
         self.spared: list[psutil.Process] = []  # daemons started by hooks, which are not killed
         self.inbox, self.outbox = bytearray(), bytearray()
         self.last_order = self.last_heartbeat = time.monotonic()
         self.cpu_seconds: dict[int, float] = {}
         self.working = False
-        self.meter: Meter | None = None
+        self.meter: NvidiaMeter | AmdMeter | None = None
         self.driver_fd = os.dup(1)
         os.dup2(2, 1)  # keep what libraries print out of the stream of reports
         os.set_blocking(self.driver_fd, False)
@@ -132,14 +136,7 @@ class Agent:
         if isinstance(order, Setup):
             self.set_up(order)
         elif isinstance(order, Task):
-            self.runs_ranks, self.spared = bool(order.rendezvous), psutil.Process().children()
-            if order.workdir and not Path(order.workdir).is_dir():
-                order = order.replace(workdir=str(self.scratch))
-            nodes = order.nodes or self.setup.nodes
-            for local_rank in range(order.processes if self.node < nodes else 0):
-                agent_fds = [self.driver_fd, self.wake_fd, self.wake_end, *self.child_pipes()]
-                child = spawn(order, self.node, nodes, local_rank, agent_fds)
-                self.children[child.pid] = child
+            self.start(order)
         elif isinstance(order, Measure):
             is_stop = order.gpus == 0
             if self.meter and (reading := self.meter.stop()) and is_stop:
@@ -147,6 +144,29 @@ class Agent:
             self.meter = None if is_stop else meter_of(order.gpus)
         elif order.kind == "kill":
             kill_descendants(self.spared)
+        elif order.kind == "print_stacks":
+            self.print_stacks()
+
+    def start(self, task: Task) -> None:
+        if task.workdir and not Path(task.workdir).is_dir():
+            task = task.replace(workdir=str(self.scratch))
+        self.task, self.spared = task, psutil.Process().children()
+        self.nccl_log = nccl.LogFiles(task.nccl_log, task.workdir) if task.nccl_log else None
+        nodes = task.nodes or self.setup.nodes
+        for local_rank in range(task.processes if self.node < nodes else 0):
+            agent_fds = [self.driver_fd, self.wake_fd, self.wake_end, *self.child_pipes()]
+            child = spawn(task, self.node, nodes, local_rank, agent_fds)
+            self.children[child.pid] = child
+
+    def print_stacks(self) -> None:
+        def read_output() -> None:
+            for child in self.children.values():
+                self.read_child(child)
+
+        if self.task.function:
+            stacks.ask_our_ranks(self.children)
+        else:
+            stacks.abort_commands(self.children, read_output)
 
     def set_up(self, setup: Setup) -> None:
         self.setup = setup
@@ -161,7 +181,8 @@ class Agent:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         gc.disable()  # garbage collection would slow the imports by a tenth
         for module in setup.preload:
-            with suppress(Exception):  # a rank that needs the module will report the error
+            # A rank that needs the module will report the error.
+            with suppress(Exception), without_mig_names():
                 importlib.import_module(module)
         gc.freeze()  # so that collections in the children do not copy the imported pages
         gc.enable()
@@ -170,12 +191,19 @@ class Agent:
     def read_child(self, child: Child, *, last: bool = False) -> None:
         child.output_fd = _read_into(child.output, child.output_fd)
         child.heartbeat_fd = _read_into(child.return_json, child.heartbeat_fd)
+        child.take_heartbeats()
         self.working, child.last_output_at = True, time.monotonic()
         send_all = last or len(child.output) > MAX_LINE_BYTES
         if end := len(child.output) if send_all else child.output.rfind(b"\n") + 1:
             text = redact(child.output[:end].decode(errors="replace"), self.secrets)
             self.report(Output(task=child.task, rank=child.rank, text=text))
             del child.output[:end]
+
+    def read_nccl_log(self) -> None:
+        """Send what matters of NCCL's log, as the output of this node's first rank."""
+        if self.nccl_log and self.children and (lines := list(self.nccl_log.news())):
+            text, rank = redact("\n".join(lines), self.secrets), self.node * self.task.processes
+            self.report(Output(task=self.task.id, rank=rank, text=text))
 
     def reap(self) -> None:
         with suppress(ChildProcessError):
@@ -188,7 +216,7 @@ class Agent:
         """Whether an exited child's output is complete. A filter such as tee may delay it."""
         if child.code is None:
             return False
-        if child.output_fd < 0 or child.code < 0 or not self.runs_ranks:
+        if child.output_fd < 0 or child.code < 0 or not self.task.rendezvous:
             return True
         now = time.monotonic()
         return now > min(child.last_output_at + DRAIN_QUIET_S, child.exited_at + DRAIN_TIMEOUT_S)
@@ -196,17 +224,19 @@ class Agent:
     def finish(self, child: Child) -> None:
         assert child.code is not None
         self.read_child(child, last=True)
+        self.read_nccl_log()
         for descriptor in {child.output_fd, child.heartbeat_fd} - {-1}:
             os.close(descriptor)
         del self.children[child.pid]
-        if self.runs_ranks and not self.children:
+        if self.task.rendezvous and not self.children:
             kill_descendants(self.spared)  # processes left over from a run would slow the next
-        value = (
-            json.loads(child.return_json) if child.code >= 0 and child.return_json.strip() else None
-        )
+            if self.nccl_log:
+                self.nccl_log.remove()
+        value = json.loads(child.return_json) if child.code >= 0 and child.return_json else None
         self.report(Exit(task=child.task, rank=child.rank, code=child.code, value=value))
 
     def send_heartbeat(self) -> None:
+        self.read_nccl_log()
         before, self.cpu_seconds, stopped = self.cpu_seconds, {}, set()
         for child in self.children.values():
             with suppress(psutil.Error):
@@ -218,9 +248,16 @@ class Agent:
                     if is_stopped and used == before.get(process.pid):
                         stopped.add(child.rank)
         now = time.monotonic()
-        spent = (used - before.get(pid, 0) for pid, used in self.cpu_seconds.items())
+        spinning = {pid for pid, child in self.children.items() if child.spins}
+        spent = (
+            self.cpu_seconds[pid] - before.get(pid, 0) for pid in self.cpu_seconds.keys() - spinning
+        )
         busy = max(spent, default=0) > BUSY_CORES * (now - self.last_heartbeat)
-        self.report(NodeHeartbeat(working=self.working or busy, stopped=sorted(stopped)))
+        phases = {child.phase for child in self.children.values()}
+        phase = next((phase for phase in get_args(Phase) if phase in phases), None)
+        self.report(
+            NodeHeartbeat(working=self.working or busy, stopped=sorted(stopped), phase=phase)
+        )
         self.last_heartbeat, self.working = now, False
 
 

@@ -6,17 +6,23 @@ import signal
 import sys
 import traceback
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn, get_type_hints
 
 from pydantic_core import to_json
 
 from trainbench.core.errors import BadInput
-from trainbench.launch import heartbeat, rendezvous
-from trainbench.launch.heartbeat import Heartbeat
-from trainbench.launch.protocol import Task
+from trainbench.launch import heartbeat, nccl, rendezvous, stacks
+from trainbench.launch.binding import bind
+from trainbench.launch.protocol import Phase, Task
 from trainbench.launch.supervisor import die_with_parent
 
 COMMAND_NOT_FOUND = 127
+PHASE_AFTER: dict[bytes, Phase | None] = {
+    heartbeat.JOINING: "joining",
+    heartbeat.INITIALISING: "initialising",
+    heartbeat.WORK_DONE: None,
+}
 
 
 @dataclass
@@ -25,12 +31,22 @@ class Child:
     task: int
     rank: int
     output_fd: int
-    heartbeat_fd: int  # this pipe carries heartbeats (spaces), and then the return value
+    heartbeat_fd: int  # this pipe carries heartbeats (white space), and then the return value
     output: bytearray = field(default_factory=bytearray)  # the unfinished last line
     return_json: bytearray = field(default_factory=bytearray)
     code: int | None = None  # once it has exited
     exited_at: float = 0.0
     last_output_at: float = 0.0
+    phase: Phase | None = None
+    spins: bool = False  # it reports its own progress, so its CPU time does not count as such
+
+    def take_heartbeats(self) -> None:
+        """Remove from `return_json` what came before the return value."""
+        count = len(self.return_json) - len(self.return_json.lstrip())
+        for sign in (bytes([byte]) for byte in self.return_json[:count]):
+            self.phase = PHASE_AFTER.get(sign, self.phase)
+            self.spins |= sign == heartbeat.PYTHON_ADVANCED
+        del self.return_json[:count]
 
 
 def spawn(task: Task, node: int, nodes: int, local_rank: int, agent_fds: list[int]) -> Child:
@@ -42,6 +58,10 @@ def spawn(task: Task, node: int, nodes: int, local_rank: int, agent_fds: list[in
             os.set_inheritable(heartbeat_end, True)
             os.environ.update(_torchrun_variables(task, node, nodes, local_rank) | task.env)
             os.environ[heartbeat.VARIABLE] = str(heartbeat_end)
+            if task.nccl_log == nccl.OUR_LOG:
+                os.environ["NCCL_DEBUG_FILE"] = os.path.expandvars(nccl.OUR_LOG)
+            if task.bindings and (bindings := task.bindings[node % len(task.bindings)]):
+                bind(bindings[local_rank])
             if task.workdir:
                 os.chdir(task.workdir)
             _run_task(task, local_rank)
@@ -86,14 +106,17 @@ def _torchrun_variables(task: Task, node: int, nodes: int, local_rank: int) -> d
             variables["SLURM_NTASKS_PER_NODE"] = task.processes
         if name := rendezvous.interface_toward(task.rendezvous.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            if nodes > 1 and "NCCL_SOCKET_IFNAME" not in nccl.settings():
+                variables["NCCL_SOCKET_IFNAME"] = f"={name}"  # without "=", eth1 matches eth10
+        os.environ.setdefault("PYTHONFAULTHANDLER", "1")  # a command then prints its stack if stuck
     return {name: str(value) for name, value in variables.items()}
 
 
 def _run_task(task: Task, local_rank: int) -> NoReturn:
     command = task.command
-    if task.function and not task.prefix:
+    if task.function and not task.prefix and not _has_started_rocm():
         call(task)
-    if task.function:  # a prefix such as numactl must start a program, so start a new Python
+    if task.function:  # start a new Python, because a prefix such as numactl needs a program
         command = [sys.executable, "-P", "-m", "trainbench.launch.child"]
         os.dup2(os.memfd_create("task"), 0)
         os.pwrite(0, task.model_dump_json().encode(), 0)
@@ -106,14 +129,23 @@ def _run_task(task: Task, local_rank: int) -> NoReturn:
         os._exit(COMMAND_NOT_FOUND)
 
 
+def _has_started_rocm() -> bool:
+    """Whether an import in the agent has started the GPU runtime, which a fork cannot use.
+
+    torch starts it to count the GPUs where the package amdsmi is missing.
+    """
+    return any(os.path.realpath(file) == "/dev/kfd" for file in Path("/proc/self/fd").iterdir())
+
+
 def call(task: Task) -> NoReturn:
     """Run the task's function, send its result to the agent, and exit."""
     code = 1
     try:
-        Heartbeat().finish(to_json(_result_of(task)))
+        stacks.enable()
+        heartbeat.finish(to_json(_result_of(task)))
         code = 0
     except BadInput as error:
-        Heartbeat().finish(to_json(str(error)))
+        heartbeat.finish(to_json(str(error)))
         code = error.exit_code
     except BaseException:
         traceback.print_exc()

@@ -116,6 +116,23 @@ def _named(name: str, handles: list[Any]) -> Any:
     return None
 
 
+@contextmanager
+def without_mig_names() -> Iterator[None]:
+    """Show a whole GPU in place of a MIG slice, while the agent imports torch and DeepSpeed.
+
+    torch counts slices by starting CUDA, after which no forked rank could use it.
+    """
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    if not visible.startswith(MIG_PREFIX):
+        yield
+        return
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    try:
+        yield
+    finally:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
+
+
 def visible_gpus() -> list[Gpu]:
     """The GPUs that the ranks can use, NVIDIA's or AMD's. Local rank N uses the Nth."""
     with gpu_handles() as handles:
@@ -149,8 +166,9 @@ def describe_gpus() -> dict[str, str]:
         if not handles:
             return next(map(amd.describe, amd.devices()), {})
         handle = handles[0]
+        is_slice = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith(MIG_PREFIX)
         return {
-            "gpu": pynvml.nvmlDeviceGetName(handle),
+            "gpu": pynvml.nvmlDeviceGetName(handle) + (" MIG" if is_slice else ""),
             "gpu_memory": f"{pynvml.nvmlDeviceGetMemoryInfo(handle).total / 2**30:.0f} GiB",
             "gpu_driver": pynvml.nvmlSystemGetDriverVersion(),
         }

@@ -7,6 +7,7 @@ from typing import Any
 
 import pynvml
 
+from trainbench.launch import amd
 from trainbench.launch.hardware import visible_handles
 from trainbench.launch.protocol import Metered
 
@@ -15,7 +16,7 @@ INTERVAL_S = 1
 REASONS = {0x4: "power_cap", 0x8: "hardware", 0x20: "heat", 0x40: "heat", 0x80: "power_brake"}
 
 
-class Meter:
+class NvidiaMeter:
     """Samples the first `count` visible GPUs. A figure that a GPU does not offer stays None."""
 
     def __init__(self, count: int) -> None:
@@ -55,9 +56,40 @@ class Meter:
             return []
 
 
-def meter_of(count: int) -> Meter | None:
+class AmdMeter:
+    """Samples the power and the clock. AMD's files have no energy counter, so power is summed."""
+
+    def __init__(self, devices: list[amd.Device]) -> None:
+        self._gpus = list({device.folder: device for device in devices}.values())  # not partitions
+        self._joules: float | None = 0.0
+        self._watts: list[float] = []
+        self._clocks: list[int] = []
+        self._sampled_at = time.monotonic()
+        self.due = self._sampled_at + INTERVAL_S
+
+    def sample(self) -> None:
+        now = time.monotonic()
+        seconds, self._sampled_at, self.due = now - self._sampled_at, now, now + INTERVAL_S
+        microwatts = (gpu.sensor("power1_average", "power1_input") for gpu in self._gpus)
+        watts = [reading / 10**6 for reading in microwatts if reading]
+        self._watts += watts
+        if self._joules is not None:
+            is_complete = len(watts) == len(self._gpus)
+            self._joules = self._joules + seconds * sum(watts) if is_complete else None
+        self._clocks += (hz // 10**6 for gpu in self._gpus if (hz := gpu.sensor("freq1_input")))
+
+    def stop(self) -> Metered:
+        lowest_mhz = min(self._clocks, default=None)  # of the run, and not of the idle time after
+        self.sample()
+        peak_watts = max(self._watts, default=None)
+        return Metered(joules=self._joules, peak_watts=peak_watts, lowest_mhz=lowest_mhz)
+
+
+def meter_of(count: int) -> NvidiaMeter | AmdMeter | None:
     """Start a meter, or return None if NVML fails, because metering must never fail a run."""
+    if devices := amd.visible_devices()[:count]:
+        return AmdMeter(devices)
     try:
-        return Meter(count)
+        return NvidiaMeter(count)
     except pynvml.NVMLError:
         return None

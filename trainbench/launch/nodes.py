@@ -6,11 +6,12 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty
 from typing import Any
 
 from trainbench.config.launcher import BaseLauncher
-from trainbench.core.errors import BadInput, InfrastructureError
+from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.core.redaction import redact
 from trainbench.launch.link import DIAGNOSTIC_LINES, Link, Lost, Poll, ending_of
 from trainbench.launch.protocol import (
@@ -33,6 +34,8 @@ from trainbench.launch.watchdog import Alarm, Watchdog
 POLL_S = 0.2
 PEER_FAILURE_S = 0.5  # a dead rank's peers fail within this time, and may report before it does
 KILL_TIMEOUT_S = 3
+# How long to wait for the first stack of a stuck job, for each further one, and for all.
+FIRST_STACK_S, NEXT_STACK_S, ALL_STACKS_S = 6, 2, 60
 TAIL_LINE_CHARACTERS = 500
 
 logger = logging.getLogger(__name__)
@@ -50,6 +53,16 @@ class Failure(InfrastructureError):
         self.exited_at: float | None = None  # when the first process failed, by the monotonic clock
 
 
+class Stuck(Failure):
+    """A `Deadline` raises this, with the reason, to end a task as hung and collect its stacks."""
+
+
+class TcpFallback(TrainbenchError):
+    """NCCL chose TCP on a node with RDMA adapters. A retry on the same nodes would not help."""
+
+    exit_code = InfrastructureError.exit_code
+
+
 class TimeLimit(Exception):
     """A task was still running at its time limit."""
 
@@ -63,6 +76,9 @@ class Nodes:
         self._readings: dict[int, Metered] = {}
         self.in_use = setup.nodes  # tasks run only on this many nodes, counted from the first
         self.last_task_ended_everywhere = True
+        self.exit_times: dict[int, float] = {}  # by rank of the last task, on the monotonic clock
+        self.has_bound_ranks = False  # running a task with bindings sets this
+        self.job_folder: Path | None = None  # where to save the stacks of a stuck task
         self._closed = threading.Event()
         link.send(encode_order(setup))
         if setup.driver_timeout_s:
@@ -117,12 +133,16 @@ class Nodes:
             task.replace(id=self._last_task_id, nodes=self.in_use), self.in_use, listener
         )
         self._link.send(encode_order(running.task))
+        self.exit_times = running.exit_times
+        self.has_bound_ranks |= bool(task.bindings)
         try:
             alarm = self._watch(running, is_late)
+            if alarm and alarm.node is None and task.rendezvous:
+                self._collect_stacks(running)
         finally:
             if not running.done:
                 self._link.send(encode_order(Signal(kind="kill")))
-                running.unfinished = [r for r in range(running.count) if r not in running.exits]
+                running.give_up()
                 self._collect(running, KILL_TIMEOUT_S)
             self.last_task_ended_everywhere = running.done
         if alarm:
@@ -130,7 +150,8 @@ class Nodes:
         return [running.exits[rank].value for rank in sorted(running.exits)]
 
     def _watch(self, running: "_Running", is_late: Deadline | None) -> Alarm | None:
-        watchdog = Watchdog(self._setup.nodes, self._limits.silence_s, self._limits.stall_s)
+        limits = self._limits
+        watchdog = Watchdog(self._setup.nodes, limits.silence_s, limits.stall_s, limits.start_s)
         while not running.done and not running.failed:
             self._poll()
             if received := self._receive():
@@ -138,8 +159,11 @@ class Nodes:
                 running.note(received[1])
             if alarm := watchdog.check():
                 return alarm
-            if is_late and is_late():
-                raise TimeLimit
+            try:
+                if is_late and is_late():
+                    raise TimeLimit
+            except Stuck as stuck:
+                return Alarm(str(stuck))
         if not running.failed:
             return None
         self._collect(running, PEER_FAILURE_S)
@@ -160,6 +184,32 @@ class Nodes:
             while not running.done and time.monotonic() < deadline:
                 if received := self._receive():
                     running.note(received[1])
+
+    def _collect_stacks(self, running: "_Running") -> None:
+        running.give_up()
+        running.stacks = {rank: [] for rank in running.unfinished}
+        self._link.send(encode_order(Signal(kind="print_stacks")))
+        deadline, limit = time.monotonic() + FIRST_STACK_S, time.monotonic() + ALL_STACKS_S
+        with suppress(Failure):
+            while not running.done and time.monotonic() < min(deadline, limit):
+                if received := self._receive():
+                    running.note(received[1])
+                    if isinstance(received[1], Output):
+                        deadline = time.monotonic() + NEXT_STACK_S
+
+    def _describe_hang(self, running: "_Running") -> str:
+        from trainbench.launch.hang_report import HangReport
+
+        report = HangReport(running.stacks, self.hosts(), running.task.processes)
+        text = f"\n{report.summary()}"
+        if self.job_folder:
+            file = self.job_folder / "hangs" / f"{time.strftime('%Y%m%d-%H%M%S')}.txt"
+            with suppress(OSError):  # a full disk must not hide the hang
+                file.parent.mkdir(exist_ok=True)
+                with file.open("a", encoding="utf-8") as saved:  # tasks of an array may share it
+                    saved.write(report.whole())
+                text += f"\nEvery rank's threads and flight record are in {file}"
+        return text
 
     def _receive(self) -> tuple[int, Report] | None:
         try:
@@ -195,7 +245,9 @@ class Nodes:
             who = f"{what} stuck on {', '.join(nodes[:8])}{' and more' if len(nodes) > 8 else ''}: "
         tail = "".join(f"\n  {line}" for line in running.tails[rank])
         last = f" Last output of rank {rank}:{tail}" if tail else ""
-        message = f"{who}{alarm.reason}.{last}"
+        message = (
+            f"{who}{alarm.reason}.{last}{self._describe_hang(running) if running.stacks else ''}"
+        )
         failure = Failure(message[0].upper() + message[1:], alarm.code)
         failure.exited_at = running.failed_at
         return failure
@@ -207,9 +259,11 @@ class _Running:
     def __init__(self, task: Task, nodes: int, listener: Listener | None) -> None:
         self.task, self.count, self._listener = task, nodes * task.processes, listener
         self.exits: dict[int, Exit] = {}
+        self.exit_times: dict[int, float] = {}
         self.failed: list[Exit] = []
         self.failed_at: float | None = None
         self.unfinished: list[int] = []  # the ranks that had to be killed
+        self.stacks: dict[int, list[str]] = {}  # what each rank printed after it was found stuck
         self.tails: defaultdict[int, deque[str]] = defaultdict(
             lambda: deque(maxlen=DIAGNOSTIC_LINES)
         )
@@ -218,14 +272,22 @@ class _Running:
     def done(self) -> bool:
         return len(self.exits) == self.count
 
+    def give_up(self) -> None:
+        """Note which ranks are still running. How they end from now on is our doing."""
+        self.unfinished = self.unfinished or [r for r in range(self.count) if r not in self.exits]
+
     def note(self, report: Report) -> None:
         if isinstance(report, Output) and report.task == self.task.id:
-            for line in report.text.removesuffix("\n").split("\n"):
+            lines = report.text.removesuffix("\n").split("\n")
+            if report.rank in self.stacks:
+                self.stacks[report.rank] += lines
+                return
+            for line in lines:
                 self.tails[report.rank].append(line[:TAIL_LINE_CHARACTERS])
                 if self._listener:
                     self._listener(report.rank, line)
         elif isinstance(report, Exit) and report.task == self.task.id:
-            self.exits[report.rank] = report
+            self.exits[report.rank], self.exit_times[report.rank] = report, time.monotonic()
             if report.code and not self.unfinished:
                 self.failed.append(report)
                 self.failed_at = self.failed_at or time.monotonic()

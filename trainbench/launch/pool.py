@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from trainbench.config.identity import differences
@@ -11,12 +12,13 @@ from trainbench.config.launcher import Resources
 from trainbench.core.errors import BadInput
 from trainbench.launch.launcher import Launcher, launcher_of
 from trainbench.launch.link import Poll
-from trainbench.launch.nodes import Failure, Listener, Nodes
-from trainbench.launch.protocol import Rendezvous, Setup, Task
+from trainbench.launch.nodes import Failure, Listener, Nodes, TcpFallback
+from trainbench.launch.protocol import Binding, Rendezvous, Setup, Task
 from trainbench.launch.system import MIXED, System
 
 if TYPE_CHECKING:
     from trainbench.launch.topology import Survey
+    from trainbench.launch.transport import TransportWatch
 
 HEARTBEATS_PER_TIMEOUT = 5
 MAX_HEARTBEAT_S = 5
@@ -35,7 +37,9 @@ class NodePool:
         self.poll: Poll = lambda: None
         self._nodes: Nodes | None = None
         self._surveys: list[Survey] = []
+        self._transport: TransportWatch | None = None  # of the ranks that ran last
         self.passed_network_check = False
+        self.job_folder: Path | None = None  # where to save the stacks of ranks that are stuck
 
     def __enter__(self) -> Self:
         return self
@@ -53,6 +57,7 @@ class NodePool:
             setup = self.setup()
             link = self.launcher.connect(setup.env)
             self._nodes = Nodes(link, setup, self.resources.launcher, lambda: self.poll())
+        self._nodes.job_folder = self.job_folder
         return self._nodes
 
     def close(self) -> None:
@@ -83,7 +88,27 @@ class NodePool:
             prefix=self.resources.launcher.bind,
             rendezvous=Rendezvous(address=self.address(), port=port),
         )
-        return self.nodes().run(task, listener)
+        return self.nodes().run(*self.prepare_ranks(task, listener or (lambda *_: None)))
+
+    def prepare_ranks(
+        self, task: Task, listener: Listener, *, binds: bool = True
+    ) -> tuple[Task, Listener]:
+        """Add binding and the check of NCCL's transport to a task of ranks and to its listener."""
+        from trainbench.launch import nccl
+        from trainbench.launch.transport import TransportWatch
+
+        surveys, self.nodes().has_bound_ranks = self.surveys(), False
+        if binds and self.resources.device == "cuda" and not self.resources.launcher.bind:
+            task = task.replace(bindings=_bindings(surveys))
+        if self.resources.nodes == 1:
+            return task, listener
+        users = surveys[0].nccl_settings
+        ours = {} if surveys[0].command_sets_up_nccl_log else nccl.debug_variables(users)
+        log = nccl.OUR_LOG if ours else users.get("NCCL_DEBUG_FILE")
+        self._transport = TransportWatch(
+            self.nodes().hosts(), surveys, task.processes, listener, hides_info=bool(ours)
+        )
+        return task.replace(env=task.env | ours, nccl_log=log), self._transport
 
     def shell(
         self, lines: list[str], env: dict[str, str] | None = None, listener: Listener | None = None
@@ -102,7 +127,7 @@ class NodePool:
         self.shell(settings.before_run, env, listener)
         try:
             yield
-        except Failure:
+        except (Failure, TcpFallback):
             with suppress(Failure):
                 if nodes.last_task_ended_everywhere:
                     self.shell(settings.after_run, env, listener)
@@ -132,11 +157,27 @@ class NodePool:
         self._surveys = surveys
 
     def system(self) -> System:
-        """The system of all nodes together. Where their hardware differs, each kind is counted."""
-        systems = [survey.system for survey in self.surveys()]
+        """The system of all nodes together. Where their hardware differs, each kind is counted.
+
+        Its inventory has the binding and the transport of the ranks that ran last.
+        """
+        from trainbench.launch import node_report
+
+        surveys, nodes = self.surveys(), self.nodes()
+        hosts, systems = nodes.hosts(), [survey.system for survey in surveys]
+        facts = [node_report.facts_of(survey, is_bound=nodes.has_bound_ranks) for survey in surveys]
+        # The adapters carry no traffic of a job on one node.
+        findings = node_report.adapter_findings(surveys, hosts) if len(hosts) > 1 else []
+        if nodes.has_bound_ranks:
+            findings += node_report.binding_findings(surveys, hosts)
+        if watch := self._transport:
+            facts = [watch.by_node[node].facts() | others for node, others in enumerate(facts)]
+            findings += watch.findings()
         return systems[0].replace(
             hardware=_counted([system.hardware for system in systems]),
             settings=_counted([system.settings for system in systems]),
+            inventory=node_report.grouped(facts, hosts),
+            findings=findings,
         )
 
     def known_hardware(self) -> dict[str, str]:
@@ -197,8 +238,20 @@ class NodePool:
 
     def _forget_nodes(self) -> None:
         """Drop what is known about the present nodes."""
-        self._surveys = []
+        self._surveys, self._transport = [], None
         self.passed_network_check = False
+
+
+def _bindings(surveys: Sequence["Survey"]) -> list[list[Binding]]:
+    by_node = [
+        [
+            Binding(placement.cpus, numa)
+            for placement in survey.placements
+            if placement.cpus and (numa := placement.gpu.slot.numa) is not None
+        ]
+        for survey in surveys
+    ]
+    return by_node[:1] if all(node == by_node[0] for node in by_node) else by_node
 
 
 def _counted(nodes: list[dict[str, str]]) -> dict[str, str]:

@@ -6,7 +6,7 @@ output of all nodes and keeps a line whole only below 1,024 bytes.
 
 import json
 from collections import defaultdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
@@ -15,6 +15,9 @@ from trainbench.core.models import Frozen
 FRAME_BYTES = 900
 SCRATCH = "TRAINBENCH_SCRATCH"  # names a folder on the node that is deleted when its agent exits
 FRAME_MARK = b"@trainbench"
+FLIGHT_MARK = "@flight "  # starts a line in which a rank prints one collective of its flight record
+
+Phase = Literal["joining", "initialising"]  # the parts of a rank's start that have a deadline
 
 
 class Setup(Frozen):
@@ -33,6 +36,11 @@ class Rendezvous(Frozen):
     port: int
 
 
+class Binding(NamedTuple):
+    cpus: str  # such as 0-13,112-125
+    numa: int
+
+
 class Task(Frozen):
     """Processes to start on every node. Each runs a command, or calls a function with one model."""
 
@@ -48,10 +56,13 @@ class Task(Frozen):
     env: dict[str, str] = Field(default_factory=dict)
     node_env: dict[str, list[str]] = Field(default_factory=dict)  # a value per node, or one for all
     rendezvous: Rendezvous | None = None
+    # By node and local rank, or one list for all nodes. A node with an empty list binds nothing.
+    bindings: list[list[Binding]] = Field(default_factory=list)
+    nccl_log: str | None = None  # the NCCL_DEBUG_FILE in which to look for the transport
 
 
 class Signal(Frozen):
-    kind: Literal["kill", "ping"]
+    kind: Literal["kill", "ping", "print_stacks"]
 
 
 class Measure(Frozen):
@@ -78,6 +89,7 @@ class NodeHeartbeat(Frozen):
     kind: Literal["heartbeat"] = "heartbeat"
     working: bool = False  # a child has computed, printed or advanced since the last heartbeat
     stopped: list[int] = Field(default_factory=list)  # ranks that a signal has suspended
+    phase: Phase | None = None  # of the rank that is furthest behind
 
 
 class Output(Frozen):

@@ -1,6 +1,5 @@
 """The survey that each node makes of itself before a job runs on it."""
 
-import os
 import platform
 import re
 from contextlib import suppress
@@ -11,8 +10,7 @@ import psutil
 from trainbench import __version__
 from trainbench.config.launcher import Resources
 from trainbench.core.ranges import ranges
-from trainbench.core.redaction import is_secret_name
-from trainbench.launch import hardware, rendezvous, sysfs
+from trainbench.launch import hardware, nccl, rendezvous, sysfs
 from trainbench.launch.limits import ulimits
 from trainbench.launch.system import SETTINGS, System
 from trainbench.launch.topology import Survey, place
@@ -59,15 +57,5 @@ def survey_node(software: dict[str, str], ranks: int, *, uses_gpus: bool) -> Sur
         adapters=adapters,
         numa_cpus={numa: ranges(cpu for core in cores[numa] for cpu in core) for numa in cores},
         limits=limits,
-        nccl_settings=nccl_settings(),
+        nccl_settings=nccl.settings(),
     )
-
-
-def nccl_settings() -> dict[str, str]:
-    """NCCL's variables as it reads them: the environment first, then the user's and site's file."""
-    users_file = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")  # noqa: PTH111
-    found: dict[str, str] = {}
-    for file in (sysfs.path("etc/nccl.conf"), Path(users_file)):
-        found |= dict(re.findall(r"(?m)^(NCCL_\w+)=(.*)", sysfs.text_of(file)))
-    found |= {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
-    return {name: value for name, value in found.items() if not is_secret_name(name)}

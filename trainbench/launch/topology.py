@@ -72,6 +72,7 @@ class Survey(Frozen):
     limits: dict[str, int | None] = Field(default_factory=dict)  # None means unlimited
     # NCCL's variables, from the environment and from nccl.conf.
     nccl_settings: dict[str, str] = Field(default_factory=dict)
+    command_sets_up_nccl_log: bool = False  # a wrapped command does so in its own scripts
 
 
 def place(

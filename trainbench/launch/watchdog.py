@@ -1,11 +1,20 @@
 """Uses the agents' heartbeats to tell a dead, stopped or stuck job from a slow one."""
 
 import time
+from math import inf
 from typing import NamedTuple
 
-from trainbench.launch.protocol import NodeHeartbeat, Report
+from trainbench.launch.protocol import NodeHeartbeat, Phase, Report
 
 MAX_CHECK_GAP_S = 1.0
+# MLPerf allows 30 minutes for initialisation, which is also the default of launcher.stall_s.
+STALLS_PER_INITIALISATION = 4
+INIT_DEADLINE = f"launcher.start_s and {STALLS_PER_INITIALISATION} times launcher.stall_s"
+
+
+def init_deadline_s(start_s: float, stall_s: float) -> float:
+    """The wall-clock time that ranks may take from their start to their first batch."""
+    return start_s + STALLS_PER_INITIALISATION * stall_s
 
 
 class Alarm(NamedTuple):
@@ -16,8 +25,9 @@ class Alarm(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, nodes: int, silence_s: float, stall_s: float) -> None:
-        self._silence_s, self._stall_s = silence_s, stall_s
+    def __init__(self, nodes: int, silence_s: float, stall_s: float, start_s: float = inf) -> None:
+        self._silence_s, self._stall_s, self._start_s = silence_s, stall_s, start_s
+        self._nodes_in: dict[Phase, set[int]] = {"joining": set(), "initialising": set()}
         self._last_check = time.monotonic()
         self.elapsed = 0.0
         self._last_report = dict.fromkeys(range(nodes), 0.0)  # by node, the oldest first
@@ -30,6 +40,10 @@ class Watchdog:
         if not isinstance(report, NodeHeartbeat) or report.working:
             self._last_progress = self.elapsed
         if isinstance(report, NodeHeartbeat):
+            for phase, nodes in self._nodes_in.items():
+                nodes.discard(node)
+                if phase == report.phase:
+                    nodes.add(node)
             before = self._stopped.pop(node, {})
             if report.stopped:
                 self._stopped[node] = {
@@ -48,6 +62,12 @@ class Watchdog:
             for rank, since in ranks.items():
                 if self.elapsed - since > self._silence_s:
                     return Alarm(f"has been stopped for {self._silence_s:g} s", node, rank)
+        if self._nodes_in["joining"] and self.elapsed > self._start_s:
+            limit = f"{self._start_s:g} s (launcher.start_s)"
+            return Alarm(f"the rendezvous and the first collective did not end within {limit}")
+        deadline_s = init_deadline_s(self._start_s, self._stall_s)
+        if self._nodes_in["initialising"] and self.elapsed > deadline_s:
+            return Alarm(f"initialisation did not end within {deadline_s:g} s ({INIT_DEADLINE})")
         if self.elapsed - self._last_progress > self._stall_s:
             return Alarm(f"nothing has computed, printed or advanced for {self._stall_s:g} s")
         return None

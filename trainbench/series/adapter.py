@@ -89,6 +89,10 @@ class BenchmarkAdapter(ABC):
         benchmark = self.config.benchmark
         return {benchmark.file_name(path): path for path in benchmark.pinned_files}
 
+    def command_line(self) -> str:
+        """The user's command, if the benchmark has one."""
+        return ""
+
     def files_on_every_node(self) -> Sequence[str]:
         """The files that must be on all nodes if they are on one."""
         return []
@@ -164,7 +168,8 @@ class BuiltInAdapter(BenchmarkAdapter):
 
         assert plan.data
         spec = TrainSpec(config=plan.config, data=plan.data)
-        launch.pool.nodes().run(launch.task.replace(function=TRAIN, argument=spec), launch.recorder)
+        task = launch.task.replace(function=TRAIN, argument=spec)
+        launch.pool.nodes().run(*launch.pool.prepare_ranks(task, launch.recorder))
 
     def _workload_module(self) -> str:
         return self.config.built_in.workload_class.rpartition(".")[0]
@@ -183,7 +188,10 @@ class WrappedAdapter(BenchmarkAdapter):
         check_wrapped(self.config, self._benchmark)
 
     def describe(self) -> str:
-        return f"per {self._command.per}: {shlex.join(self._command.run)}"
+        return f"per {self._command.per}: {self.command_line()}"
+
+    def command_line(self) -> str:
+        return shlex.join(self._command.run)
 
     def default_variables(self, for_torch: dict[str, str]) -> dict[str, str]:
         return {"PYTHONUNBUFFERED": "1"}

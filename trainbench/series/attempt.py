@@ -85,7 +85,15 @@ class Attempt(Stored):
         assert self.system
         known = (key for key in self.details if key in SETTINGS or key.startswith("NCCL_"))
         settings = {key: self.details[key] for key in known}
-        return self.system.replace(software=self.system.software | self.files, settings=settings)
+        system = self.system.replace(software=self.system.software | self.files, settings=settings)
+        if system.hardware.get("gpu", "").startswith("AMD"):  # it recorded no AMD GPU either
+            hardware, settings = _without_gpus(system.hardware), _without_gpus(settings)
+            return system.replace(hardware=hardware, settings=settings)
+        return system
+
+
+def _without_gpus(facts: dict[str, str]) -> dict[str, str]:
+    return {key: text for key, text in facts.items() if not key.startswith("gpu")}
 
 
 def finished(attempts: Iterable[Attempt], *, or_running: bool = False) -> list[Attempt]:

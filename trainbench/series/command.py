@@ -10,8 +10,9 @@ from trainbench.core.errors import BadInput
 from trainbench.jobs.driver import SIGNAL_LAG_S
 from trainbench.launch.child import COMMAND_NOT_FOUND
 from trainbench.launch.launcher import launcher_of
-from trainbench.launch.nodes import Failure, TimeLimit
+from trainbench.launch.nodes import Failure, Stuck, TimeLimit
 from trainbench.launch.protocol import Task
+from trainbench.launch.watchdog import INIT_DEADLINE, init_deadline_s
 from trainbench.series.attempt import EARLY_FAILURE_MESSAGE
 from trainbench.series.node import PreparedNode
 from trainbench.series.pool import TrainingPool
@@ -54,6 +55,9 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
             "TRAINBENCH_DATA_FOLDER": _single_if_equal([node.data_folder or "" for node in nodes])
         },
     )
+    # A command per node starts and places its own ranks.
+    task, listener = pool.prepare_ranks(task, recorder, binds=command.per == "rank")
+    init_s = init_deadline_s(config.launcher.start_s, config.launcher.stall_s)
     end_reason, started = (
         "the command exited before it had logged the end of its run",
         time.monotonic(),
@@ -62,11 +66,15 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
     def is_late() -> bool:
         if recorder.is_over:
             return time.monotonic() > recorder.logged_at + command.linger_s
+        # A command that has logged nothing may be one that prints its whole log at the end.
+        is_initialising = recorder.logged_at > started and not recorder.started_at
+        if is_initialising and time.monotonic() > started + init_s:
+            raise Stuck(f"run_start was not logged within {init_s:g} s ({INIT_DEADLINE})")
         return time.monotonic() > started + (command.time_limit_s or math.inf)
 
     try:
         per_task = command.per == "task"
-        launcher_of(config).run_command(pool, task, recorder, is_late, per_task=per_task)
+        launcher_of(config).run_command(pool, task, listener, is_late, per_task=per_task)
     except TimeLimit as error:
         if not recorder.is_over:
             end_reason = f"it reached the time limit of {command.time_limit_s:g} s"

@@ -30,7 +30,7 @@ from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Performance, RcpCheck, Result, Run
 from trainbench.rules.run import evaluation_seconds, first, last, quality_curve
 from trainbench.series import plots
-from trainbench.series.attempt import facts_of
+from trainbench.series.attempt import facts_of, systems_of
 from trainbench.series.suite_summary import Entry, Summary
 
 if TYPE_CHECKING:
@@ -52,6 +52,11 @@ def series_document(series: "Series", result: Result | None = None) -> Document:
         return {
             **log_sections(scored, logs, target or official_target(scored), table, plan.rules),
             "System": [Facts(start | facts_of(series.attempts()))],
+            "Nodes": [
+                Facts(last.summary())
+                for last in systems_of(series.attempts())[-1:]
+                if last.inventory
+            ],
             "To reproduce it": [command, Text(PLAN_NOTE)],
         }
 

@@ -12,6 +12,7 @@ from trainbench.core.models import Frozen, digest
 from trainbench.core.redaction import is_secret, is_secret_name
 from trainbench.data.cache import Prepared
 from trainbench.data.node import clear_cache, locate
+from trainbench.launch.nccl import sets_up_own_log
 from trainbench.launch.rendezvous import free_port
 from trainbench.launch.survey import survey_node
 from trainbench.launch.topology import Survey
@@ -38,10 +39,14 @@ def survey(config: Config) -> Survey:
     files = {name: fingerprint_of(path) for name, path in paths if os.path.isfile(path)}  # noqa: PTH113
     configured, user_files = config.launcher.env | config.benchmark.env, config.benchmark.user_files
     names = {*configured, *(user_files.variables if user_files else ())}
-    for _, path in paths:
-        names |= variables_among(os.environ, searchable_text(path))
+    sets_up_nccl_log = sets_up_own_log(adapter.command_line())
+    for text in (searchable_text(path) for _, path in paths):
+        names |= variables_among(os.environ, text)
+        sets_up_nccl_log |= sets_up_own_log(text)
     inherited = hashed_variables(name for name in names if configured.get(name) is None)
-    return found.replace(files=files, details=found.details | inherited)
+    return found.replace(
+        files=files, details=found.details | inherited, command_sets_up_nccl_log=sets_up_nccl_log
+    )
 
 
 def hashed_variables(names: Iterable[str]) -> dict[str, str]:

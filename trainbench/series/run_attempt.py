@@ -76,6 +76,8 @@ def attempt_run(series: "Series", run: int) -> None:
                 series.config.benchmark, watch.modified_at, _training_periods(series, attempt)
             )
             attempt = attempt.replace(reads=watch.reads.replace(carried=carried))
+        if recorder:  # the binding and NCCL's transport are known only now
+            attempt = attempt.replace(system=pool.system())
         if recorder and recorder.is_over:
             records.save(attempt.replace(outcome="finished", reason=reason))
         elif reason:
@@ -156,7 +158,7 @@ def _gpu_telemetry(pool: TrainingPool, recorder: Recorder) -> Iterator[None]:
         peak_watts=max((node.peak_watts or 0 for node in readings), default=0) or None,
         lowest_mhz=min(filter(None, (node.lowest_mhz for node in readings)), default=None),
         throttled_by=" ".join(sorted({why for node in readings for why in node.throttled_by})),
-        note="from NVML; not an official power measurement",
+        note="from the GPUs' own sensors; not an official power measurement",
     )
 
 

@@ -26,7 +26,7 @@ from trainbench.rules.run import (
 from trainbench.rules.scoring import median_window, olympic_mean
 from trainbench.rules.submission import judge_official
 from trainbench.series.adapter import adapter_of
-from trainbench.series.attempt import EARLY_FAILURE_MESSAGE, Attempt
+from trainbench.series.attempt import EARLY_FAILURE_MESSAGE, Attempt, systems_of
 from trainbench.series.changes import (
     SeriesInputs,
     change_findings,
@@ -253,6 +253,7 @@ def _attempt_findings(attempts: list[Attempt]) -> Iterator[Finding]:
             code, what = "after_run", " went wrong after its clock had stopped."
         message = f"Attempt {attempt.number} at run {attempt.run}{what} {reason}"
         yield warning(code, message, f"attempts/{attempt.name}")
+    yield from dict.fromkeys(found for system in systems_of(attempts) for found in system.findings)
     facts = {pair for attempt in attempts for pair in attempt.system_facts.items()}
     if mixed := sorted(f"{key} {text}" for key, text in facts if MIXED in text):
         yield warning("mixed_hardware", f"The nodes are not alike: {'; '.join(mixed)}.")

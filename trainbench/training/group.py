@@ -1,40 +1,53 @@
 """Setting up a rank's process and joining the process group."""
 
 import ctypes
+import math
 import os
 import socket
 import time
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from trainbench.config.launcher import Resources
-from trainbench.training.torch_internals import set_default_nccl_timeout
+from trainbench.launch import heartbeat, stacks
+from trainbench.training.torch_internals import flight_record, set_default_nccl_timeout
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's mallopt
 LARGEST_FROM_HEAP_BYTES, KEPT_WHEN_FREED_BYTES = 2**25, 2**30
+TIMEOUT_MARGIN_S = 120
+UNREACHABLE_S = 30  # after this long, a rank says that it cannot reach rank 0
 
 
 def join(resources: Resources) -> torch.device:
     """Join the process group, check that all ranks are in it, and return this rank's device."""
     on_gpu = resources.device == "cuda"
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    heartbeat.send(heartbeat.JOINING)
+    stacks.start_monitor(partial(flight_record, resources.backend), spins=on_gpu)
     if on_gpu:
         torch.cuda.set_device(device)
+        # The agent sized the thread pool before this rank was bound to its share of the cores.
+        torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
     else:
         _tune_cpu_process()
-    # Let NCCL time out a hang. A rank that waits in it keeps a core busy, so the watchdog cannot.
-    timeout = timedelta(seconds=resources.launcher.stall_s)
+    # Torch's timeout aborts the rank. The watchdog must come first, to collect every rank's stack.
+    limits = resources.launcher
+    timeout = timedelta(seconds=max(limits.start_s, limits.stall_s) + TIMEOUT_MARGIN_S)
     set_default_nccl_timeout(timeout)
     if os.environ["RANK"] != "0":
-        _await_listener(resources.launcher.start_s)
-    dist.init_process_group(resources.backend, device_id=device if on_gpu else None)
+        _await_listener()
+    dist.init_process_group(
+        resources.backend, timeout=timeout, device_id=device if on_gpu else None
+    )
     joined = torch.ones(1, device=device)
     dist.all_reduce(joined)
     if joined.item() != resources.ranks:
         raise RuntimeError(f"{joined.item():g} ranks joined, and {resources.ranks} were asked for")
+    heartbeat.send(heartbeat.INITIALISING)
     return device
 
 
@@ -48,14 +61,16 @@ def _tune_cpu_process() -> None:
     libc.mallopt(M_TRIM_THRESHOLD, KEPT_WHEN_FREED_BYTES)
 
 
-def _await_listener(limit_s: float) -> None:
+def _await_listener() -> None:
     """Wait until rank 0 listens for the rendezvous. Torch itself retries only once a second."""
     address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    deadline, pause = time.monotonic() + limit_s, 0.002
-    while time.monotonic() < deadline:
+    complain_at, pause = time.monotonic() + UNREACHABLE_S, 0.002
+    while True:  # the watchdog ends this wait after launcher.start_s
         with socket.socket() as probe:
             probe.settimeout(5)
             if probe.connect_ex(address) == 0:
                 return
+        if time.monotonic() > complain_at:
+            complain_at = math.inf
+            print(f"Rank 0 is not yet reachable at {address[0]}:{address[1]}.", flush=True)
         time.sleep(pause := min(pause * 1.5, 0.2))
-    raise TimeoutError(f"rank 0 was not reachable at {address[0]}:{address[1]}")

@@ -9,8 +9,11 @@ import pytest
 from support import ROOT
 from support.life_cycle import KINDS, check_life_cycle, local_drivers, start_words, with_plugins
 
+# The ranks of `bench` train, so its agents need torch.
+NAMES = [pytest.param(name, marks=[pytest.mark.trains] * (name == "bench")) for name in KINDS]
 
-@pytest.mark.parametrize("name", KINDS)
+
+@pytest.mark.parametrize("name", NAMES)
 def test_start_status_cancel_kill_resume_publish_and_report(cli, shared_store, name):
     if name == "toy":
         with_plugins(cli)
@@ -28,7 +31,7 @@ def test_start_status_cancel_kill_resume_publish_and_report(cli, shared_store, n
     assert not (cli.cwd / "new").exists()
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_toy_launcher_runs_every_kind(cli, name):
     words = start_words(cli, KINDS[name], ["launcher.kind=toy", "tracking=off", "--json"])
     done = with_plugins(cli)(*words)

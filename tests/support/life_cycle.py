@@ -33,6 +33,7 @@ KINDS = {
         2,
     ),
     "scale": Kind(("scale", *SCRIPTED, "benchmark=scripted", TWO_POINTS), "study", 2, hooks=4),
+    "bench": Kind(("bench", "procs_per_node=1", "steps=1", "repeats=2"), "bench", 2),
     "inference": Kind(("infer", *DOUBLER), "inference", 1),
     "sweep": Kind(("infer", *DOUBLER, "system.max_batch=4,8"), "sweep", 2),
     "rcp": Kind(
@@ -45,7 +46,9 @@ KINDS = {
 }
 # On a cluster each takes up to a minute, so CI runs only one kind of study and one kind of group.
 ON_CLUSTERS = ["series", "suite", "scale", "inference"]
-ON_CLUSTERS += [pytest.param(name, marks=pytest.mark.slow) for name in ("net", "sweep", "rcp")]
+ON_CLUSTERS += [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("net", "bench", "sweep", "rcp")
+]
 
 
 def with_plugins(cli):

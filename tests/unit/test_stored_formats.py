@@ -20,6 +20,8 @@ from trainbench.launch.launcher import Submission
 from trainbench.network.result import NetResult
 from trainbench.rules.rcp_table import RcpTable
 from trainbench.rules.result import Result
+from trainbench.scaling.bench.plan import BenchPlan, Measurements
+from trainbench.scaling.bench.result import BenchResult
 from trainbench.scaling.plan import Outcome, StudyPlan
 from trainbench.scaling.result import ScaleResult
 from trainbench.scaling.study import Study
@@ -48,6 +50,9 @@ SAMPLES = {
     "study_1/net/points/0/point.json": Outcome,
     "study_1/net/net.json": NetResult,
     "study_1/scale/scale.json": ScaleResult,
+    "bench_1/bench_plan.json": BenchPlan,
+    "bench_1/points/0.json": Measurements,
+    "bench_1/bench.json": BenchResult,
     "inference_1/inference.json": InferencePlan,
     "inference_1/answers.json": Answers,
     "inference_1/result.json": InferenceResult,

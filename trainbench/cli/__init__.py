@@ -56,10 +56,10 @@ def options(
 
 for command in (
     *(start.run, jobs.resume, jobs.status, jobs.cancel, jobs.publish),
-    *(start.doctor, start.net, start.scale),
+    *(start.bench, start.doctor, start.net, start.scale),
     *(results.audit, results.export, results.compare, jobs.report),
 ):
-    takes_keys = command in (start.run, start.doctor, start.net, start.scale)
+    takes_keys = command in (start.run, start.bench, start.doctor, start.net, start.scale)
     app.command(cls=CommandWithKeys if takes_keys else None)(command)
 app.command("list")(start.list_benchmarks)
 app.command(hidden=True)(jobs.drive)

@@ -98,6 +98,22 @@ def run(
     start_job(kind.draft, "run", overrides, config_dir, dry_run, detach, json)
 
 
+def bench(
+    overrides: Overrides = None,
+    config_dir: ConfigDirs = None,
+    dry_run: DryRun = False,
+    detach: Detach = False,
+    json: Json = False,
+) -> None:
+    """Measure a model's tokens/s, MFU and memory on synthetic batches. Lists are axes.
+
+    Example: trainbench bench benchmark=llama_tiny micro_batch=4,16
+    """
+    from trainbench.scaling.bench.job import Bench
+
+    start_job(Bench.draft, "bench", overrides, config_dir, dry_run, detach, json)
+
+
 def net(
     overrides: Overrides = None,
     config_dir: ConfigDirs = None,

@@ -17,6 +17,8 @@ UNSOUND |= {"maybe_resumed", "files_missing", "files_changed", "variables_change
 UNSOUND |= {"system_changed", "other_command", "log_lost", "unrecorded", "carried_state"}
 # With one of these, an inference figure may stay the same while the system gets worse.
 UNSOUND |= {"client_bottleneck", "at_ceiling", "unsteady", "easier_test", "lower_accuracy"}
+# With one of these, the timed steps of `bench` were not those of steady training.
+UNSOUND |= {"unsettled", "skipped_steps"}
 
 
 def gated(pair: Pair, tolerance: float) -> Pair:

@@ -76,11 +76,20 @@ def _of_job(path: Path, job: Job[Any]) -> Members:
         from trainbench.compare.studies import study_members
 
         return study_members(str(path), job)
+    if job.kind == "bench":
+        from trainbench.compare.bench import bench_members
+
+        return bench_members(str(path), cast(Any, job.result()))
     return _of_record(str(path), job)
 
 
 def _of_result_file(name: str, folder: Path) -> Members | None:
     """Read a result whose plan is not beside it, as in the files of an MLflow run."""
+    if (folder / "bench.json").is_file():
+        from trainbench.compare.bench import bench_members
+        from trainbench.scaling.bench.result import BenchResult
+
+        return bench_members(name, BenchResult.load(folder / BenchResult.file_name))
     if (folder / "result.json").is_file():
         from trainbench.compare.inference import inference_members
         from trainbench.inference.result import is_inference, load_result

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainbench.compare.compared_result import (
     Figure,
@@ -21,6 +21,9 @@ from trainbench.network.result import NetPoint, NetResult
 from trainbench.scaling.plan import name_of
 from trainbench.scaling.point import ScalePoint
 from trainbench.scaling.study import Study, StudyFolder
+
+if TYPE_CHECKING:
+    from trainbench.scaling.bench.point import BenchPoint
 
 
 def study_members(name: str, job: Job[Any]) -> Members:
@@ -75,7 +78,7 @@ def label_of(values: dict[str, str]) -> str:
 
 
 def side_of_point(
-    name: str, figure: Figure, point: NetPoint | ScalePoint, config: JobConfig | None
+    name: str, figure: Figure, point: "NetPoint | ScalePoint | BenchPoint", config: JobConfig | None
 ) -> Side:
     system = (point.system.facts if point.system else {}) | {"hosts": " ".join(point.hosts)}
     settings = settings_of(config.model_dump(mode="json", exclude=FOUND_FILES)) if config else {}

@@ -18,7 +18,17 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
-from trainbench.config import benchmark, data, engine, inference, launcher, schema, study, units
+from trainbench.config import (
+    bench,
+    benchmark,
+    data,
+    engine,
+    inference,
+    launcher,
+    schema,
+    study,
+    units,
+)
 from trainbench.config.compose import compose, compose_inference
 from trainbench.config.folders import config_files
 from trainbench.config.model import WORKLOAD, ModelKeys
@@ -48,6 +58,8 @@ SECTIONS: dict[type, tuple[str, str]] = {
     launcher.BaseLauncher: ("Every launcher", "launcher."),
     launcher.Slurm: ("Slurm", "launcher."),
     launcher.Ray: ("Ray", "launcher."),
+    bench.ShortKeys: ("`bench`: what is measured", ""),
+    bench.Procedure: ("`bench`: how it is measured", ""),
     study.Net: ("`net`", "net."),
     study.Scale: ("`scale`", "scale."),
     inference.Inference: ("`infer`", ""),
@@ -67,6 +79,8 @@ GROUPS = {
 HELP_PATTERNS = {
     "run": "benchmark deepspeed runs seed rcp benchmark.global_batch_size nodes procs_per_node out",
     "generate": "benchmark benchmark.global_batch_size runs nodes procs_per_node out",
+    "bench": "model benchmark seq_len micro_batch steps repeats tune deepspeed "
+    "benchmark.global_batch_size nodes procs_per_node out",
     "net": "net.* nodes procs_per_node out",
     "scale": "scale.* benchmark deepspeed benchmark.global_batch_size nodes procs_per_node out",
     "doctor": "benchmark nodes procs_per_node",

@@ -71,6 +71,16 @@ def around(value: float, *samples: Sequence[float]) -> Estimate:
     return Estimate(value=value, low=value / margin, high=value * margin)
 
 
+def mean_with_interval(sample: Sequence[float]) -> Estimate:
+    """The mean of independent times, with Student's interval. No time is trimmed as an outlier."""
+    value = fmean(sample)
+    if len(sample) < 2:
+        return Estimate(value=value)
+    log_error = math.sqrt(variance(map(math.log, sample)) / len(sample))
+    margin = _margin_factor(log_error, len(sample) - 1, CONFIDENCE)
+    return Estimate(value=value, low=value / margin, high=value * margin)
+
+
 def geometric_mean(ratios: Sequence[Estimate]) -> Estimate:
     """The geometric mean of independent ratios, whose interval widths add in quadrature."""
     value = math.exp(fmean(math.log(ratio.value) for ratio in ratios))

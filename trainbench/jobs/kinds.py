@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 KINDS = {
     "plan.json": "trainbench.series.job:Series",
     "study.json": "trainbench.scaling.study:Study",
+    "bench_plan.json": "trainbench.scaling.bench.job:Bench",
     "inference.json": "trainbench.inference.job:InferenceJob",
     "suite.json": "trainbench.series.suite:Suite",
     "generation.json": "trainbench.series.rcp_generation:RcpGeneration",

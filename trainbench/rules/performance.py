@@ -80,9 +80,9 @@ def with_performance(result: Result, logs: Mapping[str, Log], peak: float | None
     return result.replace(performance=performance)
 
 
-def throttling(result: Result) -> list[Finding]:
+def throttling(performance: Performance | None) -> list[Finding]:
     """Warn if GPUs were throttled, except by the power cap, which any busy GPU reaches."""
-    reasons = set(result.performance.gpu_throttled_by if result.performance else []) - {"power_cap"}
+    reasons = set(performance.gpu_throttled_by if performance else []) - {"power_cap"}
     message = f"GPUs were slowed down during the runs, by: {', '.join(sorted(reasons))}."
     return [warning("throttled", message)] if reasons else []
 

@@ -265,7 +265,7 @@ class Series(Job[Plan]):
         result = judge_series(self.plan, evidence)
         peak = peak_flops(self.config, systems_of(evidence.attempts))
         result = with_performance(result, evidence.logs, peak)
-        return result.with_findings(throttling(result))
+        return result.with_findings(throttling(result.performance))
 
 
 def peak_flops(config: Config, systems: Iterable[System]) -> float | None:

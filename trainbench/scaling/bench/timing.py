@@ -4,20 +4,23 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count, cycle
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from trainbench.core.errors import BadInput
+from trainbench.config.schema import Config
 from trainbench.network.collectives import Stopwatch
 from trainbench.scaling.bench import settling
 from trainbench.scaling.bench.spec import OOM_MARK, START_MARK, STOP_MARK, Launch, LaunchSpec
 from trainbench.training.group import join
-from trainbench.training.loop import build_workload, check, explain_oom, peak_bytes
+from trainbench.training.loop import build_workload, check, is_oom, peak_bytes
 from trainbench.training.trainer import Trainer
+from trainbench.training.zero_internals import skipped_steps
 from trainbench.workloads import Batch
+from trainbench.workloads.flops import flops_per_sample
 
 SEED = 0
 # Synthetic micro-batches are made once and then repeated. With too few, an MoE's router collapses.
@@ -39,14 +42,15 @@ class StepTimer:
     ) -> None:
         self._trainer, self._batches, self._learning_rates = trainer, batches, learning_rates
         self._loss = torch.zeros((), device=trainer.device)
-        self._skipped_at: list[int] = []  # DeepSpeed's count of skipped updates before each step
+        self._steps_taken = 0
+        self._skipped = 0  # the updates that were skipped in the steps that were timed last
         self.last_warm_up_block: list[float] = []
 
     def step(self, watch: Stopwatch | None = None) -> None:
         batches = next(self._batches)
         if watch:
             watch.mark()
-        self._skipped_at.append(self._trainer.engine.skipped_steps)
+        self._steps_taken += 1
         self._loss = self._trainer.train_on(batches, next(self._learning_rates))
 
     def warm_up(self) -> float:
@@ -56,33 +60,38 @@ class StepTimer:
 
     def time(self, steps: int) -> Timed:
         """Time consecutive steps. Nothing between them waits for the device or for other ranks."""
-        watch = Stopwatch(self._trainer.device)
+        watch, skipped = Stopwatch(self._trainer.device), skipped_steps(self._trainer.engine)
         self._highest([0.0])  # a barrier, so that the ranks start together
         watch.mark()
         for _ in range(steps):
             self.step(watch)
             watch.mark()
         waiting, training = torch.tensor(watch.laps(), dtype=torch.float64).view(steps, 2).T
+        self._skipped = int(skipped_steps(self._trainer.engine) - skipped)
         # A step ends when its last rank does. Taking each step's longest time instead would count
         # a delay twice: on the rank that had it, and in the next step on those that waited.
         ends = self._highest((waiting + training).cumsum(0).tolist())
         return Timed(ends.diff(prepend=ends.new_zeros(1)).tolist(), waiting.mean().item())
 
-    def summary(self, seconds: list[float]) -> Launch:
-        """Describe the launch, given the times of the steps that count, which were the last."""
+    def summary(self, seconds: list[float], *, counts_flops: bool = True) -> Launch:
+        """Describe the launch, given the times of its last steps. Only rank 0 counts FLOPs."""
         trainer = self._trainer
         has_bad_loss = not math.isfinite(self._loss.item())
         return Launch(
             seconds=seconds,
-            warm_up_steps=len(self._skipped_at) - len(seconds),
+            warm_up_steps=self._steps_taken - len(seconds),
             is_settled=settling.is_steady(seconds),
-            skipped_steps=trainer.engine.skipped_steps - self._skipped_at[-len(seconds)],
+            skipped_steps=self._skipped,
             is_loss_finite=not self._highest([float(has_bad_loss)]).item(),
             peak_memory_bytes=peak_bytes(trainer.device),
             parameters=trainer.parameters,
             tokens_per_sample=trainer.workload.tokens_per_sample(),
-            flops_per_sample=trainer.workload.flops_per_sample(),
+            flops_per_sample=self._flops() if counts_flops and trainer.rank == 0 else None,
         )
+
+    def _flops(self) -> float | None:
+        workload, micro = self._trainer.workload, self._trainer.micro
+        return flops_per_sample(workload, workload.synthetic(micro), micro)
 
     def _highest(self, values: list[float]) -> torch.Tensor:
         tensor = torch.tensor(values, dtype=torch.float64, device=self._trainer.device)
@@ -95,7 +104,7 @@ def measure(spec: LaunchSpec) -> Launch | None:
     config, benchmark = spec.config, spec.config.built_in
     device = join(config)
     check(config)
-    with _reporting_oom(spec):
+    with _reporting_oom():
         torch.manual_seed(SEED)
         trainer = Trainer(build_workload(config), config, device)
         torch.manual_seed(SEED + 1 + trainer.replica)  # each replica has its own batches
@@ -110,10 +119,13 @@ def measure(spec: LaunchSpec) -> Launch | None:
             _tell_driver(STOP_MARK)
             return seconds
 
-        steps = spec.steps or settling.default_steps(step_s, SHORTEST_WINDOW_S[device.type])
-        seconds = settling.steady_window(take_metered_steps, steps, timer.last_warm_up_block)
-        launch = timer.summary(seconds)
-    return launch if trainer.rank == 0 else None
+        usual = settling.default_steps(step_s, SHORTEST_WINDOW_S[device.type])
+        steps = spec.steps or (math.ceil(usual / 2) if spec.is_trial else usual)
+        seconds, is_settled = settling.steady_window(
+            take_metered_steps, steps, timer.last_warm_up_block
+        )
+        launch = timer.summary(seconds, counts_flops=spec.counts_flops)
+    return launch.replace(is_settled=is_settled) if trainer.rank == 0 else None
 
 
 def _synthetic_steps(trainer: Trainer) -> Iterator[list[Batch]]:
@@ -135,17 +147,24 @@ def _tell_driver(mark: str) -> None:
 
 
 @contextmanager
-def _reporting_oom(spec: LaunchSpec) -> Iterator[None]:
-    """Tell the driver of an OOM, which is an outcome and not a mistake in the config."""
-    is_other_mistake = False
+def _reporting_oom() -> Iterator[None]:
+    """Tell the driver of an OOM, which for `bench` is an outcome."""
+    # If the node itself runs out, the kernel should kill a rank, and not the agent or the driver.
+    Path("/proc/self/oom_score_adj").write_text("1000")
     try:
-        with explain_oom(spec.config):
-            try:
-                yield
-            except BadInput:
-                is_other_mistake = True
-                raise
-    except BadInput:
-        if not is_other_mistake:
+        yield
+    except Exception as error:
+        if is_oom(error):
             print(OOM_MARK, flush=True)
         raise
+
+
+def count_parameters(config: Config) -> int | None:
+    """The model's size, from a copy without weights. It needs neither a GPU nor other ranks."""
+    workload = build_workload(config)
+    try:
+        with torch.device("meta"):
+            model = workload.model()
+            return sum(map(torch.numel, [*model.parameters(), *workload.sharded_parameters(model)]))
+    except (RuntimeError, NotImplementedError, ValueError):  # a user's model may need real values
+        return None

@@ -1,0 +1,67 @@
+"""The tracking record of `bench`: the winner's figures and, if there are several, every point's."""
+
+from pathlib import Path
+
+from trainbench.config.identity import FOUND_FILES
+from trainbench.core.files import REPORT
+from trainbench.scaling.bench.job import CSV_FILE
+from trainbench.scaling.bench.point import BenchPoint
+from trainbench.scaling.bench.result import BenchResult
+from trainbench.scaling.mlflow_record import status_of, timeline_of
+from trainbench.tracking.record import Record, Status, findings_tag
+
+DESCRIPTION = (
+    "Throughput on synthetic batches, which is not a time to train. The metrics are those of the "
+    "best point, and each child run is a point."
+)
+STATUSES: dict[str, Status] = {"ok": "finished", "oom": "finished", "failed": "failed"}
+FIGURES = {"step_seconds", "tokens_per_s_per_device", "gpu_joules_per_step", "projected_seconds"}
+
+
+def bench_record(path: Path, result: BenchResult) -> Record:
+    points = [point for point in result.points if not point.is_trial]
+    shown, timeline = result.winner or points[0], timeline_of(result, path)
+    children = [
+        Record(
+            id=str(index),
+            name=point.name,
+            status=STATUSES[point.status] if result.complete else "unfinished",
+            parameters=point.values if result.complete else {},
+            tags={"kind": "point", "outcome": point.status, "hosts": " ".join(point.hosts)},
+            metrics=_metrics(point),
+            timeline=timeline,
+        )
+        for index, point in enumerate(points)
+    ]
+    # MLflow keeps a parameter's first value, and the winner may change until the job is complete.
+    config = shown.config.model_dump(mode="json", exclude=FOUND_FILES) if result.complete else {}
+    return Record(
+        result.id,
+        path.name,
+        result.experiment,
+        folder=path,
+        status=status_of(result),
+        description=DESCRIPTION,
+        parameters=config,
+        tags={
+            "kind": "bench",
+            "measure": result.measure,
+            "benchmark": shown.config.benchmark.name,
+            "overrides": " ".join(result.overrides),
+            "winner": " ".join(shown.overrides) if result.winner else None,
+            "findings": findings_tag(result.findings),
+            "system": shown.system.facts if shown.system else {},
+        },
+        metrics=_metrics(shown),
+        timeline=timeline,
+        files=[file for name in (CSV_FILE, REPORT) if (file := path / name).exists()],
+        texts={result.file_name: result.model_dump_json(indent=2)},
+        children=children if len(children) > 1 else [],
+    )
+
+
+def _metrics(point: BenchPoint) -> dict[str, float | None]:
+    if not point.performance:
+        return {}
+    performance = point.performance.model_dump(exclude={"gpu_throttled_by"})
+    return point.model_dump(include=FIGURES) | performance

@@ -24,8 +24,12 @@ test-training: .venv/.installed-dev
 test-cluster: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 3 tests/cluster $(ARGS)
 
-test-gpu: .venv/.installed-dev
-	$(BIN)/pytest tests/gpu $(ARGS)
+# This installs nothing, so that it works without internet. It uses .venv if there is one.
+# `make test-gpu ON_CPU=1` rehearses the same tests and script without a GPU.
+GPU_PYTHON := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON))
+test-gpu:
+	$(GPU_PYTHON) -m pytest tests/gpu --numprocesses $(if $(ON_CPU),1 --gpu-tests-on-cpu,5) $(ARGS); \
+		failed=$$?; $(GPU_PYTHON) perf/gpu.py $(if $(ON_CPU),--cpu --steps 10) && exit $$failed
 
 # torchvision does not import beside the pinned CPU torch. All else comes from .venv.
 test-vision: $(VISION)/.installed .venv/.installed-dev

@@ -32,7 +32,10 @@ def timed(*words: object, cwd: str) -> tuple[float, str]:
     return time.perf_counter() - started, done.stdout
 
 
-def baseline_words(folder: Series, steps: int, micro_batch: int) -> list[object]:
+def baseline_words(
+    folder: Series, steps: int, micro_batch: int, place: list[str] | None = None
+) -> list[object]:
+    """The baseline's command line. `place` has torchrun's options for one of several nodes."""
     config, benchmark = folder.plan.config, folder.plan.config.built_in
     options = {name: value for name, value in benchmark.workload.items() if name != "_target_"}
     flags = {name.replace("vocabulary", "vocab"): int(value) for name, value in options.items()}
@@ -41,11 +44,16 @@ def baseline_words(folder: Series, steps: int, micro_batch: int) -> list[object]
     flags["accumulation"] = benchmark.global_batch_size // config.ranks // micro_batch
     return [
         *("-m", "torch.distributed.run", f"--nproc-per-node={config.local_ranks}"),
-        *("--master-addr=127.0.0.1", f"--master-port={free_port()}"),
+        *(place or ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]),
         *(BASELINE, folder.plan.data.folder / "tokens.bin"),
         *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items()),
-        *["--bf16"] * (benchmark.deepspeed.precision == "bf16"),
+        *["--bf16"] * (benchmark.deepspeed.dtype == "bf16"),
     ]
+
+
+def baseline_seconds(output: str) -> float:
+    line = next(line for line in output.splitlines() if line.startswith('{"steps"'))
+    return json.loads(line)["seconds"]
 
 
 def baseline(folder: Series, micro_batch: int, cwd: str) -> tuple[float, float]:
@@ -54,8 +62,7 @@ def baseline(folder: Series, micro_batch: int, cwd: str) -> tuple[float, float]:
     for run in folder.result().runs:
         words = baseline_words(folder, run.samples // run.global_batch_size, micro_batch)
         seconds, output = timed(*words, cwd=cwd)
-        line = next(line for line in output.splitlines() if line.startswith('{"steps"'))
-        wall, clock = wall + seconds, clock + json.loads(line)["seconds"]
+        wall, clock = wall + seconds, clock + baseline_seconds(output)
     return wall, clock
 
 

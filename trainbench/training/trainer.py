@@ -143,8 +143,9 @@ class Trainer:
         for name, tensor in batch.items():
             is_cast = tensor.is_floating_point() and name not in self.workload.exact
             dtype = self.precision if is_cast else tensor.dtype
-            if self.device.type == "cuda":  # a copy from pageable memory can make the host wait
-                tensor = tensor.contiguous().pin_memory()
+            is_plain = tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()
+            if is_plain and self.device.type == "cuda":
+                tensor = tensor.pin_memory()  # a copy from pageable memory can make the host wait
             moved[name] = tensor.to(self.device, dtype, non_blocking=True)
         return moved
 

@@ -1,0 +1,17 @@
+"""A text to train on for machines that cannot download Shakespeare."""
+
+import json
+import sysconfig
+from pathlib import Path
+
+from trainbench.config.text import text_data
+
+
+def write_offline_config(folder):
+    """Write a config folder in which `shakespeare` is about 4 MB of Python's standard library."""
+    (folder / "data").mkdir(parents=True)
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = folder / "text.txt"
+    text.write_text("".join(file.read_text("ascii", errors="ignore") for file in files))
+    (folder / "data/shakespeare.yaml").write_text(json.dumps(text_data(text, None), default=str))
+    return folder

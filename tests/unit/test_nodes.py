@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -296,3 +297,12 @@ def test_the_users_own_nccl_log_is_left_alone():
     for script in ("export NCCL_DEBUG=${NCCL_DEBUG:-INFO}", 'os.environ["NCCL_DEBUG_FILE"] = log'):
         assert nccl.sets_up_own_log(script)
     assert not nccl.sets_up_own_log("# NCCL_DEBUG=INFO\nexport NCCL_DEBUG=WARN  # or INFO")
+
+
+def test_a_rank_without_an_agent_prints_only_what_matters_of_nccls_log():
+    lines = [PREFIX + "Channel 00/16", PREFIX + "Using network IB", "n1:7 NCCL WARN a loose cable"]
+    # Like the workers of torchrun, the writer does not inherit the shell's descriptors.
+    write = 'printf "%s\\n" "$@" > "$NCCL_DEBUG_FILE"'
+    script = f"{nccl.SHELL_FILTER}bash -c '{write}' rank \"$@\" {{nccl_log}}>&-"
+    printed = subprocess.check_output(["bash", "-c", script, "bash", *lines], text=True, timeout=60)
+    assert printed.splitlines() == lines[1:]

@@ -23,6 +23,11 @@ ABOUT_TRANSPORT = re.compile(
     rf"[NR]CCL version|{NETWORK}|NET/(IB|Socket) ?: (Using|No device)|libibverbs"
     r"|NET/OFI (Initializing|Selected)|NCCL_(NET|IB_DISABLE|IB_HCA) set by"
 )
+# Bash lines for a rank that has no agent to follow its log, which they send through grep instead.
+SHELL_FILTER = f"""
+exec {{nccl_log}}> >(grep --line-buffered -E '{WARNING}|{ABOUT_TRANSPORT.pattern}' 2>/dev/null)
+export NCCL_DEBUG_FILE=/proc/$!/fd/0
+"""
 CLOCK_SKEW_S = 5  # a file server sets a file's time by its own clock
 
 

@@ -149,6 +149,11 @@ class NodePool:
                     f"Node {host} shows {survey.gpus} GPUs, and each of its {ranks} ranks needs "
                     "one. Lower procs_per_node."
                 )
+            if self.resources.uses_cpus_by_default and "unused_gpu" in survey.details:
+                raise BadInput(
+                    f"Node {host} has GPUs that Slurm did not offer, so the job would measure its "
+                    "CPUs. Pass device=cuda procs_per_node=N, or device=cpu if that is meant."
+                )
             if changes := differences(survey.system.software, surveys[0].system.software):
                 raise BadInput(
                     f"Nodes {host} and {hosts[0]} run different software: "

@@ -83,7 +83,7 @@ class TransportWatch:
 
     def __call__(self, rank: int, line: str) -> None:
         is_about_transport = "CCL " in line and ABOUT_TRANSPORT.search(line)
-        # NCCL prints to standard output where it cannot open our file, as in a pyxis container.
+        # NCCL prints to standard output where it cannot open our file, as in some containers.
         is_noise = self._hides_info and INFO in line and TOKEN.decode() not in line
         if is_about_transport or not is_noise:
             self._listener(rank, line)

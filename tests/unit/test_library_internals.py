@@ -33,6 +33,7 @@ SIGNATURES = {
     "deepspeed.runtime.comm.coalesced_collectives:_torch_reduce_scatter_fn": [
         *("input_tensor", "output_tensor", "group"),
     ],
+    "deepspeed.module_inject.auto_tp:AutoTP._replace_with_config": ["self", "child", "name"],
     "torch.cuda:_sleep": ["cycles"],
     "transformers.initialization:no_init_weights": [],
     "transformers:PreTrainedModel._init_weights": ["self", "module"],
@@ -49,6 +50,8 @@ IN_SOURCE = [
     (ZERO, "param.ds_secondary_tensor = "),
     (ZERO, "param.ds_process_group = "),
     (ZERO, "zero_init_context += 1"),
+    (ZERO, "param.convert_to_zero_parameters = "),
+    (ZERO, "ds_zero_partition_process_group"),
     (ZERO_2, "append((copy_ranks, grad_slice, grad_partition_output))"),
     (ZERO_2, " = self.scaled_global_norm()"),
     (ZERO_2, " = self._get_preflattened_grad_partition(i)"),

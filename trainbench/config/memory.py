@@ -124,7 +124,8 @@ def _moments(config: Config, sizes: Sizes) -> list[Memory]:
     in_embedding = bucket * (stage > 0) + embedding + 2 * waiting
     nothing = None if sizes.at_loss is None else 0
     return [
-        Memory(weights, earlier, optimizer, sizes.at_loss, buffers),
+        # ZeRO-1 and 2 allocate their buckets only once the first gradient is ready.
+        Memory(weights, earlier, optimizer, sizes.at_loss, buffers * (stage == 3)),
         Memory(weights, earlier, optimizer, sizes.at_last_layer, in_layer),
         Memory(weights, at_end, optimizer, sizes.at_first_layer, in_layer),
         Memory(weights, at_end, optimizer, nothing, in_embedding),

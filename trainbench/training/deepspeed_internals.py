@@ -24,8 +24,9 @@ with hiding("mlflow"):  # DeepSpeed's autotuner would load it into every rank
 Engine = Any  # DeepSpeed has no type annotations
 
 # Mark the shared-memory operator as unavailable, since no setting switches it off. Otherwise each
-# CPU run spends half a minute compiling it, and training never calls it.
-deepspeed.ops.__compatible_ops__ = {**deepspeed.ops.__compatible_ops__, "deepspeed_shm_comm": False}
+# CPU run spends half a minute compiling it, and training never calls it. The table is replaced
+# without being read, because reading it makes DeepSpeed probe every operator, which takes seconds.
+deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 
 def import_lazy_modules() -> None:

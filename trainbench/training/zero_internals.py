@@ -63,7 +63,8 @@ def partitioning_tensor_parallel_shards() -> Iterator[None]:
     def replace_and_partition(autotp: Any, layer: torch.nn.Module, name: str) -> Any:
         source: Any = next(filter(is_partitioned, layer.parameters(recurse=False)), None)
         replacement = replace(autotp, layer, name)
-        if source is not None:
+        # The embedding and the output layer are left alone, because AutoTP may yet tie them.
+        if source is not None and "layers" in name.split("."):
             shards = [one for one in replacement.parameters() if not is_partitioned(one)]
             for shard in shards:
                 shard.ds_zero_partition_process_group = groups.get_data_parallel_group()

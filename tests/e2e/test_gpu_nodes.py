@@ -7,7 +7,8 @@ import sys
 
 import pytest
 from support import CONFIGS, topologies
-from support.shell_runs import HONEST, Project, codes, message_of
+from support.fake_nccl import NCCL, SCRIPT
+from support.shell_runs import Project, codes, message_of
 
 from trainbench.core.errors import InfrastructureError
 from trainbench.core.ranges import ranges
@@ -20,21 +21,6 @@ from trainbench.launch.nodes import TcpFallback
 from trainbench.launch.pool import NodePool
 from trainbench.series.attempt import Attempt
 
-# `nccl MESSAGE` logs as NCCL does. It is kept out of the script, as a library would be.
-NCCL = r"""
-nccl() {
-    [ "$NCCL_DEBUG" = INFO ] || return 0
-    file=${NCCL_DEBUG_FILE//%p/$$}
-    echo "${HOSTNAME%%.*}:$$:$$ [0] NCCL ${2:-INFO} $1" >> "${file:-/dev/stdout}"
-}
-report() { echo "debug=$NCCL_DEBUG interface=$NCCL_SOCKET_IFNAME files=$(ulimit -Sn)"; }
-"""
-SCRIPT = f"""
-eval "$LIBRARY"; nccl "Channel 00/16"; nccl "a cable is loose" WARN; report
-grep Cpus_allowed_list /proc/self/status; head -1 /proc/self/numa_maps
-nccl "Using network $NETWORK"; sleep ${{PAUSE:-0}}
-if [ $RANK = 0 ]; then {HONEST}; fi
-"""
 CPUS = ranges(sorted(os.sched_getaffinity(0))[:2])
 TWO_NODES = "nodes=2", "runs=1", "benchmark.command.per=rank", "launcher.silence_s=5"
 

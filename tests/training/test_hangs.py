@@ -35,7 +35,7 @@ def error_of(pool, tmp_path, monkeypatch):
 def test_a_hang_in_the_first_collective_ends_at_the_deadline(error_of, tmp_path):
     error = error_of("in_first_collective", start_s=4)
     assert "the first collective did not end within 4 s (launcher.start_s)" in error
-    assert "  rank 1 on " in error and "\n    spin_in_c (hangs.py:" in error
+    assert "  rank 1 on " in error and "\n    keep_busy (hangs.py:" in error
     assert error.count("  ranks 0,2 on ") == 2  # their stack, and their collective
     assert "waits in gloo:all_reduce, number 1 of process group 0" in error
     (saved,) = tmp_path.glob("hangs/*.txt")

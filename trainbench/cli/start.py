@@ -186,7 +186,8 @@ def doctor(overrides: Overrides = None, config_dir: ConfigDirs = None, json: Jso
     done = []
     with reserving_stdout(json):
         for check in checks(Request.of("doctor", overrides, config_dir)):
-            outcome, style = ("FAIL", "red") if check.exit_code else ("ok", None)
+            passed = ("warn", "yellow") if check.findings else ("ok", None)
+            outcome, style = ("FAIL", "red") if check.exit_code else passed
             console().print(f"{outcome:4}  {check.name}: {check.text}", style=style)
             done.append(check)
     if json:

@@ -202,6 +202,7 @@ class NodeCheck(Job[NodeCheckPlan]):
         return [] if (self.path / "result.json").exists() else [0]
 
     def run_unit(self, unit: int) -> None:
+        self.pool.job_folder = None  # this job's folder is deleted before anyone could read it
         found = list(_check_nodes(self.pool, self.plan.data))
         NodeChecks(checks=found).save(self.path / "result.json")
 

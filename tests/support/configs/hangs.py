@@ -20,9 +20,16 @@ def spin_in_c():
     hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
 
 
+def keep_busy(_):
+    """Use enough of a core to count as working."""
+    while True:
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 5000)
+        time.sleep(0.01)
+
+
 def in_first_collective(resources: Resources):
     if os.environ["RANK"] == "1":
-        dist.all_reduce = lambda _: spin_in_c()
+        dist.all_reduce = keep_busy
     group.join(resources)
 
 

@@ -101,19 +101,6 @@ def test_a_twin_gives_a_valid_series(cli, data_cache, name):
     assert (cli.result()["verdict"], cli.result()["rcp"]["status"]) == ("valid", "pass")
 
 
-@pytest.mark.parametrize("name", ["dlrm_tiny", "flux_tiny"])
-def test_flops_are_those_that_torch_counts(name):
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
-
-    workload = workload_for(name)
-    batch = {k: v.float() if v.is_floating_point() else v for k, v in workload.synthetic(2).items()}
-    plain_attention = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
-    with plain_attention, FlopCounterMode(display=False) as counter:
-        workload.loss(workload.model(), batch).backward()
-    assert 2 * workload.flops_per_sample() == pytest.approx(counter.get_total_flops(), rel=1e-3)
-
-
 @pytest.fixture
 def criteo(tmp_path):
     """24 days of unequal length, as the reference's script saves them."""

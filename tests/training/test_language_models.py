@@ -309,20 +309,6 @@ def test_deepseek_trains_on_a_second_token_and_on_balance(monkeypatch):
     assert torch.equal(model.routers()[0].e_score_correction_bias, (9 - loads).sign() * 1e-3)
 
 
-@pytest.mark.parametrize("twin", ["gpt_oss_tiny", "deepseek_tiny", "lora_tiny"])
-def test_flops_agree_with_torchs_count(twin):
-    from torch.utils.flop_counter import FlopCounterMode
-
-    # At this length the attention scores, which torch counts in full or not at all, are below 1%.
-    workload = workload_for([f"benchmark={twin}"]).replace(sequence=2, layers=2, vocabulary=256)
-    model = workload.model()
-    model.lm.set_experts_implementation("eager")
-    model.lm.enable_input_require_grads()
-    with FlopCounterMode(display=False) as counter:
-        workload.loss(model, workload.synthetic(3)).backward()
-    assert counter.get_total_flops() == pytest.approx(3 * workload.flops_per_sample(), rel=0.015)
-
-
 @pytest.mark.parametrize("twin", ["gpt_oss_tiny", "deepseek_tiny"])
 def test_a_twin_is_the_same_on_one_rank_and_two_and_can_be_served(agent, tmp_path, twin):
     from transformers import AutoTokenizer

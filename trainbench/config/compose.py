@@ -33,7 +33,15 @@ from trainbench.core.redaction import redact
 DEFAULT_BENCHMARK = "llama_tiny"
 ANY_MODEL = "causal_lm"
 # The fields of ModelKeys, whose module is imported only for a benchmark that has one of them.
-MODEL_KEYS = ("model", "seq_len", "text", "tokenizer", "eval_sequences", "trust_remote_code")
+MODEL_KEYS = (
+    "model",
+    "seq_len",
+    "text",
+    "tokenizer",
+    "eval_sequences",
+    "attention",
+    "trust_remote_code",
+)
 
 Model = TypeVar("Model", bound=BaseModel)
 

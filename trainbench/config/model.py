@@ -5,12 +5,13 @@ holds all that the nodes need, and the benchmark's identity follows the config's
 """
 
 import json
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -49,6 +50,8 @@ SHAPE_KEYS = {
     "expert_ffn": ("moe_intermediate_size",),
 }
 
+Attention = Literal["sdpa", "flex_attention", "eager"]
+
 
 class ModelKeys(Frozen):
     """The keys of a benchmark's file from which its `workload` and `data` are derived."""
@@ -64,6 +67,9 @@ class ModelKeys(Frozen):
         None, description="A `tokenizer.json`, folder, Hub name or `bytes`, if not the model's."
     )
     eval_sequences: PositiveInt = Field(64, description="The sequences held out for evaluation.")
+    attention: Attention | None = Field(
+        None, description="The attention implementation, by default SDPA wherever it is exact."
+    )
     trust_remote_code: bool = Field(False, description="Run the Python that the model brings.")
 
 
@@ -106,8 +112,7 @@ def expand_model_keys(
     if not keys.model:
         _set_sequence_length(benchmark, keys)
         return
-    options = benchmark.get("workload") or {}
-    if not isinstance(options, dict) or TARGET in options:
+    if benchmark.get("workload") or benchmark.get("command"):
         raise BadInput(
             f"The benchmark {benchmark.get('name')} has a workload of its own, so it takes no "
             "model. Choose either a benchmark or a model."
@@ -117,7 +122,7 @@ def expand_model_keys(
     sizes = _sizes(config)
     sequence = keys.seq_len or min(sizes.get("positions", DEFAULT_SEQUENCE), DEFAULT_SEQUENCE)
     workload = {TARGET: WORKLOAD, "config": config, "sequence": sequence}
-    workload["eval_sequences"] = keys.eval_sequences
+    workload |= keys.model_dump(include={"eval_sequences", "attention"}, exclude_none=True)
     if keys.trust_remote_code:
         workload["code"] = _remote_code(config, model)
     if keys.text:
@@ -132,7 +137,7 @@ def expand_model_keys(
         workload["tokenized"] = tokenizer is not None
     elif keys.tokenizer:
         raise BadInput("benchmark.tokenizer needs a benchmark.text to tokenise.")
-    benchmark["workload"] = workload | options
+    benchmark["workload"] = workload
     benchmark.setdefault("name", _name_of(model, config))
 
 
@@ -177,6 +182,12 @@ def _read_config(path: Path) -> dict[str, Any]:
             f"{config['model_type']} is an encoder-decoder model, and only a causal language "
             "model can be named as the model. For others, write a workload."
         )
+    # Transformers builds a model with these mistakes, which then fails in its first step.
+    sizes = _sizes(config)
+    if sizes.get("heads", 0) % sizes.get("kv_heads", 1):
+        raise BadInput(f"In {path}, num_key_value_heads must divide num_attention_heads.")
+    if sizes.get("top_k", 0) > sizes.get("experts", math.inf):
+        raise BadInput(f"In {path}, num_experts_per_tok exceeds the number of experts.")
     return _without_dropped_keys(config)
 
 

@@ -12,6 +12,7 @@ from trainbench.core.errors import BadInput
 
 TOKEN_TYPE = "<u4"  # of a tokenizer's tokens
 LARGEST_TOKEN = "largest_token.txt"
+PLAIN_TOKENIZER = '{"tokenizer_class": "PreTrainedTokenizerFast"}\n'
 PIECES_AT_A_TIME = 64  # the tokenizer spreads these over the cores
 
 
@@ -43,6 +44,8 @@ def tokenize(sources: list[Path], out: Path) -> None:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.save(str(out / "tokenizer" / "tokenizer.json"))
+    # Without this file, Transformers would rebuild a saved model's tokenizer by the model's type.
+    (out / "tokenizer" / "tokenizer_config.json").write_text(PLAIN_TOKENIZER)
     largest = 0
     with (out / "tokens.bin").open("wb") as file:
         while batch := list(islice(pieces, PIECES_AT_A_TIME)):

@@ -42,6 +42,7 @@ class Workload(Frozen, ABC):
     steady_shapes: ClassVar[bool] = False  # whether its layers see the same shapes in every step
     read_ahead: ClassVar[bool] = False  # prefetch in a thread, if samples are slow to read
     partitions: ClassVar[bool] = False  # whether model() works under `deepspeed.partitioned`
+    causal: ClassVar[bool] = False  # whether attention that is written as plain matmuls is causal
 
     @abstractmethod
     def model(self) -> torch.nn.Module:

@@ -2,17 +2,16 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 import transformers
 from pydantic import Field, model_validator
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from trainbench.config.model import Attention
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.data.text import TOKEN_TYPE, largest_token
 from trainbench.training.deepspeed_internals import is_partitioning
@@ -24,6 +23,8 @@ from trainbench.workloads.tokens import token_splits
 ONLY_CAUSAL = (
     "Only a causal language model can be named as the model. For others, write a workload."
 )
+# The tests show that these give the same losses when DeepSpeed splits their layers.
+TENSOR_PARALLEL = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "granite")
 
 
 class CausalLM(TokenModel):
@@ -34,19 +35,32 @@ class CausalLM(TokenModel):
         default_factory=dict, description="The model's own Python files, if they may run."
     )
     tokenized: bool = Field(False, description="Whether the tokens are a tokenizer's, not bytes.")
-    attention: Literal["sdpa", "flex_attention", "eager"] | None = Field(
-        None, description="The attention implementation, by default the fastest exact one."
-    )
-    _vocabulary: int
+    attention: Attention | None = Field(None, description="The attention implementation.")
+    _text_config: Any
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
-        with self._explained(), torch.device("meta"):
-            self._check(self.decoder())
+        self._check_model_type()
+        try:
+            with torch.device("meta"):
+                self._text_config = self.decoder().config.get_text_config(decoder=True)
+        except BadInput:
+            raise
+        except Exception as error:  # a model's code fails in any way on a config that is wrong
+            cause = " ".join(str(error).split())[:300].rstrip(".")
+            raise BadInput(
+                f"Transformers cannot use this {self.config['model_type']} config: "
+                f"{type(error).__name__}: {cause}."
+            ) from error
+        limit = getattr(self._text_config, "max_position_embeddings", None) or 0
+        if 0 < limit < self.sequence and not getattr(self._text_config, "rope_parameters", None):
+            raise BadInput(
+                f"seq_len is {self.sequence:,}, and this model has only {limit:,} positions."
+            )
         return self
 
     def vocabulary_size(self) -> int:
-        return self._vocabulary
+        return int(self._text_config.vocab_size)
 
     def model(self) -> torch.nn.Module:
         return self.model_on(torch.get_default_device(), torch.float32)
@@ -55,36 +69,42 @@ class CausalLM(TokenModel):
         # Drawing billions of weights takes minutes on a CPU. `zero.Init` chooses its own device.
         with nullcontext() if is_partitioning() else device:
             lm = transformers_internals.build_like_transformers(lambda: self.decoder(dtype))
-        lm.set_attn_implementation(self.attention or _fastest_attention(lm, device))
+        attention = self.attention or _fastest_attention(lm, device)
+        if attention not in transformers_internals.attentions_of(lm):
+            raise BadInput(f"{self.config['model_type']} does not support attention={attention}.")
+        lm.set_attn_implementation(attention)
         return OwnLoss(lm)
 
     def decoder(self, dtype: torch.dtype = torch.float32) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             for name, text in (self.code | {"config.json": json.dumps(self.config)}).items():
                 Path(folder, name).write_text(text, encoding="utf-8")
-            self._check_model_type()
             trust: dict[str, Any] = {"trust_remote_code": bool(self.code)}
-            config = AutoConfig.from_pretrained(folder, **trust)
+            config = transformers.AutoConfig.from_pretrained(folder, **trust)
             text_config = config.get_text_config(decoder=True)
+            if _is_encoder(text_config):
+                raise BadInput(f"{config.model_type} is an encoder-only model. {ONLY_CAUSAL}")
             text_config.use_cache = False
             causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             if self.code or (text_config is config and type(config) in causal):
-                return AutoModelForCausalLM.from_config(config, dtype=dtype, **trust)
+                return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **trust)
         if type(text_config) in causal and not config.is_encoder_decoder:
             # A multimodal model ties its embedding if either of its configs says so.
             if getattr(config, "tie_word_embeddings", False):
                 text_config.tie_word_embeddings = True
-            return AutoModelForCausalLM.from_config(text_config, dtype=dtype, **trust)
+            return transformers.AutoModelForCausalLM.from_config(text_config, dtype=dtype, **trust)
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            return _text_only(AutoModelForImageTextToText.from_config(config, dtype=dtype, **trust))
+            return _text_only(
+                transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype, **trust)
+            )
         raise BadInput(f"Transformers has no causal {config.model_type} model. {ONLY_CAUSAL}")
 
     def load(self, model: Any, folder: Path) -> None:
         largest = largest_token(folder) if self.tokenized else 255
-        if largest >= self._vocabulary:
+        if largest >= self.vocabulary_size():
             raise BadInput(
                 f"The text has the token {largest:,}, and the model's vocab_size is "
-                f"{self._vocabulary:,}. Use the model's own tokenizer, or raise vocab_size."
+                f"{self.vocabulary_size():,}. Use the model's own tokenizer, or raise vocab_size."
             )
 
     def open(self, folder: Path) -> Splits:
@@ -99,6 +119,16 @@ class CausalLM(TokenModel):
         stacks = (one for one in model.lm.modules() if isinstance(one, torch.nn.ModuleList))
         return [*next(stacks, [model.lm]), model.losses]
 
+    def divisible(self) -> dict[str, int]:
+        if self._text_config.model_type not in TENSOR_PARALLEL:
+            return {}
+        return {"tensor_parallel": self._text_config.num_key_value_heads}
+
+    def recompute(self, model: Any) -> None:
+        if not model.lm.supports_gradient_checkpointing:
+            raise BadInput(f"{self.config['model_type']} cannot recompute its activations.")
+        super().recompute(model)
+
     def _check_model_type(self) -> None:
         kind, known = self.config.get("model_type"), transformers.CONFIG_MAPPING.keys()
         if self.code or kind in known:
@@ -112,31 +142,6 @@ class CausalLM(TokenModel):
             f"Transformers {transformers.__version__} has no model_type {kind}."
             + did_you_mean(str(kind), known)
         )
-
-    def _check(self, lm: Any) -> None:
-        config = lm.config.get_text_config(decoder=True)
-        if _is_encoder(config):
-            raise BadInput(f"{config.model_type} is an encoder-only model. {ONLY_CAUSAL}")
-        limit = getattr(config, "max_position_embeddings", None)
-        has_rope = getattr(config, "rope_parameters", None)
-        if limit and 0 < limit < self.sequence and not has_rope:
-            raise BadInput(
-                f"seq_len is {self.sequence:,}, and this model has only {limit:,} positions."
-            )
-        self._vocabulary = config.vocab_size
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except BadInput:
-            raise
-        except Exception as error:  # a model's code fails in any way on a config that is wrong
-            cause = " ".join(str(error).split())[:300].rstrip(".")
-            raise BadInput(
-                f"Transformers cannot build {self.config.get('model_type')} from this config: "
-                f"{type(error).__name__}: {cause}."
-            ) from error
 
 
 class OwnLoss(NextToken):

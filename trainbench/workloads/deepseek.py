@@ -12,12 +12,15 @@ import torch
 import torch.distributed as dist
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torch import nn
-from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
 from trainbench.training import deepspeed_internals
 from trainbench.workloads import transformers_internals
 from trainbench.workloads.language import NextToken, Pretraining
 from trainbench.workloads.tokens import IGNORED
+
+# isort: split
+# This comes after transformers_internals, which loads Transformers without torchao.
+from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
 
 class DeepSeek(Pretraining):

@@ -17,13 +17,17 @@ NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 MAX_INVENTED = 2**24  # how many random numbers may stand in for one tensor
 
 
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a parameter, or a view of one."""
+    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+
+
 def gets_gradient(tensor: torch.Tensor) -> bool:
     """Whether the backward pass of the running operator will compute this operand's gradient."""
     # A custom autograd function records nothing in its forward pass, and has a backward pass of
     # its own. Unlike `no_grad`, it also switches forward-mode gradients off.
     if not torch._C._is_fwd_grad_enabled():
-        source = tensor if tensor._base is None else tensor._base
-        return source.requires_grad or not isinstance(source, torch.nn.Parameter)
+        return tensor.requires_grad or not is_weight(tensor)
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
@@ -38,7 +42,8 @@ class Weightless(TorchDispatchMode):
     def __init__(self, report: Callable[[Any, tuple[Any, ...], Any], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.report = report
-        self.layouts: dict[str, tuple[Any, ...]] = {}
+        self.results: dict[str, Any] = {}
+        self.invented: dict[str, Any] = {}
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -65,22 +70,29 @@ class Weightless(TorchDispatchMode):
             return operator(args[0].to("meta"), _with_values(args[1]))
         if NEEDS_VALUES.intersection(operator.tags):
             return operator(*_with_values(args), **_with_values(kwargs))
-        result = self._run_on_meta(operator, args, kwargs)
-        makes_indices = not all(map(_is_number, _tensors_in(result)))
-        if makes_indices and all(_is_number(x) and x.numel() <= MAX_INVENTED for x in weightless):
-            return _run_on_cpu(operator, _with_values(args), _with_values(kwargs))
-        return result
-
-    def _run_on_meta(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Most meta kernels are slow Python, so a result's layout is kept for the next layer."""
+        # Most meta kernels are slow Python, and the next layer repeats this call.
         key = repr((operator, tree_map_only(torch.Tensor, _layout, (args, kwargs))))
-        if layout := self.layouts.get(key):
-            return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device="meta")
-        args, kwargs = tree_map_only(torch.Tensor, lambda one: one.to("meta"), (args, kwargs))
-        result = operator(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-        if isinstance(result, torch.Tensor):
-            self.layouts[key] = _layout(result)
-        return result
+        if key not in self.results:
+            self.results[key] = _run_on_meta(operator, args, kwargs)
+        makes_indices = not all(map(_is_number, _tensors_in(self.results[key])))
+        if makes_indices and all(_is_number(x) and x.numel() <= MAX_INVENTED for x in weightless):
+            return self._invented(key, operator, args, kwargs)
+        return tree_map_only(torch.Tensor, _empty_like, self.results[key])
+
+    def _invented(self, key: str, operator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        """A result from random numbers. Every layer gets the same, unless real ones go in too."""
+        if key not in self.invented or not all(x.is_meta for x in _tensors_in(args, kwargs)):
+            self.invented[key] = _run_on_cpu(operator, _with_values(args), _with_values(kwargs))
+        return tree_map_only(
+            torch.Tensor,
+            lambda x: _empty_like(x) if _is_number(x) else x.clone(),
+            self.invented[key],
+        )
+
+
+def _run_on_meta(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(torch.Tensor, _empty_like, (args, kwargs))
+    return operator(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
 
 
 def _run_on_cpu(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -106,6 +118,10 @@ def _is_number(tensor: torch.Tensor) -> bool:
 
 def _tensors_in(*trees: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
+
+
+def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

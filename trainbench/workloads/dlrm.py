@@ -26,6 +26,7 @@ from trainbench.data.arrays import (
     zip_offsets,
 )
 from trainbench.workloads.base import Batch, Indices, Splits, Workload
+from trainbench.workloads.synthetic import multi_hot_ids
 
 with needing("dlrm"):
     from torchmetrics.functional.classification import binary_auroc
@@ -66,10 +67,11 @@ class Dlrm(Workload):
         return [model.bottom, *model.crosses, model.top]
 
     def synthetic(self, size: int) -> Batch:
+        tables = zip(self.table_rows, self.ids_per_table, strict=True)
         return {
             "dense": torch.rand(size, self.dense_features),
             "labels": torch.randint(2, (size,), dtype=torch.int32),
-            "ids": torch.randint(2**31 - 1, (size, sum(self.ids_per_table)), dtype=torch.int32),
+            "ids": torch.cat([multi_hot_ids(rows, size, count) for rows, count in tables], dim=1),
         }
 
     def open(self, folder: Path) -> Splits:

@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from trainbench.workloads.base import Batch, Workload
-from trainbench.workloads.dispatch_internals import Weightless, gets_gradient
+from trainbench.workloads.dispatch_internals import Weightless, gets_gradient, is_weight
 
 aten = torch.ops.aten
 # Each matmul operator, with the position of the first of its two operands.
@@ -48,7 +48,7 @@ def flops_per_sample(workload: Workload, batch: Batch, size: int) -> float | Non
 
 
 def count_flops(workload: Workload, batch: Batch) -> float:
-    counter = _Counter()
+    counter = _Counter(workload.tokens_per_sample() if workload.causal else None)
     batch = {
         name: tensor.float() if tensor.is_floating_point() else tensor
         for name, tensor in batch.items()
@@ -64,7 +64,9 @@ def count_flops(workload: Workload, batch: Batch) -> float:
 class _Counter(TorchFunctionMode):
     """Attention is caught as a function, because it becomes plain matmuls on the meta device."""
 
-    flops = 0.0
+    def __init__(self, causal_length: int | None) -> None:
+        super().__init__()
+        self.flops, self.causal_length = 0.0, causal_length
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -76,11 +78,22 @@ class _Counter(TorchFunctionMode):
     def add_operator(self, operator: Any, args: tuple[Any, ...], result: Any) -> None:
         if operator in MATMULS:
             left, right = args[MATMULS[operator] :][:2]
-            self._add(result.numel() * left.shape[-1], left, right)
+            share = self._unmasked_share(left, right, result)
+            self._add(share * result.numel() * left.shape[-1], left, right)
         elif operator is aten.convolution:
             inputs, weight, is_transposed = args[0], args[1], args[6]
             positions = (inputs if is_transposed else result).numel()
             self._add(positions * math.prod(weight.shape[1:]), inputs, weight)
+
+    def _unmasked_share(
+        self, left: torch.Tensor, right: torch.Tensor, result: torch.Tensor
+    ) -> float:
+        """Older models compute all attention scores by a batched matmul, and then mask them."""
+        length = self.causal_length
+        has_scores = (length, length) in (left.shape[1:], result.shape[1:])
+        if length and has_scores and not (is_weight(left) or is_weight(right)):
+            return (length + 1) / (2 * length)
+        return 1
 
     def _add(self, multiply_adds: float, *operands: torch.Tensor) -> None:
         self.flops += 2 * multiply_adds * (1 + sum(map(gets_gradient, operands)))

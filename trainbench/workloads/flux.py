@@ -19,12 +19,12 @@ from pydantic import Field, FiniteFloat, PositiveInt, model_validator
 from torch import nn
 from torch.nn.functional import pixel_unshuffle
 
-from trainbench.core.importing import needing
+from trainbench.core.importing import hiding, needing
 from trainbench.data.arrays import check_shape, mapped_npy, parse_npy, reading
 from trainbench.workloads.base import Batch, Indices, Splits, Workload
 from trainbench.workloads.partitions import whole
 
-with needing("flux"):
+with needing("flux"), hiding("torchao"):  # Diffusers would load torchao, which is slow
     import pyarrow as pa
     from diffusers.models.transformers.transformer_flux import FluxTransformer2DModel
 

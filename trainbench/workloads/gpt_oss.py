@@ -3,9 +3,12 @@
 from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
-from transformers import GptOssConfig, GptOssForCausalLM
 
 from trainbench.workloads.language import Pretraining
+
+# isort: split
+# This comes after transformers_internals, which loads Transformers without torchao.
+from transformers import GptOssConfig, GptOssForCausalLM
 
 
 class GptOss(Pretraining):

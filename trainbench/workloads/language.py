@@ -56,6 +56,7 @@ class TokenModel(Workload):
 
     partitions: ClassVar[bool] = True
     steady_shapes: ClassVar[bool] = True
+    causal: ClassVar[bool] = True
 
     sequence: int = Field(ge=2, description="The sequence length.")
     eval_sequences: PositiveInt = Field(description="The number of evaluation sequences.")

@@ -3,10 +3,13 @@
 from typing import Any
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
 from trainbench.training.deepspeed_internals import is_partitioning
 from trainbench.workloads.language import NextToken, Pretraining
+
+# isort: split
+# This comes after transformers_internals, which loads Transformers without torchao.
+from transformers import LlamaConfig, LlamaForCausalLM
 
 
 class Llama(Pretraining):

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
-from transformers import Phi3Config, Phi3ForCausalLM
 
 from trainbench.core.errors import BadInput
 from trainbench.core.importing import needing
@@ -17,6 +16,10 @@ from trainbench.workloads.language import LanguageModel, NextToken
 from trainbench.workloads.partitions import whole
 from trainbench.workloads.tokens import IGNORED
 from trainbench.workloads.transformers_internals import build_and_initialise
+
+# isort: split
+# This comes after transformers_internals, which loads Transformers without torchao.
+from transformers import Phi3Config, Phi3ForCausalLM
 
 with needing("lora"):
     import pyarrow as pa

@@ -35,6 +35,7 @@ with needing("retinanet"):
 
 STAGES = ("layer4", "layer3", "layer2", "layer1", "conv1")  # from the output towards the input
 PYRAMID_LEVELS = 5
+SYNTHETIC_BOXES = 8  # about as many as an image of Open Images has
 
 
 class RetinaNet(Workload):
@@ -115,9 +116,12 @@ class RetinaNet(Workload):
         return [model.backbone, model.head]
 
     def synthetic(self, size: int) -> Batch:
+        corners = torch.rand(size, SYNTHETIC_BOXES, 2) * self.side / 2
+        extents = (0.1 + 0.4 * torch.rand_like(corners)) * self.side
+        classes = torch.randint(self.classes, (size, SYNTHETIC_BOXES, 1))
         return {
             "images": torch.randint(256, (size, self.side, self.side, 3), dtype=torch.uint8),
-            "boxes": torch.tensor([0, 0, self.side / 2, self.side / 2, 0]).expand(size, 1, 5),
+            "boxes": torch.cat([corners, corners + extents, classes], dim=2),
             "sizes": torch.full((size, 2), self.side),
         }
 

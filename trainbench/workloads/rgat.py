@@ -6,7 +6,7 @@ The graph is stored in the compressed sparse column layout that the R-GAT refere
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from trainbench.data.arrays import (
     zip_offsets,
 )
 from trainbench.workloads.base import Batch, Indices, Splits, Workload
+from trainbench.workloads.synthetic_graph import Computed, node_count, random_edges, random_features
 
 with needing("rgat"):
     from torch_geometric.nn import GATConv
@@ -63,14 +64,14 @@ class Rgat(Workload):
         return []  # the shapes change with every batch
 
     def synthetic(self, size: int) -> Batch:
-        random, degree = np.random.default_rng(0), 2
-        rows = random.random((size, self.features)).astype(np.float16)
-        edges = np.arange(size + 1) * degree, random.integers(size, size=size * degree)
+        random = np.random.default_rng(int(torch.randint(2**62, ())))
         kinds = (node_types_of(relation)[1] for relation in self.relations)
-        graph = Graph(dict.fromkeys(kinds, rows), dict.fromkeys(self.relations, edges))
-        nodes = np.arange(size)
-        samples = Neighbourhoods(graph, self.labelled, nodes, nodes % self.classes, self.fanouts)
-        return samples[nodes]
+        features = dict.fromkeys(kinds, random_features(self.features, random))
+        graph = Graph(features, {name: random_edges(name, random) for name in self.relations})
+        count = node_count(self.labelled)
+        nodes = random.choice(count, size, replace=size > count)
+        labels: Any = Computed(lambda nodes: nodes % self.classes)
+        return Neighbourhoods(graph, self.labelled, nodes, labels, self.fanouts)[np.arange(size)]
 
     def open(self, folder: Path) -> Splits:
         return open_graph(folder, self.relations, self.labelled, self.features, self.fanouts)

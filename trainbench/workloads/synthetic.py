@@ -2,6 +2,8 @@
 
 import torch
 
+LARGE_PRIME = 2_654_435_761  # multiplying by it scatters neighbouring numbers over a range
+
 
 def zipf_ids(count: int, *shape: int) -> torch.Tensor:
     """Ids below `count`, of which the k-th has a probability of about 1/k, as words have.
@@ -10,3 +12,12 @@ def zipf_ids(count: int, *shape: int) -> torch.Tensor:
     """
     ranks = (count + 1) ** torch.rand(shape, dtype=torch.float64)
     return (ranks.long() - 1).clamp(max=count - 1)
+
+
+def multi_hot_ids(rows: int, samples: int, per_sample: int) -> torch.Tensor:
+    """Rows of an embedding table, made as DLRM's reference makes them from Criteo's clicks.
+
+    A sample has one category, some of which are popular. Its other ids follow from that one.
+    """
+    slots = zipf_ids(rows, samples, 1) * per_sample + torch.arange(per_sample)
+    return (slots % rows * LARGE_PRIME % rows).int()

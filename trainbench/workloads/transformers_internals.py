@@ -5,19 +5,28 @@ upper bound on Transformers in pyproject.toml.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
-from transformers.initialization import no_init_weights
-from transformers.integrations.deepspeed import initialize_weights_zero3
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
+from trainbench.core.importing import hiding
 from trainbench.training.deepspeed_internals import is_partitioning
 from trainbench.workloads.partitions import whole
+
+with hiding("torchao"):  # Transformers would spend a second on loading it, for quantised models
+    from transformers import (
+        AttentionInterface,
+        AttentionMaskInterface,
+        PreTrainedModel,
+        masking_utils,
+    )
+    from transformers.initialization import no_init_weights
+    from transformers.integrations.deepspeed import initialize_weights_zero3
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
 COUNTABLE = "countable"  # the name of the attention implementation whose FLOPs are counted
 
@@ -38,11 +47,12 @@ def build_and_initialise(build: Callable[[], Any]) -> Any:
 
 
 def build_like_transformers(build: Callable[[], Any]) -> Any:
-    """Build any model with the initial weights that Transformers means, and draw each only once.
+    """Build any model with the initial weights that Transformers means, partitioned or not.
 
     Transformers initialises partitioned weights only if its own Trainer has set DeepSpeed up.
+    The layers' constructors still draw theirs, since some models rely on that.
     """
-    with no_init_weights():
+    with _replaced(PreTrainedModel, "init_weights", lambda self: None):
         model = build()
     model.tie_weights()
     if is_partitioning():
@@ -52,24 +62,28 @@ def build_like_transformers(build: Callable[[], Any]) -> Any:
     return model
 
 
-@contextmanager
-def unpacked_sequences() -> Iterator[None]:
+def unpacked_sequences() -> AbstractContextManager[None]:
     """Skip the search for packed sequences, which waits for the GPU in every forward pass.
 
     Our positions always run from 0 to the sequence's end, so it would find none.
     """
-    original = masking_utils.find_packed_sequence_indices
-    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    return _replaced(masking_utils, "find_packed_sequence_indices", lambda position_ids: None)
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, function)
     try:
         yield
     finally:
-        masking_utils.find_packed_sequence_indices = original
+        setattr(owner, name, original)
 
 
 def attentions_of(model: Any) -> set[str]:
-    """The fused attention implementations that a model supports."""
+    """The attention implementations that a model supports."""
     flags = {"sdpa": model._supports_sdpa, "flex_attention": model._supports_flex_attn}
-    return {name for name, is_supported in flags.items() if is_supported}
+    return {"eager", *(name for name, is_supported in flags.items() if is_supported)}
 
 
 def use_countable_kernels(model: Any) -> None:
@@ -86,6 +100,17 @@ def use_countable_kernels(model: Any) -> None:
     AttentionMaskInterface.register(COUNTABLE, masking_utils.sdpa_mask)
     if model._can_set_attn_implementation():
         model.set_attn_implementation(COUNTABLE)
+    for module in model.modules():
+        if type(module).__name__ == "Llama4TextMoe":
+            module.experts.forward = partial(_only_active_experts, module.experts, module.top_k)
+
+
+def _only_active_experts(experts: Any, top_k: int, inputs: torch.Tensor) -> torch.Tensor:
+    """The matmuls that Llama 4 needs. Transformers sends every token through all of its experts."""
+    active = inputs[: len(inputs) // experts.num_experts * top_k]
+    inner = (active @ experts.gate_up_proj[0])[:, : experts.expert_dim]
+    outputs: torch.Tensor = inputs + (inner @ experts.down_proj[0]).sum()
+    return outputs
 
 
 # Transformers has DeepSeek-V3 only as it is served. Training also needs the layer that predicts a

@@ -28,6 +28,7 @@ SHELL_FILTER = f"""
 exec {{nccl_log}}> >(grep --line-buffered -E '{WARNING}|{ABOUT_TRANSPORT.pattern}' 2>/dev/null)
 export NCCL_DEBUG_FILE=/proc/$!/fd/0
 """
+MAX_USERS_LOG_BYTES = 2**23  # NCCL names its network early, and may log every collective later
 CLOCK_SKEW_S = 5  # a file server sets a file's time by its own clock
 
 
@@ -88,10 +89,12 @@ class LogFiles:
         lines = []
         for file in map(Path, sorted(glob.glob(self._pattern))):  # noqa: PTH207
             with suppress(OSError):
-                if file.is_file() and file.stat().st_mtime >= self._started:
+                offset = self._offsets.get(file, 0)
+                is_wanted = self._is_ours or offset < MAX_USERS_LOG_BYTES
+                if is_wanted and file.is_file() and file.stat().st_mtime >= self._started:
                     with file.open("rb") as log:
-                        log.seek(self._offsets.get(file, 0))
+                        log.seek(offset)
                         whole, newline, _ = log.read().rpartition(b"\n")
-                    self._offsets[file] = self._offsets.get(file, 0) + len(whole + newline)
+                    self._offsets[file] = offset + len(whole + newline)
                     lines += whole.decode(errors="replace").splitlines()
         return lines

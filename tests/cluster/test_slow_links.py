@@ -26,6 +26,18 @@ def test_a_throttled_node_is_named_and_one_job_serves_all_sizes(cli, cluster):
     assert finding["message"].startswith("n3 is slow: it sends at")
     assert (two["hosts"], done.stderr.count("Started slurm job")) == (["n1", "n2"], 1)
     assert four["busbw_bytes_per_s"] < 1.02 * CAP / 5 < two["busbw_bytes_per_s"] < 1.02 * CAP
+    rates = [point["fabric"]["between_nodes_per_node"]["bytes_per_s"] for point in (four, two)]
+    assert rates[0] < 1.02 * CAP / 5 < rates[1] < 1.02 * CAP and result["suspects"] == ["n3"]
+
+
+@pytest.mark.slow
+def test_the_ranks_of_a_node_share_its_link_and_are_faster_among_themselves(cli, cluster):
+    cluster.do("shape", "200mbit")
+    words = *SLURM, *SWEEP, "nodes=2", "procs_per_node=2", "net.pairs=false"
+    cli.on(cluster, "ctl")("net", *(word for word in words if word != "procs_per_node=1"))
+    fabric = json.loads((cli.cwd / "out/net.json").read_text())["points"][0]["fabric"]
+    between, inside = fabric["between_nodes_per_node"], fabric["in_node_per_rank"]
+    assert 0.55 * CAP < between["bytes_per_s"] < 1.02 * CAP < inside["bytes_per_s"]
 
 
 def test_the_gate_stops_a_series_before_its_first_run(cli, cluster):

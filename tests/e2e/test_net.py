@@ -23,7 +23,10 @@ def test_every_collective_is_timed_and_checked(cli):
         expected = row["bytes"] / row["seconds"] * factors[row["collective"]]
         assert row["busbw_bytes_per_s"] == pytest.approx(expected)
         assert 0 < row["p50_seconds"] <= row["p99_seconds"]
-    assert len(result["points"][0]["links"]) == 6
+    assert [row["bytes"] for row in result["rows"][::2]] == [1024, 1008, 1008, 1008, 1024, 1024]
+    (point,) = result["points"]
+    assert len(point["links"]) == 6 and point["fabric"]["between_nodes_per_node"] is None
+    assert point["fabric"]["in_node_per_rank"]["collective"] == "all_gather"
     assert len(list(csv.DictReader((cli.cwd / "out/net.csv").open()))) == 12
     assert {path.stem for path in (cli.cwd / "out/plots").iterdir()} == {"bandwidth", "links"}
     assert cli("status", "out").stdout.startswith("finished: 1 of 1 point")

@@ -114,7 +114,7 @@ def test_new_nccl_groups_take_default_pg_nccl_timeout(monkeypatch):
 def test_torch_distributed_has_each_traced_collective_with_a_group_argument():
     import torch.distributed as dist
 
-    from trainbench.scaling.profiler import COLLECTIVES
+    from trainbench.scaling.tracer import COLLECTIVES
 
     present = [name for name in COLLECTIVES if hasattr(dist, name)]
     assert {COLLECTIVES[name] for name in present} == set(COLLECTIVES.values())

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from contextlib import suppress
+from itertools import combinations
 
 import pytest
 from hypothesis import given
@@ -324,3 +325,37 @@ def test_the_published_logs_import_as_one_folder(published):
     assert kinds == {("all_to_all", "crashed"): 13, ("send_receive", "unfinished"): 3}
     assert all(host in test.message for point, test in failed for host in point.hosts)
     assert sum("cnode2-003" in point.hosts for point, _ in failed) == 8
+
+
+def test_published_pairs_blame_one_node_of_the_faulty_cluster_and_none_of_the_healthy(published):
+    folders = [next(published.rglob(f"cluster0{number}_pairs")) for number in (0, 1)]
+    healthy, both = imported(folders[1]), imported(*folders)
+    assert (healthy.suspects, healthy.findings) == ([], [])
+    assert [len(point.links) for point in healthy.points if point.links] == [10 * 9] * 8
+    assert both.suspects == ["cnode2-003"] and "cnode3" not in str(both.findings)
+    assert both.findings[0].message.startswith("cnode2-003 is suspect")
+    assert "11 of its 15 pairs were bad (7 crashed or hung, 4 slow)" in both.findings[0].message
+
+
+def test_pairs_that_crash_or_hang_blame_a_node_and_the_worst_node_comes_first(tmp_path):
+    for a, b in combinations("abcdefgh", 2):
+        text = output(2 * a + 2 * b, last=2e4 if "b" in (a, b) else 1e4)
+        if "g" in (a, b):
+            text = until("float", text) + (CRASH if a < "d" else "")
+        (tmp_path / f"{a}{b}.log").write_text(text)
+    result = imported(tmp_path)
+    assert result.suspects == ["g", "b"]
+    assert "7 of its 7 pairs were bad (7 crashed or hung)" in result.findings[0].message
+    matrix = result.points[-1]
+    failures = {
+        matrix.ends[link.receiver]: link.failure for link in matrix.links if link.sender == 6
+    }
+    assert (failures["a"], failures["h"]) == ("crashed", "unfinished")
+
+
+def test_one_round_of_pairs_shows_a_slow_pair_and_blames_neither_end(tmp_path):
+    for hosts in ("ab", "cd", "ef", "gh"):
+        (tmp_path / hosts).write_text(output(hosts, factor=1, last=4e4 if hosts == "cd" else 1e4))
+    result = imported(tmp_path)
+    (finding,) = (one for one in result.findings if one.level != "note")
+    assert not result.suspects and finding.message.startswith("The link between c and d")

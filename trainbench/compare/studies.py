@@ -11,10 +11,10 @@ from trainbench.compare.compared_result import (
     side_of_folder,
 )
 from trainbench.compare.members import Members
+from trainbench.compare.network import figures_of
 from trainbench.config.identity import FOUND_FILES, identity_of, is_under
 from trainbench.config.launcher import JobConfig
 from trainbench.config.schema import Config
-from trainbench.config.units import size_text
 from trainbench.core.findings import gravest
 from trainbench.jobs.job import Job
 from trainbench.network.result import NetPoint, NetResult
@@ -34,6 +34,8 @@ def study_members(name: str, job: Job[Any]) -> Members:
     found.unfinished = None if result.complete else name
     points: Sequence[NetPoint | ScalePoint] = result.points
     for index, point in enumerate(points):
+        if not point.ranks and isinstance(point, NetPoint) and point.links:
+            continue  # a matrix of imported pairs, each of which is a point of its own
         config = study.plan.points[index].config if study else None
         label = _label(point)
         findings = [
@@ -46,10 +48,13 @@ def study_members(name: str, job: Job[Any]) -> Members:
         failures = [error for error in errors if error.code in ("failed_point", "wrong_values")]
         caveats = [found.replace(level="warning") for found in findings if found.level != "note"]
         if isinstance(result, NetResult):
-            figures = list(_bandwidths(result, index, label))
+            figures = list(figures_of(result, index, label))
         else:
             figures = list(_throughput(result.points[index], config, label))
-        figures = [replace(figure, run_id=result.id, findings=caveats) for figure in figures]
+        figures = [
+            replace(figure, run_id=result.id, findings=[*caveats, *figure.findings])
+            for figure in figures
+        ]
         series = study.series(index) if study and study.plan.has_series else None
         if series and series.has_result() and not failures:
             side = side_of_folder(series.path, series.result())
@@ -84,17 +89,6 @@ def side_of_point(
     settings = settings_of(config.model_dump(mode="json", exclude=FOUND_FILES)) if config else {}
     source = "study" if config else "gathered"
     return Side(name, figure, system | settings, source=source, system=set(system))
-
-
-def _bandwidths(result: NetResult, point: int, label: str) -> Iterator[Figure]:
-    for row in result.rows:
-        if row.point == point:
-            name = f"{label}: {row.collective} {size_text(row.bytes)}"
-            measure, rate = "busbw", row.busbw_bytes_per_s
-            if row.ranks == 1:  # nothing crosses a link, so busbw is always 0
-                measure, rate = "algbw", row.algbw_bytes_per_s
-            work = {"ranks": str(row.ranks), "bytes": str(row.bytes)}
-            yield Figure(name, measure, rate / 1e9, "GB/s", work)
 
 
 def _throughput(point: ScalePoint, config: JobConfig | None, label: str) -> Iterator[Figure]:

@@ -1,38 +1,39 @@
-"""What the ranks of a network benchmark run: collectives by size, and transfers between pairs."""
+"""What the ranks of a network benchmark run: collectives, timed at each message size."""
 
+import os
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
+from trainbench.config.launcher import Resources
 from trainbench.config.study import Collective, Sweep
 from trainbench.config.units import size_text
 from trainbench.core.errors import BadInput
 from trainbench.launch.heartbeat import Heartbeat
-from trainbench.network.links import Pair, round_robin, slow_links
-from trainbench.network.spec import ROW_MARK, Link, PairsSpec, Row, SweepSpec, row_of
+from trainbench.network.fabric import MIN_BANDWIDTH_BYTES
+from trainbench.network.spec import ROW_MARK, VALUE_BYTES, Row, SweepSpec, aligned_size, row_of
 from trainbench.training.group import join
+from trainbench.training.torch_internals import spin_gpu
 
-VALUE_BYTES = 4
 PERIOD = 127  # test values repeat with this period, so sums over 65,536 ranks are exact in fp32
 MIN_ITERATIONS, MAX_ITERATIONS = 4, 200
-MIN_HEADLINE_ITERATIONS = 16  # so that a single TCP stall does not decide the headline busbw
+# These give a point's headline figures, which a single TCP stall must not decide.
+HEADLINES, MIN_HEADLINE_ITERATIONS = ("all_reduce", "all_gather"), 16
 # Without a max_size, a sweep goes at least to this size, and on until one call takes this long.
 ALWAYS_SWEPT_BYTES, STOP_ABOVE_S = 2**22, 0.1
 MAX_BYTES = {"cpu": 2**26, "cuda": 2**32}
+MAX_FABRIC_BYTES = {"cpu": 2**24, "cuda": 2**32}  # enough to reach the links' full rate
 BUFFERS_PER_MESSAGE = 8  # how many buffers of a message's size are needed to run and check it
 CHECKED_AT_ONCE = 2**24  # counting wrong values needs eight bytes of memory for each
-
-PAIR_BYTES = {"cpu": 2**22, "cuda": 2**28}  # the default message size between two nodes
-PAIR_MESSAGES = 3  # timed messages per link and repeat
-MAX_PAIR_REPEATS, PAIR_BUDGET_S = 12, 8
+QUEUED_CALLS = 50  # few enough for a GPU's launch queue, which would otherwise block the host
+HOLD_CYCLES_PER_CALL = 10**6  # about 0.5 ms, several times what Python needs to queue a call
 
 
 class Stopwatch:
@@ -66,30 +67,74 @@ class Operation(NamedTuple):
     expected: Callable[[], torch.Tensor]  # what `output` must be after the first run
 
 
+class Split(NamedTuple):
+    """Equal groups of ranks that all run a collective at once. `group` is this rank's."""
+
+    group: dist.ProcessGroup | None  # None stands for all ranks
+    nodes: int  # how many nodes each group spans
+
+
 def sweep(spec: SweepSpec) -> None:
-    resources, settings, device = spec.resources, spec.sweep, join(spec.resources)
+    """Time each collective on all ranks, with the algorithms that NCCL would choose in training."""
+    device, whole_job = join(spec.resources), Split(None, spec.resources.nodes)
+    for row in _rows(spec.sweep, whole_job, device, MAX_BYTES[device.type]):
+        if dist.get_rank() == 0:
+            print(ROW_MARK + row.model_dump_json(), flush=True)
+
+
+def sweep_fabric(spec: SweepSpec) -> list[Row] | None:
+    """Time the links inside the nodes apart from those between them, as NCCL_TESTS_SPLIT does.
+
+    A group of one rank per node has no NVLink to use. The bandwidth comes from all-gather, in which
+    every rank must receive every other rank's share, so that no switch can save any bytes.
+    """
+    os.environ["NCCL_ALGO"] = "Ring"  # the latency per hop assumes it, and Tree has no all-gather
+    os.environ.setdefault("NCCL_MNNVL_ENABLE", "0")  # NVLink can also join the nodes of a rack
+    device, counts = join(spec.resources), spec.sweep
+    latency = counts.replace(collectives=["all_reduce"], sizes=[VALUE_BYTES])
+    bandwidth = counts.replace(collectives=["all_gather"], min_size=ALWAYS_SWEPT_BYTES)
+    rows = [
+        row
+        for split in _splits(spec.resources, device)
+        for settings in (latency, bandwidth)
+        for row in _rows(settings, split, device, MAX_FABRIC_BYTES[device.type])
+    ]
+    return rows if dist.get_rank() == 0 else None
+
+
+def _splits(resources: Resources, device: torch.device) -> list[Split]:
+    """The ranks of each node, and the same local rank of all nodes."""
+    nodes = resources.nodes
+    if nodes == 1 or resources.local_ranks == 1:
+        return [Split(None, nodes)]
+    mesh = init_device_mesh(device.type, (nodes, resources.local_ranks))
+    return [Split(mesh.get_group(1), 1), Split(mesh.get_group(0), nodes)]
+
+
+def _rows(settings: Sweep, split: Split, device: torch.device, limit: int) -> Iterator[Row]:
+    """`limit` is the largest size for a sweep whose settings name none."""
     warnings.simplefilter("ignore", FutureWarning)  # newer torch has renamed some collectives
-    sizes = list(_sizes(settings, device))
+    sizes, ranks = list(_sizes(settings, device, limit)), dist.get_world_size(split.group)
+    is_open_ended = not settings.sizes and not settings.max_size
     for collective in settings.collectives:
-        for size in sizes:
+        for size in dict.fromkeys(aligned_size(collective, size, ranks) for size in sizes):
             try:
-                row = _measure_collective(collective, size, settings, resources.nodes, device)
+                row = _measure_collective(collective, size, settings, split, device)
             except torch.OutOfMemoryError as error:
                 raise BadInput(
                     f"{size_text(size)} do not fit on the GPU. Sweep smaller sizes."
                 ) from error
-            if dist.get_rank() == 0:
-                print(ROW_MARK + row.model_dump_json(), flush=True)
-            is_open_ended = not settings.sizes and not settings.max_size
-            if is_open_ended and size >= ALWAYS_SWEPT_BYTES and row.seconds > STOP_ABOVE_S:
+            yield row
+            is_large = size >= aligned_size(collective, ALWAYS_SWEPT_BYTES, ranks)
+            if is_open_ended and is_large and row.seconds > STOP_ABOVE_S:
                 break
 
 
-def _sizes(settings: Sweep, device: torch.device) -> Iterator[int]:
+def _sizes(settings: Sweep, device: torch.device, limit: int) -> Iterator[int]:
     if settings.sizes:
         yield from sorted(set(settings.sizes))
         return
-    size, largest = settings.min_size, settings.max_size or _largest(device)
+    size, largest = settings.min_size, settings.max_size or min(_largest(device), limit)
     while size < largest:
         yield size
         size *= settings.factor
@@ -101,53 +146,70 @@ def _largest(device: torch.device) -> int:
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 2**62
     size_limit = torch.tensor(free // BUFFERS_PER_MESSAGE, device=device)
     dist.all_reduce(size_limit, dist.ReduceOp.MIN)
-    return min(MAX_BYTES[device.type], 1 << int(size_limit).bit_length() - 1)
+    return 1 << int(size_limit).bit_length() - 1
 
 
 def _measure_collective(
-    collective: Collective, size: int, settings: Sweep, nodes: int, device: torch.device
+    collective: Collective, size: int, settings: Sweep, split: Split, device: torch.device
 ) -> Row:
-    ranks = dist.get_world_size()
-    parts = ranks if collective in ("all_gather", "reduce_scatter", "all_to_all") else 1
-    count = max(size // VALUE_BYTES // parts, 1) * parts
-    operation = _operation(collective, count, device)
+    operation = _operation(collective, size // VALUE_BYTES, split.group, device)
     operation.run()  # the first warm-up
     differing = (operation.output != operation.expected()).split(CHECKED_AT_ONCE)
     wrong = torch.stack([part.sum() for part in differing]).sum()
     dist.all_reduce(wrong)
     # All ranks must run the same number of iterations, so it comes from the slowest rank's time.
     call_seconds = _time_calls(operation, max(settings.warmups - 1, 1), device)[1].min()
-    is_headline = collective == "all_reduce" and size >= ALWAYS_SWEPT_BYTES and call_seconds < 1
+    is_headline = collective in HEADLINES and size >= MIN_BANDWIDTH_BYTES and call_seconds < 1
     minimum = MIN_HEADLINE_ITERATIONS if is_headline else MIN_ITERATIONS
     iterations = settings.iterations or int(
         np.clip(settings.budget_s / call_seconds, minimum, MAX_ITERATIONS)
     )
     total, laps = _time_calls(operation, iterations, device)
     p50, p90, p99 = np.percentile(laps, [50, 90, 99]).tolist()
-    row = row_of(collective, nodes, ranks, count * VALUE_BYTES, total / iterations)
-    return row.replace(
-        iterations=iterations, p50_seconds=p50, p90_seconds=p90, p99_seconds=p99, wrong=int(wrong)
+    ranks = dist.get_world_size(split.group)
+    return row_of(collective, split.nodes, ranks, size, total / iterations).replace(
+        iterations=iterations,
+        p50_seconds=p50,
+        p90_seconds=p90,
+        p99_seconds=p99,
+        wrong=int(wrong),
+        groups=dist.get_world_size() // ranks,
     )
 
 
 def _time_calls(operation: Operation, count: int, device: torch.device) -> tuple[float, np.ndarray]:
     """Run the operation back to back. Returns the total and each call's time, maxed over ranks."""
-    watch, heartbeat = Stopwatch(device), Heartbeat()
-    dist.all_reduce(torch.zeros(1, device=device))
-    watch.mark()
-    for _ in range(count):
-        operation.run()
-        watch.mark()
-    laps = watch.laps()
-    heartbeat()
+    heartbeat, laps = Heartbeat(), []
+    for done in range(0, count, QUEUED_CALLS):
+        laps += time_queued(operation.run, min(QUEUED_CALLS, count - done), device)
+        heartbeat()
     slowest = torch.tensor([sum(laps), *laps], dtype=torch.float64, device=device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     times = slowest.cpu().numpy().clip(min=1e-9)  # on one GPU, a collective can take no time
     return float(times[0]), times[1:]
 
 
-def _operation(collective: Collective, count: int, device: torch.device) -> Operation:
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+def time_queued(call: Callable[[], object], count: int, device: torch.device) -> list[float]:
+    """Each call's seconds on the device, starting together with all other ranks.
+
+    Python takes longer to start a small collective than a GPU takes to run it. So the GPU is held
+    until all calls are queued, and then runs them without a gap.
+    """
+    watch, token = Stopwatch(device), torch.zeros(1, device=device)
+    if device.type == "cuda":
+        spin_gpu(HOLD_CYCLES_PER_CALL * (count + 1))
+    dist.all_reduce(token)  # a barrier that does not block the host
+    watch.mark()
+    for _ in range(count):
+        call()
+        watch.mark()
+    return watch.laps()
+
+
+def _operation(
+    collective: Collective, count: int, group: dist.ProcessGroup | None, device: torch.device
+) -> Operation:
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     share = count // ranks
 
     def values(owner: float, length: int, start: int = 0) -> torch.Tensor:
@@ -164,14 +226,15 @@ def _operation(collective: Collective, count: int, device: torch.device) -> Oper
 
     sent = values(rank % PERIOD, share if collective == "all_gather" else count)
     if collective == "all_reduce":
-        return Operation(lambda: dist.all_reduce(sent), sent, lambda: summed(count))
-    if collective == "broadcast":
-        return Operation(lambda: dist.broadcast(sent, 0), sent, lambda: values(0, count))
+        return Operation(lambda: dist.all_reduce(sent, group=group), sent, lambda: summed(count))
     out = torch.full([share if collective == "reduce_scatter" else count], -1.0, device=device)
     if collective == "all_gather":
         return Operation(
-            lambda: dist.all_gather_into_tensor(out, sent), out, lambda: concatenated(0)
+            lambda: dist.all_gather_into_tensor(out, sent, group), out, lambda: concatenated(0)
         )
+    assert group is None, "only all-reduce and all-gather run in groups"
+    if collective == "broadcast":
+        return Operation(lambda: dist.broadcast(sent, 0), sent, lambda: values(0, count))
     if collective == "reduce_scatter":
         return Operation(
             lambda: dist.reduce_scatter_tensor(out, sent), out, lambda: summed(share, rank * share)
@@ -191,58 +254,3 @@ def _operation(collective: Collective, count: int, device: torch.device) -> Oper
             work.wait()
 
     return Operation(send_receive, out, lambda: values(previous_rank % PERIOD, count))
-
-
-def measure(spec: PairsSpec) -> list[Link] | None:
-    """Measure the links between pairs of nodes, many pairs at a time, in one direction at a time.
-
-    While any link seems slow, all are measured again, so that all see the same conditions.
-    """
-    resources, net, device = spec.resources, spec.net, join(spec.resources)
-    # Each rank sends to the same local rank of the other node, so that every adapter is in use.
-    ranks_per_endpoint = resources.local_ranks if resources.nodes > 1 else 1
-    divisor = ranks_per_endpoint if device.type == "cpu" else 1
-    size = net.pair_size or PAIR_BYTES[device.type] // divisor
-    buffer = torch.zeros(size, dtype=torch.uint8, device=device)
-    rounds = [
-        [(b, a) if is_reversed else (a, b) for a, b in pairs]
-        for pairs in round_robin(resources.ranks // ranks_per_endpoint, net.pair_rounds)
-        for is_reversed in (False, True)
-    ]
-    rates: defaultdict[Pair, list[float]] = defaultdict(list)
-    spent_s = 0.0  # computed from shared results, so that all ranks stop together
-    for repeat in range(1, MAX_PAIR_REPEATS + 1):
-        for pairs in rounds:
-            found = _measure_round(pairs, buffer, ranks_per_endpoint)
-            for pair, rate in found.items():
-                rates[pair].append(rate)
-            spent_s += (1 + PAIR_MESSAGES) * ranks_per_endpoint * size / min(found.values())
-        links = [
-            Link(sender=a, receiver=b, bytes_per_s=median(repeats), best_bytes_per_s=max(repeats))
-            for (a, b), repeats in sorted(rates.items())
-        ]
-        if not slow_links(links, net.slow) or (repeat > 1 and spent_s > PAIR_BUDGET_S):
-            break
-    return links if dist.get_rank() == 0 else None
-
-
-def _measure_round(
-    pairs: list[Pair], buffer: torch.Tensor, ranks_per_endpoint: int
-) -> dict[Pair, float]:
-    """Each pair's bytes per second. The receiver times it, as a send may only buffer its data."""
-    endpoint, local_rank = divmod(dist.get_rank(), ranks_per_endpoint)
-    seconds = torch.zeros(dist.get_world_size() // ranks_per_endpoint, device=buffer.device)
-    watch = Stopwatch(buffer.device)
-    for sender, receiver in (pair for pair in pairs if endpoint in pair):
-        call, peer = (dist.isend, receiver) if endpoint == sender else (dist.irecv, sender)
-        peer_rank = peer * ranks_per_endpoint + local_rank
-        for _ in range(1 + PAIR_MESSAGES):  # the first only opens the connection
-            for work in dist.batch_isend_irecv([dist.P2POp(call, buffer, peer_rank)]):
-                work.wait()
-            watch.mark()
-        if endpoint == receiver:
-            seconds[endpoint] = median(watch.laps())
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    Heartbeat()()
-    slowest = seconds.tolist()
-    return {pair: ranks_per_endpoint * len(buffer) / slowest[pair[1]] for pair in pairs}

@@ -69,7 +69,7 @@ def _if_ring(bandwidth: Bandwidth) -> str:
 def fabric_of(rows: Sequence[Row], backend: str | None) -> Fabric:
     """The figures that one point's rows prove. `backend` is "gloo", "nccl" or "nccl-tests"."""
     inside = [row for row in rows if row.nodes == 1 and row.ranks > 1]
-    between = [row for row in rows if row.nodes > 1]
+    between = [row for row in rows if row.nodes > 1 and _uses_every_adapter(row)]
     is_ring = backend == "gloo"  # gloo has no other algorithm
     return Fabric(
         in_node_per_rank=_bandwidth(inside, is_ring),
@@ -77,6 +77,11 @@ def fabric_of(rows: Sequence[Row], backend: str | None) -> Fabric:
         in_node_latency=_latency(inside),
         between_nodes_latency=_latency(between),
     )
+
+
+def _uses_every_adapter(row: Row) -> bool:
+    """In these three, a single rank of a node does all its sending or receiving."""
+    return row.ranks == row.nodes or row.collective not in ("send_receive", "gather", "scatter")
 
 
 def proven_rate(row: Row) -> float:
@@ -112,7 +117,6 @@ def _bandwidth(rows: Sequence[Row], is_ring: bool) -> Bandwidth | None:
         return None
     rate_of = _ring_rate if is_ring else proven_rate
     best = max(largest, key=rate_of)
-    # A collective whose traffic is known exactly is better evidence than a guess about another.
     is_exact = _ring_rate(best) <= rate_of(best) * (1 + 1e-9)
     return Bandwidth(
         bytes_per_s=rate_of(best),

@@ -1,7 +1,7 @@
 """`net --from`: turning nccl-tests logs into a result, and refusing figures that are not sound."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -9,10 +9,14 @@ from itertools import islice
 from pathlib import Path
 
 from trainbench.audit.discovery import as_text
+from trainbench.config.study import Net
 from trainbench.config.units import size_text
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, note, warning
-from trainbench.network.nccl_output import NoTests, PrintedRow, PrintedTest, Timing, parse
+from trainbench.network.diagnosis import diagnose
+from trainbench.network.fabric import fabric_of
+from trainbench.network.nccl_output import NoTests, PrintedRow, PrintedTest, Rank, Timing, parse
+from trainbench.network.pair_logs import PairTest, matrix_points, pairwise_of
 from trainbench.network.result import NetPoint, NetResult
 from trainbench.network.spec import FailedTest, Row, bus_bandwidth, bus_factor, row_of
 from trainbench.scaling.plan import StudyOrigin
@@ -89,7 +93,9 @@ def _import(test: PrintedTest, path: Path, default_collective: str | None) -> Im
     _check_ranks(test, path)
     _check_rows(test, path)
     name = _checked_collective(test, path, name)
-    rows = [_row(name, len(hosts), ranks, row) for row in test.rows if _is_timed(row)]
+    group = _first_group(test)
+    nodes, groups = len({rank.host for rank in group}), ranks // len(group)
+    rows = [_row(name, nodes, len(group), groups, row) for row in test.rows if _is_timed(row)]
     if test.out_of_bounds and not any(row.wrong for row in rows):
         rows[-1] = rows[-1].replace(wrong=test.out_of_bounds)
     findings = []
@@ -142,8 +148,21 @@ def _check_ranks(test: PrintedTest, path: Path) -> None:
         raise BadInput(f"{path} lists {listed} ranks. Give the whole output.")
     if len(numbers) == 1:
         raise BadInput(f"{path} shows a job of one rank. {NOT_ONE_JOB}")
-    if len({rank.group for rank in test.ranks}) > 1:
-        raise BadInput(f"{path} splits its ranks into groups. Run it without NCCL_TESTS_SPLIT.")
+    hosts_by_group: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    for rank in test.ranks:
+        hosts_by_group[rank.group][rank.host] += 1
+    groups, all_hosts = hosts_by_group.values(), {rank.host for rank in test.ranks}
+    sizes, spans = {hosts.total() for hosts in groups}, {len(hosts) for hosts in groups}
+    if len(sizes) > 1 or sizes == {1} or spans not in ({1}, {len(all_hosts)}):
+        raise BadInput(
+            f"{path} splits its ranks into groups that are not alike. Set NCCL_TESTS_SPLIT so that "
+            "every group has ranks on all nodes, or every group stays inside a node."
+        )
+
+
+def _first_group(test: PrintedTest) -> list[Rank]:
+    """With NCCL_TESTS_SPLIT, the printed figures are those of one group, not of all ranks."""
+    return [rank for rank in test.ranks if rank.group == test.ranks[0].group]
 
 
 def _check_rows(test: PrintedTest, path: Path) -> None:
@@ -194,10 +213,11 @@ def _infer_collective(test: PrintedTest) -> str | None:
 
 def _busbw_matches(name: str, test: PrintedTest) -> bool:
     """Whether the printed bus bandwidths follow from the printed sizes and times."""
+    factor = bus_factor(name, len(_first_group(test)))
     for row in filter(_is_timed, test.rows):
         timing = row.timings[0]
         shortest, longest = _before_rounding(timing.microseconds)
-        gigabytes_per_s = row.size * bus_factor(name, len(test.ranks)) / 1e3
+        gigabytes_per_s = row.size * factor / 1e3
         # Allow 2 per cent, and a little over one unit in the printed busbw's last digit.
         low, high = 0.98 * gigabytes_per_s / longest, 1.02 * gigabytes_per_s / shortest
         if not low - 0.011 <= timing.busbw <= high + 0.011:
@@ -209,12 +229,12 @@ def _is_timed(row: PrintedRow) -> bool:
     return row.size > 0 and row.timings[0].microseconds > 0
 
 
-def _row(name: str, nodes: int, ranks: int, row: PrintedRow) -> Row:
+def _row(name: str, nodes: int, ranks: int, groups: int, row: PrintedRow) -> Row:
     factor = bus_factor(name, ranks)
     seconds, in_place = (_seconds(row.size, timing, factor) for timing in row.timings)
     counts = [timing.wrong for timing in row.timings if timing.wrong is not None]
     return row_of(name, nodes, ranks, row.size, seconds).replace(
-        in_place_seconds=in_place, wrong=sum(counts) if counts else None
+        in_place_seconds=in_place, wrong=sum(counts) if counts else None, groups=groups
     )
 
 
@@ -256,7 +276,9 @@ class Group:
         return {test.collective for test in self.tests}
 
 
-def imported(origin: StudyOrigin, paths: Sequence[Path], collective: str | None) -> NetResult:
+def imported(
+    origin: StudyOrigin, paths: Sequence[Path], collective: str | None, slow: float | None = None
+) -> NetResult:
     groups: list[Group] = []
     findings: list[Finding] = []
     for path, name in _display_names(_files(paths)).items():
@@ -274,8 +296,27 @@ def imported(origin: StudyOrigin, paths: Sequence[Path], collective: str | None)
         raise BadInput(f"No test can be read from {where}. {gravest(findings)}".strip())
     groups = _merged(groups)
     rows = [row.replace(point=index) for index, group in enumerate(groups) for row in group.rows]
-    fields = {"rows": rows, "points": list(_points(groups)), "findings": findings}
+    points, suspects, of_pairs = list(_points(groups)), [], []
+    for pairwise in pairwise_of(list(_pair_tests(groups))):
+        diagnosis = diagnose(pairwise, slow or Net().slow)
+        suspects += diagnosis.suspects
+        of_pairs += diagnosis.findings
+        points += matrix_points(pairwise)
+    fields = {"rows": rows, "points": points, "findings": of_pairs + findings, "suspects": suspects}
     return NetResult.model_validate(origin.origin_fields() | fields)
+
+
+def _pair_tests(groups: Sequence[Group]) -> Iterator[PairTest]:
+    tests = [test for group in groups for test in group.tests if len(test.hosts) == 2]
+    # Old releases do not name a test that failed. It is that of all the other logs, if they agree.
+    named = {test.collective for test in tests if test.collective}
+    only_collective = named.pop() if len(named) == 1 else None
+    for test in tests:
+        collective = test.collective or only_collective
+        if collective and all(row.nodes == 2 for row in test.rows):
+            first, second = sorted(test.hosts)
+            failure = test.failure.status if test.failure else None
+            yield PairTest((first, second), collective, test.ranks, test.rows, failure)
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:
@@ -344,6 +385,7 @@ def _points(groups: list[Group]) -> Iterator[NetPoint]:
             backend="nccl-tests",
             hosts=first.hosts,
             busbw_bytes_per_s=bus_bandwidth(group.rows),
+            fabric=fabric_of(group.rows, "nccl-tests"),
             files=group.files,
             failed_tests=[test.failure for test in group.tests if test.failure],
         )

@@ -2,14 +2,20 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from trainbench.config.launcher import Resources
 from trainbench.config.study import Collective, Net, Sweep
 from trainbench.core.models import Frozen
 
 COLLECTIVES_MODULE = "trainbench.network.collectives"
 SWEEP = "trainbench.network.collectives:sweep"
-PAIRS = "trainbench.network.collectives:measure"
+FABRIC = "trainbench.network.collectives:sweep_fabric"
+PAIRS = "trainbench.network.transfers:measure"
 ROW_MARK = "@row "  # rows are printed as they come, so an interrupted sweep keeps them
+VALUE_BYTES, SHARE_ALIGNMENT = 4, 16
+
+FailureStatus = Literal["crashed", "unfinished"]
 
 
 class SweepSpec(Frozen):
@@ -20,6 +26,7 @@ class SweepSpec(Frozen):
 class PairsSpec(Frozen):
     resources: Resources
     net: Net
+    across_rails: bool  # whether each rank sends to another local rank than its own
 
 
 class Row(Frozen):
@@ -46,7 +53,7 @@ class FailedTest(Frozen):
     """A test of nccl-tests that did not reach its end, and so has no rows."""
 
     collective: str | None  # None if the output does not say
-    status: Literal["crashed", "unfinished"]
+    status: FailureStatus
     message: str
 
 
@@ -55,8 +62,19 @@ class Link(Frozen):
 
     sender: int
     receiver: int
-    bytes_per_s: float  # the median of the repeats
+    bytes_per_s: float  # the median of the repeats; the slowest rank's rate times the node's ranks
     best_bytes_per_s: float
+    by_rank: list[float] = Field(default_factory=list)  # each sending local rank's best rate
+    rail_shift: int = 0  # local rank r sent to local rank r + rail_shift, modulo the node's ranks
+    test: str | None = None  # the test of nccl-tests, which runs in both directions at once
+    failure: FailureStatus | None = None  # set if that test never finished; the rates are then 0
+
+
+def aligned_size(collective: str, size: int, ranks: int) -> int:
+    """The size rounded down as in nccl-tests. NCCL is slower on shares that are not aligned."""
+    is_divided = collective in ("all_gather", "reduce_scatter", "all_to_all")
+    unit = SHARE_ALIGNMENT * ranks if is_divided else VALUE_BYTES
+    return max(size // unit, 1) * unit
 
 
 def bus_factor(collective: Collective | str, ranks: int) -> float:
@@ -79,6 +97,6 @@ def row_of(collective: str, nodes: int, ranks: int, size: int, seconds: float) -
 
 
 def bus_bandwidth(rows: list[Row]) -> float | None:
-    """The headline busbw: that of the largest all-reduce. Small ones can burst past a rate cap."""
+    """The busbw of the largest all-reduce. It is not a link's rate: see `fabric_of` for that."""
     reduced = [row for row in rows if row.collective == "all_reduce" and row.ranks > 1]
     return max(reduced, key=lambda row: row.bytes).busbw_bytes_per_s if reduced else None

@@ -1,13 +1,16 @@
 """Measures one point of a study: its network, its step profile and its series."""
 
+from base64 import b64decode
+
 from trainbench.config.study import Net, Scale
 from trainbench.core.errors import BadInput
+from trainbench.core.files import write_atomically
 from trainbench.core.locks import owning
 from trainbench.jobs.driver import run_units
 from trainbench.launch.nodes import Failure
 from trainbench.network import probe
 from trainbench.network.spec import Row
-from trainbench.scaling.profile import PROFILE, Profile, ProfileSpec
+from trainbench.scaling.profile import PROFILE, TRACE_FILE, Profiled, ProfileSpec
 from trainbench.scaling.study import Study
 from trainbench.series.changes import ACCEPT, SeriesInputs, changed_files, written_files
 from trainbench.series.pool import TrainingPool
@@ -38,9 +41,13 @@ def _sweep(study: Study, point: int, net: Net) -> None:
     try:
         with pool.between_hooks():
             probe.sweep(pool, net, rows.append)
+            fabric_rows = probe.sweep_fabric(pool, net.iterations)
+            # The system now also says which transport NCCL chose.
+            study.update(point, rows=rows, fabric_rows=fabric_rows, system=pool.system())
             # Time pairs of nodes only at the largest point, whose nodes include all the others'.
             if net.pairs and pool.resources.nodes == study.resources.nodes:
-                study.update(point, rows=rows, links=probe.pairwise(pool, net))
+                _, links, adapters, findings = probe.pairwise(pool, net)
+                study.update(point, links=links, adapters=adapters, findings=findings)
     finally:
         study.update(point, rows=rows)
 
@@ -83,18 +90,20 @@ def _profile(study: Study, point: int, pool: TrainingPool, scale: Scale) -> None
             return
         assert data
         pool.provide(data)
-        rows = probe.sweep(pool, probe.BRIEF_SWEEP) if config.ranks > 1 else []
+        rows = probe.sweep_fabric(pool)
         found = pool.on_ranks(
             PROFILE, ProfileSpec(config=config, data=data, seconds=scale.profile_s)
         )
-    study.update(point, rows=rows, profile=Profile.model_validate(found[0]))
+    profiled = Profiled.model_validate(next(filter(None, found)))
+    write_atomically(study.point_folder(point) / TRACE_FILE, b64decode(profiled.trace))
+    study.update(point, rows=rows, profile=profiled.profile, system=pool.system())
 
 
 def _measure_network_only(study: Study, point: int) -> None:
     remark = "A wrapped command cannot be profiled, so its training time is not split."
     rows = []
     try:
-        rows = probe.sweep(study.pool, probe.BRIEF_SWEEP) if study.pool.resources.ranks > 1 else []
+        rows = probe.sweep_fabric(study.pool)
     except Failure as error:  # the nodes may have torch only inside the command's container
         remark += f" The network was not measured: {str(error).splitlines()[-1].strip()}"
-    study.update(point, rows=rows, remark=remark)
+    study.update(point, rows=rows, remark=remark, system=study.pool.system())

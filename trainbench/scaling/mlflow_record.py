@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trainbench.core.files import REPORT
+from trainbench.network.fabric import Fabric
 from trainbench.network.result import NetPoint, NetResult
 from trainbench.scaling.point import ScalePoint
+from trainbench.scaling.profile import TRACE_FILE
 from trainbench.scaling.result import ScaleResult, StudyResult
 from trainbench.scaling.study import RESULTS
 from trainbench.tracking.record import Metric, Record, Status, Timeline, findings_tag
@@ -34,6 +36,7 @@ def study_record(
             parameters={"nodes": point.nodes, "ranks": point.ranks} | point.values,
             tags={"kind": "point", "hosts": " ".join(point.hosts)},
             timeline=timeline._replace(curves=curves),
+            files=list((path / "points" / str(index)).glob(TRACE_FILE)),
             children=[series_records[index]] if index in series_records else [],
         )
 
@@ -46,7 +49,8 @@ def study_record(
     if isinstance(result, NetResult):
         for index, net_point in enumerate(result.points):
             curves = _curves_by_message_size(result, index)
-            points.append(point_record(index, net_point, curves, bool(curves)))
+            metrics = [*curves, *_fabric_metrics(net_point.fabric or Fabric())]
+            points.append(point_record(index, net_point, metrics, bool(curves or net_point.links)))
     else:
         tags |= {"benchmark": result.points[0].benchmark, "measure": result.measure}
         for index, point in enumerate(result.points):
@@ -91,6 +95,14 @@ def _curves_by_message_size(result: NetResult, point: int) -> list[Metric]:
             curves.append(Metric(f"{name}.busbw_bytes_per_s", row.busbw_bytes_per_s, row.bytes))
             curves.append(Metric(f"{name}.seconds", row.seconds, row.bytes))
     return curves
+
+
+def _fabric_metrics(fabric: Fabric) -> list[Metric]:
+    bandwidths = {
+        "between_nodes_per_node_bytes_per_s": fabric.between_nodes_per_node,
+        "in_node_per_rank_bytes_per_s": fabric.in_node_per_rank,
+    }
+    return [Metric(name, found.bytes_per_s) for name, found in bandwidths.items() if found]
 
 
 def _scaling_metrics(point: ScalePoint) -> list[Metric]:

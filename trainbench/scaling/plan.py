@@ -8,6 +8,7 @@ from pydantic import Field
 from trainbench.config.launcher import JobConfig, Resources
 from trainbench.config.schema import Config
 from trainbench.config.study import Net, Scale
+from trainbench.core.findings import Finding
 from trainbench.core.models import Frozen, Stored
 from trainbench.data.cache import Prepared
 from trainbench.jobs.plan import Origin
@@ -76,6 +77,9 @@ class Outcome(Stored):
     files: dict[str, str] = Field(default_factory=dict)  # the fingerprints of the user's files
     rows: list[Row] = Field(default_factory=list)  # timings of collectives
     links: list[Link] = Field(default_factory=list)  # timings between pairs of nodes
+    adapters: list[list[str]] = Field(default_factory=list)  # of each host, by local rank
+    fabric_rows: list[Row] = Field(default_factory=list)  # timings inside and between the nodes
+    findings: list[Finding] = Field(default_factory=list)  # what a sweep could not measure
     profile: Profile | None = None
     remark: str | None = None  # why the point has no profile
 

@@ -38,7 +38,7 @@ BATCH_SIZE = "benchmark.global_batch_size"
 TRAINING_KEYS = ("benchmark", "deepspeed", "runs", "seed", "rcp")
 KEYS_ALLOWED_WITH_FROM = (
     *("out", "tracking", "experiment"),
-    *("net.collectives", "scale.predict", "scale.bandwidths", "scale.worth"),
+    *("net.collectives", "net.slow", "scale.predict", "scale.bandwidths", "scale.worth"),
 )
 
 
@@ -229,4 +229,5 @@ def derive(
     collectives = options.net.collectives if options.net and "collectives" in axes.options else []
     if len(collectives) > 1:
         raise BadInput("With --from, net.collectives names the one that the files timed.")
-    return ImportedNet(out, imported(origin, paths, next(iter(collectives), None)))
+    collective, slow = next(iter(collectives), None), options.net.slow if options.net else None
+    return ImportedNet(out, imported(origin, paths, collective, slow))

@@ -1,10 +1,13 @@
 """The profiler's arguments and result. The driver imports this, so it imports no torch."""
 
+from collections.abc import Iterator
+
 from trainbench.config.schema import Config
 from trainbench.core.findings import Finding, warning
 from trainbench.core.models import Frozen
 from trainbench.data.cache import Prepared
 from trainbench.network.spec import bus_factor
+from trainbench.scaling.bench.spec import Launch
 
 PROFILE = "trainbench.scaling.profiler:profile"
 TRACE_FILE = "trace.json.gz"  # in the folder of a point
@@ -44,6 +47,8 @@ class Profile(Frozen):
     accumulation: int  # gradient accumulation steps
     traffic: list[Traffic]
     exposed: float | None = None  # communication that no compute hid, from a GPU's timeline
+    lacks_timeline: bool = False  # it ran on GPUs, but torch.profiler gave no usable timeline
+    launch: Launch | None = None  # the untraced steps, as `bench` describes them
 
     @property
     def step(self) -> float:
@@ -68,15 +73,30 @@ class Profile(Frozen):
     def parts(self) -> dict[str, float]:
         """The parts of a step, scaled to add up to it. `findings` reports a large correction."""
         measured = self.measured_parts()
-        scale = self.step / sum(measured.values())
-        return {name: seconds * scale for name, seconds in measured.items()}
+        exposed = measured.pop("communication")
+        if self.exposed is not None:  # otherwise it was derived from the step, and already fits
+            exposed *= self.step / (exposed + sum(measured.values()))
+        scale = (self.step - exposed) / sum(measured.values())
+        parts = {name: seconds * scale for name, seconds in measured.items()}
+        return parts | {"communication": exposed}
 
     def findings(self, point: str | None = None) -> list[Finding]:
-        """A warning if the measured parts do not add up to the step."""
+        """The reasons to doubt the split of the step."""
+        findings = list(self._mismatch(point))
+        if self.lacks_timeline:
+            message = (
+                "torch.profiler recorded no usable GPU timeline, as happens while another profiler "
+                "holds CUPTI. The step was split by waiting for each collective instead, which "
+                "overstates compute."
+            )
+            findings.append(warning("no_timeline", message, point))
+        return findings
+
+    def _mismatch(self, point: str | None) -> Iterator[Finding]:
         measured = self.measured_parts()
         total = sum(measured.values())
         if abs(total - self.step) <= MAX_MISMATCH * self.step:
-            return []
+            return
         listed = ", ".join(f"{name} {1000 * seconds:,.1f}" for name, seconds in measured.items())
         cause = (
             "Profiling slowed the step, so compute is overstated and communication understated"
@@ -88,4 +108,11 @@ class Profile(Frozen):
             f"{1000 * self.step:,.1f} ms. {cause}, or the speed varied. The step time holds, but "
             "its split is scaled to fit, so that and the predictions are uncertain."
         )
-        return [warning("split_mismatch", message, point)]
+        yield warning("split_mismatch", message, point)
+
+
+class Profiled(Frozen):
+    """What the slowest rank returns."""
+
+    profile: Profile
+    trace: str  # its trace, gzipped and in base64

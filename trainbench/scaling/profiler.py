@@ -1,56 +1,55 @@
 """The profiler: it runs real training steps, which are never scored, and splits up their time.
 
-It alternates two kinds of block. Plain blocks run as training does, and give the step time. Traced
-blocks wait for every collective to finish, which separates each rank's compute from communication.
-Exposed communication is the plain step time minus the slowest rank's compute and input.
+Plain steps run as training does, and give the step time. On GPUs, a few more run under
+torch.profiler, and the device's timeline gives the split. A CPU has no such timeline, so there
+plain blocks alternate with blocks that wait for every collective to finish.
 """
 
-import inspect
-import time
-from collections import defaultdict
+import json
+from base64 import b64encode
 from collections.abc import Callable
-from functools import partial, wraps
 from itertools import count, islice
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.profiler import ProfilerActivity, schedule
 
 from trainbench.data.node import locate
-from trainbench.network.collectives import Stopwatch
-from trainbench.scaling.profile import Profile, ProfileSpec, Traffic
+from trainbench.scaling import timeline
+from trainbench.scaling.bench.timing import StepTimer
+from trainbench.scaling.profile import Profile, Profiled, ProfileSpec
+from trainbench.scaling.tracer import Call, Tracer, traffic_of
 from trainbench.training.group import join
 from trainbench.training.loop import build_workload, explain_oom
-from trainbench.training.torch_internals import wrap_collective
 from trainbench.training.trainer import Trainer, feed
 
 BLOCKS = 6
-WARM_UP_STEPS = 3
 MAX_STEPS_PER_BLOCK = 200
+TRACED_S, MAX_TRACED_STEPS = 1, 5  # how much of a GPU's timeline to record
 SEED = 0
 
-# The functions of torch.distributed that are traced, and the collective that each one runs.
-COLLECTIVES = {
-    "all_reduce": "all_reduce",
-    "barrier": "all_reduce",
-    "reduce": "reduce",
-    "broadcast": "broadcast",
-    "all_gather": "all_gather",
-    "all_gather_into_tensor": "all_gather",
-    "all_gather_single": "all_gather",
-    "reduce_scatter": "reduce_scatter",
-    "reduce_scatter_tensor": "reduce_scatter",
-    "reduce_scatter_single": "reduce_scatter",
-    "all_to_all": "all_to_all",
-    "all_to_all_single": "all_to_all",
-}
 
-
-def profile(spec: ProfileSpec) -> Profile | None:
+def profile(spec: ProfileSpec) -> Profiled | None:
+    """The slowest rank returns the result, because its trace is the one worth reading."""
     with explain_oom(spec.config):
-        found = _Profiler(spec).run()
-    return found if dist.get_rank() == 0 else None
+        found, trace = _Profiler(spec).run()
+    if dist.get_rank() != found.slowest_rank:
+        return None
+    return Profiled(profile=found, trace=b64encode(timeline.packed(trace)).decode())
+
+
+class Parts(NamedTuple):
+    """The seconds of a mean step. Only `own_compute` differs between the ranks."""
+
+    own_compute: float
+    stragglers: float
+    communication: float
+    exposed: float | None = None
 
 
 class _Profiler:
@@ -71,64 +70,108 @@ class _Profiler:
         self.learning_rates = map(optimizer.lr_at, count(1))
         first, second = islice(benchmark.evaluated_steps(size), 2)
         self.evaluation_interval = (second - first) * batch_size
-        self.calls: list[Call] = []
+        self.timer = StepTimer(self.trainer, self.steps, self.learning_rates)
 
-    def run(self) -> Profile:
-        for _ in range(WARM_UP_STEPS):
-            step_s, _ = self.plain_block(1)
+    def run(self) -> tuple[Profile, dict[str, Any]]:
+        """The profile, and this rank's Chrome trace."""
+        step_s, on_gpu = self.timer.warm_up(), self.device.type == "cuda"
         steps_per_block = int(np.clip(self.seconds / (2 * BLOCKS * step_s), 1, MAX_STEPS_PER_BLOCK))
-        blocks, steps = [], []
+        blocks, serial = [], []
         for _ in range(BLOCKS):  # alternating, so that a drift in speed affects both kinds alike
-            blocks.append(self.plain_block(steps_per_block))
-            self.barrier()
-            steps += [self.traced_step() for _ in range(steps_per_block)]
-        input_s = float(np.mean([wait for _, wait in blocks]))
-        total_s, compute_s = np.transpose(steps)
+            blocks.append(self.timer.time(steps_per_block * (2 if on_gpu else 1)))
+            if not on_gpu:
+                serial += self.serial_steps(steps_per_block)
+        launch = self.timer.summary([step for block in blocks for step in block.seconds])
+        input_s = fmean(block.input_s for block in blocks)
+        # Trace after the plain steps, because launches stay slower once CUPTI is attached.
+        traced_steps = int(np.clip(TRACED_S / step_s, 1, MAX_TRACED_STEPS)) if on_gpu else 1
+        trace, calls = self.trace(traced_steps)
+        parts = self.timeline_parts(trace, traced_steps, input_s) if on_gpu else None
+        parts = parts or self.serial_parts(serial or self.serial_steps(BLOCKS), input_s)
         by_rank = torch.zeros(dist.get_world_size(), dtype=torch.float64)
-        by_rank[dist.get_rank()] = compute_s.mean() + input_s
+        by_rank[dist.get_rank()] = parts.own_compute + input_s
         by_rank = self.all_reduce(by_rank, dist.ReduceOp.SUM)
-        slowest = self.all_reduce(compute_s + input_s).mean()
-        compute = self.all_reduce([compute_s.mean()], dist.ReduceOp.SUM).item() / len(by_rank)
-        total = self.all_reduce([total_s.mean() + input_s]).item()
-        return Profile(
-            blocks=[step for step, _ in blocks],
-            compute=compute,
-            input=max(by_rank.mean().item() - compute, 0),
-            stragglers=max((slowest - by_rank.mean()).item(), 0),
-            communication=max(total - slowest.item(), 0),
+        found = Profile(
+            blocks=[fmean(block.seconds) for block in blocks],
+            compute=self.mean(parts.own_compute),
+            input=self.mean(input_s),
+            stragglers=parts.stragglers,
+            communication=parts.communication,
+            exposed=parts.exposed,
+            lacks_timeline=on_gpu and parts.exposed is None,
             evaluation=self.timed(lambda: self.trainer.quality(self.data.eval)),
             evaluation_interval=self.evaluation_interval,
             slowest_rank=int(by_rank.argmax()),
             slowest_excess=(by_rank.max() - by_rank.mean()).item(),
             accumulation=self.trainer.accumulation,
-            traffic=self.traffic(len(steps)),
+            traffic=traffic_of(calls, traced_steps, self.trainer.accumulation),
+            launch=launch,
+        )
+        return found, trace
+
+    def trace(self, steps: int) -> tuple[dict[str, Any], list[Call]]:
+        """Record steps with torch.profiler, and count their collectives without waiting for any."""
+        # Recording the host's operators would slow the launches, and open gaps on a GPU.
+        activity = ProfilerActivity.CUDA if self.device.type == "cuda" else ProfilerActivity.CPU
+        first, *others = islice(self.steps, 1 + steps)  # input is timed in the plain steps
+        once = schedule(wait=0, warmup=1, active=1, repeat=1)
+        with torch.profiler.profile(activities=[activity], schedule=once) as profiler:
+            with self.tracer.recording(waits=False):  # any recompiling happens in this step
+                self.trainer.train_on(first, next(self.learning_rates))
+            self.barrier()  # so that every rank records exactly the same collectives
+            profiler.step()
+            with self.tracer.recording(waits=False) as calls:
+                for batches in others:
+                    self.trainer.train_on(batches, next(self.learning_rates))
+        with TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(f"{folder}/trace.json")
+            text = Path(folder, "trace.json").read_text(errors="replace")
+        return json.loads(text, strict=False), calls  # kernel names may hold control characters
+
+    def timeline_parts(self, trace: dict[str, Any], steps: int, input_s: float) -> Parts | None:
+        """None if a rank's timeline is empty or has lost collectives."""
+        own = timeline.timeline_of(trace["traceEvents"])
+        collectives = len(own.collectives)
+        most, minus_fewest, is_empty = self.all_reduce([collectives, -collectives, not own.compute])
+        if is_empty or most != -minus_fewest:
+            return None
+        # The 0 keeps the tensor from being empty on a single rank, which has no collectives.
+        *shortest, _ = self.all_reduce([*own.collective_seconds, 0], dist.ReduceOp.MIN).tolist()
+        split = timeline.split(own, shortest)
+        waiting_for_input = self.all_reduce([input_s]).item() - self.mean(input_s)
+        return Parts(
+            own_compute=split.compute / steps,
+            stragglers=self.mean(split.waiting / steps) + waiting_for_input,
+            communication=self.mean(split.communication / steps),
+            exposed=self.mean(split.exposed / steps),
         )
 
-    def plain_block(self, steps: int) -> tuple[float, float]:
-        """The mean step time, and the part of it in which this rank's device waited for input."""
-        watch = Stopwatch(self.device)
-
-        def train() -> None:
-            for _ in range(steps):
-                watch.mark()
-                batches = next(self.steps)
-                watch.mark()
+    def serial_steps(self, steps: int) -> list[tuple[float, float]]:
+        """Each step's seconds with and without its collectives, which cannot overlap compute."""
+        self.barrier()
+        times = []
+        for batches in islice(self.steps, steps):
+            with self.tracer.recording(waits=True) as calls:
+                started = self.tracer.now()
                 self.trainer.train_on(batches, next(self.learning_rates))
+                seconds = self.tracer.now() - started
+            times.append((seconds, seconds - sum(call.seconds for call in calls)))
+        return times
 
-        # Laps alternate between waiting for input and training.
-        return self.timed(train) / steps, sum(watch.laps()[::2]) / steps
+    def serial_parts(self, steps: list[tuple[float, float]], input_s: float) -> Parts:
+        total_s, compute_s = np.transpose(steps)
+        slowest = self.all_reduce(compute_s + input_s).mean().item()
+        total = self.all_reduce([total_s.mean() + input_s]).item()
+        # Neither difference can be negative, except by rounding.
+        return Parts(
+            own_compute=compute_s.mean(),
+            stragglers=max(slowest - self.mean(compute_s.mean() + input_s), 0),
+            communication=max(total - slowest, 0),
+        )
 
-    def traced_step(self) -> tuple[float, float]:
-        """One step's seconds on this rank, with and without its collectives."""
-        batches = next(self.steps)
-        calls: list[Call] = []
-        self.tracer.calls = calls
-        started = self.tracer.now()
-        self.trainer.train_on(batches, next(self.learning_rates))
-        seconds = self.tracer.now() - started
-        self.tracer.calls = None
-        self.calls += calls
-        return seconds, seconds - sum(call.seconds for call in calls)
+    def mean(self, value: float) -> float:
+        """The mean over the ranks."""
+        return self.all_reduce([value], dist.ReduceOp.SUM).item() / dist.get_world_size()
 
     def timed(self, work: Callable[[], object]) -> float:
         """The seconds that the slowest rank takes for the work."""
@@ -144,70 +187,3 @@ class _Profiler:
         tensor = torch.as_tensor(values, dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor, op)
         return tensor.cpu()
-
-    def traffic(self, steps: int) -> list[Traffic]:
-        sums: defaultdict[tuple[str, int], np.ndarray] = defaultdict(lambda: np.zeros(4))
-        for call in self.calls:
-            # Each further micro-batch would repeat the calls of the first.
-            is_repeated = self.trainer.accumulation > 1 and call.micro_step == 0
-            repeated = [1, call.bytes] if is_repeated else [0, 0]
-            sums[call.collective, call.ranks] += [1, call.bytes, *repeated]
-        names = "calls", "bytes", "repeated_calls", "repeated_bytes"
-        return [
-            Traffic(collective=name, ranks=ranks, **dict(zip(names, total / steps, strict=True)))
-            for (name, ranks), total in sums.items()
-        ]
-
-
-class Call(NamedTuple):
-    collective: str
-    ranks: int
-    bytes: int
-    seconds: float
-    micro_step: int
-
-
-class Tracer:
-    """Counts and times the collectives of a step, by wrapping the functions of torch.distributed.
-
-    Create it before the engine, because DeepSpeed keeps references to some of those functions.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.calls: list[Call] | None = None  # set it to a list to switch tracing on
-        self.micro_step: Callable[[], int] = lambda: 0
-        for name, collective in COLLECTIVES.items():
-            wrap_collective(name, partial(self._wrap, collective=collective))
-
-    def now(self) -> float:
-        """The time, read after the device has finished its queued work."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return time.perf_counter()
-
-    def _wrap(self, function: Callable[..., Any], collective: str) -> Callable[..., Any]:
-        signature = inspect.signature(function)
-
-        @wraps(function)
-        def wrapper(*arguments: Any, **options: Any) -> Any:
-            if self.calls is None:
-                return function(*arguments, **options)
-            started = self.now()
-            if work := function(*arguments, **options):
-                work.wait()
-            given = signature.bind(*arguments, **options).arguments
-            ranks = dist.get_world_size(given.get("group"))
-            size = max(map(_size, given.values()), default=0)
-            if ranks > 1:
-                seconds = self.now() - started
-                self.calls.append(Call(collective, ranks, size, seconds, self.micro_step()))
-            return work
-
-        return wrapper
-
-
-def _size(argument: object) -> int:
-    if isinstance(argument, list):
-        return sum(map(_size, argument))
-    return argument.nbytes if isinstance(argument, torch.Tensor) else 0

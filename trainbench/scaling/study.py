@@ -2,6 +2,7 @@
 
 study.json                the plan, frozen before the first point
 points/N/point.json       the point's network measurements and profile
+points/N/trace.json.gz    a trace of the point's slowest rank, if it was profiled
 points/N/series/          the point's series, if the study trains to the target
 net.json or scale.json    the result, derived from the above
 """
@@ -145,7 +146,7 @@ class Study(StudyFolder[StudyPlan]):
         return NodePool(self.resources, self.plan.sources, [COLLECTIVES_MODULE])
 
     def series(self, point: int) -> Series:
-        return Series(self.path / "points" / str(point) / "series")
+        return Series(self.point_folder(point) / "series")
 
     def all_series(self) -> list[Series]:
         return [self.series(point) for point in range(self.total)] if self.plan.has_series else []
@@ -162,8 +163,11 @@ class Study(StudyFolder[StudyPlan]):
         self.outcome(point).replace(**changes).save(self._point_file(point))
         self._final_result = None
 
+    def point_folder(self, point: int) -> Path:
+        return self.path / "points" / str(point)
+
     def _point_file(self, point: int) -> Path:
-        return self.path / "points" / str(point) / "point.json"
+        return self.point_folder(point) / "point.json"
 
     @property
     def total(self) -> int:

@@ -2,6 +2,7 @@
 
 import re
 
+import psutil
 import pytest
 from support import BRIEF, SCRIPTED, codes_of, curve_of, finish, wait_until
 from support.cluster import cluster_of, small_disk
@@ -16,7 +17,13 @@ def launcher(request):
 
 
 @pytest.fixture(scope="module")
-def cluster(test_hosts, launcher):
+def disk(test_hosts, tmp_path_factory, launcher):
+    with small_disk(tmp_path_factory.mktemp("disk") / "small") as disk:
+        yield disk
+
+
+@pytest.fixture(scope="module")
+def cluster(disk, launcher):
     with cluster_of(2, launcher) as cluster:
         yield cluster
 
@@ -66,9 +73,10 @@ def test_a_rank_killed_in_real_training_is_blamed_and_its_run_repeats_exactly(
 def test_a_killed_driver_leaves_nothing_running(cli, cluster, launcher):
     series = series_held_in_run_1(cli, cluster, launcher, *QUICK)
     first_log = (cli.cwd / "out/result_0.txt").read_text()
-    cluster.processes("n1", "trainbench drive" if launcher == "slurm" else "trainbench run")[
-        -1
-    ].kill()
+    if launcher == "slurm":
+        cluster.processes("n1", "trainbench drive")[-1].kill()
+    else:  # the command itself is the driver
+        psutil.Process(series.process.pid).children()[0].kill()
     series.process.communicate(timeout=60)
     wait_until(lambda: nothing_runs(cluster), 20)
     series.gate.unlink()
@@ -76,23 +84,23 @@ def test_a_killed_driver_leaves_nothing_running(cli, cluster, launcher):
     assert_whole(cli, first_log)
 
 
-def test_a_full_disk_loses_no_finished_run(cli, test_hosts, launcher):
-    with small_disk(cli.cwd / "out") as disk, cluster_of(2, launcher) as cluster:
-        series = series_held_in_run_1(cli, cluster, launcher)
-        first_log = (cli.cwd / "out/result_0.txt").read_text()
-        with pytest.raises(OSError, match="No space"):
-            (disk / "filler").write_bytes(bytes(2**24))
-        series.gate.unlink()
-        assert "No space left" in finish(series.process, 3).stderr
-        (disk / "filler").unlink()
-        series.cli("resume", "out")
-        assert (cli.cwd / "out/result_0.txt").read_text() == first_log
-        assert cli.result()["verdict"] == "valid"
-        assert [a["run"] for a in cli.attempts().values() if a["outcome"] == "finished"] == [
-            0,
-            1,
-            2,
-        ]
+def test_a_full_disk_loses_no_finished_run(cli, cluster, disk, launcher):
+    (cli.cwd / "out").symlink_to(disk)
+    series = series_held_in_run_1(cli, cluster, launcher)
+    first_log = (cli.cwd / "out/result_0.txt").read_text()
+    with pytest.raises(OSError, match="No space"):
+        (disk / "filler").write_bytes(bytes(2**24))
+    series.gate.unlink()
+    assert "No space left" in finish(series.process, 3).stderr
+    (disk / "filler").unlink()
+    series.cli("resume", "out")
+    assert (cli.cwd / "out/result_0.txt").read_text() == first_log
+    assert cli.result()["verdict"] == "valid"
+    assert [a["run"] for a in cli.attempts().values() if a["outcome"] == "finished"] == [
+        0,
+        1,
+        2,
+    ]
 
 
 def test_mlflow_down_loses_nothing(cli, cluster, launcher):
@@ -117,13 +125,13 @@ def test_a_cut_link_is_named_and_the_cut_node_ends_its_own_ranks(cli, test_hosts
         assert_whole(cli, first_log)
 
 
-def test_a_dead_node_is_named_and_ends_the_command(cli, test_hosts, launcher):
-    with cluster_of(2, launcher) as cluster:
-        limits = ["launcher.placement_s=1", "launcher.retries=1"] * (launcher == "ray")
-        series = series_held_in_run_1(cli, cluster, launcher, *QUICK, *limits)
-        _, reason = series.strike("node killed")
-        assert "n2" in reason
-        assert "1 of 3 runs are finished and kept" in finish(series.process, 3).stderr
-        wait_until(lambda: nothing_runs(cluster, ["n1"]), 30)
-        assert [run["log"] for run in cli.result()["runs"]] == ["result_0.txt"]
-        assert (cli.result()["verdict"], cli.result()["score_seconds"]) == ("provisional", None)
+def test_a_dead_node_is_named_and_ends_the_command(cli, cluster, launcher):
+    """This destroys the shared cluster, so it must stay the last test of this file."""
+    limits = ["launcher.placement_s=1", "launcher.retries=1"] * (launcher == "ray")
+    series = series_held_in_run_1(cli, cluster, launcher, *QUICK, *limits)
+    _, reason = series.strike("node killed")
+    assert "n2" in reason
+    assert "1 of 3 runs are finished and kept" in finish(series.process, 3).stderr
+    wait_until(lambda: nothing_runs(cluster, ["n1"]), 30)
+    assert [run["log"] for run in cli.result()["runs"]] == ["result_0.txt"]
+    assert (cli.result()["verdict"], cli.result()["score_seconds"]) == ("provisional", None)

@@ -5,6 +5,7 @@ import json
 import pytest
 from support import SCRIPTED, wait_until
 from support.cluster import RAY_HEAD, cluster_of
+from support.cluster_inference import check_server_and_tests_run_on_n1
 from support.life_cycle import KINDS, ON_CLUSTERS, check_life_cycle
 
 RAY_JOBS = ["launcher=ray", f"launcher.address=http://{RAY_HEAD}:8265"]
@@ -41,3 +42,9 @@ def test_a_running_job_is_followed_without_fetching_its_whole_log(cli, cluster):
     done = login("--debug", "status", "out")
     assert done.stdout.startswith("running") and "refused a part of the log" not in done.stderr
     login("cancel", "out")
+
+
+def test_inference_starts_its_server_and_its_tests_on_the_node(cli, cluster):
+    check_server_and_tests_run_on_n1(
+        cli.on(cluster, "n1"), cluster, "launcher=ray", f"launcher.address={RAY_HEAD}:6379"
+    )

@@ -2,6 +2,7 @@
 
 import pytest
 from support.cluster import cluster_of
+from support.cluster_inference import check_server_and_tests_run_on_n1
 from support.life_cycle import KINDS, ON_CLUSTERS, check_life_cycle, with_plugins
 
 
@@ -24,3 +25,7 @@ def test_start_status_cancel_kill_resume_publish_and_report(cli, shared_store, c
         )
     finally:
         cluster.do("on", "ctl", "scancel", "--me")
+
+
+def test_inference_starts_its_server_and_its_tests_on_the_node(cli, cluster):
+    check_server_and_tests_run_on_n1(cli.on(cluster, "ctl"), cluster, "launcher=slurm")

@@ -97,10 +97,13 @@ def finish(process, code=0):
 
 
 def wait_until(condition, seconds=180):
-    deadline = time.monotonic() + seconds
+    asked = time.monotonic()
+    deadline = asked + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        # A costly condition is asked less often, or the wait would keep a core busy.
+        time.sleep(min(0.02 + 4 * (time.monotonic() - asked), 1))
+        asked = time.monotonic()
     return value
 
 

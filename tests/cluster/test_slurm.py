@@ -227,6 +227,7 @@ def test_doctor_checks_the_nodes_in_a_short_job(login):
         "software",
         "devices",
         "network",
+        "adapters",
         "data on nodes",
         "all-reduce",
     ]

@@ -103,7 +103,7 @@ class BaseLauncher(Frozen):
         None, description="A device's peak at the precision in use, for the MFU."
     )
     min_busbw: Rate | None = Field(
-        None, description="The all-reduce busbw that the nodes must reach, such as 200GB/s."
+        None, description="The bandwidth between nodes that each must reach, such as 200GB/s."
     )
     retries: int = Field(2, ge=0, le=100, description="The retries of a run after faults.")
     start_s: PositiveFloat = Field(

@@ -123,6 +123,8 @@ def run_as_tasks(
     resources: Resources, task: Task, listener: Listener, poll: Poll, is_late: Deadline
 ) -> None:
     """Run a command as a Slurm step of its own, which pyxis and MPI both need."""
+    from trainbench.launch import nccl  # slow to import
+
     assert task.rendezvous
     env = task.env | {name: values[0] for name, values in task.node_env.items()}
     env |= {
@@ -132,7 +134,8 @@ def run_as_tasks(
         "LOCAL_WORLD_SIZE": str(task.processes),
         "NNODES": str(resources.nodes),
     }
-    shell = ["bash", "-c", WITH_TORCH_VARIABLES, "trainbench", str(task.workdir)]
+    script = (nccl.SHELL_FILTER if task.nccl_log == nccl.OUR_LOG else "") + WITH_TORCH_VARIABLES
+    shell = ["bash", "-c", script, "trainbench", str(task.workdir)]
     command = [*shell, *task.prefix, *task.command]
     link = in_container(resources, command, env, task.processes, flags=["--label"])
     secrets = secrets_in({**os.environ, **env})

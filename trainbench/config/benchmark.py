@@ -169,11 +169,6 @@ class BuiltIn(BaseBenchmark):
     def _is_evaluated(self) -> Self:
         if bool(self.eval_every) == bool(self.eval_epochs):
             raise ValueError("needs either eval_every (samples) or eval_epochs, and the other null")
-        if self.eval_every and self.max_steps < (first := next(self.evaluated_steps(0))):
-            raise ValueError(
-                f"max_steps is {self.max_steps}, but the first evaluation comes after "
-                f"{first} steps. Raise max_steps or lower eval_every"
-            )
         return self
 
     @property

@@ -48,6 +48,12 @@ def logged_settings(config: Config, *, uses_tf32: bool = False) -> dict[str, Any
 def check_built_in(config: Config) -> None:
     """Check a new series only, because a resumed one may have saved its model already."""
     config.batches()
+    benchmark = config.built_in
+    if benchmark.eval_every and benchmark.max_steps < (first := next(benchmark.evaluated_steps(0))):
+        raise BadInput(
+            f"benchmark.max_steps is {benchmark.max_steps}, but the first evaluation comes after "
+            f"{first} steps. Raise max_steps or lower eval_every."
+        )
     check_rules(config, {})
     save = config.built_in.save
     if save and config.built_in.deepspeed.expert_parallel > 1:

@@ -21,11 +21,13 @@ from support.submissions import DAY_MS, SYSTEM, write_series, write_set
 
 from trainbench.cli import app
 from trainbench.config.compose import compose
+from trainbench.scaling.bench.job import Bench
 from trainbench.tracking.store import open_store
 
 STORED = ROOT / "tests/stored"
 STARTS_A_JOB = re.compile(
-    r"(?!.* --from )trainbench (run|bench|net|scale|rcp generate|infer(?! rank| what-if| published))"
+    r"(?!.* --from )trainbench "
+    r"(run|bench|net|scale|rcp generate|infer(?! rank| what-if| published))"
 )
 PLACEHOLDERS = {"DIR": "results/queued", "FOLDER": "results/long", "COMMAND": "list"}
 RUN_ID_IN_THE_MANUAL = "4f2a9c0e5b7d41c3a8e6d2f1b0c97a35"
@@ -92,6 +94,17 @@ def write_inference_results(cli):
         shutil.copy(log, submitted)
 
 
+def write_bench(folder):
+    """The stored job, with an id of its own and step times that are steady enough for a gate."""
+    job = Bench(shutil.copytree(STORED / "bench_1", folder))
+    job.plan.replace(id=folder.name).save(job.plan_file)
+    found = job.measurements(0)
+    launch = found.repeats[0].launch.replace(is_settled=True)
+    launches = [launch.replace(seconds=[seconds]) for seconds in (0.0999, 0.1, 0.1001)]
+    repeats = [found.repeats[0].replace(launch=launch) for launch in launches]
+    found.replace(repeats=repeats).save(job.point_file(0))
+
+
 def write_training_results(cli):
     results = cli.cwd / "results"
     write_series(results / "before")
@@ -102,6 +115,8 @@ def write_training_results(cli):
         write_series(results / "queued")
     for name in ("slow", "fast"):
         shutil.copytree(STORED / "study_1/scale", results / name)
+    for name in ("yesterday", "today"):
+        write_bench(results / name)
     (results / "reference").mkdir()
     shutil.copy(ROOT / "rcp/llama_tiny.json", results / "reference/rcp.json")
     project = Project(cli.cwd, f'[ "$RUN" = 1 ] && mkdir ../failed-once && exit 1; {HONEST}')
@@ -134,6 +149,7 @@ def passed():
 def try_command(cli, samples, passed):
     reader, run_id = samples
     (cli.cwd / "examples").symlink_to(EXAMPLES)
+    (cli.cwd / "config.json").write_text(json.dumps({"model_type": "llama"}))
     stand_ins = PLACEHOLDERS | {RUN_ID_IN_THE_MANUAL: run_id}
 
     def try_command(line):
@@ -205,6 +221,7 @@ def test_every_commands_help_has_an_example_that_works(try_command):
         ("run", "benchmark=llama_tiny", "net.sizes"),
         ("rcp generate", "benchmark.global_batch_size=", "seed="),
         ("doctor", "nodes=1", "out="),
+        ("bench", "repeats=3", "net.sizes"),
         ("net", "net.factor=4", "benchmark"),
         ("scale", "scale.kind=strong", "net.sizes"),
         ("infer", "limit.percentile=99", "nodes="),

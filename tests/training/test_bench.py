@@ -142,7 +142,7 @@ def test_a_model_that_cannot_be_measured_gets_one_message_and_no_folder(cli, nam
 def test_from_python_a_benchmark_with_an_rcp_gets_a_projected_time(cli, monkeypatch):
     monkeypatch.setenv("TRAINBENCH_DATA", str(cli.env["TRAINBENCH_DATA"]))
     monkeypatch.chdir(cli.cwd)
-    result = api.bench("benchmark.global_batch_size=32,64", *BRIEF)
+    result = api.bench("benchmark.global_batch_size=32,512", *BRIEF)
     covered, beyond = result.points
     assert result.path == str(cli.cwd / "out") and beyond.projected_seconds is None
     counts = json.loads((ROOT / "rcp/llama_tiny.json").read_text())["points"][0]["counts"]
@@ -164,7 +164,7 @@ LLAMA |= {"sequence": 16}
 SHRUNK = {
     **dict.fromkeys(["llama_190m", "llama_1b", "llama31_8b", "llama2_70b_lora"], LLAMA),
     "llama31_405b": LLAMA,
-    "gpt_oss_20b": LLAMA | {"head_dim": 8, "experts": 4, "attention": "sdpa", "separator": 1},
+    "gpt_oss_20b": LLAMA | {"head_dim": 8, "experts": 4, "attention": "eager", "separator": 1},
     "deepseekv3_671b": LLAMA
     | {"kv_heads": 4, "dense_layers": 1, "q_rank": 16, "kv_rank": 16, "head_dim": 8, "rope_dim": 8}
     | {"experts": 16, "expert_ffn": 16},

@@ -22,6 +22,7 @@ from trainbench.scaling.bench.planning import prepared
 from trainbench.scaling.bench.result import BenchResult
 from trainbench.scaling.bench.spec import Launch
 from trainbench.scaling.bench.tuning import space_of
+from trainbench.series.job import Series
 
 CONFIG = {"model_type": "llama", "vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 2}
 H100S = "launcher=slurm", "launcher.gpus_per_node=8", "precision=bf16"
@@ -84,6 +85,13 @@ def test_a_models_global_batch_grows_with_the_ranks_unless_it_is_given():
     assert batches(model, "micro_batch=3", "procs_per_node=1,4") == [(3, 3, 1), (12, 3, 1)]
     assert batches(model, "micro_batch=2", "benchmark.global_batch_size=16") == [(16, 2, 4)]
     assert batches(model, "tune=true", "seq_len=2048") == [(32, 1, 16)]
+
+
+def test_a_points_overrides_can_be_appended_to_the_command_that_found_them():
+    words = "device=cpu", "model=my model, v2.json", "seq_len=8,16", "micro_batch=2,4"
+    point = draft(*words).plan.points[2]
+    (again,) = draft(*words, *point.overrides).plan.points
+    assert again.config == point.config
 
 
 @pytest.mark.parametrize(
@@ -195,6 +203,23 @@ def test_an_interrupted_search_is_resumed_without_repeating_a_trial(measure):
     )
     assert [spec.is_trial for spec in expected[-4:]] == [True, False, False, False]
     assert resumed.exit_code == 0 and "No C++ compiler" in resumed.findings[0].message
+
+
+def test_a_broken_workload_is_not_taken_for_one_that_does_not_fit(measure):
+    def seconds(config):
+        if config.batches().micro > 4:
+            return
+        raise BadInput("The loss is broken.")
+
+    (point, *_) = measure(draft("device=cpu", "tune=true"), seconds).points
+    assert (point.status, point.message) == ("failed", "The loss is broken.")
+
+
+def test_only_a_series_needs_an_evaluation_within_its_steps():
+    words = ["device=cpu", "benchmark.max_steps=5"]
+    assert draft(*words).total == 3
+    with pytest.raises(BadInput, match="first evaluation comes after 10 steps"):
+        Series.draft(Request.of("run", words))
 
 
 def test_tuning_searches_what_has_an_effect_and_was_not_given():

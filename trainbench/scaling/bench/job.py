@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
-from trainbench.core.errors import BadInput, TrainbenchError
+from trainbench.core.errors import TrainbenchError
 from trainbench.core.files import write_atomically
 from trainbench.jobs.job import Job
 from trainbench.jobs.plan import Request
@@ -161,9 +161,8 @@ class Bench(Job[BenchPlan]):
         if winner is not None:
             self._update(point, winner=winner)
             return
-        trials = self.measurements(point).trials
-        if not (last_oom := next((trial for trial in reversed(trials) if trial.is_oom), None)):
-            raise BadInput(f"No settings could be measured. {trials[-1].message}")
+        # Nothing fits. The last OOM is that of the settings that need the least memory.
+        last_oom = [trial for trial in self.measurements(point).trials if trial.is_oom][-1]
         self._update(point, winner=last_oom.settings, repeats=[last_oom])
 
     def unit_name(self, unit: int) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainbench.config.bench import SHORT_KEYS, Procedure, ShortKeys
 from trainbench.config.compose import validated
+from trainbench.config.identity import identity_of
 from trainbench.config.overrides import Axes, axes_of, split_items
 from trainbench.config.schema import Config
 from trainbench.core.command_line import given, split, without
@@ -15,6 +16,7 @@ from trainbench.core.files import out_folder
 from trainbench.core.models import digest
 from trainbench.jobs.plan import Request
 from trainbench.report.text import plural, printable
+from trainbench.rules.rcp_table import VersionedTable
 from trainbench.scaling.bench.memory import bytes_per_rank, why_too_large
 from trainbench.scaling.bench.plan import BenchPlan, PlannedPoint, as_text, with_settings
 from trainbench.scaling.bench.projection import samples_to_target
@@ -54,6 +56,9 @@ def draft_bench(request: Request) -> tuple[Path, BenchPlan]:
 
 
 def _axes(overrides: Sequence[str]) -> Axes:
+    # The last mention of a key wins, by either name, so that a winner's overrides can be appended.
+    named = ((split(word)[0], word) for word in overrides)
+    overrides = list({SHORT_KEYS.get(key, key): word for key, word in named}.values())
     keys = {split(word)[0] for word in overrides}
     _check_keys(keys)
     axes = axes_of(without(overrides, "model", *Procedure.model_fields), "bench")
@@ -79,9 +84,6 @@ def _check_keys(keys: set[str]) -> None:
             f"bench does not train to a target, so it has no use for {unused}. It takes steps= "
             "and repeats=."
         )
-    for short, full in SHORT_KEYS.items():
-        if {short, full} <= keys:
-            raise BadInput(f"{short} is short for {full}. Give only one of the two.")
     for key in keys - {
         *SHORT_KEYS,
         *Procedure.model_fields,
@@ -152,7 +154,7 @@ def prepared(draft: BenchPlan, pool: TrainingPool | None, *, has_real_nodes: boo
         # Import MLflow and create its store now, while the agent is still importing torch.
         with suppress(StoreUnavailable), open_store(uri):
             pass
-    points = [_with_rcp(point, draft.overrides, uri) for point in draft.points]
+    points = _with_rcps(draft, uri)
     if pool:
         pool.surveys()  # this also checks the workload
         points = _with_parameters(points, pool)
@@ -169,12 +171,18 @@ def prepared(draft: BenchPlan, pool: TrainingPool | None, *, has_real_nodes: boo
     return draft.replace(points=points)
 
 
-def _with_rcp(point: PlannedPoint, overrides: Sequence[str], uri: str | None) -> PlannedPoint:
-    refuse_accidental_cpus(point.training, overrides)
-    rcp, _ = choose_rcp(point.training, uri)
-    return point.replace(
-        samples_to_target=samples_to_target(point.training, rcp.table) if rcp else None
-    )
+def _with_rcps(draft: BenchPlan, uri: str | None) -> list[PlannedPoint]:
+    tables: dict[tuple[str, str, int], VersionedTable | None] = {}
+    points = []
+    for point in draft.points:
+        config, benchmark = point.training, point.training.built_in
+        refuse_accidental_cpus(config, draft.overrides)
+        key = identity_of(config).subject, benchmark.division, benchmark.global_batch_size
+        if key not in tables:
+            tables[key] = choose_rcp(config, uri)[0]
+        samples = samples_to_target(config, rcp.table) if (rcp := tables[key]) else None
+        points.append(point.replace(samples_to_target=samples))
+    return points
 
 
 def _with_parameters(points: list[PlannedPoint], pool: TrainingPool) -> list[PlannedPoint]:

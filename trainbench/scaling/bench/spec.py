@@ -6,6 +6,7 @@ from statistics import fmean
 
 from trainbench.config.schema import Config
 from trainbench.core.models import Frozen
+from trainbench.launch.sysfs import text_of
 
 MEASURE = "trainbench.scaling.bench.timing:measure"
 COUNT_PARAMETERS = "trainbench.scaling.bench.timing:count_parameters"
@@ -42,5 +43,5 @@ class Launch(Frozen):
 
 def oom_kills() -> int:
     """On a node: how many processes the kernel has killed for lack of memory, in any cgroup."""
-    found = re.search(r"^oom_kill (\d+)", VMSTAT.read_text(), re.MULTILINE)
+    found = re.search(r"^oom_kill (\d+)", text_of(VMSTAT), re.MULTILINE)
     return int(found[1]) if found else 0

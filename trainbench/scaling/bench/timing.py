@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count, cycle
 from pathlib import Path
 from statistics import median
@@ -150,7 +150,8 @@ def _tell_driver(mark: str) -> None:
 def _reporting_oom() -> Iterator[None]:
     """Tell the driver of an OOM, which for `bench` is an outcome."""
     # If the node itself runs out, the kernel should kill a rank, and not the agent or the driver.
-    Path("/proc/self/oom_score_adj").write_text("1000")
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
     try:
         yield
     except Exception as error:

@@ -93,7 +93,11 @@ def tune(
 
     def trial(settings: Settings, number: int) -> float | Literal["oom"]:
         if len(made := [one for one in trials if one.settings == settings]) <= number:
-            made.append(_tried(settings, launch, is_optional=bool(trials)))
+            has_own_settings = all(
+                settings[knob.key] == space.start[knob.key] for knob in space.knobs
+            )
+            is_optional = not has_own_settings or any(one.launch for one in trials)
+            made.append(_tried(settings, launch, is_optional=is_optional))
             trials.append(made[-1])
             store(made[-1])
         if made[number].is_oom:
@@ -108,7 +112,7 @@ def _tried(
 ) -> Measurement:
     """A setting that the workload cannot use ends its trial, and the search goes on.
 
-    The first trial has the benchmark's own settings, so its failure is that of the point.
+    If the benchmark's own settings fail before anything has run, the point fails instead.
     """
     try:
         return launch(settings).replace(settings=settings)

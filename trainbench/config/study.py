@@ -60,7 +60,7 @@ class Sweep(Frozen):
 
 class Net(Sweep):
     pairs: bool = Field(
-        True, description="Whether to look for slow nodes, at the points with the most nodes."
+        True, description="Whether to look for slow nodes and adapters, at the largest points."
     )
     pair_rounds: int = Field(15, ge=1, description="How many partners each node is tested with.")
     pair_size: Size | None = Field(
@@ -77,7 +77,7 @@ class Scale(Frozen):
     )
     quick: bool = Field(False, description="Only profile, which measures throughput alone.")
     profile_s: PositiveFloat = Field(
-        6, description="About how long to profile a point, for at least 15 steps and an evaluation."
+        6, description="About how long to profile a point, besides its warm-up and an evaluation."
     )
     predict: Listed[Annotated[int, Field(ge=1, le=MAX_PREDICTED_NODES)]] = Field(
         default_factory=list,

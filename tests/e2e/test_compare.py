@@ -20,9 +20,10 @@ def test_real_series_by_folder_by_mlflow_run_and_as_suites(cli):
     assert ["gpu_power_cap", *["2", "x", "700", "W", "2", "x", "500", "W"]] in map(
         str.split, done.stdout.splitlines()
     )
-    assert "pass" in cli("compare", "b/one", "a/one", "--tolerance=0.03").stdout
+    faster = "compare", "b/one", "a/one", "--changed=TAKES", "--changed=CAP"
+    assert "pass" in cli(*faster, "--tolerance=0.03").stdout
 
-    passed = json.loads(cli("compare", "b/one", "a/one", "--tolerance=3%", "--json").stdout)
+    passed = json.loads(cli(*faster, "--tolerance=3%", "--json").stdout)
     assert passed["largest_slowdown"] == passed["pairs"][0]["system"]["high"] - 1 < 0
     shutil.copytree(cli.cwd / "a/one", cli.cwd / "copy")
     assert "hold the same runs" in cli("compare", "a/one", "copy", "--tolerance=3%", code=1).stdout

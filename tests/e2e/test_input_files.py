@@ -1,6 +1,7 @@
 """A file that the runs really read counts, even if nothing in the code spells out its name."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -10,7 +11,10 @@ from support.shell_runs import HONEST, Project, codes, message_of
 from trainbench import api
 from trainbench.config.compose import compose
 from trainbench.config.identity import identity_of
+from trainbench.config.study import Scale
 from trainbench.jobs import lifecycle
+from trainbench.scaling.from_results import combine_results
+from trainbench.scaling.plan import StudyOrigin
 from trainbench.series.job import Series
 from trainbench.series.watched_folders import MAX_WATCHES
 
@@ -54,32 +58,35 @@ def during_run(run, line):
     return f"launcher.after_run=test run$TRAINBENCH_RUN_INDEX != run{run} || ({line})"
 
 
-def comparison_of(a, b):
-    return api.compare(a.path, b.path).pairs[0]
+def comparison_of(a, b, *changed):
+    return api.compare(a.path, b.path, changed=changed).pairs[0]
 
 
-@pytest.mark.parametrize(
-    ("reader", "name"),
-    [
-        ("cat", "deep/down/sizes.txt"),
-        (".", "settings.sh"),
-        ("cat", ".env"),
-        ("cat", "corpus/a.md"),
-        ("exec 3<>", "data.db"),
-        ("cat", "results/tuned.json"),
-        ("exec 3<>", "opened_for_update.bin"),
-        ("cat", "../common/in_the_repository.cfg"),
-    ],
-)
-def test_an_edit_before_resume_is_refused_and_never_valid(tmp_path, reader, name):
+READERS = {
+    "deep/down/sizes.txt": "cat",
+    "settings.sh": ".",
+    ".env": "cat",
+    ".config/model.json": "cat",
+    "corpus/a.md": "cat",
+    "data.db": "exec 3<>",
+    "results/tuned.json": "cat",
+    "opened_for_update.bin": "exec 4<>",
+    "../common/in_the_repository.cfg": "cat",
+}
+
+
+def test_an_edit_before_resume_is_refused_and_never_valid(tmp_path):
     (tmp_path / ".git").mkdir()
-    interrupt(project := project_with(tmp_path, f"{reader} {hidden(name)}", {name: "A=1"}))
-    write(project.conf, {name: "A=2"})
-    with pytest.raises(api.BadInput, match=f"{Path(name).name} has been edited"):
+    script = "\n".join(f"{reader} {hidden(name)}" for name, reader in READERS.items())
+    interrupt(project := project_with(tmp_path, script, dict.fromkeys(READERS, "A=1")))
+    write(project.conf, dict.fromkeys(READERS, "A=2"))
+    with pytest.raises(api.BadInput) as refusal:
         resume(project)
     result = resume(project, accept_changes=True)
     assert result.verdict == "provisional"
-    assert Path(name).name in message_of(result, "files_changed")
+    for name in READERS:
+        assert f"{Path(name).name} has been edited" in str(refusal.value)
+        assert Path(name).name in message_of(result, "files_changed")
 
 
 def test_a_file_that_is_gone_before_resume_is_refused(tmp_path):
@@ -172,32 +179,104 @@ def test_a_module_counts_when_python_loads_only_its_compiled_form(tmp_path, monk
     assert (result.inputs.of_every_run, codes(result)) == (["net.py"], set())
 
 
-@pytest.mark.parametrize(
-    ("script", "before", "after", "name"),
-    [
-        (READS_SETTINGS, {"knobs.json": "1"}, {"knobs.json": "2"}, "knobs.json"),
-        (READS_SETTINGS, {}, {"knobs.json": "2"}, "knobs.json"),
-        ("cat ROOT/data/val.csv", {"../data/val.csv": "1"}, {"../data/val.csv": "2"}, "val.csv"),
-        (LISTS_SHARDS, {f"shards/{n}.x": "1" for n in range(300)}, {"shards/7.x": "22"}, "*.x"),
-        (LISTS_SHARDS, {f"shards/{n}.bin": "1" for n in range(300)}, {"shards/7.bin": "22"}, "bin"),
-        ("cat data.db", {"data.db": "1"}, {"data.db": "2"}, "data.db"),
-        # The command writes default settings once, and its user then edits them.
-        (f"F={hidden('a.ini')}; [ -e $F ] || echo 1 > $F; cat $F", {}, {"a.ini": "2"}, "a.ini"),
-    ],
-)
-def test_compare_names_a_file_that_differs(tmp_path, script, before, after, name):
+def shards(suffix):
+    return {f"{suffix}/{number}.{suffix}": "1" for number in range(300)}
+
+
+def made_once(name):
+    return f'F={hidden(name)}; mkdir -p "$(dirname $F)"; [ -e $F ] || echo 1 > $F; cat $F'
+
+
+# By the name in the finding: the script, the files at first, and the file that is then written.
+DIFFERING = [
+    {
+        "knobs.json": (READS_SETTINGS, {"knobs.json": "1"}, "knobs.json"),
+        "new.json": (f"cat {hidden('new.json')}", {}, "new.json"),
+        "val.csv": ("cat ROOT/data/val.csv", {"../data/val.csv": "1"}, "../data/val.csv"),
+        "data.db": ("cat data.db", {"data.db": "1"}, "data.db"),
+        "model.json": (
+            f"cat {hidden('.config')}/model.json",
+            {".config/model.json": "1"},
+            ".config/model.json",
+        ),
+    },
+    {
+        "*.x": (f"cat {hidden('x')}/*", shards("x"), "x/7.x"),
+        "*.bin": (f"cat {hidden('bin')}/*", shards("bin"), "bin/7.bin"),
+        # The command writes default settings or a cache once, and its user then edits them.
+        "a.ini": (made_once("a.ini"), {}, "a.ini"),
+        "tokens.dat": (made_once("cache/tokens.dat"), {}, "cache/tokens.dat"),
+    },
+]
+
+
+@pytest.mark.parametrize("cases", DIFFERING)
+def test_compare_names_a_file_that_differs(tmp_path, cases):
+    script = "\n".join(script for script, _, _ in cases.values())
+    before = {name: text for _, files, _ in cases.values() for name, text in files.items()}
     project = project_with(tmp_path, script.replace("ROOT", str(tmp_path)), before)
     a, same = project.run(out="a"), project.run(out="same")
-    assert not codes(a) and "other_command" not in codes(comparison_of(a, same))
-    write(project.conf, after)
-    assert name in message_of(comparison_of(a, project.run(out="b")), "other_command")
+    assert not codes(a) and not codes(comparison_of(a, same))
+    write(project.conf, {edited: "22" for _, _, edited in cases.values()})
+    pair = comparison_of(a, b := project.run(out="b"))
+    for name in cases:
+        assert name in message_of(pair, "other_command")
+        assert any(change.what.endswith(name) for change in pair.changes)
+    assert not codes(comparison_of(a, b, *(f"*{name}" for name in cases)))
 
 
-def test_a_stated_revision_covers_the_files_that_were_read(tmp_path):
-    project = project_with(tmp_path, READS_SETTINGS, {"knobs.json": "1"})
+def test_a_stated_revision_covers_code_but_not_settings(tmp_path):
+    script = f"{READS_SETTINGS}; . {hidden('lib.sh')}"
+    project = project_with(tmp_path, script, {"knobs.json": "1", "lib.sh": "A=1"})
     a = project.run("benchmark.revision=v1", out="a")
-    write(project.conf, {"knobs.json": "2"})
-    assert "other_command" not in codes(comparison_of(a, project.run("benchmark.revision=v1")))
+    write(project.conf, {"knobs.json": "2", "lib.sh": "A=2"})
+    pair = comparison_of(a, b := project.run("benchmark.revision=v1"))
+    assert codes(pair) == {"unexplained"} and "in knobs.json, which" in pair.findings[0].message
+    assert not codes(comparison_of(a, b, "knobs.json"))
+
+
+def test_settings_that_a_script_writes_back_are_no_state_but_hide_an_edit(tmp_path):
+    script = f"F={hidden('net.json')}; cat $F; now > $F"
+    project = project_with(tmp_path, script, {"net.json": "1"})
+    a, b = (project.run(out=out) for out in "ab")
+    assert (a.verdict, codes(a)) == ("valid", set())
+    assert "reads net.json and then rewrites it" in message_of(comparison_of(a, b), "unexplained")
+
+
+def test_a_variable_that_differs_keeps_the_gate_and_the_curve_apart(tmp_path, monkeypatch):
+    project = Project(tmp_path, f"env | grep ^APP_; [ $RANK = 0 ] || exec sleep 0.5; {HONEST}")
+    a = project.run(out="a")
+    for name in ("NCCL_ALGO", "BUILD_NUMBER", "SLURM_JOB_NAME", "KRB5CCNAME", "MICRO_BATCH"):
+        monkeypatch.setenv(name, "2")
+    honest = project.run("procs_per_node=2", out="honest")
+    assert not codes(comparison_of(a, honest))
+    monkeypatch.setenv("APP_LAYERS", "2")
+    b = project.run("benchmark.command.env.DEPTH=2", "procs_per_node=3", out="b")
+    pair = api.compare(a.path, b.path, tolerance=0.49).pairs[0]
+    assert pair.gate.outcome != "pass"
+    assert "differ in $APP_LAYERS, $DEPTH, which" in message_of(pair, "unexplained")
+    assert not codes(comparison_of(a, b, "APP_*", "DEPTH"))
+    folders = [Path(result.path) for result in (a, honest, b)]
+    curve = combine_results(StudyOrigin(), Scale(), folders, None)
+    assert [point.name for point in curve.points] == ["a", "honest"]
+    assert "$APP_LAYERS" in message_of(curve, "unlike_work")
+
+
+def test_a_variable_that_no_code_names_counts_if_the_pace_changes_with_it(tmp_path, monkeypatch):
+    script = f"{FAILS_AT_RUN_2}; start; env | grep -q ^APP_ && sleep 0.5; finish"
+    interrupt(project := Project(tmp_path, script))
+    monkeypatch.setenv("APP_LAYERS", "8")
+    result = resume(project)
+    assert result.verdict == "provisional"
+    assert "$APP_LAYERS" in message_of(result, "variables_changed")
+
+
+def test_an_axis_that_changes_the_model_gives_no_speed_up(cli):
+    project = Project(cli.cwd, f"log model_parameters $SIZE; {HONEST}")
+    words = project.words("runs=1", "launcher.env.SIZE=4000,2000")
+    assert "unlike_work" in cli("scale", "--config-dir", project.conf, *words).stdout
+    points = json.loads((cli.cwd / "out/scale.json").read_text())["points"]
+    assert [point["speedup"] for point in points] == [None, None]
 
 
 OWN_FILES = {
@@ -208,19 +287,18 @@ OWN_FILES = {
     "best so far": "F={best_metrics.json}; cat $F; [ $RUN = 1 ] && now > $F",
     "renamed into place": "F={b.dat}; [ -e $F ] || (now > $F.tmp; mv $F.tmp $F); cat $F",
     "file of each run": "cat {per_run}$RUN",
+    "a tracker's records": "D={mlruns/0}; mkdir -p $D; cat $D/*; sleep 0.01; now > $D/meta.yaml",
     "a person's script": "F={plot.py}; [ $RUN = 2 ] || (cat $F; now >> $F)",
 }
 
 
-@pytest.mark.parametrize("case", OWN_FILES)
-def test_what_is_no_input_leaves_a_series_valid_and_comparable(tmp_path, case):
-    start, _, rest = OWN_FILES[case].partition("{")
-    name, _, end = rest.partition("}")
+def test_what_is_no_input_leaves_a_series_valid_and_comparable(tmp_path):
+    lines = (re.sub("{(.*)}", lambda name: hidden(name[1]), line) for line in OWN_FILES.values())
     files = ["count", "best_metrics.json", "plot.py", "per_run0", "per_run1", "per_run2"]
-    project = project_with(tmp_path, start + hidden(name) + end, dict.fromkeys(files, "1"))
+    project = project_with(tmp_path, "\n".join(lines), dict.fromkeys(files, "1"))
     a, b = (project.run(out=f"conf/results/{out}") for out in "ab")
     assert (a.verdict, codes(a), codes(b)) == ("valid", set(), set())
-    assert "other_command" not in codes(comparison_of(a, b))
+    assert not codes(comparison_of(a, b))
 
 
 def reading_then_saving(name, save="now > $F"):
@@ -238,6 +316,28 @@ def reading_then_saving(name, save="now > $F"):
 def test_state_that_one_run_leaves_for_the_next_is_provisional(tmp_path, name, save, overrides):
     result = Project(tmp_path, reading_then_saving(name, save)).run(*overrides)
     assert result.verdict == "provisional" and name in message_of(result, "carried_state")
+
+
+def test_state_is_seen_beside_a_tracker_and_outside_the_config_folder(tmp_path):
+    names = hidden("wandb/run/files/a.dat"), hidden("mlruns/b.dat"), "../store/c.dat"
+    far = hidden(tmp_path / "far/away/d.dat")  # only its open descriptor gives this one away
+    for folder in ("conf/wandb/run/files", "conf/mlruns", "store", "far/away"):
+        (tmp_path / "project" / folder).mkdir(parents=True)
+    (tmp_path / "far").symlink_to("project/far")
+    save = "; ".join(f"F={name}; now > $F" for name in (*names, far))
+    load = f"for F in {' '.join(names[:2])}; do cat $F; done; F={names[2]}; cat $F"
+    script = f"{load}; sleep 1.5 < {far}; start; sleep 0.05; {save}; finish"
+    message = message_of(Project(tmp_path / "project", script).run(), "carried_state")
+    assert all(f"{name}.dat" in message for name in "abcd"), message
+
+
+def test_a_run_that_ends_at_its_first_evaluation_has_not_shown_that_it_was_untrained(tmp_path):
+    project = Project(tmp_path, f"cat {hidden('model.pt')}; log run_start; sleep 0.05; finish")
+    result = project.run(out="no file")
+    assert (result.verdict, codes(result)) == ("valid", {"first_evaluation"})
+    write(project.conf, {"model.pt": "6"})
+    result = project.run()
+    assert result.verdict == "provisional" and "model.pt" in message_of(result, "carried_state")
 
 
 def test_logs_and_caches_may_be_left_for_the_next_run(tmp_path):
@@ -258,13 +358,15 @@ def test_a_checkpoint_from_a_trial_by_hand_never_passes(tmp_path, name):
     assert pair.gate.outcome == "inconclusive" and "carried_state" in codes(pair)
 
 
-@pytest.mark.parametrize("folder", ["$OUTPUT_DIR", ".checkpoints", "saved"])
-def test_a_latest_checkpoint_is_carried_state_wherever_it_lies(tmp_path, monkeypatch, folder):
+def test_a_latest_checkpoint_is_carried_state_wherever_it_lies(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTPUT_DIR", str(tmp_path / "elsewhere"))
-    project = Project(tmp_path / "project", f'D={folder}; cat "$D/last.ckpt"; {HONEST}')
-    write(project.conf / folder.replace("$OUTPUT_DIR", f"{tmp_path}/elsewhere"), {"last.ckpt": "6"})
+    script = f'for D in $OUTPUT_DIR .checkpoints saved; do cat "$D/last.ckpt"; done; {HONEST}'
+    project = Project(tmp_path / "project", script)
+    names = [f"{folder}/last.ckpt" for folder in (tmp_path / "elsewhere", ".checkpoints", "saved")]
+    write(project.conf, dict.fromkeys(names, "6"))
     result = project.run()
-    assert result.verdict == "provisional" and "carried_state" in codes(result)
+    assert result.verdict == "provisional"
+    assert all(name in message_of(result, "carried_state") for name in names)
 
 
 def test_a_side_that_skips_the_first_evaluation_never_passes(tmp_path):

@@ -200,7 +200,8 @@ for key in org platform; do log submission_$key '"x"'; done
 log submission_status '"onprem"'; log submission_benchmark '"rgat"'
 log submission_division '"open"'
 log gradient_accumulation_steps 1; log train_samples 9; log eval_samples 9; log init_start
-log init_stop; start; sleep 0.01; log epoch_start null '"epoch_num": 0'
+log seed $SEED; log global_batch_size 8
+log init_stop; log run_start; sleep 0.01; log epoch_start null '"epoch_num": 0'
 log eval_start null '"epoch_num": 1'
 log eval_accuracy $QUALITY '"epoch_num": 1'; log eval_stop null '"epoch_num": 1'
 log epoch_stop null '"epoch_num": 1'; log run_stop null '"status": "success"'
@@ -297,6 +298,21 @@ def test_a_run_that_ends_as_nan_or_met_the_target_only_untrained_has_failed(tmp_
     script = f"""start; sleep 0.01; {evaluations}; log run_stop null '"status": "success"'"""
     result = Project(tmp_path, script).run()
     assert result.verdict == "invalid" and "target_missed" in codes(result)
+
+
+def test_a_rank_that_exits_at_once_did_not_do_its_share(tmp_path):
+    script = "[ $RANK = 0 ] || exit 0; start; sleep 1; finish"
+    result = Project(tmp_path, script).run("procs_per_node=2")
+    assert result.verdict == "provisional" and "Rank 1 exited" in message_of(result, "idle_rank")
+
+
+def test_a_rank_that_logs_progress_after_the_stop_lengthens_the_run(tmp_path):
+    late = (
+        """until [ -e stopped ]; do sleep 0.01; done; sleep 1; log loss 2 '"samples_count": 50'"""
+    )
+    script = f"if [ $RANK = 0 ]; then {HONEST}; touch stopped; else {late}; fi"
+    result = Project(tmp_path, script).run("procs_per_node=2", "runs=1")
+    assert result.runs[0].seconds > 1 and "restart" in codes(result)
 
 
 def test_a_rank_that_dies_shortly_before_the_stop_is_not_said_to_have_died_after_it(tmp_path):

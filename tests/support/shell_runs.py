@@ -19,7 +19,7 @@ log() {
         "$(now)" "$1" "${2:-null}" '"file": "t", "lineno": 1'"${3:+, $3}"
 }
 evaluate() { log eval_accuracy "$1" "\"samples_count\": $2"; }
-start() { log seed "$SEED"; log global_batch_size 8; log run_start; }
+start() { log seed "$SEED"; log global_batch_size 8; evaluate 9 0; log run_start; }
 finish() { sleep 0.002; evaluate 0.5 "${1:-100}"; log run_stop null '"status": "success"'; }
 RUN=$TRAINBENCH_RUN_INDEX
 """

@@ -52,6 +52,10 @@ def compare(
         str | None,
         typer.Option(help="Such as 3%. Exit with 1 unless the runs show that B is within it."),
     ] = None,
+    changed: Annotated[
+        list[str] | None,
+        typer.Option(help="A variable or file that is under test, and leaves the work the same."),
+    ] = None,
     ruleset: Ruleset = None,
     json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
 ) -> None:
@@ -64,7 +68,7 @@ def compare(
     from trainbench.report.terminal import show
 
     fraction = None if tolerance is None else _fraction(tolerance)
-    found = comparing.compare(a, b, tolerance=fraction, ruleset=ruleset)
+    found = comparing.compare(a, b, tolerance=fraction, ruleset=ruleset, changed=changed or ())
     if json:
         print(found.model_dump_json(indent=2))
     else:

@@ -12,7 +12,7 @@ from trainbench.core.findings import Finding, Verdict
 from trainbench.core.models import flattened
 from trainbench.jobs.kinds import kind_at
 from trainbench.rules.result import Result
-from trainbench.rules.run import quality_curve
+from trainbench.rules.run import Evaluation, quality_curve
 from trainbench.series.attempt import facts_of
 from trainbench.series.changes import shell_variables, written_files
 from trainbench.series.job import Series
@@ -61,7 +61,7 @@ class Side:
     source: str = "logs"  # sides from different sources are compared only in the facts they share
     outputs: set[str] = field(default_factory=set)  # the user's files that the command writes
     system: set[str] = field(default_factory=set)  # the facts that may differ between repeats
-    first_evaluations: Sequence[float] = ()  # for each run, the samples before it first evaluated
+    curves: Sequence[Sequence[Evaluation]] = ()  # each run's evaluations after it began to train
     throughput: Figure | None = None  # used if the other side did not train to the target
 
     @cached_property
@@ -86,11 +86,12 @@ def side_of_folder(folder: Path, result: Result) -> Side:
         attempts = series.attempts()
         system = facts_of(attempts) | shell_variables(attempts)
         side = side_of_series(str(folder), result, series.plan, system)
-        curves = filter(None, map(quality_curve, series.logs().values()))
+        curves = map(quality_curve, series.logs().values())
+        trained = ([point for point in curve if point.samples] for curve in curves)
         return replace(
             side,
             outputs=written_files(series.plan, attempts),
-            first_evaluations=[curve[0].samples for curve in curves],
+            curves=list(filter(None, trained)),
         )
     facts = {
         FACT_OF_FIELD.get(key, key): text for key, text in system_description_of(folder).items()

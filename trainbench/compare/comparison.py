@@ -51,9 +51,17 @@ class Comparison(Stored):
 
 
 def compare(
-    a: str | Path, b: str | Path, *, tolerance: float | None = None, ruleset: str | None = None
+    a: str | Path,
+    b: str | Path,
+    *,
+    tolerance: float | None = None,
+    ruleset: str | None = None,
+    changed: Sequence[str] = (),
 ) -> Comparison:
-    """Compare B with the baseline A. `tolerance` is a fraction, such as 0.03."""
+    """Compare B with the baseline A. `tolerance` is a fraction, such as 0.03.
+
+    `changed` has patterns of the files and variables under test, which do not keep B from passing.
+    """
     if tolerance is not None and not 0 <= tolerance < MAX_TOLERANCE:
         raise BadInput(
             f"A tolerance of {tolerance:.0%} is no gate. It is a fraction below {MAX_TOLERANCE}, "
@@ -69,7 +77,7 @@ def compare(
     if _repeated(b_members):
         found = _with_round(a_members.all_sides, b_members)
     else:
-        found = _member_by_member(a_members, b_members)
+        found = _member_by_member(a_members, b_members, changed)
     found = found.replace(findings=[*found.findings, *a_members.findings, *b_members.findings])
     ratios = [pair.ratio for pair in found.pairs if pair.ratio and pair.has_meaningful_ratio]
     if len(ratios) == len(found.pairs) > 1:
@@ -140,12 +148,12 @@ def _require_fit_for_a_gate(a_members: Members, b_members: Members) -> None:
         raise BadInput("A and B are the same results, so the gate could only pass.")
 
 
-def _member_by_member(a_members: Members, b_members: Members) -> Comparison:
+def _member_by_member(a_members: Members, b_members: Members, changed: Sequence[str]) -> Comparison:
     """Pair the members of the same name, and report each member that only one side has."""
     pairs, findings = [], []
     for name, a in a_members.sides.items():
         if b := b_members.sides.get(name):
-            pairs.append(_pair(name, a, b, a_members, b_members))
+            pairs.append(_pair(name, a, b, a_members, b_members, changed))
         elif a_members.kind in (TRAINING, GROUP) or b_members.has_failed(name):
             # A benchmark that B could not finish must not count as one that is no slower.
             findings.append(error("missing", f"B has no result of {name}."))
@@ -165,9 +173,16 @@ def _member_by_member(a_members: Members, b_members: Members) -> Comparison:
     return Comparison(pairs=pairs, findings=findings)
 
 
-def _pair(name: str, a: list[Side], b: list[Side], a_members: Members, b_members: Members) -> Pair:
+def _pair(
+    name: str,
+    a: list[Side],
+    b: list[Side],
+    a_members: Members,
+    b_members: Members,
+    changed: Sequence[str],
+) -> Pair:
     if isinstance(a[0].result, Result) and isinstance(b[0].result, Result):
-        return pair_of(a[0], b[0]).replace(benchmark=name)
+        return pair_of(a[0], b[0], changed).replace(benchmark=name)
     if not (a[0].figure and b[0].figure):
         raise BadInput(f"{name} cannot be compared: only one side of it is a training result.")
     if a_members.kind == INFERENCE:

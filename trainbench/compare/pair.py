@@ -7,7 +7,7 @@ from statistics import fmean, geometric_mean
 from typing import TYPE_CHECKING, Literal
 
 from trainbench.compare.compared_result import Figure, Side
-from trainbench.compare.same_work import require_alike
+from trainbench.compare.same_work import require_alike, unlisted_changes
 from trainbench.core.conditions import differences, require_comparable
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, note, warning
@@ -79,11 +79,11 @@ class Pair(Frozen):
         return next((warnings[code] for code in UNDECIDABLE if code in warnings), None)
 
 
-def pair_of(a: Side, b: Side) -> Pair:
-    """Compare two training results by their time to train."""
+def pair_of(a: Side, b: Side, changed: Sequence[str] = ()) -> Pair:
+    """Compare two training results by their time to train. `changed` is what is under test."""
     a_result, b_result = a.result, b.result
     assert isinstance(a_result, Result) and isinstance(b_result, Result)
-    unknowns = require_alike(a, b, a_result, b_result)
+    unknowns = require_alike(a, b, a_result, b_result, changed)
     if a_result.verdict == "invalid" or not a_result.score_seconds:
         raise BadInput(f"{a.name} has no score to compare with: {gravest(a_result.findings)}")
     findings = [*unknowns, *_warnings_of([a, b]), *_differing_rules(a_result, b_result)]
@@ -104,7 +104,13 @@ def pair_of(a: Side, b: Side) -> Pair:
         b_value=None,
         a_failed_runs=_failed_runs(a_result),
         b_failed_runs=_failed_runs(b_result),
-        changes=changes_between(a, b),
+        changes=[
+            *changes_between(a, b),
+            *(
+                Change(what=key, a=ours, b=theirs)
+                for key, ours, theirs in unlisted_changes(a, b, a_result, b_result)
+            ),
+        ],
         findings=findings,
     )
     if b_result.verdict == "invalid":

@@ -1,7 +1,15 @@
 """Decides whether two training results measured the same work, and so can be compared."""
 
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
 from trainbench.compare.compared_result import Side
+from trainbench.compare.convergence import convergence_findings
 from trainbench.config.identity import Difference, differences, is_under
+from trainbench.config.named_files import is_script
+from trainbench.config.revision import without_folders
+from trainbench.config.variables import OF_THE_BATCH, may_change_the_work
 from trainbench.core.conditions import require_comparable
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
@@ -11,12 +19,17 @@ from trainbench.series.carried_state import ADVICE, is_checkpoint
 from trainbench.series.changes import differing_inputs
 
 MAX_LISTED = 5
-MAX_EVALUATION_SHIFT = 1.25  # another batch size may move an evaluation by this factor
 COMMAND, REVISION, RULESET = "benchmark.command.run", "benchmark.revision", "benchmark.ruleset"
+CONVERGENCE = "convergence"  # the word for --changed that allows another course of training
 
 
-def require_alike(a: Side, b: Side, a_result: Result, b_result: Result) -> list[Finding]:
-    """Refuse results of different work. Return warnings where that cannot be decided."""
+def require_alike(
+    a: Side, b: Side, a_result: Result, b_result: Result, changed: Sequence[str] = ()
+) -> list[Finding]:
+    """Refuse results of different work. Return warnings where that cannot be decided.
+
+    `changed` has patterns of the files and variables that the user says leave the work the same.
+    """
     names = [{"benchmark": a_result.benchmark}, {"benchmark": b_result.benchmark}]
     if a_result.division and b_result.division:
         names[0]["division"], names[1]["division"] = a_result.division, b_result.division
@@ -34,15 +47,13 @@ def require_alike(a: Side, b: Side, a_result: Result, b_result: Result) -> list[
         # Only the files that the command writes can have changed the hash.
         changes = [change for change in changes if change.key != REVISION]
     if not (changes or edited):
-        return [
-            *_check_variables(a, b),
-            *_check_checkpoints(a_result, b_result),
-            *_check_first_evaluations(a, b),
-        ]
+        return list(_doubts(a, b, a_result, b_result, changed))
     if _is_wrapped(a) and _is_wrapped(b) and all(change.key == REVISION for change in changes):
+        if are_hashed and edited and not _undeclared(edited, changed):
+            return list(_doubts(a, b, a_result, b_result, changed))
         message = (
             f"B ran another command or other files than A.{files} So it is not known whether they "
-            f"did the same work. Series that state the same {REVISION} count as alike."
+            f"did the same work. If they did, name each with --changed, or state one {REVISION}."
         )
         return [warning("other_command", message)]
     named = "".join(
@@ -51,6 +62,77 @@ def require_alike(a: Side, b: Side, a_result: Result, b_result: Result) -> list[
     raise BadInput(
         f"These results cannot be compared. They differ in model, data or target.{named}{files}"
     )
+
+
+def why_unlike(a: Side, b: Side, changed: Sequence[str] = ()) -> str | None:
+    """Why two series may have done different work, by the same tests that a gate applies."""
+    assert isinstance(a.result, Result) and isinstance(b.result, Result)
+    try:
+        doubts = require_alike(a, b, a.result, b.result, changed)
+    except BadInput as refusal:
+        return str(refusal)
+    return doubts[0].message if doubts else None
+
+
+def unlisted_changes(a: Side, b: Side, a_result: Result, b_result: Result) -> list[Difference]:
+    """The files and variables that differ, and that neither the config nor its scripts name."""
+    ours, theirs = a_result.inputs, b_result.inputs
+    if not (ours and theirs):
+        return []
+    files = ours.built | ours.files, theirs.built | theirs.files
+    names = sorted(differing_inputs(ours, theirs))
+    listed = {*a.facts, *b.facts, *_configured_variables(a), *_configured_variables(b)}
+    return [
+        *(Difference(name, files[0].get(name), files[1].get(name)) for name in names),
+        *(
+            change
+            for change in _environment_changes(a_result, b_result)
+            if change.key not in listed
+        ),
+    ]
+
+
+def _doubts(
+    a: Side, b: Side, a_result: Result, b_result: Result, changed: Sequence[str]
+) -> Iterator[Finding]:
+    """Evidence of different work in two results whose tasks have the same identity."""
+    yield from _check_checkpoints(a_result, b_result)
+    if not (a.plan and b.plan and a.plan.config.benchmark.user_files):
+        return  # our own workloads take their work from the config alone
+    is_official = a_result.ruleset and a_result.division == "closed"
+    if is_official:  # the rules check its settings, and the RCPs its convergence
+        return
+    if _is_wrapped(a) and _is_wrapped(b) and CONVERGENCE not in changed:
+        yield from convergence_findings(a, b, a_result, b_result)
+    if not _both_record_inputs(a, b):
+        return
+    names = [
+        *_differing_variables(a, b, a_result, b_result),
+        *_differing_data(a, b, a_result, b_result),
+    ]
+    if names := _undeclared(names, changed):
+        message = (
+            f"A and B differ in {', '.join(names[:MAX_LISTED])}"
+            f"{' and more' if len(names) > MAX_LISTED else ''}, which may have changed the work. "
+            "If the work is the same, name each with `compare --changed NAME`."
+        )
+        yield warning("unexplained", message)
+    if names := _undeclared(sorted(_rewritten(a, a_result) | _rewritten(b, b_result)), changed):
+        message = (
+            f"Every run reads {', '.join(names[:MAX_LISTED])} and then rewrites it, so an edit "
+            "between A and B cannot be seen. Have the command write to another file, or, if this "
+            "one holds no settings, list it in benchmark.command.outputs."
+        )
+        yield warning("unexplained", message)
+
+
+def _undeclared(names: Sequence[str], changed: Sequence[str]) -> list[str]:
+    patterns = [pattern.removeprefix("$") for pattern in changed]
+    return [
+        name
+        for name in names
+        if not any(fnmatchcase(name.removeprefix("$"), pattern) for pattern in patterns)
+    ]
 
 
 def _task_changes(a: Side, b: Side) -> list[Difference]:
@@ -98,10 +180,62 @@ def _edited_files(a: Side, b: Side) -> list[str]:
     )
 
 
-def _check_variables(a: Side, b: Side) -> list[Finding]:
-    names = [change.key for change in differences(a.facts, b.facts) if change.key.startswith("$")]
-    message = f"Your code reads {', '.join(names)} from the shell, which differs between A and B."
-    return [warning("other_variables", message)] if names and _both_record_inputs(a, b) else []
+def _differing_variables(a: Side, b: Side, a_result: Result, b_result: Result) -> list[str]:
+    """The variables that may change the work, whether they came from the config or the shell."""
+    shell = [{key: text for key, text in side.facts.items() if key[0] == "$"} for side in (a, b)]
+    names = {change.key for change in differences(*shell)}
+    configured = differences(_configured_variables(a), _configured_variables(b))
+    names |= {change.key for change in configured}
+    # A variable that has only moved between the shell and the config still has the same hash.
+    ours, theirs = (_environment(result) or {} for result in (a_result, b_result))
+    names -= ours.keys() & theirs.keys()
+    names |= {change.key for change in _environment_changes(a_result, b_result)}
+    logs_batch = all(run.global_batch_size for run in (*a_result.runs, *b_result.runs))
+    return sorted(
+        name
+        for name in names
+        if may_change_the_work(name[1:]) and not (logs_batch and OF_THE_BATCH.fullmatch(name[1:]))
+    )
+
+
+def _configured_variables(side: Side) -> dict[str, str | None]:
+    env = side.plan.config.launcher.env | side.plan.config.benchmark.env if side.plan else {}
+    return {f"${name}": value for name, value in env.items()}
+
+
+def _environment(result: Result) -> dict[str, str] | None:
+    return result.inputs.environment if result.inputs else None
+
+
+def _environment_changes(a_result: Result, b_result: Result) -> list[Difference]:
+    ours, theirs = _environment(a_result), _environment(b_result)
+    return [] if ours is None or theirs is None else differences(ours, theirs)
+
+
+def _differing_data(a: Side, b: Side, a_result: Result, b_result: Result) -> list[str]:
+    """The command line, settings and data that differ. A stated revision vouches only for code."""
+    assert a.identity and b.identity
+    if _has_hashed_revision(a) and _has_hashed_revision(b):
+        return []
+    ours, theirs = (
+        {COMMAND: without_folders(identity.recipe.get(COMMAND, ()))} | identity.files
+        for identity in (a.identity, b.identity)
+    )
+    # A file that has only moved has the same content under another name.
+    named = {
+        key
+        for key, here, there in differences(ours, theirs)
+        if (here and there) or not (here in theirs.values() or there in ours.values())
+    }
+    names = (named - a.outputs - b.outputs) | differing_inputs(a_result.inputs, b_result.inputs)
+    return sorted(name for name in names if not is_script(Path(name)))
+
+
+def _rewritten(side: Side, result: Result) -> set[str]:
+    """The settings whose content at the start of a run is not known."""
+    assert side.identity
+    unchanged = side.identity.files.keys() - side.outputs
+    return set(result.inputs.rewritten) - unchanged if result.inputs else set()
 
 
 def _check_checkpoints(a_result: Result, b_result: Result) -> list[Finding]:
@@ -114,21 +248,6 @@ def _check_checkpoints(a_result: Result, b_result: Result) -> list[Finding]:
     )
     message = f"Only one side read {', '.join(names[:MAX_LISTED])}, and may have resumed. {ADVICE}"
     return [warning("carried_state", message)] if names else []
-
-
-def _check_first_evaluations(a: Side, b: Side) -> list[Finding]:
-    """Warn if a command skips the other side's first evaluation, as one that resumes does."""
-    if not (_is_wrapped(a) and _is_wrapped(b) and a.first_evaluations and b.first_evaluations):
-        return []
-    early, late = sorted((a.first_evaluations, b.first_evaluations), key=min)
-    if not 0 < MAX_EVALUATION_SHIFT * max(early) < min(late):
-        return []
-    message = (
-        f"One side's runs first evaluate after {max(early):,.0f} samples, and the other's only "
-        f"after {min(late):,.0f}. Either those resumed from a checkpoint, or they evaluate less "
-        "often. Give each run its own checkpoint folder, and both sides the same evaluations."
-    )
-    return [warning("maybe_resumed", message)]
 
 
 def _both_record_inputs(a: Side, b: Side) -> bool:

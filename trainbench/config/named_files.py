@@ -157,15 +157,19 @@ class _Search:
         self.written |= {Path(name).name for name in written}
         for name in read:
             self.follow(name, place, is_stated=is_stated)
-            self._note_hints(name, place)
+            self._note_wanted(name)
+        for name in (*read, *written):  # a program may first read the file that it later writes
+            self._note_outside(name, place)
 
-    def _note_hints(self, name: str, place: Path) -> None:
+    def _note_wanted(self, name: str) -> None:
         """Keep a name for the file watch, since the file may appear later or only on the nodes."""
         parent, _, last = name.rpartition("/")
         if FILE_NAME.fullmatch(last) and not last.startswith("*"):
             self.wanted[last] = None
         elif FILE_NAME.fullmatch(last) and (folder := Path(parent).name.strip("*.")):
             self.wanted[f"{folder}/{last}"] = None
+
+    def _note_outside(self, name: str, place: Path) -> None:
         if name.startswith(("/", "~/", "..")) and name.isprintable() and len(name) < 256:
             for start in (place, self._base_folders[0]):
                 path = Path(os.path.normpath(start / expanded(name.partition("*")[0])))

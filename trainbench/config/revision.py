@@ -72,11 +72,15 @@ def _pins_of_command(
     folders = [Path(os.path.normpath(folder)) for folder in folders]
     texts = [*command.run, *(f"{name}={value}" for name, value in values.items())]
     found = named_files(texts, folders, command.workdir, outputs=benchmark.output_patterns)
-    words = [FOLDERS_OF_A_PATH.sub("", word) for word in command.run]
+    words = without_folders(command.run)
     return {
         "revision": benchmark.revision or digest([words, _by_name(found.files)])[:16],
         "user_files": found.replace(revision_is_stated=bool(benchmark.revision)),
     }
+
+
+def without_folders(words: Sequence[str]) -> list[str]:
+    return [FOLDERS_OF_A_PATH.sub("", word) for word in words]
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -6,6 +6,8 @@ The text is searched and not parsed, since it may be in any language and need no
 import re
 from collections.abc import Iterable
 
+from trainbench.config.variables import PER_SESSION
+
 PLACEHOLDER = re.compile(r"\$\{[^{}]{0,99}\}|\$\w+|\{[\w.:]{0,99}\}|%[sd]")
 NAME = re.compile(r"[\w.*/~+@-]+")
 FLAG_PREFIX = re.compile(r"^(@|-[A-Za-z](?=.+\.\w))")  # as in @flags.txt and -cconfig.yaml
@@ -22,14 +24,6 @@ WRITES_VARIABLE = re.compile(
 # A word in capitals, or any name that the text looks up in the environment.
 VARIABLE = re.compile(
     r"""\b([A-Z][A-Z0-9_]*)\b|\b(?:environ|getenv|env)(?:\.\w+)?[\[(]\s*["'](\w+)["']"""
-)
-# These differ between logins or jobs without changing the work.
-PER_SESSION = re.compile(
-    r"(SLURMD?|RAY|TRAINBENCH|SSH|XDG|PMIX?|OMPI|PBS|LSB|CI|GITHUB|WANDB|MLFLOW|TMUX)_\w+"
-    r"|(?!\w*(DATA|CONF|CFG|MODEL|INPUT))\w*(PATH|DIR)|\w*(PWD|VISIBLE_DEVICES|(JOB|RUN)_?ID)"
-    r"|HOME|HOSTNAME|USER|SHLVL|TERM|TMUX|STY|DISPLAY|COLUMNS|LINES|DATESTAMP"
-    r"|_|SHELL|LOGNAME|LANG|LC_\w+|EDITOR|PAGER|PS1|CI"
-    r"|RANK|LOCAL_RANK|WORLD_SIZE|MASTER_(ADDR|PORT)"
 )
 # The ways in which shell and Python name what they write: just before the name, and just after it.
 WRITES_BEFORE = re.compile(

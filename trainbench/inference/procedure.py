@@ -12,7 +12,11 @@ from trainbench.core.findings import Finding, error, has_error, note, warning
 from trainbench.inference.job import InferenceJob
 from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.accuracy import Answers, check_accuracy
-from trainbench.inference.loadgen.compliance import check_caching, check_timed_answers
+from trainbench.inference.loadgen.compliance import (
+    check_caching,
+    check_timed_answers,
+    check_timed_caching,
+)
 from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
 from trainbench.inference.loadgen.metrics import MAX_SERVER_TO_OFFLINE, caveats, metrics_of
 from trainbench.inference.loadgen.protocol import LoadTest, Outcome
@@ -40,6 +44,7 @@ LOADGEN_OVERHEAD_S = 0.0001  # a guess at LoadGen's own time between SingleStrea
 # The codes of the warnings that make a result provisional.
 PROVISIONAL = {
     "no_reference",
+    "constant_answers",
     "compliance_skipped",
     "too_few_requests",
     "short_answers",
@@ -213,9 +218,11 @@ class Procedure:
             self._findings.append(error("scenario", f"In {final.name}, {final.problem}."))
         if not (self._trace and self._trace.samples):  # such a trace has prompts of its own
             timed.append(final)
-        if config.compliance:
-            for answers in (runner.outcomes[run.name].answers for run in timed):
-                if findings := check_timed_answers(answers, accuracy_run, config):
+        if unloaded:  # the compliance tests are on
+            for outcome in (runner.outcomes[run.name] for run in timed):
+                findings = check_timed_answers(outcome.answers, accuracy_run, config)
+                findings += check_timed_caching(outcome, runner.outcomes[unloaded.name])
+                if findings:
                     self._findings += findings
                     break
 

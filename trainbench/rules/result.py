@@ -14,6 +14,7 @@ PROVISIONAL = {
     "departure",
     "files_changed",
     "files_missing",
+    "idle_rank",
     "log_lost",
     "maybe_resumed",
     "rcp_unofficial",
@@ -77,6 +78,9 @@ class Inputs(Frozen):
     of_every_run: list[str]  # the files that all runs read
     outputs: list[str]  # files and folders that the runs made themselves
     is_complete: bool  # whether several runs were watched, and no read can have been missed
+    built: dict[str, str] = Field(default_factory=dict)  # outputs that later runs read unchanged
+    rewritten: list[str] = Field(default_factory=list)  # settings that each run reads, then writes
+    environment: dict[str, str] | None = None  # hashes of the variables that may be settings
 
 
 class Result(Stored):

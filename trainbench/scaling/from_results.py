@@ -15,6 +15,7 @@ from trainbench.rules.result import Result
 from trainbench.scaling.plan import StudyOrigin
 from trainbench.scaling.point import ScalePoint
 from trainbench.scaling.result import ScaleResult, findings_of_series, scale_result, with_series
+from trainbench.scaling.same_work import separate_series
 from trainbench.scaling.study import Study
 from trainbench.series.job import Series
 
@@ -39,6 +40,11 @@ def combine_results(
             found = list(_audited_points(path, common_parent, ruleset))
             audited += [item for item in found if not isinstance(item, Finding)]
             findings += [item for item in found if isinstance(item, Finding)]
+    own = (Series(common_parent / point.name) for point, _ in audited)
+    series = {i: (one, audited[i][1]) for i, one in enumerate(own) if one.plan_file.exists()}
+    separated, unlike = separate_series([point for point, _ in audited], series, is_study=False)
+    audited = [(point, result) for point, (_, result) in zip(separated, audited, strict=True)]
+    findings = [*unlike, *findings]
     sizes_per_line = Counter(
         line for line, _ in {(point.line, point.ranks) for point, _ in audited}
     )

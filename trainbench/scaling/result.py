@@ -96,19 +96,27 @@ def from_study(
     plan: StudyPlan, outcomes: Sequence[Outcome], all_series: Sequence[Series]
 ) -> tuple[list[ScalePoint], dict[str, Any]]:
     """A study's points, and the status fields and findings of its result."""
+    from trainbench.scaling.same_work import separate_series, separate_tasks
+
     points, findings = [], list(outcome_findings(plan, outcomes))
+    finished = {}
     for index, (planned, outcome) in enumerate(zip(plan.points, outcomes, strict=True)):
         point = _planned_point(plan, planned, outcome)
         if all_series and all_series[index].has_result() and not all_series[index].remaining():
             series = all_series[index]
             result = series.result()
+            finished[index] = series, result
             point = with_series(point, result, series.logs().values())
             findings += findings_of_series(point, result)
         elif outcome.profile and not all_series:
             point = _with_throughput(point, outcome.profile)
         points.append(point)
         findings += _straggler_findings(point)
-    return points, status_fields(outcomes) | {"findings": findings}
+    if all_series:
+        points, unlike = separate_series(points, finished, is_study=True)
+    else:
+        points, unlike = separate_tasks(points, plan)
+    return points, status_fields(outcomes) | {"findings": [*findings, *unlike]}
 
 
 def with_series(point: ScalePoint, result: Result, logs: Iterable[Log] = ()) -> ScalePoint:

@@ -43,6 +43,9 @@ class Reads(Frozen):
     carried: list[str] = Field(default_factory=list)  # read, and left behind by earlier training
     # Hashes of the shell's variables that each of the files mentions.
     variables: dict[str, dict[str, str]] = Field(default_factory=dict)
+    # Hashes of all variables that may be settings, whether or not a file mentions them.
+    environment: dict[str, str] | None = None
+    rewritten: list[str] = Field(default_factory=list)  # settings that were read and then written
     ended: float | None = None  # in Unix time, by the nodes' clocks
 
 

@@ -9,13 +9,17 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from trainbench.config.benchmark import Benchmark
+from trainbench.config.benchmark import Benchmark, Wrapped
 from trainbench.config.named_files import DOCUMENTS, LOGS, WEIGHTS, is_script, matches_any
 from trainbench.core.findings import Finding, warning
+from trainbench.rules.mllog import Log
+from trainbench.rules.run import evaluation_of, number, until_stop
 from trainbench.series.attempt import Attempt, finished
 
 Period = tuple[float, float]  # from an attempt's run_start to its end, in Unix time
 
+# A file that is written just before run_start may have a later time, since a log's is rounded.
+ROUNDING_S = 0.01
 CHECKPOINT_NAME = re.compile(r"(?i)checkpoint|ckpt|snapshot|resume")
 # Trainers give such names to the checkpoint that they resume from, and never to pretrained weights.
 LATEST_NAME = re.compile(r"(?i)(^|[\W_])(last|latest|resume)([\W_\d]|$)")
@@ -27,6 +31,9 @@ ADVICE = (
     "checkpoints/$TRAINBENCH_SEED. If the file is only a cache, list it in "
     "benchmark.command.caches, or keep it in a folder named cache."
 )
+SHOW_UNTRAINED = (
+    "Log an evaluation at 0 samples, before run_start, to show that the model is untrained."
+)
 
 
 def is_checkpoint(name: str) -> bool:
@@ -36,19 +43,52 @@ def is_checkpoint(name: str) -> bool:
     return bool(CHECKPOINT_NAME.search(name) or (is_model and not CACHE_NAME.search(name)))
 
 
+def meets_target_at_once(benchmark: Benchmark, log: Log) -> bool:
+    """Whether a command's run ended at its first evaluation, and none shows it short of the target.
+
+    Such a log is the same whether or not the run began with a trained model.
+    """
+    if not isinstance(benchmark, Wrapped) or benchmark.command.replay:
+        return False
+    events = [event for event in until_stop(log) if event.key == "eval_accuracy"]
+    if not (target := benchmark.target):  # an official benchmark stops when it meets its target
+        return len({point.samples for point in map(evaluation_of, events) if point}) == 1
+    qualities = [quality for event in events if (quality := number(event.value)) is not None]
+    return bool(qualities) and all(map(target.is_met_by, qualities))
+
+
+def first_evaluation_findings(benchmark: Benchmark, logs: Mapping[str, Log]) -> Iterator[Finding]:
+    """For a series that has no RCP table to say how long convergence takes."""
+    if count := sum(meets_target_at_once(benchmark, log) for log in logs.values()):
+        yield warning(
+            "first_evaluation",
+            f"{count} of {len(logs)} runs met the target at their first evaluation, so nothing "
+            "shows that they began untrained. If they loaded a leftover checkpoint, the time is "
+            f"too short. {SHOW_UNTRAINED}",
+        )
+
+
 def carried_files(
-    benchmark: Benchmark, modified: Mapping[str, float], periods: Sequence[Period]
+    benchmark: Benchmark,
+    modified: Mapping[str, float],
+    periods: Sequence[Period],
+    *,
+    seems_trained: bool,
 ) -> list[str]:
-    """List the files that are carried state. `modified` has the mtime of each file read."""
+    """List the files that are carried state. `modified` has the mtime of each file read.
+
+    If the run `seems_trained` from its start, no checkpoint is taken for pretrained weights.
+    """
     assert benchmark.user_files
     saved = [name for name in benchmark.user_files.written if not name.startswith("*")]
     carried = []
     for name, written_at in sorted(modified.items()):
-        is_from_a_run = any(start < written_at <= end for start, end in periods)
+        is_from_a_run = any(start + ROUNDING_S < written_at <= end for start, end in periods)
         # A trial by hand may have left a checkpoint that no run of the series writes again.
         is_saved_by_code = any(map(Path(name).match, saved))
         is_latest = Path(name).suffix in WEIGHTS and LATEST_NAME.search(Path(name).stem)
-        is_state = is_from_a_run or is_latest or (is_saved_by_code and is_checkpoint(name))
+        is_leftover = (is_saved_by_code or seems_trained) and is_checkpoint(name)
+        is_state = is_from_a_run or is_latest or is_leftover
         if is_state and not _is_harmless(benchmark, name):
             carried.append(name)
     return carried
@@ -73,5 +113,6 @@ def carried_state_findings(attempts: list[Attempt], edited: set[str]) -> Iterato
         yield warning(
             "carried_state",
             f"Runs read {', '.join(names[:5])}, which earlier training had left behind, so they "
-            f"may not have started from scratch. The result is provisional. {ADVICE}",
+            f"may not have started from scratch. The result is provisional. {ADVICE} If it "
+            "holds pretrained weights, log an evaluation at 0 samples.",
         )

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from trainbench.config.benchmark import SYSTEM_VARIABLES
@@ -22,13 +23,14 @@ from trainbench.config.named_files import (
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, note, warning
 from trainbench.rules.rcp_table import VARIABLES_KEY
-from trainbench.rules.result import Inputs
+from trainbench.rules.result import Inputs, Run
 from trainbench.series.adapter import adapter_of
 from trainbench.series.attempt import Attempt, finished
 from trainbench.series.carried_state import carried_state_findings
 from trainbench.series.plan import Plan
 
 ACCEPT = "pass --accept-changes to `trainbench resume`, which says so in the result"
+MAX_PACE_SHIFT = 1.1  # of the time per sample, when a variable changes that no code names
 LIST_OUTPUTS = " If the command writes such a file, list it in benchmark.command.outputs."
 
 
@@ -100,6 +102,32 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
         yield note("output_files", message + LIST_OUTPUTS)
     yield from carried_state_findings(attempts, changed)
     yield from inputs.notes()
+
+
+def environment_findings(attempts: list[Attempt], runs: list[Run]) -> Iterator[Finding]:
+    """Report variables that changed between the runs, although no code is known to read them.
+
+    Any new login may change one, so they count against the series only if its pace changed too.
+    """
+    run_of_log = {run.log: run for run in runs if run.seconds}
+    paces: defaultdict[frozenset[tuple[str, str]], list[float]] = defaultdict(list)
+    for attempt in finished(attempts):
+        run = run_of_log.get(f"result_{attempt.run}.txt")
+        if run and attempt.reads and attempt.reads.environment is not None:
+            pace = (run.seconds or 0) / (run.trained or run.samples or 1)
+            paces[frozenset(attempt.reads.environment.items())].append(pace)
+    changed = {key for a, b in pairwise(paces) for key, _ in a ^ b}
+    if changed:  # those that the code names are reported already
+        changed -= {key for attempt in attempts for key in shell_variables([attempt])}
+    if not changed:
+        return
+    message = f"{', '.join(sorted(changed)[:5])} changed in your shell between the runs"
+    medians = list(map(median, paces.values()))
+    if max(medians) > MAX_PACE_SHIFT * min(medians):
+        message += ", and so did the time per sample. The result is provisional."
+        yield warning("variables_changed", message)
+    else:
+        yield note("other_variables", f"{message}, but the time per sample did not.")
 
 
 def edited_since_planning(plan: Plan, attempts: list[Attempt]) -> list[str]:
@@ -219,7 +247,16 @@ class SeriesInputs:
             of_every_run=list(self.of_every_run()),
             outputs=sorted(name for name in self._outputs if name in read or name.endswith("/")),
             is_complete=len(self.runs) > 1 and all(reads.is_complete for reads in self.runs),
+            built=self._built(),
+            rewritten=sorted(set.intersection(*(set(reads.rewritten) for reads in self.runs))),
+            environment=self.runs[-1].environment,
         )
+
+    def _built(self) -> dict[str, str]:
+        """The outputs that the last run read and left alone, such as a cache of the first run."""
+        last = self.runs[-1]
+        untouched = last.files.keys() - {*last.written, *last.outputs}
+        return {name: last.files[name] for name in sorted(untouched) if self.is_output(name)}
 
     def edited(self) -> set[str]:
         """The files that changed, without scripts and documents that only some runs read.
@@ -288,7 +325,9 @@ def differing_inputs(ours: Inputs | None, theirs: Inputs | None) -> set[str]:
     if ours.is_complete and theirs.is_complete:
         names |= _read_only_by(ours, theirs) | _read_only_by(theirs, ours)
     outputs = {*ours.outputs, *theirs.outputs}
-    return {name for name in names if not _is_in_outputs(name, outputs)}
+    names = {name for name in names if not _is_in_outputs(name, outputs)}
+    # A cache that one series built must be the one that the other found.
+    return names | changed_files(ours.built, theirs.files) | changed_files(theirs.built, ours.files)
 
 
 def _is_in_outputs(name: str, outputs: set[str]) -> bool:

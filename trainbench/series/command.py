@@ -17,7 +17,7 @@ from trainbench.series.attempt import EARLY_FAILURE_MESSAGE
 from trainbench.series.node import PreparedNode
 from trainbench.series.pool import TrainingPool
 from trainbench.series.recorder import Recorder
-from trainbench.series.timestamps import CRASHED_KEY, ENDED_KEY
+from trainbench.series.timestamps import CRASHED_KEY, ENDED_KEY, EXITED_KEY
 
 LAST_BARRIER_S = 0.1  # a rank may exit this long before another has logged run_stop
 
@@ -75,6 +75,7 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
     try:
         per_task = command.per == "task"
         launcher_of(config).run_command(pool, task, listener, is_late, per_task=per_task)
+        _record_first_exit(launch, started)
     except TimeLimit as error:
         if not recorder.is_over:
             end_reason = f"it reached the time limit of {command.time_limit_s:g} s"
@@ -104,6 +105,16 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
     if not recorder.is_over:
         recorder.add(ENDED_KEY, end_reason, nodes[0].time_ms)
         recorder.is_over = True
+
+
+def _record_first_exit(launch: Launch, started: float) -> None:
+    """Log the process that exited first, if it did so before run_stop arrived."""
+    stopped_at, exit_times = launch.recorder.stopped_at or 0, launch.pool.nodes().exit_times
+    # If srun started the ranks, these times are those of an earlier task.
+    exits = [(at, rank) for rank, at in exit_times.items() if started < at < stopped_at]
+    if exits:
+        at, rank = min(exits)
+        launch.recorder.add(EXITED_KEY, at - launch.asked_at, launch.nodes[0].time_ms, process=rank)
 
 
 def _fail_if_preempted(pool: TrainingPool, recorder: Recorder) -> None:

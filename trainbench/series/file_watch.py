@@ -1,12 +1,14 @@
 """Records, on a node, which of the user's files are read and written during an attempt.
 
 inotify sees every program on the node, in any language or container, and needs no privileges. While
-the attempt runs, a small process only collects the events. Files are hashed after it has ended.
+the attempt runs, a small process collects the events, and samples the ranks' open files. Files are
+hashed after the attempt has ended.
 """
 
 import ctypes
 import math
 import os
+import re
 import select
 import socket
 import struct
@@ -30,16 +32,29 @@ from trainbench.config.named_files import (
     searchable_text,
 )
 from trainbench.config.script_text import variables_among
-from trainbench.core.files import expanded, fingerprint_of
+from trainbench.config.variables import possible_settings
+from trainbench.core.files import fingerprint_of
 from trainbench.core.models import Frozen, digest
 from trainbench.launch.protocol import SCRATCH
 from trainbench.series.node import hashed_variables
-from trainbench.series.watched_folders import WatchedFolders, base_folder, entries_of, group_of
+from trainbench.series.open_files import OpenFiles
+from trainbench.series.watched_folders import (
+    WatchedFolders,
+    base_folder,
+    entries_of,
+    group_of,
+    is_home_dotfile,
+)
 
 MAX_FILES = 5000
 BATCH_S = 0.05  # events are read in batches, so that the watcher seldom wakes
 CLOCK_SKEW_S = 2  # between a node and its file server
 SOCKET = "file_watch"
+# The records that MLflow and Weights & Biases keep. A script may save checkpoints among them.
+TRACKER_FILE = re.compile(
+    r"/mlflow\.db[^/]*$|/mlruns/(.*/)?(meta\.yaml$|(params|tags|metrics|inputs|outputs)/)"
+    r"|/wandb/(.*/)?((settings|config\.yaml|requirements\.txt|wandb-.*|.*\.(wandb|log))$|tmp/)"
+)
 
 # From <sys/inotify.h>.
 EVENT = struct.Struct("iIII")
@@ -73,6 +88,8 @@ class NodeReport(Frozen):
     modified: dict[str, float] = Field(default_factory=dict)
     made: set[str] = Field(default_factory=set)  # like `written_first`, but with outputs
     variables: dict[str, dict[str, str]] = Field(default_factory=dict)  # see `variables`
+    rewritten: set[str] = Field(default_factory=set)  # settings that were read, and then written
+    environment: dict[str, str] | None = None  # hashes of `possible_settings`
     ended: float = Field(default_factory=time.time)
     is_complete: bool = False  # no limit was reached, and no event was lost
 
@@ -128,6 +145,7 @@ class _Watcher:
             time.time(),
         )
         self._is_complete = self._watched.is_complete
+        self._open_files = OpenFiles(agent=os.getppid())
         self._read: set[Path] = set()
         self._listed: set[Path] = set()
         self._written: set[Path] = set()
@@ -149,7 +167,8 @@ class _Watcher:
     def collect_until(self, server: socket.socket) -> None:
         is_asked = False
         while not is_asked:
-            select.select([server, self._descriptor], [], [])
+            select.select([server, self._descriptor], [], [], self._open_files.pause_s)
+            self._open_files.sample_if_due()
             is_asked = bool(select.select([server], [], [], BATCH_S)[0])
             with suppress(BlockingIOError):
                 # The kernel's queue fits into one read of this size.
@@ -211,18 +230,22 @@ class _Watcher:
         )
         since = self._request.series_started or math.inf
         outputs = self._names(filter(self._is_meant_as_output, written))
-        modified = {
+        sampled = self._open_files.modified
+        modified = {self._name(path): sampled[path] for path in sampled if _is_user_file(path)}
+        modified |= {
             self._name(path): _modified_at(path) or time.time()  # deleting a file also changes it
             for path in self._read - self._written_first
             if _is_user_file(path) and (_has_content(path) or path in self._written)
         }
         return NodeReport(
             modified=modified,
+            environment=hashed_variables(possible_settings(os.environ)),
             variables=variables(self._request.replace(names=list(found))),
             read={name: found[name] for name in found if found[name] or name in deleted},
             written=self._names(written),
             written_first=self._names(written_first),
             made=self._names(self._written_first),
+            rewritten=self._names(filter(self._holds_settings, self._read & self._written)),
             outputs=outputs | {f"{name}/" for name in self._names(self._new_folders)},
             recent=self._names(path for path in read if _changed_at(path) > since),
             is_complete=self._is_complete,
@@ -260,6 +283,11 @@ class _Watcher:
             or (user_files.has_code and in_config_folder and path.suffix == ".py")
         )
 
+    def _holds_settings(self, path: Path) -> bool:
+        name = Path(self._name(path))
+        is_output = looks_like_output(name) or matches_any(name, self._request.outputs)
+        return path.suffix in SETTINGS and _is_user_file(path) and not is_output
+
     def _is_looked_for(self, path: Path) -> bool:
         is_settings = is_script(path) or path.suffix in SETTINGS
         return is_settings and self._request.user_files.looks_for(path)
@@ -277,9 +305,8 @@ class _Watcher:
 
 
 def _is_user_file(path: Path) -> bool:
-    """False for the tracking store, a shell's own files, and names that JSON cannot store."""
-    is_home_dotfile = path.name.startswith(".") and path.parent == expanded("~")
-    return str(path).isprintable() and not (is_home_dotfile or path.name.startswith("mlflow.db"))
+    """False for a tracker's or a shell's own files, and for names that JSON cannot store."""
+    return str(path).isprintable() and not (is_home_dotfile(path) or TRACKER_FILE.search(str(path)))
 
 
 def _has_content(path: Path) -> bool:

@@ -45,6 +45,7 @@ TABLE = "rcp.json"
 DISQUALIFYING = {
     *("timestamps", "resumed", "maybe_resumed", "mixed_models", "plan_changed", "unrecorded"),
     *("files_changed", "files_missing", "variables_changed", "log_lost", "carried_state"),
+    "idle_rank",
 }
 
 

@@ -62,9 +62,12 @@ class Recorder:
             self._not_finite.discard(quality[1])
             if NOT_FINITE.search(line):
                 self._not_finite.add(quality[1])
-        event = parse_line(line) if quality or b"run_st" in line else None
+        # A rank that is still training when another logs run_stop lengthens the run.
+        is_late_progress = self.is_over and b'"samples_count"' in line
+        event = parse_line(line) if quality or is_late_progress or b"run_st" in line else None
+        is_timed = is_late_progress or (event and event.key in TIMED_KEYS)
         # Write both lines at once, so that a killed driver leaves no event without its arrival.
-        self.log(line + b"\n" + (self._arrival(rank, event) if event else b""))
+        self.log(line + b"\n" + (self._arrival(rank, event) if event and is_timed else b""))
         if event and event.key == "run_start" and not self.started_at:
             self.started_at = self.logged_at
             self.on_clock(True)
@@ -75,7 +78,7 @@ class Recorder:
             self.succeeded = event.metadata.get("status") == "success"
 
     def _arrival(self, rank: int, event: Event) -> bytes:
-        if not self.node_clock or event.key not in TIMED_KEYS:
+        if not self.node_clock:
             return b""
         launched, now = self.node_clock(rank)
         metadata = {"process": rank, "launched_ms": launched}

@@ -21,7 +21,7 @@ from trainbench.rules.performance import GPU_ENERGY_KEY
 from trainbench.rules.run import first
 from trainbench.series import file_watch
 from trainbench.series.attempt import Attempt, Outcome, Reads, finished
-from trainbench.series.carried_state import Period, carried_files
+from trainbench.series.carried_state import Period, carried_files, meets_target_at_once
 from trainbench.series.changes import ACCEPT, FileChanges, SeriesInputs, refuse_changes
 from trainbench.series.command import Launch
 from trainbench.series.file_watch import NodeReport, WatchRequest
@@ -72,9 +72,7 @@ def attempt_run(series: "Series", run: int) -> None:
     finally:
         if watch and watch.reads:
             attempt = attempt.replace(reads=watch.reads)
-            carried = carried_files(
-                series.config.benchmark, watch.modified_at, _training_periods(series, attempt)
-            )
+            carried = _carried_files(series, attempt, watch.modified_at)
             attempt = attempt.replace(reads=watch.reads.replace(carried=carried))
         if recorder:  # the binding and NCCL's transport are known only now
             attempt = attempt.replace(system=pool.system())
@@ -84,16 +82,19 @@ def attempt_run(series: "Series", run: int) -> None:
             records.save(attempt.replace(outcome=outcome, reason=reason))
 
 
-def _training_periods(series: "Series", current: Attempt) -> list[Period]:
-    """When each attempt was training or saving what it had trained."""
-    periods = []
+def _carried_files(series: "Series", current: Attempt, modified: dict[str, float]) -> list[str]:
+    benchmark, plan = series.config.benchmark, series.plan
+    periods: list[Period] = []
+    seems_trained = False
     for attempt in (current, *(other for other in series.attempts() if other.name != current.name)):
         with suppress(OSError, BadInput):  # a damaged log must not cost the run that has just ended
             log = series.attempt_log(attempt)
             if start := first(log, "run_start"):
                 ended = attempt.reads.ended if attempt.reads else None
                 periods.append((start.time_ms / 1000, ended or log.events[-1].time_ms / 1000))
-    return periods
+            if attempt is current and not (plan.rcp and plan.rules.rcp_applies):
+                seems_trained = meets_target_at_once(benchmark, log)
+    return carried_files(benchmark, modified, periods, seems_trained=seems_trained)
 
 
 def _refuse_changes(
@@ -267,6 +268,7 @@ class InputWatch:
         made = {name for report in reports for name in report.made}
         modified = {name: at for report in reports for name, at in report.modified.items()}
         self.modified_at = {name: modified[name] for name in modified.keys() - made}
+        rewritten = {name for report in reports for name in report.rewritten} - made
         self.reads = Reads(
             files={name: read[name] for name in sorted(read.keys() - generated)},
             written=sorted(written - outputs),
@@ -275,5 +277,7 @@ class InputWatch:
             missing=sorted(self._expected.keys() - self._before.keys()),
             is_complete=all(report.is_complete for report in reports),
             variables=reports[0].variables,
+            environment=reports[0].environment,
+            rewritten=sorted(rewritten),
             ended=max(report.ended for report in reports),
         )

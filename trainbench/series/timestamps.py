@@ -10,14 +10,16 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import NamedTuple
 
+from trainbench.config.benchmark import Target
 from trainbench.rules.mllog import Event, Log
-from trainbench.rules.run import evaluation_of, number
+from trainbench.rules.run import evaluation_of, first, number, until_stop
 
 # The MLLOG keys of events that the driver adds to a command's log.
 PREFIX = "trainbench_"
 ARRIVAL_KEY = "trainbench_received"
 ENDED_KEY = "trainbench_ended"  # why a run ended without a run_stop
 CRASHED_KEY = "trainbench_crashed"  # how many seconds after run_start the command failed
+EXITED_KEY = "trainbench_exited"  # how many seconds after the launch a process exited early
 SKEW_KEY = "trainbench_clock_skew_ms"  # only in logs of format 1
 TIMED_KEYS = ("run_start", "run_stop", "eval_accuracy")
 
@@ -27,6 +29,7 @@ DRIFT = 0.001  # how fast two clocks may drift apart: twice NTP's maximum slew r
 JITTER_MS = 100  # the delay of a line that is not buffered
 MAX_OFFSET_MS = 26 * 3600_000  # the span of the time zones
 SHORTEST_RUN_S = 0.002
+SHORTEST_SHARED_RUN_S = 0.25  # in a shorter run, ranks may end far apart by chance
 MS_PER_UNIT = {"seconds": 1e3, "microseconds": 1e-3, "nanoseconds": 1e-6}
 
 
@@ -63,48 +66,60 @@ class Timing(NamedTuple):
     problem: str | None = None  # why the log has no time that can be believed
     stop_lag_s: float = 0  # how much later run_stop arrived than its timestamp says
     offset: Offset | None = None  # of the process whose clock is the least certain
+    idle_process: int | None = None  # one that exited before half of the run was over
 
 
 class _Implausible(Exception):
     """A log contradicts what the driver saw."""
 
 
-def timing_of(log: Log, *, dated_back: bool = False) -> Timing:
+def timing_of(log: Log, target: Target | None = None, *, dated_back: bool = False) -> Timing:
     """Time a log by its arrival events. With `dated_back`, evaluations may outlast run_stop."""
     by_process: defaultdict[int, list[Line]] = defaultdict(list)
     for event, arrival in pairwise(log.events):
         if arrival.key == ARRIVAL_KEY:
             line = Line(event, arrival.metadata["launched_ms"], arrival.time_ms)
             by_process[arrival.metadata["process"]].append(line)
-    processes = [
-        lines for lines in by_process.values() if _with_keys(lines, "run_start", "run_stop")
-    ]
     try:
-        return _timed(processes, dated_back)
+        timing = _timed(log, by_process, target, dated_back)
+        if timing.seconds:
+            _require_no_earlier_training(log)
     except _Implausible as implausible:
         return Timing(problem=str(implausible))
+    return timing
 
 
-def _timed(processes: list[list[Line]], dated_back: bool) -> Timing:
+def _timed(
+    log: Log, by_process: dict[int, list[Line]], target: Target | None, dated_back: bool
+) -> Timing:
     starts, ends, lags, offsets = [], [], [0.0], []
-    for lines in processes:
+    stopping = {rank: lines for rank, lines in by_process.items() if _with_keys(lines, "run_stop")}
+    claimed = max((_samples_of(event) for event in until_stop(log)), default=0)
+    launched = next((lines[0].launched for lines in by_process.values()), 0)
+    for lines in by_process.values():
         _require_one_run(lines)
-        offsets.append(_offset_of(lines))
-        # All nodes were asked at one moment, so their launch times differ by their clock skew.
-        skew = lines[0].launched - processes[0][0].launched
-        offset = offsets[-1].low + (skew if abs(skew) > SKEW_LIMIT_MS else 0)
         start, stop = _with_keys(lines, "run_start"), _with_keys(lines, "run_stop")
-        starts += [line.logged - offset for line in start]
         if stop:
-            timed = [] if dated_back else lines[: lines.index(stop[0])]
-            ends += [line.logged - offset for line in (*stop, *_with_keys(timed, "eval_accuracy"))]
+            work = _with_keys(lines[: lines.index(stop[0])], "eval_accuracy")
+        else:
+            work = _share_of_the_run(lines, claimed, target)
+        work = [] if dated_back or not stopping else work
+        if not (start or stop or work):
+            continue
+        clock = _offset_of(lines)
+        if start or stop:
+            offsets.append(clock)
+        # All nodes were asked at one moment, so their launch times differ by their clock skew.
+        skew = lines[0].launched - launched
+        offset = clock.low + (skew if abs(skew) > SKEW_LIMIT_MS else 0)
+        starts += [line.logged - offset for line in start]
+        ends += [line.logged - offset for line in (*stop, *work)]
         if start and stop:
             between_arrivals = stop[0].received - start[0].received
             lags.append(between_arrivals - (stop[0].logged - start[0].logged))
     if not (starts and ends):
         return Timing()
     seconds, lag = (max(ends) - min(starts)) / 1000, 0 if dated_back else max(lags) / 1000
-    _require_no_earlier_training(processes)
     if seconds < 0:
         raise _Implausible(f"run_stop is {-seconds:,.3f} s before run_start")
     if seconds < SHORTEST_RUN_S:
@@ -116,7 +131,39 @@ def _timed(processes: list[list[Line]], dated_back: bool) -> Timing:
             f"its timestamps are {seconds:,.3f} s apart, and run_stop arrived "
             f"{seconds + lag:,.3f} s after run_start"
         )
-    return Timing(seconds, None, lag, min(offsets, key=lambda offset: offset.is_confirmed))
+    offset_of_run = min(offsets, key=lambda offset: offset.is_confirmed)
+    # A buffer makes the start of a run with a wrong clock seem later, so take the earliest.
+    doubt = max(offset.high - offset.low for offset in offsets)
+    halfway_s = (min(starts) - doubt - launched) / 1000 + seconds / 2
+    early = _exited_before(log, halfway_s) if seconds > SHORTEST_SHARED_RUN_S else set()
+    return Timing(seconds, None, lag, offset_of_run, min(early - stopping.keys(), default=None))
+
+
+def _share_of_the_run(lines: list[Line], claimed: float, target: Target | None) -> list[Line]:
+    """The lines that a process without a run_stop must have logged before the run can be over."""
+    for index, (event, *_) in enumerate(lines):
+        quality = number(event.value) if event.key == "eval_accuracy" else None
+        is_trained = event.metadata.get("samples_count") != 0
+        if target and quality is not None and is_trained and target.is_met_by(quality):
+            return lines[: index + 1]
+    return [
+        line
+        for line in lines
+        if 0 < _samples_of(line.event) < claimed
+        or (line.event.key == "eval_accuracy" and _samples_of(line.event) == claimed)
+    ]
+
+
+def _exited_before(log: Log, since_launch_s: float) -> set[int]:
+    exits = (event for event in log.events if event.key == EXITED_KEY)
+    return {event.metadata["process"] for event in exits if event.value < since_launch_s}
+
+
+def _samples_of(event: Event) -> float:
+    """How far an event says that training has come. The start of a block may give its size."""
+    if evaluation := evaluation_of(event):
+        return evaluation.samples
+    return 0 if event.key.endswith("_start") else number(event.metadata.get("samples_count")) or 0
 
 
 def _with_keys(lines: list[Line], *keys: str) -> list[Line]:
@@ -134,14 +181,24 @@ def _require_one_run(lines: list[Line]) -> None:
             )
 
 
-def _require_no_earlier_training(processes: list[list[Line]]) -> None:
-    for lines in processes:
-        starts = _with_keys(lines, "run_start")
-        for line in lines[: lines.index(starts[0])] if starts else ():
-            if (evaluation := evaluation_of(line.event)) and evaluation.samples:
-                raise _Implausible(
-                    f"it had trained on {evaluation.samples:,} samples before run_start"
-                )
+def _require_no_earlier_training(log: Log) -> None:
+    start = first(log, "run_start")
+    assert start
+    index = log.events.index(start)
+    for event in reversed(log.events[:index]):
+        # A line of another rank may overtake run_start, and then has a later timestamp.
+        if not (progress := _progress_of(event)) or event.time_ms > start.time_ms:
+            continue
+        later = (_progress_of(other) for other in log.events[index:] if other.key == event.key)
+        starts_over = next(filter(None, later), math.inf) <= progress  # as after a warm-up
+        if event.key == "eval_accuracy" or not starts_over:
+            unit = "samples" if _samples_of(event) else "steps"
+            raise _Implausible(f"it had trained on {progress:,} {unit} before run_start")
+
+
+def _progress_of(event: Event) -> float:
+    steps = event.metadata.get("step_num", event.metadata.get("step"))
+    return _samples_of(event) or (event.key == "train_loss" and number(steps)) or 0
 
 
 def _offset_of(lines: list[Line]) -> Offset:

@@ -27,11 +27,13 @@ from trainbench.rules.scoring import median_window, olympic_mean
 from trainbench.rules.submission import judge_official
 from trainbench.series.adapter import adapter_of
 from trainbench.series.attempt import EARLY_FAILURE_MESSAGE, Attempt, systems_of
+from trainbench.series.carried_state import first_evaluation_findings
 from trainbench.series.changes import (
     SeriesInputs,
     change_findings,
     edited_since_planning,
     edited_since_reference,
+    environment_findings,
     variables_unlike_reference,
 )
 from trainbench.series.plan import Plan
@@ -62,6 +64,8 @@ def judge_series(plan: Plan, evidence: Evidence) -> Result:
     ]
     checks = adapter_of(plan.config).log_checks(logs, evidence.abandoned)
     findings += checks.findings()
+    if not (table and plan.rules.rcp_applies):
+        findings += first_evaluation_findings(benchmark, logs)
     if benchmark.ruleset:
         result = judge_official(
             list(logs.items()),
@@ -89,6 +93,7 @@ def judge_series(plan: Plan, evidence: Evidence) -> Result:
             planned=len(plan.seeds),
         ).replace(sizes=sizes_of(logs.values()))
     result = result.replace(inputs=SeriesInputs(attempts).summary())
+    result = result.with_findings(environment_findings(attempts, result.runs))
     return result.with_findings(_cannot_be_valid(plan, result))
 
 

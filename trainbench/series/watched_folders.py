@@ -29,7 +29,12 @@ MAX_FOLDER_ENTRIES = 10_000
 MAX_ENTRIES = 200_000  # in all folders together
 OUTSIDE_DEPTH = 2  # the levels watched below a folder that the code merely names
 SAVE_FOLDER_VARIABLE = re.compile(r"CKPT|CHECKPOINT|^(OUT|OUTPUT|SAVE|RUN|EXP|WORK)_?(DIR|PATH)$")
-SKIPPED_FOLDERS = {"mlartifacts", "mlruns", "wandb", "node_modules", "site-packages"}
+# The folders of version control, editors and development tools.
+SKIPPED_FOLDER = re.compile(
+    r"mlartifacts|node_modules|site-packages"
+    r"|\.(git|hg|svn|jj|dvc|idea|vscode|tox|nox|ipynb_checkpoints|(mypy|ruff|pytest)_cache)"
+)
+TRACKER_FOLDERS = {"mlruns", "wandb"}
 
 
 class WatchedFolders:
@@ -43,17 +48,23 @@ class WatchedFolders:
         self.is_complete = True
         self._large_groups: set[Path] = set()
         self._skipped, self._entries = {PACKAGE, data_folder}, 0
+        self._postponed: list[tuple[Path, float]] = []
         for root, depth in _roots(user_files):
             if os.path.isdir(root):  # noqa: PTH112  (pathlib raises if access is denied)
                 self._walk(root, depth)
             elif os.path.isfile(root):  # noqa: PTH113
                 self.single_files.append(root)
+        # Hidden folders and those of trackers may be huge, so they get the watches that are left.
+        is_complete = self.is_complete
+        for root, depth in self._postponed:  # the list grows as folders are found
+            self._walk(root, depth, is_named=False)
+        self.is_complete = is_complete
 
     def grouped(self, path: Path) -> Path:
         """The file's group if that is large, and otherwise the file itself."""
         return group_of(path) if group_of(path) in self._large_groups else path
 
-    def _walk(self, root: Path, depth: float) -> None:
+    def _walk(self, root: Path, depth: float, *, is_named: bool = True) -> None:
         queue = deque([(root, depth)])
         while queue:
             watches = len(self.folders) + len(self.single_files)
@@ -63,8 +74,10 @@ class WatchedFolders:
             folder, levels = queue.popleft()
             if folder not in self.folders and folder not in self._skipped:
                 with suppress(OSError):
-                    inner = self._add(folder, is_root=folder == root)
-                    queue += [(path, levels - 1) for path in inner if levels > 0]
+                    inner = self._add(folder, is_root=is_named and folder == root)
+                    for path in inner if levels > 0 else ():
+                        is_minor = path.name.startswith(".") or path.name in TRACKER_FOLDERS
+                        (self._postponed if is_minor else queue).append((path, levels - 1))
 
     def _add(self, folder: Path, *, is_root: bool) -> list[Path]:
         """Watch a folder, and return the subfolders to visit next."""
@@ -141,8 +154,11 @@ def entries_of(folder: Path) -> list[os.DirEntry[str]]:
 def _is_followed(folder: os.DirEntry[str]) -> bool:
     path = Path(folder)
     is_loop = folder.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())
-    is_hidden = folder.name.startswith(".") and not folder.name.startswith((".checkpoint", ".ckpt"))
-    return not (is_loop or is_hidden or folder.name in SKIPPED_FOLDERS)
+    return not (is_loop or is_home_dotfile(path) or SKIPPED_FOLDER.fullmatch(folder.name))
+
+
+def is_home_dotfile(path: Path) -> bool:
+    return path.name.startswith(".") and path.parent == expanded("~")
 
 
 def group_of(path: Path) -> Path:

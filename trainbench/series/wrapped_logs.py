@@ -114,7 +114,7 @@ class WrappedLogChecks(LogChecks):
             return Timing()
         dated_back = self._benchmark.name in DATED_BACK
         if first(log, ARRIVAL_KEY):
-            return timing_of(log, dated_back=dated_back)
+            return timing_of(log, self._benchmark.target, dated_back=dated_back)
         if abs(skew := value_of(log, SKEW_KEY) or 0) > SKEW_LIMIT_MS:
             return Timing(problem=f"run_start and run_stop come from clocks {skew:,} ms apart")
         return Timing(problem=timing_problem(log))
@@ -153,9 +153,9 @@ class WrappedLogChecks(LogChecks):
         seconds, official = self._seconds(name), self._runs[name].seconds
         if seconds and official is not None and abs(seconds - official) > 0.01 * seconds + 0.05:
             message = (
-                "The run restarted, or its ranks logged their own starts and stops. It is timed "
-                f"from the first start to the last stop, {seconds:,.3f} s. The official tools "
-                f"would read {official:,.3f} s."
+                "The run restarted, or its ranks did not start and stop together. It is timed from "
+                f"the first start until the last rank was done, {seconds:,.3f} s. The official "
+                f"tools would read {official:,.3f} s."
             )
             yield warning("restart", message, name)
         if seconds and (lag := self._timings[name].stop_lag_s) > 0.25 * seconds + 2:
@@ -164,10 +164,26 @@ class WrappedLogChecks(LogChecks):
                 "is buffered, or the time is too short by that much. Flush each MLLOG line."
             )
             yield warning("late_stop", message, name)
+        if (process := self._timings[name].idle_process) is not None:
+            yield self._idle_finding(process, name)
         if self._benchmark.target and not first(log, ARRIVAL_KEY):
             yield from check_clock(self._runs[name], log)
         if self._init_overran(log):
             yield warning("init_limit", "Initialisation ran past its limit, off the clock.", name)
+
+    def _idle_finding(self, process: int, name: str) -> Finding:
+        if self._benchmark.command.per == "node":
+            message = (
+                f"The command on node {process} exited before half of the run was over. Unless "
+                "another node starts ranks there, the time is not that of all the nodes."
+            )
+            return warning("idle_node", message, name)
+        message = (
+            f"Rank {process} exited before half of the run was over, so it did not do its share, "
+            "and the result is provisional. If one process starts the others, set "
+            "benchmark.command.per=node."
+        )
+        return warning("idle_rank", message, name)
 
     def _content_findings(self, name: str, log: Log) -> Iterator[Finding]:
         benchmark = self._benchmark
@@ -232,6 +248,12 @@ def _signs_of_resuming(
         yield (
             f"{runs[0].log} took {times[0]:,.3f} s, and every later run under half of that, as if "
             "they began with what it had left behind"
+        )
+    counts = [run.samples or math.inf for run in runs]
+    if len(runs) > 2 and math.inf > counts[0] > 2 * max(counts[1:]):
+        yield (
+            f"{runs[0].log} needed {counts[0]:,} samples, and every later run under half of that, "
+            "as if they began with what it had learnt"
         )
     for run in runs:
         log = Log(until_stop(logs[run.log]))

@@ -37,6 +37,7 @@ if play == "mute":
     sys.exit()
 log("seed", int(os.environ.get("FIXED_SEED", os.environ["SEED"])))
 log("global_batch_size", int(os.environ["TRAINBENCH_GLOBAL_BATCH_SIZE"]))
+log("eval_accuracy", 9.0, samples_count=0)
 log("run_start")
 print("under way")
 while str(run) in fault("hold").split(",") and Path(fault("hold_file")).exists():

@@ -1,8 +1,10 @@
 """The accuracy check: scoring a system's answers against labels or against a reference's."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from difflib import SequenceMatcher
+from math import isnan
 from statistics import fmean
 from typing import Any, Self
 
@@ -23,6 +25,8 @@ CLOSING_TAG = re.compile(
     r"</think(?:ing)?>|\[/THINK\]|◁/think▷|</seed:think>|<\|channel\|>final<\|message\|>"
 )
 MAX_STRAY_TAGS = 0.05  # the share of outputs that may contain a closing tag by accident
+# A check says nothing if this share of at least so many answers is the same.
+CONSTANT_SHARE, MIN_ANSWERS = 0.9, 8
 
 
 class Answers(Stored):
@@ -72,7 +76,37 @@ def check_accuracy(
         findings.append(error("accuracy", message))
     if reference and (lengths := too_short(answers.tokens, reference.tokens)):
         findings.append(error("accuracy", f"The answers have {lengths} of the reference."))
+    if check.percent is not None and not findings:
+        findings += _check_variety(answers.values, labels)
     return check, findings
+
+
+def _check_variety(outputs: Sequence[Any], labels: Sequence[Any]) -> list[Finding]:
+    """A reference that shares the system's code also shares its faults, and so agrees with it."""
+    if 2 * (empty := sum(map(_is_empty, outputs))) > len(outputs):
+        message = (
+            f"{empty:,} of {len(outputs):,} answers are empty or not a number, as when the system "
+            "catches its own errors. Agreeing with the reference then shows nothing."
+        )
+        return [error("accuracy", message)]
+    known = [label for label in labels if label is not None]
+    if len(outputs) < MIN_ANSWERS or not _is_constant(outputs) or (known and _is_constant(known)):
+        return []
+    message = (
+        "Nearly all samples get the same answer, so the accuracy check cannot tell this system "
+        "from one that ignores its input. Use samples whose answers differ (traffic.data)."
+    )
+    return [warning("constant_answers", message)]
+
+
+def _is_empty(output: Any) -> bool:
+    if isinstance(output, list | dict):
+        return bool(output) and all(map(_is_empty, output))  # an empty list may be a true answer
+    return output is None or _is_blank(output) or (isinstance(output, float) and isnan(output))
+
+
+def _is_constant(values: Sequence[Any]) -> bool:
+    return max(Counter(map(str, values)).values()) >= CONSTANT_SHARE * len(values)
 
 
 def too_short(tokens: Sequence[int], expected: Sequence[int]) -> str | None:

@@ -15,6 +15,8 @@ CACHED_TIME_RATIO = 0.8
 SIGNIFICANCE = 0.011  # the chance that 13 or more of 16 repeats are faster without a cache
 MIN_SAVING_S = 0.0005  # a repeat counts as faster only if it saves this much
 MAX_CACHED_SHARE = 0.1  # of the prompt tokens, by the server's own count
+# Under load no request is faster than alone. A cache is suspected below this share of that time.
+LOADED_TIME_RATIO, MIN_LOADED_SAVING_S = 0.25, 0.002
 ADVICE = (
     "A benchmark repeats its samples, so switch the cache off, or pass compliance=false for a "
     "provisional result."
@@ -47,6 +49,21 @@ def check_caching(repeats: Outcome) -> list[Finding]:
             )
             return [error("caching", message)]
     return []
+
+
+def check_timed_caching(timed: Outcome, repeats: Outcome) -> list[Finding]:
+    """Find a cache that only takes a sample after it has been seen more than twice."""
+    if not (timed.service_times and repeats.service_times):
+        return []
+    alone = min(request.seconds for request in repeats.service_times)
+    loaded = median(request.seconds for request in timed.service_times)
+    if loaded > min(LOADED_TIME_RATIO * alone, alone - MIN_LOADED_SAVING_S):
+        return []
+    message = (
+        f"When timed, most requests take under {1000 * loaded:,.2f} ms, but the fastest one sent "
+        f"alone took {1000 * alone:,.2f} ms, so the system caches across requests. {ADVICE}"
+    )
+    return [error("caching", message)]
 
 
 def check_timed_answers(

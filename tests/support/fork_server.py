@@ -14,6 +14,7 @@ import importlib
 import os
 import pickle
 import pkgutil
+import re
 import runpy
 import signal
 import socket
@@ -30,6 +31,9 @@ MAX_REQUEST_BYTES = 2**20
 PYTHONPATH = os.environ.get("PYTHONPATH")
 PLUGINS = str(Path(__file__).with_name("plugins"))
 WITH_PLUGINS = os.pathsep.join(filter(None, [PLUGINS, PYTHONPATH]))
+CLUSTER_SCRIPT = str(Path(__file__).with_name("cluster.sh"))
+HOST_INIT = "TEST_HOST_INIT"  # the id of the first process of a test host
+NAMESPACES = "net", "uts", "ipc", "pid", "mnt"
 HEAVY_LIBRARIES = ["ray", "torch", "deepspeed", "transformers"]
 # trainbench sets these before it imports the libraries that read them.
 READ_AT_IMPORT = {"DS_ACCELERATOR": "cpu", "DO_NOT_TRACK": "1", "MLFLOW_LOGGING_LEVEL": "ERROR"}
@@ -55,6 +59,34 @@ def module_call(command, env):
     # A detached driver is recognised by its command line, so it needs a real one.
     is_command = call[0] == "trainbench" and "drive" not in call
     return [str(word) for word in call] if is_command or ".agent" in call[0] else None
+
+
+def off_test_host(command):
+    """Split a command that `Cli` runs on a test host into the command itself and its variables.
+
+    Those include HOST_INIT, with which a fork joins that host. Returns None for other commands.
+    """
+    words = list(map(str, command)) if isinstance(command, list) else []
+    if words[3:5] != [CLUSTER_SCRIPT, "on"] or words[6:7] != ["env"] or sys.executable not in words:
+        return None
+    start = words.index(sys.executable)
+    if not all(re.match(r"\w+=", word) for word in words[7:start]):
+        return None
+    listed = subprocess.check_output([*words[:start], "env", "--null"], text=True)
+    env = dict(entry.split("=", 1) for entry in listed.split("\0")[:-1])
+    init = Path(words[1].removeprefix("TB_DIR="), words[5], "pid").read_text().strip()
+    return words[start:], env | {HOST_INIT: init}
+
+
+def join_test_host(init):
+    """Do as nsenter does: join the namespaces, go on in a child, and exit with its exit code."""
+    namespaces = [os.open(f"/proc/{init}/ns/{name}", os.O_RDONLY) for name in NAMESPACES]
+    if any(ctypes.CDLL(None).setns(namespace, 0) for namespace in namespaces):
+        os.write(2, b"Cannot join the test host.\n")
+        os._exit(1)
+    if child := os.fork():
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os._exit(code if code >= 0 else 128 - code)
 
 
 class ForkServer:
@@ -89,7 +121,8 @@ class ForkingPopen(subprocess.Popen):
         # These are the positions in CPython 3.11 to 3.14.
         cwd, env, pipes, new_session = options[4], options[5], options[9:15], options[20]
         env = dict(os.environ if env is None else env)
-        if not (self.server and (call := module_call(args, env))):
+        command, env = (self.server and off_test_host(args)) or (args, env)
+        if not (self.server and (call := module_call(command, env))):
             return super()._execute_child(args, *options)
         stdin, _, _, stdout, _, stderr = pipes
         streams = [own if fd == -1 else fd for own, fd in enumerate([stdin, stdout, stderr])]
@@ -203,6 +236,8 @@ def serve(connection):
             call, cwd, env, new_session = pickle.loads(request)
             for number, stream in enumerate(streams):
                 os.dup2(stream, number)
+            if HOST_INIT in env:
+                join_test_host(env.pop(HOST_INIT))
             os.chdir(cwd)
             if new_session:
                 os.setsid()

@@ -145,7 +145,7 @@ def test_from_python_a_benchmark_with_an_rcp_gets_a_projected_time(cli, monkeypa
     result = api.bench("benchmark.global_batch_size=32,512", *BRIEF)
     covered, beyond = result.points
     assert result.path == str(cli.cwd / "out") and beyond.projected_seconds is None
-    counts = json.loads((ROOT / "rcp/llama_tiny.json").read_text())["points"][0]["counts"]
+    counts = json.loads((ROOT / "rcp/llama_tiny.json").read_text())["points"][1]["counts"]
     assert min(counts) < covered.projected_seconds * covered.performance.samples_per_s < max(counts)
 
 

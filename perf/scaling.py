@@ -2,7 +2,7 @@
 
 python perf/scaling.py bandwidth    bus bandwidth against the cap, through Slurm and Ray
 python perf/scaling.py links        whom the pairwise sweep names, and the default sweep's time
-python perf/scaling.py model        predicted step times against measured ones
+python perf/scaling.py model DIR    predicted step times against measured ones, which DIR keeps
 python perf/scaling.py study DIR    the study of docs/how-to/study-scaling.md
 """
 
@@ -12,6 +12,7 @@ import tempfile
 import time
 import uuid
 from pathlib import Path
+from statistics import fmean
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -23,6 +24,9 @@ from trainbench.data.cache import cache_root
 
 SLURM = "launcher=slurm", "procs_per_node=1"
 QUICK = *SLURM, "scale.quick=true"
+RATES = (10, 20, 40)  # in Mbit/s
+LINK_LIMITED = (10, 20)  # above these, four ranks on two cores wait for the cores as well
+PAYLOAD_SHARE = 1448 / 1514  # of an Ethernet frame, which is what a sweep reads of a link's rate
 
 
 def result_of(cli: Cli, command: str, *words: object) -> dict:
@@ -68,29 +72,45 @@ def links(cli: Cli) -> None:
             )
 
 
-def model(cli: Cli) -> None:
-    def error(label: str, fitted: list[dict], actual: dict, *words: str) -> None:
-        sources = [f"--from={result['folder']}" for result in fitted]
-        forecast = result_of(cli, "scale", *sources, *words)["forecasts"][-1 if words else 0]
-        point = actual["points"][-1]
-        (step,) = [
-            p["step_seconds"] for p in forecast["predictions"] if p["nodes"] == point["nodes"]
-        ]
-        true = sum(point["profile"]["blocks"]) / len(point["profile"]["blocks"])
-        value, low, high = (1000 * step[key] for key in ("value", "low", "high"))
-        predicted = f"predicted {value:.1f} ms ({low:.1f} to {high:.1f})"
-        print(f"{label}: {predicted}, measured {1000 * true:.1f}, {value / true / 1000 - 1:+.1%}")
+def model(cli: Cli, folder: str) -> None:
+    """Measure the studies that `folder` lacks, and then predict each from some of the others."""
+    studies = {
+        (megabits, nodes): Path(folder, f"{megabits}mbit_{nodes.replace(',', '_')}").absolute()
+        for megabits in RATES
+        for nodes in ("1,2", "4")
+        if nodes == "1,2" or megabits in LINK_LIMITED
+    }
+    if missing := {key: out for key, out in studies.items() if not (out / "scale.json").exists()}:
+        with cluster_of(4, "slurm") as cluster:
+            for (megabits, nodes), out in missing.items():
+                cluster.do("shape", f"{megabits}mbit")
+                cli.on(cluster, "ctl")(
+                    "scale", *QUICK, f"nodes={nodes}", "tracking=off", f"out={out}"
+                )
 
-    with cluster_of(4, "slurm") as cluster:
-        login, two = cli.on(cluster, "ctl"), {}
-        for megabits in (25, 50, 100, 200):
-            cluster.do("shape", f"{megabits}mbit")
-            two[megabits] = result_of(login, "scale", *QUICK, "nodes=1,2")
-            four = result_of(login, "scale", *QUICK, "nodes=4")
-            error(f"1 and 2 nodes to 4, at {megabits} Mbit", [two[megabits]], four)
-    for *seen, unseen in ((50, 200, 100), (50, 100, 25), (50, 100, 200)):
-        fitted = [two[megabits] for megabits in seen]
-        error(f"{seen} to {unseen} Mbit", fitted, two[unseen], f"scale.bandwidths={unseen}Mbit")
+    def check(label: str, fitted: list[Path], actual: Path, limit: float, *words: str) -> bool:
+        point = json.loads((actual / "scale.json").read_text())["points"][-1]
+        printed = cli("predict", "--from", *fitted, f"nodes={point['nodes']}", *words, "--json")
+        (answer,) = json.loads(printed.stdout)["answers"]
+        value, low, high = (1000 * answer["step_seconds"][key] for key in ("value", "low", "high"))
+        true = 1000 * fmean(point["profile"]["blocks"])
+        predicted = f"predicted {value:.1f} ms ({low:.1f} to {high:.1f})"
+        error = value / true - 1
+        print(f"{label}: {predicted}, measured {true:.1f}, {error:+.1%} (limit {limit:.0%})")
+        return abs(error) <= limit
+
+    passed = []
+    for megabits in LINK_LIMITED:
+        label = f"1 and 2 nodes to 4, at {megabits} Mbit"
+        passed.append(check(label, [studies[megabits, "1,2"]], studies[megabits, "4"], 0.15))
+    for unseen in RATES:
+        seen = [megabits for megabits in RATES if megabits != unseen]
+        fitted = [studies[megabits, "1,2"] for megabits in seen]
+        bandwidth = f"bandwidth={unseen * PAYLOAD_SHARE}Mbit/node"
+        passed.append(
+            check(f"{seen} to {unseen} Mbit", fitted, studies[unseen, "1,2"], 0.1, bandwidth)
+        )
+    sys.exit(not all(passed))
 
 
 def study(cli: Cli, folder: str) -> None:

@@ -38,7 +38,11 @@ FORMATS = sorted(STORED.glob("format_*"))
 def test_a_study_opens_and_gives_its_measured_figures_again(name):
     study = Study(STORED / "study_1" / name)
     stored, again = stored_result(study.path), study.result()
-    assert not study.remaining() and again.points == stored.points
+    assert not study.remaining()
+    for new, old in zip(again.points, stored.points, strict=True):
+        # The recipe only groups the points of one result, and changes when a config gains a key.
+        fields = old.model_fields_set - {"recipe"}
+        assert new.model_dump(include=fields) == old.model_dump(include=fields)
 
 
 SAMPLES = {

@@ -25,6 +25,7 @@ from trainbench.config import (
     engine,
     inference,
     launcher,
+    predict,
     schema,
     study,
     units,
@@ -67,6 +68,7 @@ SECTIONS: dict[type, tuple[str, str]] = {
     inference.Limit: ("The SLO", "limit."),
     inference.Price: ("Prices", "price."),
     inference.WhatIf: ("`infer what-if`", ""),
+    predict.Question: ("`predict`", ""),
 }
 # Hydra's config groups, which choose a file and are not fields of a model.
 GROUPS = {
@@ -93,6 +95,7 @@ TYPE_NAMES: list[tuple[Any, str]] = [
     *[(bool, "boolean"), (int, "integer"), (float, "number"), (str, "text"), (Path, "path")],
     *[(units.Size, "size"), (units.Rate, "bandwidth"), (launcher.Words, "command line")],
     *[(inference.Lengths, "length or range"), (dict, "mapping")],
+    *[(predict.NodeRate, "bandwidth of a node"), (predict.Latency, "time")],
 ]
 MOCKED_PREFIXES = (
     *("deepspeed", "diffusers", "peft", "pycocotools", "safetensors", "scipy", "torch"),
@@ -121,6 +124,8 @@ def keys_of(owner: Any, prefix: str) -> Iterator[Key]:
 
 def keys_in_help(command: str) -> list[Key]:
     """The keys that a command's `--help` shows."""
+    if command == "predict":
+        return list(keys_of(predict.Question, ""))
     other_config = schema.Config if command == "infer" else inference.Inference
     keys = {key.name: key for key in _group_keys()}
     for model, (_, prefix) in SECTIONS.items():

@@ -24,11 +24,19 @@ from trainbench.report.document import (
 from trainbench.report.formats import csv_text
 from trainbench.report.plots import save_all
 from trainbench.report.text import figure, plural, seconds_text, with_interval
-from trainbench.scaling.forecast import Forecast
 from trainbench.scaling.plots import drawings, prediction_title
 from trainbench.scaling.point import PARTS, ScalePoint
+from trainbench.scaling.predict.stored import Forecast, is_informative
+from trainbench.scaling.predict.text import (
+    CANNOT_TELL,
+    advice_text,
+    modelled_blocks,
+    parameter_table,
+    time_text,
+)
 from trainbench.scaling.result import ScaleResult
 
+NOT_IN_CSV = ("recipe", "profile", "fabric", "setup", "performance", "speedup", "efficiency")
 HEADINGS = {part: part.capitalize() for part in PARTS}
 HEADINGS |= {"communication": "Network", "convergence": "Extra samples", "training": "Throughput"}
 
@@ -136,6 +144,7 @@ def _blocks(result: ScaleResult) -> Iterator[Block]:
 
 
 def _speed_row(point: ScalePoint, throughput_only: bool) -> Row:
+    performance = point.performance
     row: dict[str, object] = {
         "Point": point.name,
         "Ranks": point.ranks,
@@ -143,6 +152,8 @@ def _speed_row(point: ScalePoint, throughput_only: bool) -> Row:
         "Time to train": cell(point.seconds, seconds_text),
         point.unit.capitalize(): point.samples,
         f"{point.unit.capitalize()}/s": point.samples_per_s,
+        "Tokens/s": performance.tokens_per_s if performance else None,
+        "MFU": cell(performance.utilisation if performance else None, "{:.1%}".format),
         "Speed-up (95%)": None,
         "Efficiency (95%)": None,
         "Result": None if throughput_only and point.samples_per_s else point.status,
@@ -160,7 +171,9 @@ def _shares_row(point: ScalePoint) -> Row:
         "Step": seconds_text(point.step_seconds),
         **{HEADINGS[part]: cell(point.shares.get(part), "{:.1%}".format) for part in PARTS},
         "Sent per step": size_text(point.bytes_sent_per_step or 0),
-        "busbw": cell(point.busbw_bytes_per_s, rate_text),
+        "busbw per node" if point.nodes > 1 else "busbw in the node": cell(
+            point.busbw_bytes_per_s, rate_text
+        ),
     }
 
 
@@ -184,37 +197,44 @@ def _losses_row(point: ScalePoint) -> Row:
 
 def _prediction_blocks(forecasts: Sequence[Forecast]) -> Iterator[Block]:
     """Yield a table with a row for each node count and a column for each forecast's bandwidth."""
-    by_time = forecasts[0].judged_by == "time to train"
-    rows, has_footnote = [], False
-    for predictions in zip(*(forecast.predictions for forecast in forecasts), strict=True):
-        times = [p.seconds if by_time else p.step_seconds for p in predictions]
-        if not any(times):
-            continue
-        row = {"Nodes": f"{predictions[0].nodes:,}"}
+    first, rows, has_footnote = forecasts[0], [], False
+    by_time = first.judged_by == "time to train"
+    yield Text(f"The model fitted to {', '.join(first.model.points)}:", is_heading=True)
+    yield parameter_table(first.model.parameters)
+    if first.model.modelled:
+        yield from modelled_blocks(first.model.modelled)
+    for predictions in zip(*(forecast.shown for forecast in forecasts), strict=True):
+        row: dict[str, object] = {"Nodes": predictions[0].nodes}
         row["Batch"] = f"{predictions[0].global_batch_size:,}"
         if by_time and predictions[0].beyond_rcp:
-            row["Batch"] += "*"
+            row["Batch"] = f"{row['Batch']}*"
             has_footnote = True
-        for forecast, time in zip(forecasts, times, strict=True):
-            if time:
-                row[rate_text(forecast.busbw_bytes_per_s)] = with_interval(time, seconds_text)
+        for forecast, prediction in zip(forecasts, predictions, strict=True):
+            time = prediction.seconds if by_time else prediction.step_seconds
+            text = time_text(time) if time and is_informative(prediction.step_seconds) else None
+            row[rate_text(forecast.busbw_bytes_per_s)] = text or CANNOT_TELL
         rows.append(row)
-    heading = f"{prediction_title(forecasts[0])}, with its range, by busbw:"
+    heading = f"{prediction_title(first)}, with 80% intervals, by bandwidth per node:"
     yield Text(heading, "warning", is_heading=True)
     yield Table(rows)
     if has_footnote:
         yield Text("* Above the largest batch whose convergence is known.")
     for forecast in forecasts:
         yield Text(_where_scaling_stops_paying(forecast))
+    if measure_next := next(filter(None, (one.measure_next for one in forecasts)), None):
+        yield Text(advice_text(measure_next), "warning")
 
 
 def _where_scaling_stops_paying(forecast: Forecast) -> str:
     nodes, bandwidth = forecast.pays_up_to_nodes, both_units(forecast.busbw_bytes_per_s)
     if forecast.at_measured_bandwidth:
         bandwidth = f"the measured {bandwidth}"
-    outcome = "still pays at" if nodes == forecast.predictions[-1].nodes else "stops paying beyond"
-    basis = f"the predicted {forecast.judged_by}"
-    text = f"At {bandwidth}, scaling up {outcome} {nodes:,} nodes, judged by {basis}."
+    known = [one.nodes for one in forecast.predictions if is_informative(one.step_seconds)]
+    if not known:
+        return ""
+    outcome = "still pays at" if nodes >= known[-1] else "stops paying beyond"
+    size, basis = plural(min(nodes, known[-1]), "node"), f"the predicted {forecast.judged_by}"
+    text = f"At {bandwidth}, scaling up {outcome} {size}, judged by {basis}."
     is_extrapolated = any(p.beyond_rcp for p in forecast.predictions if p.nodes <= 2 * nodes)
     if is_extrapolated and forecast.judged_by == "time to train":
         text += " This extrapolates to batch sizes whose convergence is not known."
@@ -227,13 +247,16 @@ def _point_rows(result: ScaleResult) -> list[dict[str, object]]:
         scalars = {
             key: value
             for key, value in point
-            if key not in ("recipe", "profile", "speedup", "efficiency")
-            and not isinstance(value, dict | list | Frozen)
+            if key not in NOT_IN_CSV and not isinstance(value, dict | list | Frozen)
         }
         rows.append(
             {"name": point.name, **point.values, "measure": result.measure, **scalars}
             | interval_columns("speedup", point.speedup)
             | interval_columns("efficiency", point.efficiency)
+            | {
+                key: getattr(point.performance, key, None)
+                for key in ("tokens_per_s", "utilisation")
+            }
             | {f"share_{part}": share for part, share in point.shares.items()}
             | {f"lost_{part}": share for part, share in point.lost.items()}
         )

@@ -10,8 +10,8 @@ from trainbench.core.statistics import Estimate, around
 from trainbench.report.document import Drawing
 from trainbench.report.plots import logarithmic, plot
 from trainbench.report.text import printable
-from trainbench.scaling.forecast import Forecast
 from trainbench.scaling.point import PARTS, ScalePoint
+from trainbench.scaling.predict.stored import Forecast, is_informative
 from trainbench.scaling.result import ScaleResult
 
 if TYPE_CHECKING:
@@ -131,10 +131,15 @@ def _prediction(forecasts: Sequence[Forecast], line: Sequence[ScalePoint], path:
     by_time = forecasts[0].judged_by == "time to train"
     with plot(path, prediction_title(forecasts[0]), "Nodes", "Seconds") as axes:
         for forecast in forecasts:
+            most = max((p.nodes for p in forecast.shown), default=0)
             times = {
-                p.nodes: p.seconds if by_time else p.step_seconds for p in forecast.predictions
+                p.nodes: p.seconds if by_time else p.step_seconds
+                for p in forecast.predictions
+                if p.nodes <= most and is_informative(p.step_seconds)
             }
             known = [(nodes, t.value, t.low, t.high) for nodes, t in times.items() if t]
+            if not known:
+                continue
             sizes, values, lows, highs = zip(*known, strict=True)
             label = f"predicted at {rate_text(forecast.busbw_bytes_per_s)}"
             (curve,) = axes.plot(sizes, values, "--", label=label)

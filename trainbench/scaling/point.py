@@ -8,6 +8,9 @@ from pydantic import Field
 from trainbench.core.models import Frozen
 from trainbench.core.statistics import Estimate, around
 from trainbench.launch.system import System
+from trainbench.network.fabric import Fabric
+from trainbench.rules.result import Performance
+from trainbench.scaling.predict.setup import Setup
 from trainbench.scaling.profile import Profile
 
 SIZE_AXES = ("nodes", "procs_per_node")
@@ -36,9 +39,12 @@ class ScalePoint(Frozen):
     repeats: list[float] = Field(default_factory=list)  # repeated timings, for the intervals
     shares: dict[str, float] = Field(default_factory=dict)  # each part's share of the time
     bytes_sent_per_step: float | None = None  # per rank
-    busbw_bytes_per_s: float | None = None
+    busbw_bytes_per_s: float | None = None  # between nodes, per node; on one node, inside it
     latency_seconds: float | None = None  # of the smallest all-reduce
+    fabric: Fabric | None = None
     profile: Profile | None = None
+    performance: Performance | None = None  # tokens/s, MFU and peak memory
+    setup: Setup | None = None  # the job, as the model of step time sees it
     convergence: list[tuple[int, float]] = Field(default_factory=list)  # the RCP curve
 
     baseline: str | None = None

@@ -5,17 +5,18 @@ from statistics import fmean
 from typing import Any, ClassVar, Literal
 
 from trainbench.config.identity import FOUND_FILES
+from trainbench.config.schema import Config
 from trainbench.config.study import Scale
 from trainbench.core.findings import Finding, error, has_error, note, warning
 from trainbench.core.models import digest
-from trainbench.network.spec import bus_bandwidth
+from trainbench.network.fabric import fabric_of
 from trainbench.rules.mllog import Log
 from trainbench.rules.official import MAX_EPOCHS
 from trainbench.rules.result import Result
 from trainbench.rules.run import evaluation_seconds
-from trainbench.scaling.forecast import Forecast, forecasts
 from trainbench.scaling.plan import Outcome, Point, StudyOrigin, StudyPlan, name_of
 from trainbench.scaling.point import SIZE_AXES, ScalePoint, with_speedups
+from trainbench.scaling.predict.stored import Forecast
 from trainbench.scaling.profile import Profile
 from trainbench.series.changes import changed_files
 from trainbench.series.job import Series
@@ -64,6 +65,7 @@ def outcome_findings(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[F
         if edited := sorted(changed_files(files, outcome.files)):
             message = f"This point ran another {', '.join(edited)} than the first."
             yield warning("files_changed", message, name)
+    yield from dict.fromkeys(f for one in outcomes if one.system for f in one.system.findings)
     for remark in dict.fromkeys(outcome.remark for outcome in outcomes if outcome.remark):
         yield note("no_profile", remark)
 
@@ -80,7 +82,11 @@ def scale_result(
     origin: StudyOrigin, scale: Scale, points: Sequence[ScalePoint], status: dict[str, Any]
 ) -> ScaleResult:
     points = with_speedups(points)
-    predicted = list(forecasts(points, scale))
+    predicted: list[Forecast | Finding] = []
+    if any(point.profile for point in points):
+        from trainbench.scaling.predict.forecasts import forecasts
+
+        predicted = list(forecasts(points, scale))
     findings = [*status["findings"], *(item for item in predicted if isinstance(item, Finding))]
     fields = {
         "measure": "throughput" if scale.quick else "time_to_train",
@@ -102,6 +108,8 @@ def from_study(
     finished = {}
     for index, (planned, outcome) in enumerate(zip(plan.points, outcomes, strict=True)):
         point = _planned_point(plan, planned, outcome)
+        if outcome.profile:
+            point = _with_setup(point, planned.training, outcome.profile)
         if all_series and all_series[index].has_result() and not all_series[index].remaining():
             series = all_series[index]
             result = series.result()
@@ -112,6 +120,7 @@ def from_study(
             point = _with_throughput(point, outcome.profile)
         points.append(point)
         findings += _straggler_findings(point)
+        findings += outcome.profile.findings(point.name) if outcome.profile else []
     if all_series:
         points, unlike = separate_series(points, finished, is_study=True)
     else:
@@ -136,6 +145,7 @@ def with_series(point: ScalePoint, result: Result, logs: Iterable[Log] = ()) -> 
         samples=samples * (result.score_seconds or raw_seconds) / raw_seconds,
         unit="epochs" if result.ruleset and samples < MAX_EPOCHS else "samples",
         samples_per_s=samples / raw_seconds,
+        performance=result.performance,
         repeats=[run.seconds for run in timed if run.in_window],
         shares=_shares(point.profile, evaluation_share),
     )
@@ -154,6 +164,8 @@ def _planned_point(plan: StudyPlan, point: Point, outcome: Outcome) -> ScalePoin
     ignored = dict.fromkeys(["global_batch_size", "runs", "optimizer"], True)
     settings = config.benchmark.model_dump(exclude=ignored | FOUND_FILES["benchmark"])
     hardware = outcome.system.hardware if outcome.system else None
+    fabric = fabric_of(outcome.rows, config.backend)
+    latency = fabric.between_nodes_latency or fabric.in_node_latency
     return ScalePoint(
         name=point.name,
         values=values,
@@ -169,10 +181,24 @@ def _planned_point(plan: StudyPlan, point: Point, outcome: Outcome) -> ScalePoin
         hosts=outcome.hosts,
         system=outcome.system,
         bytes_sent_per_step=outcome.profile.bytes_sent if outcome.profile else None,
-        busbw_bytes_per_s=bus_bandwidth(outcome.rows),
-        latency_seconds=outcome.rows[0].p50_seconds if outcome.rows else None,
+        busbw_bytes_per_s=fabric.busbw,
+        latency_seconds=latency.seconds if latency else None,
+        fabric=fabric,
         profile=outcome.profile,
         convergence=point.convergence,
+    )
+
+
+def _with_setup(point: ScalePoint, config: Config, profile: Profile) -> ScalePoint:
+    """Add what the predictions need, and the performance of the profiled steps."""
+    from trainbench.scaling.bench.point import performance_of
+    from trainbench.scaling.predict.describe import in_samples, setup_of
+
+    launch = profile.launch  # 0.2.0 did not record it
+    return point.replace(
+        setup=setup_of(config, point.system, launch.parameters if launch else None),
+        convergence=in_samples(point.convergence, config),
+        performance=launch and performance_of([launch], config, point.system, profile.step),
     )
 
 

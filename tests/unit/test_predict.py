@@ -135,9 +135,8 @@ def test_two_fabrics_are_compared_and_the_needed_one_is_found(table):
         row(8, fabrics[5])["step_s"] / row(8, fabrics[20])["step_s"], rel=0.1
     )
     assert (found := re.search(r"50% efficiency on 8 nodes needs (\d+) Gbit", needed)), needed
-    gigabits = float(found[1])
-    reached = row(1)["step_s"] / 8 / row(8, A100._replace(between=gigabits * 1e9 / 8))["step_s"]
-    assert reached == pytest.approx(0.5, rel=0.1)
+    (reached,) = ask(table(rows), "nodes=8", f"bandwidth={found[1]}Gbit/node").answers
+    assert reached.efficiency.value == pytest.approx(0.5, abs=0.03)
 
 
 def test_another_model_gets_its_shape_and_says_if_it_cannot_fit(table):

@@ -38,6 +38,7 @@ def predict(
     from trainbench.scaling.predict.answers import answer_question, answer_rows
     from trainbench.scaling.predict.document import answers_document
     from trainbench.scaling.predict.sources import read_sources
+    from trainbench.scaling.predict.text import advice_text
 
     # `--from a b` gives only its first path to --from. The others arrive as words.
     keys = [word for word in words or [] if "=" in word and not Path(word).exists()]
@@ -61,6 +62,8 @@ def predict(
     elif asks_for_rows:
         for finding in result.findings:
             print_finding(finding)
+        if result.measure_next:
+            typer.echo(advice_text(result.measure_next), err=True)
         print_json(result.answers)
     else:
         print_json(result)

@@ -9,7 +9,7 @@ from trainbench.config.study import MAX_PREDICTED_NODES, Listed
 from trainbench.config.units import parse_rate
 from trainbench.core.models import Frozen
 
-MAX_COUNT = 2**32
+MAX_COUNT, MAX_MICRO_BATCH = 2**32, 2**16
 ADAPTERS = re.compile(r"\s*(\d+)\s*[x*\u00d7](.+?)(/adapter)?\s*")
 DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ns|us|\u00b5s|\u03bcs|ms|s)\s*")
 SECONDS_BY_PREFIX = {"n": 1e-9, "m": 1e-3, "s": 1}  # the other prefixes are spellings of micro
@@ -57,7 +57,7 @@ class Question(Frozen):
     scaling: Literal["strong", "weak"] | None = Field(
         None, description="`weak` grows the batch with the nodes. By default as in the study."
     )
-    micro_batch: Listed[Size] = Field(
+    micro_batch: Listed[Annotated[int, Field(ge=1, le=MAX_MICRO_BATCH)]] = Field(
         default_factory=list, description="The largest micro-batch. Lists of layouts are compared."
     )
     zero: Listed[Annotated[int, Field(ge=0, le=3)]] = Field(

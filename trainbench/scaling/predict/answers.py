@@ -269,8 +269,9 @@ def _continued(found: Fit, subject: Subject) -> Iterator[tuple[int, float]]:
     for one in found.measurements:
         setup = one.case.setup
         asked = subject.at(setup, setup.nodes)
-        same_model = (setup.model, setup.shape) == (subject.setup.model, subject.setup.shape)
-        if same_model and setup.global_batch == asked.global_batch:
+        keys = ("model", "shape", "precision", "gpus_per_node")
+        is_alike = all(getattr(setup, key) == getattr(subject.setup, key) for key in keys)
+        if is_alike and setup.global_batch == asked.global_batch:
             yield setup.nodes, one.seconds
 
 

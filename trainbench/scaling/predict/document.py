@@ -32,6 +32,7 @@ from trainbench.scaling.predict.text import (
 )
 
 MAX_LISTED_POINTS = 10  # in the terminal; a report's details have them all
+LOGARITHMIC_ABOVE = 5  # the ratio of an axis's ends
 ESTIMATES = ("step_seconds", "efficiency", "seconds", "gpu_hours", "cost")
 
 
@@ -128,7 +129,8 @@ def _prediction(best: Sequence[Answer], measured: Sequence[tuple[int, float]], p
         if measured:
             axes.plot(*zip(*measured, strict=True), "o", color="black", alpha=0.6, label="measured")
         logarithmic(axes, "x", base=2)
-        logarithmic(axes, "y")
+        if axes.dataLim.y1 > LOGARITHMIC_ABOVE * axes.dataLim.y0:
+            logarithmic(axes, "y")
 
 
 def _fit(result: Answers, path: Path) -> None:
@@ -140,5 +142,6 @@ def _fit(result: Answers, path: Path) -> None:
             if some := [point for point in points if (point.nodes > 1) == spans_nodes]:
                 model = [point.model_seconds for point in some]
                 axes.plot(model, [point.measured_seconds for point in some], "o", label=label)
-        logarithmic(axes, "x")
-        logarithmic(axes, "y")
+        if ends[1] > LOGARITHMIC_ABOVE * ends[0]:
+            logarithmic(axes, "x")
+            logarithmic(axes, "y")

@@ -53,7 +53,7 @@ def forecasts(points: Sequence[ScalePoint], scale: Scale) -> Iterator[Forecast |
             found = fits[point.recipe] = fit(list(filter(None, same)))
             yield from sick_findings(found)
             target = _case_at(found, reference, max(_shown_nodes(found, scale)))
-            if sentence := compare_fabrics(found, target.setup):
+            if not target.setup.problem() and (sentence := compare_fabrics(found, target.setup)):
                 yield note("fabrics", sentence)
         yield from _forecasts(point, reference, fits[point.recipe], scale)
 

@@ -81,7 +81,8 @@ class Shape(Frozen):
 
     def with_parameters(self, count: int | None) -> "Shape":
         """Account for the real model's size, where that is known."""
-        missing = count - self.parameters if count else 0
+        # Other architectures may have less than these sizes suggest, but never empty layers.
+        missing = max(count - self.parameters, 1 - self.matrix_parameters) if count else 0
         return self.replace(other_parameters=self.other_parameters + missing)
 
 

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from trainbench.config.predict import MAX_COUNT, Latency, NodeRate
+from trainbench.config.predict import MAX_COUNT, MAX_MICRO_BATCH, Latency, NodeRate
 from trainbench.core.errors import BadInput
 from trainbench.core.models import first_problem
 from trainbench.inference.tables import Report, Table, read_table
@@ -46,6 +46,7 @@ COUNTS = (
     *("hidden", "ffn", "layers", "heads", "kv_heads", "head_dim", "vocab", "seq_len", "nodes"),
     *("gpus_per_node", "tp", "sp", "ep", "pp", "micro_batch", "global_batch", *MAY_BE_ZERO),
 )
+LIMITS = {"zero": 3, "micro_batch": MAX_MICRO_BATCH}
 TRUTH = {
     **dict.fromkeys(["true", "yes", "y", "1"], True),
     **dict.fromkeys(["false", "no", "n", "0"], False),
@@ -83,7 +84,7 @@ def _values(table: Table, column: str) -> list[Any]:
         return table.numbers(column)
     if column in COUNTS:
         counts = [None if n is None else int(n) for n in table.numbers(column, whole=True)]
-        least, most = int(column not in MAY_BE_ZERO), 3 if column == "zero" else MAX_COUNT
+        least, most = int(column not in MAY_BE_ZERO), LIMITS.get(column, MAX_COUNT)
         for index, count in enumerate(counts):
             if count is not None and not least <= count <= most:
                 table.refuse(index, f"{column} is {count}, and not from {least} to {most:,}")

@@ -24,6 +24,8 @@ from trainbench.data.cache import cache_root
 
 SLURM = "launcher=slurm", "procs_per_node=1"
 QUICK = *SLURM, "scale.quick=true"
+# A shaped link saves up credit while the ranks compute, which no real link does. Keep that brief.
+SMALL_BATCH = "benchmark.global_batch_size=8"
 RATES = (10, 20, 40)  # in Mbit/s
 LINK_LIMITED = (10, 20)  # above these, four ranks on two cores wait for the cores as well
 PAYLOAD_SHARE = 1448 / 1514  # of an Ethernet frame, which is what a sweep reads of a link's rate
@@ -84,9 +86,8 @@ def model(cli: Cli, folder: str) -> None:
         with cluster_of(4, "slurm") as cluster:
             for (megabits, nodes), out in missing.items():
                 cluster.do("shape", f"{megabits}mbit")
-                cli.on(cluster, "ctl")(
-                    "scale", *QUICK, f"nodes={nodes}", "tracking=off", f"out={out}"
-                )
+                words = *QUICK, SMALL_BATCH, f"nodes={nodes}", "tracking=off", f"out={out}"
+                cli.on(cluster, "ctl")("scale", *words)
 
     def check(label: str, fitted: list[Path], actual: Path, limit: float, *words: str) -> bool:
         point = json.loads((actual / "scale.json").read_text())["points"][-1]

@@ -134,8 +134,8 @@ def test_two_fabrics_are_compared_and_the_needed_one_is_found(table):
     assert gain == pytest.approx(
         row(8, fabrics[5])["step_s"] / row(8, fabrics[20])["step_s"], rel=0.1
     )
-    assert (found := re.search(r"50% efficiency on 8 nodes needs (\d+) Gbit", needed)), needed
-    (reached,) = ask(table(rows), "nodes=8", f"bandwidth={found[1]}Gbit/node").answers
+    gigabits = re.search(r"50% efficiency on 8 nodes needs (\d+) Gbit", needed)[1]
+    (reached,) = ask(table(rows), "nodes=8", f"bandwidth={gigabits}Gbit/node").answers
     assert reached.efficiency.value == pytest.approx(0.5, abs=0.03)
 
 

@@ -134,6 +134,10 @@ def measurement_of(point: "ScalePoint") -> Measurement | None:
     if not (profile and point.samples_per_s and (setup := _setup_of_point(point))):
         return None
     between, inside = networks_of(point.fabric) if point.fabric else _networks_of_0_2(point)
+    if between.bytes_per_s and profile.communication and point.ranks == point.nodes:
+        # A brief sweep can read low, and a link is at least as fast as training has shown it to be.
+        shown = profile.bytes_sent / profile.communication
+        between = between._replace(bytes_per_s=max(between.bytes_per_s, shown))
     # The profile gives the proportions of a step, and the scored runs, if any, give its length.
     scale = point.step_seconds / profile.step
     return Measurement(

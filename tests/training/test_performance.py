@@ -60,7 +60,7 @@ def test_the_gpus_are_read_for_as_long_as_the_clock_runs(cli):
 
 def test_a_dry_run_estimates_memory_and_running_out_names_the_setting(cli, agent):
     assert (
-        "Memory: about 49"
+        "Memory: about 44"
         in cli("run", "benchmark=llama_1b", "procs_per_node=1", "--dry-run").stderr
     )
     with pytest.raises(BadInput, match=r"out of memory.*deepspeed\.max_micro_batch below 16"):

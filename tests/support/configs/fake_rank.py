@@ -50,6 +50,8 @@ class Meter(TorchDispatchMode):
         self.sizes, self.live, self.peak, self.touched, self.scalar_reads = {}, 0, 0, 0, 0
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
+            return NotImplemented  # a subclass, such as torchao's FP8 tensor, unwraps itself first
         if operation.is_view and operation is not torch.ops.aten.lift_fresh.default:
             return operation(*arguments, **(options or {}))
         inputs = list(tensors_in([*arguments, *(options or {}).values()]))

@@ -28,11 +28,13 @@ MAX_LOSS_GAP = 0.01
 
 
 def train(cli: Cli, precision: str, overrides: list[str]) -> Log:
-    # The target is out of reach, so that the run takes all its steps and then exits with code 1.
+    # The target is out of reach, so that the run takes all its steps.
     endless = "benchmark.target.value=0.001", "benchmark.division=open", "runs=1", "seed=1"
     own = f"precision={precision}", f"out={precision}", "procs_per_node=1", "tracking=off"
-    cli("run", *overrides, *endless, *own, code=1)
-    return read_log(cli.cwd / precision / "result_0.txt")
+    output = cli.start("run", *overrides, *endless, *own).communicate()
+    if not (log := cli.cwd / precision / "result_0.txt").exists():
+        sys.exit("".join(output))
+    return read_log(log)
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 """The GPU tests need no internet, Ray or MLflow. `--gpu-tests-on-cpu` rehearses them on a CPU."""
 
+from pathlib import Path
+
 import pytest
 from support import CONFIGS
 from support.offline_text import write_offline_config
@@ -19,11 +21,14 @@ def is_rehearsal(config):
     return config.getoption("--gpu-tests-on-cpu", default=False)
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if is_rehearsal(config):  # undo the skip for lack of a GPU
-        for item in items:
-            item.own_markers = [mark for mark in item.own_markers if mark.name != "skip"]
+    """In a rehearsal, the GPU tests are ordinary tests that train."""
+    for item in items:
+        if is_rehearsal(config) and item.path.parent == Path(__file__).parent:
+            for node in item.listchain():
+                node.own_markers = [mark for mark in node.own_markers if mark.name != "gpu"]
+            item.add_marker(pytest.mark.trains)
 
 
 @pytest.fixture(scope="session")

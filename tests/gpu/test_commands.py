@@ -18,7 +18,7 @@ def test_a_series_is_scored_and_its_model_is_served(cli, device):
     system = "system=language", f"system.model={cli.cwd / 'model'}", f"device={device}"
     load = "scenario=offline", "duration_s=1", "traffic.samples=32"
     result = json.loads(cli("infer", *system, *load, "tracking=off", "out=infer", "--json").stdout)
-    assert result["verdict"] == "valid" and result["accuracy"]["percent"] > 99
+    assert result["verdict"] == "valid" and result["accuracy"]["score"] > 0.99
 
 
 def test_compiling_keeps_the_loss_curve_and_stays_off_the_clock(cli):

@@ -23,7 +23,7 @@ def fp32(agent):
 
 
 def test_fp32_uses_tf32_and_follows_the_cpu(cli, fp32, device):
-    cli("run", *THIRTY_STEPS, "runs=1", "device=cpu", "procs_per_node=1", code=1)
+    cli("run", *THIRTY_STEPS, "runs=1", "device=cpu", "procs_per_node=1")
     assert fp32[0] == pytest.approx(curve_of(cli.cwd / "out/result_0.txt"), rel=5e-3)
     assert fp32[1] == ("tf32" if device == "cuda" else "fp32")
 

@@ -18,7 +18,10 @@ NODES_OF_8_GPUS = {
 }
 # Models that the estimate knows only from their Transformers config.
 MODELS = {
-    "gpt2": {"vocab_size": 50257, "n_embd": 1024, "n_layer": 12, "n_head": 16, "n_positions": 1024},
+    "gpt2": {
+        **{"vocab_size": 50257, "n_embd": 1024, "n_layer": 12, "n_head": 16, "n_positions": 1024},
+        "activation_function": "gelu_new",
+    },
     "qwen3": {
         "vocab_size": 151936,
         "hidden_size": 2560,
@@ -109,5 +112,5 @@ def test_the_estimate_follows_a_transformers_config(agent, tmp_path, model_type,
     (tmp_path / "config.json").write_text(
         json.dumps({"model_type": model_type} | MODELS[model_type])
     )
-    words = "benchmark=llama_1b", "~benchmark.workload", f"benchmark.model={tmp_path}"
-    measured(agent, *words, *settings(chosen))
+    words = f"benchmark.model={tmp_path}", "benchmark.global_batch_size=64"
+    measured(agent, *words, *settings(f"max_micro_batch=4 {chosen}"))

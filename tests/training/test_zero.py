@@ -15,7 +15,7 @@ def test_the_optimiser_ends_in_the_same_state_as_stock_deepspeeds(agent, ranks):
     words = *small, f"procs_per_node={ranks}", "benchmark.optimizer.decay_vectors=false"
     for case, difference in agent.on_ranks("zero_cases:differences_from_stock", *words).items():
         is_rounded = "bf16" in case or "sums" in case
-        assert difference < (5e-3 if is_rounded else 1e-5), case
+        assert difference < (2**-7 if is_rounded else 1e-5), case  # two roundings to bf16
 
 
 def test_every_stage_sends_the_least_that_it_can(agent):

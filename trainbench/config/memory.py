@@ -163,6 +163,7 @@ class Transformer:
         self.tokens = config.batches().micro * options["sequence"]
         self.hidden, self.ffn, heads = options["hidden"], options["ffn"], options["heads"]
         self.is_lora = "rank" in options
+        self.model_config = config.built_in.workload.get("config") or {}  # of a `model=`
         # The built-in DeepSeek has a shared expert, and a further layer for a second token.
         self.is_deepseek = "kv_rank" in options
         self.layers = options["layers"] + self.is_deepseek
@@ -228,6 +229,8 @@ class Transformer:
         # The loss has the log-probabilities and two gradients in fp32. Compiled, it has only the
         # logits and their gradient.
         loss = 2 * self.value if self.compiled else 3 * FP32_BYTES
+        if self.model_config.get("final_logit_softcapping") and not self.compiled:
+            loss += self.value  # the tanh of the logits
         logits = self.options["vocabulary"] * (loss + self.is_deepseek * FP32_BYTES)
         return {
             "at_loss": self.tokens * (saved + self.saved_by_norm() + logits),
@@ -251,6 +254,8 @@ class Transformer:
         # A gated MLP saves both projections, the activation and their product. torch.compile
         # recomputes the activation, and frozen weights do not need the product.
         pieces = 4 - (self.compiled or self.is_lora) if self.projections == 3 else 2
+        if self.model_config.get("activation_function") == "gelu_new" and not self.compiled:
+            pieces += 3  # GPT-2's GELU is written out as several operations
         mlp = pieces * self.ffn
         if is_moe:  # each chosen expert also has a copy of the token, and an output
             mlp = (self.top_k + self.is_deepseek) * (pieces * self.expert_ffn + 2 * self.hidden)

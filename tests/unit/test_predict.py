@@ -154,6 +154,8 @@ def test_a_study_of_the_last_release_is_fitted_with_the_traffic_that_it_recorded
     assert len(sources.sweeps) == 1
     widest = sources.measurements[-1]
     assert widest.case.setup.recording
-    (answer,) = ask([STUDY / "scale"], "nodes=4").answers
+    found = ask([STUDY / "scale"], "nodes=4")
+    (answer,) = found.answers
+    assert found.baseline_nodes == 1
     assert answer.step_seconds.value == pytest.approx(widest.seconds, rel=0.1)
     assert answer.seconds.value > answer.step_seconds.value

@@ -199,7 +199,7 @@ def _prediction_blocks(forecasts: Sequence[Forecast]) -> Iterator[Block]:
     """Yield a table with a row for each node count and a column for each forecast's bandwidth."""
     first, rows, has_footnote = forecasts[0], [], False
     by_time = first.judged_by == "time to train"
-    yield Text(f"The model fitted to {', '.join(first.model.points)}:", is_heading=True)
+    yield Text("The fitted model:", is_heading=True)
     yield parameter_table(first.model.parameters)
     if first.model.modelled:
         yield from modelled_blocks(first.model.modelled)

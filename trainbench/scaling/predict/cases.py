@@ -64,8 +64,12 @@ def subject_of(
         raise BadInput("global_batch fixes the batch at every size, so drop scaling=weak.")
     weak = question.scaling == "weak" or (reference.weak and question.scaling is None)
     layouts = [one.case.setup for one in peers if one.case.setup.shape == measured.shape]
-    # One rank sends nothing, so its job says nothing of the collectives that only a recording has.
-    layouts = [one for one in layouts if one.ranks > 1 or not measured.recording]
+    if recording := measured.recording:  # one rank sends nothing, so it has no recording of its own
+        layouts = [
+            one if one.ranks > 1 else one.replace(recording=recording)
+            for one in layouts
+            if one.ranks > 1 or one.zero == measured.zero
+        ]
     layouts.sort(key=lambda one: one.ranks)
     return Subject(reference, setup, layouts, training, weak and not question.global_batch)
 

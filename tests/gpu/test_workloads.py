@@ -8,7 +8,11 @@ from trainbench.core.importing import extra_of, is_installed
 pytestmark = pytest.mark.gpu
 
 LOSSES = "gpu_cases:losses_on_one_batch"
-SMALL_LORA = "benchmark=lora_tiny", "benchmark.workload.layers=2"
+SMALL_LORA = (
+    "benchmark=lora_tiny",
+    "benchmark.workload.layers=2",
+    "benchmark.workload.vocabulary=512",
+)
 FULL_SIZE_SETTINGS = [
     f"benchmark.deepspeed.{setting}"
     for setting in ("precision=bf16", "zero=3", "partitioned=true", "recompute=true")

@@ -19,7 +19,11 @@ NODES_OF_8_GPUS = {
 # Models that the estimate knows only from their Transformers config.
 MODELS = {
     "gpt2": {
-        **{"vocab_size": 50257, "n_embd": 1024, "n_layer": 12, "n_head": 16, "n_positions": 1024},
+        "vocab_size": 50257,
+        "n_embd": 1024,
+        "n_layer": 12,
+        "n_head": 16,
+        "n_positions": 1024,
         "activation_function": "gelu_new",
     },
     "qwen3": {

@@ -24,7 +24,7 @@ OUR_SETTINGS = {
     "fp16.enabled": "deepspeed.precision",
 }
 # The DeepSpeed sections, such as zero_optimization, in which we set some of the keys.
-OUR_SECTIONS = {key.partition(".")[0] for key in OUR_SETTINGS if "." in key}
+OUR_SECTIONS = {key.partition(".")[0] for key in OUR_SETTINGS if "." in key} | {"timers"}
 # The keys that are settings of `zero_optimization`. If a key is not set, `extra` may set it.
 COMMUNICATION_KEYS = {
     "overlap": "overlap_comm",

@@ -13,6 +13,7 @@ from trainbench.config.engine import DeepSpeed
 from trainbench.config.model import shape_of
 from trainbench.config.schema import Config
 from trainbench.core.importing import TARGET
+from trainbench.core.models import leaves
 
 TRANSFORMER_KEYS = ("vocabulary", "hidden", "ffn", "layers", "heads", "sequence")
 OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adagrad": 1}  # values kept per trainable parameter
@@ -81,11 +82,14 @@ def _moments(config: Config, sizes: Sizes) -> list[Memory]:
     zero = ZERO_3_DEFAULTS | settings.extra.get("zero_optimization", {})
     zero |= communication_settings(config)
     stage, value = settings.zero, _value_bytes(settings)
-    sums_in_fp32 = (settings.extra.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
+    sums_in_fp32 = ("data_types.grad_accum_dtype", "fp32") in leaves(settings.extra)
     gradient = FP32_BYTES if sums_in_fp32 else value
 
     def number(key: str) -> float:
-        return float(ZERO_3_DEFAULTS[key] if zero[key] == "auto" else zero[key])
+        """A setting's value. DeepSpeed takes "auto" as its default, and refuses other text."""
+        return float(
+            zero[key] if isinstance(zero[key], int | float) else ZERO_3_DEFAULTS.get(key, 0)
+        )
 
     def share(from_stage: int) -> float:
         # Expert parallelism divides a rank's experts by as much as it shrinks their ZeRO group.

@@ -47,7 +47,7 @@ def deepspeed_settings(config: Config) -> dict[str, Any]:
             "moe_layer_pattern": r".*layers\.\d+\.mlp",
         }
     sections = {
-        name: deep_merge(section, settings.extra.get(name) or {})
+        name: deep_merge(section, settings.extra.get(name, {}))
         for name, section in sections.items()
     }
     sections["zero_optimization"] |= communication_settings(config)

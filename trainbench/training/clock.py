@@ -40,8 +40,16 @@ class Clock:
             self.log("global_batch_size", self.spec.global_batch_size)
 
     def log(self, key: str, value: Any = None, time_ms: int | None = None, **metadata: Any) -> None:
+        self._write({key: value}, metadata, time_ms)
+
+    def _write(
+        self, events: dict[str, Any], metadata: dict[str, Any], time_ms: int | None = None
+    ) -> None:
+        """Log the events in one write, because each write wakes the agent and the driver."""
         if self._is_rank_zero:
-            sys.stdout.write(format_line(key, value, metadata, time_ms or self._now_ms()))
+            now = time_ms or self._now_ms()
+            lines = (format_line(key, value, metadata, now) for key, value in events.items())
+            sys.stdout.write("".join(lines))
             sys.stdout.flush()
 
     def start(self) -> None:
@@ -64,8 +72,9 @@ class Clock:
     def stops_at(self, quality: float, samples: int, **metadata: Any) -> bool:
         """Record an evaluation. True on all ranks if rank 0's quality is on target or NaN."""
         quality = _from_rank_zero(float(quality))
-        self.log("eval_accuracy", quality, samples_count=samples, **metadata)
-        self.log("eval_stop", samples_count=samples, **metadata)
+        self._write(
+            {"eval_accuracy": quality, "eval_stop": None}, {"samples_count": samples, **metadata}
+        )
         if not math.isfinite(quality):
             self.give_up(samples, "the quality is not a finite number")
         elif self._target.is_met_by(quality):

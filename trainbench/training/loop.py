@@ -30,7 +30,8 @@ from trainbench.training.trainer import Trainer, feed
 from trainbench.workloads import Splits, Workload
 from trainbench.workloads.flops import flops_per_sample
 
-CPU_OOM_MESSAGE = "can't allocate memory"  # torch raises a plain RuntimeError for an OOM on the CPU
+# The CPU allocator, CUDA, NCCL, cuBLAS and cuDNN report an OOM as a plain RuntimeError.
+OOM_MESSAGES = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
 
 
 def train(spec: TrainSpec) -> None:
@@ -174,7 +175,8 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def is_oom(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or CPU_OOM_MESSAGE in str(error)
+    is_named = any(message in str(error) for message in OOM_MESSAGES)
+    return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 @contextmanager

@@ -317,7 +317,7 @@ def _priors(measurements: Sequence[Measurement]) -> tuple[Values, Values]:
     setup = measurements[0].case.setup
     typical = {name: float(prior[setup.on_cpu]) for name, prior in PRIORS.items()}
     spread = {name: float(prior[2]) for name, prior in PRIORS.items()}
-    measured_directly = {
+    measured_directly: dict[str, Sequence[float | None]] = {
         "inside_bytes_per_s": [one.inside.bytes_per_s for one in measurements],
         "inside_latency_seconds": [one.inside.latency_seconds for one in measurements],
         "jitter": [

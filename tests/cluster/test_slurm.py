@@ -45,10 +45,15 @@ def job_of(cli, out="out"):
     return json.loads((cli.cwd / out / "job.json").read_text())["id"]
 
 
-def test_ten_runs_on_two_nodes_are_valid_and_published_from_the_login_node(login):
-    done = login("run", *SLURM, "seed=1", "out=out")
+@pytest.mark.slow
+def test_ten_runs_on_two_nodes_pass_their_rcp(login):
+    login("run", *SLURM, "seed=1", "out=out")
     assert (login.result()["verdict"], login.result()["rcp"]["status"]) == ("valid", "pass")
     assert {tuple(attempt["hosts"]) for attempt in login.attempts().values()} == {("n1", "n2")}
+
+
+def test_a_series_is_published_from_the_login_node(login):
+    done = login("run", *(word for word in SCRIPTED if word != "tracking=off"), *SLURM)
     assert "Published to sqlite" in done.stderr
     assert "does not write to an SQLite store" in (login.cwd / "out/driver.log").read_text()
 
@@ -175,7 +180,8 @@ def test_scancel_keeps_finished_runs_and_resume_submits_again(login, cluster):
     assert "CANCELLED" in message and "1 of 3 runs are finished and kept" in message
     assert not any(cluster.processes(node, "scripted.py") for node in ("n1", "n2"))
     assert "cannot take nodes" in login("resume", "out", "nodes=1", code=2).stderr
-    login("resume", "out", "launcher.exclude=n1")
+    gate.unlink()
+    login("resume", "out", "launcher.exclude=n1", HOLD=1, HOLD_FILE=gate)
     assert login.result()["verdict"] == "valid"
     assert "n1" in login.attempts()["0.1"]["hosts"] and "n1" not in login.attempts()["2.1"]["hosts"]
 

@@ -34,6 +34,8 @@ def test_ranks_meet_on_a_network_that_all_nodes_share():
     second = [bridge, ("eth0", "10.0.0.2/24"), ("ib0", "10.1.0.2/24")]
     assert rendezvous_address([first, second], None) == "10.0.0.1"
     assert rendezvous_address([first, second], "ib0") == "10.1.0.1"
+    racks = [[("usb0", f"169.254.3.{n}/16"), ("eth0", f"10.0.{n}.1/24")] for n in (1, 2)]
+    assert rendezvous_address(racks, None) == "10.0.1.1"
     assert rendezvous_address([first], None) == "127.0.0.1"
     with pytest.raises(BadInput, match="no IPv4 address on ib9"):
         rendezvous_address([first, second], "ib9")

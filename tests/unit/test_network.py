@@ -94,6 +94,12 @@ def test_one_slow_link_blames_no_node():
     assert code == "slow_link" and "from n2 to n1" in message
 
 
+def test_groups_that_are_slow_to_each_other_are_named():
+    code, message = found(7, lambda a, b: a // 4 != b // 4)[0]
+    assert code == "slow_groups" and "2 groups" in message and "(n[0-3]; n[4-6])" in message
+    assert "slow_groups" not in dict(found(7, lambda a, b: a // 4 != b // 4 and a + b > 5))
+
+
 def test_racks_blame_no_node_and_a_mostly_slow_fabric_does_not_pass():
     def codes(ends, rate):
         pairs = [way for turn in round_robin(ends, 15) for a, b in turn for way in ((a, b), (b, a))]
@@ -105,7 +111,10 @@ def test_racks_blame_no_node_and_a_mostly_slow_fabric_does_not_pass():
             one.code for one in diagnose(Pairwise(list(map(str, range(ends))), links), 0.7).findings
         }
 
-    assert codes(54, lambda a, b: 400 if a // 18 == b // 18 else 200) == {"slow_link"}
+    assert codes(54, lambda a, b: 400 if a // 18 == b // 18 else 200) == {
+        "slow_groups",
+        "slow_link",
+    }
     assert codes(4, lambda a, b: 10 if min(a, b) < 2 else 100) == {"slow_fabric"}
 
 

@@ -13,9 +13,11 @@ from support import CONFIGS, topologies, unpacked
 from support.topologies import Tree
 
 from trainbench.core.ranges import hostlist, parse_ranges, ranges
-from trainbench.launch import amd, hardware, meter, nccl, sysfs
+from trainbench.launch import amd, child, hardware, meter, nccl, sysfs
 from trainbench.launch.node_report import adapter_findings, binding_findings, facts_of, grouped
 from trainbench.launch.nodes import TcpFallback
+from trainbench.launch.protocol import Binding, Task
+from trainbench.launch.slurm.srun import task_script
 from trainbench.launch.survey import survey_node
 from trainbench.launch.system import System
 from trainbench.launch.transport import TransportWatch
@@ -166,6 +168,63 @@ def test_a_mig_slice_is_one_gpu_and_is_hidden_during_imports(survey, tmp_path):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "MIG-5,MIG-6"
 
 
+def test_a_workstation_is_described_by_the_gpus_in_use(survey, tmp_path, monkeypatch):
+    tree, names = topologies.hgx(tmp_path), ["NVIDIA T400", *["NVIDIA H100 PCIe"] * 7]
+    monkeypatch.setattr(hardware.pynvml, "nvmlDeviceGetName", names.__getitem__)
+    assert survey(tree, CUDA_VISIBLE_DEVICES="1").system.hardware["gpu"] == names[1]
+    assert survey(tree, ranks=1).system.hardware["gpu"] == names[0]
+    both = survey(tree, ranks=2).system.hardware["gpu"]
+    assert both == "NVIDIA T400 and also NVIDIA H100 PCIe"
+
+
+def test_memory_is_that_of_the_mig_slice_and_may_be_unknown(survey, tmp_path, monkeypatch):
+    def memory_of(handle):
+        if handle != "MIG-5":
+            raise hardware.pynvml.NVMLError
+        return SimpleNamespace(total=10 * 2**30)
+
+    tree = topologies.hgx(tmp_path)
+    monkeypatch.setattr(hardware.pynvml, "nvmlDeviceGetMemoryInfo", memory_of)
+    assert survey(tree, CUDA_VISIBLE_DEVICES="MIG-5").system.hardware["gpu_memory"] == "10 GiB"
+    assert survey(tree).system.hardware["gpu_memory"] == "unknown"
+
+
+def test_the_agent_notices_that_an_import_has_started_cuda(monkeypatch):
+    assert not child._has_started_gpu_runtime()
+    not_initialised = 3
+    for status, has_started in ((not_initialised, False), (0, True)):
+        driver = SimpleNamespace(cuDeviceGetCount=lambda _, status=status: status)
+        monkeypatch.setattr(child.ctypes, "CDLL", lambda *_, driver=driver: driver)
+        assert child._has_started_gpu_runtime() == has_started
+
+
+def test_a_task_of_srun_is_bound_to_the_cpus_of_its_local_rank():
+    cpu = str(max(os.sched_getaffinity(0)))
+    script = task_script(Task(bindings=[[Binding("4000-4001,4100", 0), Binding(cpu, 0)]]))
+    command = ["bash", "-c", script, "bash", ".", "grep", "Cpus_allowed_list", "/proc/self/status"]
+    env = os.environ | {"SLURM_LOCALID": "1"}
+    assert subprocess.check_output(command, env=env, text=True, timeout=60).split()[1] == cpu
+
+
+def test_spare_and_storage_ports_are_no_faults(survey, tmp_path):
+    tree = topologies.hgx(tmp_path)
+    spare = survey(tree)
+    cabled = survey(tree.port("mlx5_2", state="4: ACTIVE", rate=topologies.HDR))
+    assert messages(cabled) == messages(cabled, spare, spare) == []
+    for number in (1, 2, 7, 8):  # the storage network now has the same cards as the compute fabric
+        tree.write(f"sys/class/infiniband/mlx5_{number}", board_id="compute")
+    alike = survey(tree)
+    assert messages(alike) == messages(alike, alike) == []
+    assert column(alike, "adapter") == column(spare, "adapter")
+    faulty = survey(tree.down("mlx5_4"))
+    assert "adapter_down: On n2, adapter mlx5_4 is DOWN." in messages(alike, faulty)
+
+
+def test_a_spare_infiniband_port_beside_roce_is_no_fault(survey, tmp_path):
+    tree = topologies.mi300x(tmp_path).adapter("mlx5_0", ["pci0000:f0"], "0000:f1:00.0", 0)
+    assert messages(survey(tree.down("mlx5_0"))) == []
+
+
 def test_the_real_h100_is_healthy_though_its_bond_is_slower(survey, real_h100):
     found = survey(real_h100)
     assert [adapter.gbit_per_s for adapter in found.adapters] == [400] * 8 + [200]
@@ -287,6 +346,24 @@ def test_tcp_is_refused_with_its_cause_unless_it_is_wanted(survey, tmp_path):
     tree.write("etc", **{"nccl.conf": "# the site's\nNCCL_NET=Socket"})
     assert watched(survey(tree), tcp)[1] == ["tcp_transport"]
     assert watched(survey(Tree(tmp_path / "ethernet")), tcp)[:2] == ({"transport": "Socket"}, [])
+
+
+def test_an_ordinary_ethernet_card_that_can_do_rdma_stops_no_job(survey, tmp_path):
+    tree, tcp = topologies.small(tmp_path), "Using network Socket"
+    found = survey(tree.port("mlx5_0", link_layer="Ethernet", rate="100 Gb/sec (4X EDR)"))
+    assert watched(found, tcp)[1] == ["tcp_transport"]
+    assert messages(found.replace(limits={"memlock_bytes": 65536})) == []
+    with pytest.raises(TcpFallback):
+        watched(found.replace(nccl_settings={"NCCL_IB_GID_INDEX": "3"}), tcp)
+    with pytest.raises(TcpFallback):
+        watched(survey(tree.port("mlx5_0", rate=topologies.HDR)), tcp)
+    assert watched(survey(tree.down("mlx5_0")), tcp)[1] == []
+
+
+def test_nvlink_between_nodes_is_recorded(survey, tmp_path):
+    lines = "Using network IB", "MNNVL 1 cliqueId 7ffe cliqueSize 72 cliqueRank 3"
+    facts = watched(survey(topologies.gb200(tmp_path)), *lines)[0]
+    assert facts == {"transport": "IB", "NVLink domain": "72 of the job's GPUs"}
 
 
 def test_the_users_own_nccl_log_is_left_alone():

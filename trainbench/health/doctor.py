@@ -149,7 +149,10 @@ def _ranks(pool: TrainingPool) -> Iterator[Check]:
         yield Check(name="binding", text=gravest(findings) or text, findings=findings)
     if "transport" in facts:
         names = ("transport", "transport devices", "transport library")
-        yield Check(name="transport", text=", ".join(filter(None, map(facts.get, names))))
+        text = ", ".join(filter(None, map(facts.get, names)))
+        if domain := facts.get("NVLink domain"):
+            text += f"; NVLink joins {domain}"
+        yield Check(name="transport", text=text)
 
 
 def _network(pool: TrainingPool) -> str:

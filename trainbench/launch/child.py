@@ -1,10 +1,12 @@
 """One process of a task: forked by the agent, given torchrun's variables, then run."""
 
+import ctypes
 import os
 import pkgutil
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, get_type_hints
@@ -18,6 +20,7 @@ from trainbench.launch.protocol import Phase, Task
 from trainbench.launch.supervisor import die_with_parent
 
 COMMAND_NOT_FOUND = 127
+CUDA_SUCCESS = 0
 PHASE_AFTER: dict[bytes, Phase | None] = {
     heartbeat.JOINING: "joining",
     heartbeat.INITIALISING: "initialising",
@@ -51,6 +54,8 @@ class Child:
 
 def spawn(task: Task, node: int, nodes: int, local_rank: int, agent_fds: list[int]) -> Child:
     (output_fd, output_end), (heartbeat_fd, heartbeat_end) = os.pipe(), os.pipe()
+    # A prefix such as numactl can only start a program, and not call a function.
+    needs_new_python = bool(task.prefix) or _has_started_gpu_runtime()
     sys.stdout.flush()
     if (pid := os.fork()) == 0:
         try:
@@ -64,7 +69,7 @@ def spawn(task: Task, node: int, nodes: int, local_rank: int, agent_fds: list[in
                 bind(bindings[local_rank])
             if task.workdir:
                 os.chdir(task.workdir)
-            _run_task(task, local_rank)
+            _run_task(task, local_rank, needs_new_python)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -112,11 +117,11 @@ def _torchrun_variables(task: Task, node: int, nodes: int, local_rank: int) -> d
     return {name: str(value) for name, value in variables.items()}
 
 
-def _run_task(task: Task, local_rank: int) -> NoReturn:
+def _run_task(task: Task, local_rank: int, needs_new_python: bool) -> NoReturn:
     command = task.command
-    if task.function and not task.prefix and not _has_started_rocm():
+    if task.function and not needs_new_python:
         call(task)
-    if task.function:  # start a new Python, because a prefix such as numactl needs a program
+    if task.function:
         command = [sys.executable, "-P", "-m", "trainbench.launch.child"]
         os.dup2(os.memfd_create("task"), 0)
         os.pwrite(0, task.model_dump_json().encode(), 0)
@@ -129,11 +134,16 @@ def _run_task(task: Task, local_rank: int) -> NoReturn:
         os._exit(COMMAND_NOT_FOUND)
 
 
-def _has_started_rocm() -> bool:
-    """Whether an import in the agent has started the GPU runtime, which a fork cannot use.
+def _has_started_gpu_runtime() -> bool:
+    """Whether an import in the agent has started CUDA or ROCm, which a fork cannot use.
 
-    torch starts it to count the GPUs where the package amdsmi is missing.
+    Transformer Engine or a user's workload may do so, and torch does if amdsmi is missing on AMD.
     """
+    with suppress(OSError):  # CUDA's driver is not loaded
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        # This call fails until cuInit has run, and in any fork, so only the agent can ask.
+        if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == CUDA_SUCCESS:
+            return True
     return any(os.path.realpath(file) == "/dev/kfd" for file in Path("/proc/self/fd").iterdir())
 
 

@@ -14,6 +14,7 @@ import pynvml
 
 from trainbench.core.redaction import is_secret_name
 from trainbench.launch import amd, sysfs
+from trainbench.launch.system import MIXED
 from trainbench.launch.topology import Gpu, Slot
 
 LIBRARIES = ("torch", "deepspeed", "transformers", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
@@ -161,17 +162,28 @@ def count_gpus() -> int:
         return len(_visible(handles) if handles else amd.visible_devices())
 
 
-def describe_gpus() -> dict[str, str]:
+def describe_gpus(ranks: int = 1) -> dict[str, str]:
+    """The GPUs that this many ranks would use. A workstation may have several models."""
     with gpu_handles() as handles:
         if not handles:
-            return next(map(amd.describe, amd.devices()), {})
-        handle = handles[0]
-        is_slice = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith(MIG_PREFIX)
+            return next(map(amd.describe, amd.visible_devices() or amd.devices()), {})
+        gpus = _visible(handles)[:ranks] or handles[:1]
+        first_name = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0]
+        mig_slice = first_name if first_name.startswith(MIG_PREFIX) else None
+        names = map(pynvml.nvmlDeviceGetName, gpus)
         return {
-            "gpu": pynvml.nvmlDeviceGetName(handle) + (" MIG" if is_slice else ""),
-            "gpu_memory": f"{pynvml.nvmlDeviceGetMemoryInfo(handle).total / 2**30:.0f} GiB",
+            "gpu": MIXED.join(dict.fromkeys(names)) + (" MIG" if mig_slice else ""),
+            "gpu_memory": MIXED.join(dict.fromkeys(_memory_of(gpu, mig_slice) for gpu in gpus)),
             "gpu_driver": pynvml.nvmlSystemGetDriverVersion(),
         }
+
+
+def _memory_of(gpu: Any, mig_slice: str | None) -> str:
+    """A job with a MIG slice may ask only that slice, and some GPUs have no memory of their own."""
+    with suppress(pynvml.NVMLError):
+        handle = pynvml.nvmlDeviceGetHandleByUUID(mig_slice) if mig_slice else gpu
+        return f"{pynvml.nvmlDeviceGetMemoryInfo(handle).total / 2**30:.0f} GiB"
+    return "unknown"
 
 
 def inventory() -> dict[str, str]:

@@ -21,7 +21,7 @@ INFO, WARNING, NETWORK = "NCCL INFO ", "NCCL WARN ", "Using network "
 # The lines that name the network, or explain the choice. NCCL prints hundreds of others per rank.
 ABOUT_TRANSPORT = re.compile(
     rf"[NR]CCL version|{NETWORK}|NET/(IB|Socket) ?: (Using|No device)|libibverbs"
-    r"|NET/OFI (Initializing|Selected)|NCCL_(NET|IB_DISABLE|IB_HCA) set by"
+    r"|NET/OFI (Initializing|Selected)|NCCL_(NET|IB_DISABLE|IB_HCA) set by|MNNVL 1 cliqueId"
 )
 # Bash lines for a rank that has no agent to follow its log, which they send through grep instead.
 SHELL_FILTER = f"""

@@ -8,7 +8,7 @@ from trainbench.config.units import size_text
 from trainbench.core.findings import Finding, note, warning
 from trainbench.core.ranges import hostlist
 from trainbench.launch.system import ALL_NODES, OTHER_NODES
-from trainbench.launch.topology import Adapter, Placement, Slot, Survey
+from trainbench.launch.topology import Adapter, Placement, Slot, Survey, compute_fabric
 
 MAX_ADAPTER_FINDINGS = 32
 MIN_MEMLOCK_BYTES = 2**30
@@ -95,48 +95,68 @@ class _Usual:
     """What the adapters of these nodes are like as a rule."""
 
     def __init__(self, surveys: Sequence[Survey]) -> None:
-        adapters = [adapter for survey in surveys for adapter in survey.adapters]
-        active = [adapter for adapter in adapters if adapter.is_active]
-        self._active_names = Counter(adapter.name for adapter in active)
+        by_name, by_kind = defaultdict(list), defaultdict(list)
+        for adapter in (one for survey in surveys for one in survey.adapters if one.is_active):
+            by_name[adapter.name].append(adapter)
+            by_kind[adapter.kind].append(adapter)
+        self._speed_by_name = {name: _usual_speed(peers) for name, peers in by_name.items()}
+        self._speed_by_kind = {kind: _usual_speed(peers) for kind, peers in by_kind.items()}
         self._count = _commonest(len(survey.adapters) for survey in surveys)
-        self._on_most_nodes = {n for n, k in self._active_names.items() if 2 * k >= len(surveys)}
-        self._rates, self._links, self._mostly_active = {}, {}, set()
-        for kind, count in Counter(adapter.kind for adapter in adapters).items():
-            if peers := [adapter for adapter in active if adapter.kind == kind]:
-                self._rates[kind] = _commonest(peer.gbit_per_s for peer in peers)
-                self._links[kind] = _commonest(_pcie_rate(peer.slot) for peer in peers)
-            if 2 * len(peers) > count:
-                self._mostly_active.add(kind)
+        self._on_most_nodes = {name for name in by_name if 2 * len(by_name[name]) >= len(surveys)}
 
     def problems_of(self, survey: Survey) -> Iterator[tuple[str, str]]:
         """The code and the text of each problem."""
         for adapter in survey.adapters:
             name = f"adapter {adapter.name}"
-            if not adapter.is_active:
-                if self._should_be_active(adapter, survey):
-                    yield "adapter_down", f"{name} is {adapter.state}"
-            elif adapter.gbit_per_s < (rate := self._rates[adapter.kind]):
-                rates = f"{adapter.gbit_per_s:g} Gb/s, and others of its kind at {rate:g}"
-                yield "adapter_slow", f"{name} runs at {rates}"
-            elif 0 < _pcie_rate(adapter.slot) < self._links[adapter.kind]:
-                link = f"a slower PCIe link ({adapter.slot.link}) than others of its kind"
-                yield "adapter_slow", f"{name} has {link}"
+            if adapter.is_active:
+                if slowness := self._slowness(adapter, survey):
+                    yield "adapter_slow", f"{name} {slowness}"
+            elif adapter.name in self._on_most_nodes or _is_needed(adapter, survey):
+                yield "adapter_down", f"{name} is {adapter.state}"
         if len(survey.adapters) < self._count:
             for name in sorted(self._on_most_nodes - {one.name for one in survey.adapters}):
                 yield "adapter_down", f"adapter {name} is missing"
         memlock = survey.limits.get("memlock_bytes")
-        if survey.adapters and memlock is not None and memlock < MIN_MEMLOCK_BYTES:
+        if survey.expects_rdma and memlock is not None and memlock < MIN_MEMLOCK_BYTES:
             limit = f"the hard limit on locked memory is {size_text(memlock)}"
             yield "memlock", f"{limit}, and RDMA needs it to be unlimited"
 
-    def _should_be_active(self, adapter: Adapter, survey: Survey) -> bool:
-        """Tell a fault from a spare port, such as the second port of a card on every node."""
-        on_infiniband = [one for one in survey.adapters if one.link_layer == "InfiniBand"]
-        return (
-            adapter.name in self._active_names
-            or adapter.kind in self._mostly_active
-            or (adapter in on_infiniband and not any(one.is_active for one in on_infiniband))
-        )
+    def _slowness(self, adapter: Adapter, survey: Survey) -> str | None:
+        # The same card may serve a slower network, such as the storage. So one that no rank uses
+        # is compared only with the adapter of the same name on the other nodes.
+        used = {placement.adapter for placement in survey.placements}
+        if used and adapter.name not in used:
+            rate, pcie_rate = self._speed_by_name[adapter.name]
+        else:
+            rate, pcie_rate = self._speed_by_kind[adapter.kind]
+        if adapter.gbit_per_s < rate:
+            return f"runs at {adapter.gbit_per_s:g} Gb/s, and others of its kind at {rate:g}"
+        if 0 < _pcie_rate(adapter.slot) < pcie_rate:
+            return f"has a slower PCIe link ({adapter.slot.link}) than others of its kind"
+        return None
+
+
+def _is_needed(inactive: Adapter, survey: Survey) -> bool:
+    """Tell a fault from a spare port without a cable, by looking at one node alone."""
+    on_infiniband = [one for one in survey.adapters if one.link_layer == "InfiniBand"]
+    active = [one for one in survey.adapters if one.is_active]
+    if inactive in on_infiniband and not any(one.is_active for one in on_infiniband):
+        return len(on_infiniband) > len(active)  # or else the node's fabric is RoCE
+    fabric = compute_fabric(survey.adapters)
+    of_its_kind = [one for one in survey.adapters if one.kind == inactive.kind]
+    if not fabric or fabric[0].kind != inactive.kind or 2 * len(fabric) <= len(of_its_kind):
+        return False
+    # A complete fabric has an adapter for each GPU, or one for every two or four.
+    is_complete = survey.gpus and (len(fabric) >= survey.gpus or survey.gpus % len(fabric) == 0)
+    return not is_complete
+
+
+def _usual_speed(adapters: Sequence[Adapter]) -> tuple[float, float]:
+    """The commonest rate of their ports, and that of their PCIe links."""
+    return (
+        _commonest(adapter.gbit_per_s for adapter in adapters),
+        _commonest(_pcie_rate(adapter.slot) for adapter in adapters),
+    )
 
 
 def _commonest(values: Iterable[Value]) -> Value:

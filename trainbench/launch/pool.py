@@ -185,6 +185,11 @@ class NodePool:
             findings=findings,
         )
 
+    def has_used_tcp(self) -> bool:
+        """Whether NCCL chose TCP for the ranks that ran last."""
+        nodes = self._transport.by_node.values() if self._transport else []
+        return any(node.is_tcp for node in nodes)
+
     def known_hardware(self) -> dict[str, str]:
         """The first node's hardware, if the nodes have already been surveyed."""
         return self._surveys[0].system.hardware if self._surveys else {}
@@ -230,7 +235,10 @@ class NodePool:
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "DO_NOT_TRACK": "1",
         }
-        return env | ({"CUDA_VISIBLE_DEVICES": ""} if self.resources.device == "cpu" else {})
+        if self.resources.device == "cpu":
+            return env | {"CUDA_VISIBLE_DEVICES": ""}
+        # CUDA would put the fastest GPU first, while the survey and the meter count as NVML does.
+        return env | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
     def _configured_variables(self) -> dict[str, str | None]:
         return self.resources.launcher.env

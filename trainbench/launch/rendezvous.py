@@ -47,10 +47,13 @@ def rendezvous_address(nodes: Sequence[list[tuple[str, str]]], interface: str | 
             f"(it has: {names}). Set launcher.interface to one that joins the nodes."
         )
     # Prefer a unique address in the network that most nodes share. A container bridge has the
-    # same address on every node, and reaches none of the others.
-    return str(
-        min(candidates, key=lambda a: (nodes_with_ip[a.ip], -nodes_in_network[a.network])).ip
+    # same address on every node, and reaches none of the others. Nor does a link-local address,
+    # such as that of the USB link to a server's BMC.
+    best = min(
+        candidates,
+        key=lambda a: (a.is_link_local, nodes_with_ip[a.ip], -nodes_in_network[a.network]),
     )
+    return str(best.ip)
 
 
 def own_address(interface: str | None) -> str:

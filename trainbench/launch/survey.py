@@ -34,7 +34,7 @@ def survey_node(software: dict[str, str], ranks: int, *, uses_gpus: bool) -> Sur
         details["memory_limit"] = f"{memory_limit / 2**30:.1f} GiB"
     with suppress(OSError, KeyError):
         details["os"] = platform.freedesktop_os_release()["PRETTY_NAME"]
-    gpu = hardware.describe_gpus()
+    gpu = hardware.describe_gpus(ranks)
     if gpu and uses_gpus:
         details["gpu_driver"] = gpu.pop("gpu_driver")
         models |= gpu

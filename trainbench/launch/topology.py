@@ -1,6 +1,6 @@
 """A node's GPUs and RDMA adapters, and which cores and which adapter are nearest to each GPU."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from pydantic import Field
@@ -11,6 +11,8 @@ from trainbench.launch.system import System
 
 # A rank's main thread and NCCL's proxy thread both spin, so each needs a CPU of its own.
 MIN_CPUS_PER_RANK = 2
+# Many ordinary Ethernet cards can do RDMA too. They have at most this many ports, at this rate.
+ORDINARY_PORTS, ORDINARY_GBIT_PER_S = 2, 100
 
 Core = tuple[int, ...]  # the CPUs (hardware threads) of one physical core
 
@@ -74,6 +76,18 @@ class Survey(Frozen):
     nccl_settings: dict[str, str] = Field(default_factory=dict)
     command_sets_up_nccl_log: bool = False  # a wrapped command does so in its own scripts
 
+    @property
+    def expects_rdma(self) -> bool:
+        """Whether the node has a network that is meant for RDMA, so that TCP would be a fault."""
+        active = [adapter for adapter in self.adapters if adapter.is_active]
+        is_set_up = not self.nccl_settings.keys().isdisjoint(["NCCL_IB_HCA", "NCCL_IB_GID_INDEX"])
+        return (
+            any(adapter.link_layer != "Ethernet" for adapter in self.adapters)
+            or len(active) > ORDINARY_PORTS
+            or any(adapter.gbit_per_s > ORDINARY_GBIT_PER_S for adapter in active)
+            or (is_set_up and bool(self.adapters))
+        )
+
 
 def place(
     gpus: Sequence[Gpu], adapters: Sequence[Adapter], cores: Mapping[int, Sequence[Core]]
@@ -83,16 +97,18 @@ def place(
     return [Placement(gpu=gpu, adapter=adapter, cpus=cpus) for gpu, adapter, cpus in found]
 
 
+def compute_fabric(adapters: Sequence[Adapter]) -> list[Adapter]:
+    """The active adapters of the kind that has the most bandwidth in all."""
+    by_kind = defaultdict(list)
+    for adapter in adapters:
+        if adapter.is_active:
+            by_kind[adapter.kind].append(adapter)
+    return max(by_kind.values(), key=lambda kind: sum(one.gbit_per_s for one in kind), default=[])
+
+
 def _nearest_adapters(gpus: Sequence[Gpu], adapters: Sequence[Adapter]) -> Sequence[str | None]:
-    active = [adapter for adapter in adapters if adapter.is_active]
-    if not active:
+    if not (candidates := compute_fabric(adapters)):
         return [None] * len(gpus)
-    # The compute fabric is the kind of adapter with the most bandwidth in all.
-    fabric = max(
-        (adapter.kind for adapter in active),
-        key=lambda kind: sum(adapter.gbit_per_s for adapter in active if adapter.kind == kind),
-    )
-    candidates = [adapter for adapter in active if adapter.kind == fabric]
     chosen: list[str] = []
     for gpu in gpus:
         # Of adapters that are equally near, take the one that the fewest GPUs have so far.

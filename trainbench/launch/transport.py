@@ -18,6 +18,7 @@ FACTS = {
     "version": re.compile(r"([NR]CCL version[ :]*\S+)"),
     "IB": re.compile(r"NET/IB ?: Using (.*)"),
     "Socket": re.compile(r"NET/Socket ?: Using (.*)"),
+    "nvlink_gpus": re.compile(r"MNNVL 1 cliqueId \w+ cliqueSize (\d+)"),
     "no_verbs": re.compile(r"Failed to open (libibverbs)"),
 }
 SETTING = re.compile(r"(NCCL_\w+) set by environment to (\S+?)\.?\s*$")
@@ -61,6 +62,8 @@ class Transport:
             "transport devices": " ".join(DEVICE.findall(devices)),
             "transport library": ", ".join(filter(None, map(self.said.get, ("version", "plugin")))),
         }
+        if gpus := self.said.get("nvlink_gpus"):  # among these, NCCL does not use its network
+            facts["NVLink domain"] = f"{gpus} of the job's GPUs"
         return {name: text for name, text in facts.items() if text}
 
 
@@ -100,7 +103,7 @@ class TransportWatch:
             or settings.get("NCCL_IB_DISABLE", "0") not in ("", "0")
             or settings.get("FI_PROVIDER") in TCP_PROVIDERS
         )
-        if transport.is_tcp and survey.adapters and not is_wanted and not self._has_stopped_job:
+        if transport.is_tcp and survey.expects_rdma and not (is_wanted or self._has_stopped_job):
             self._has_stopped_job = True  # more lines arrive while the ranks are being killed
             names = hostlist(adapter.name for adapter in survey.adapters)
             raise TcpFallback(
@@ -113,7 +116,8 @@ class TransportWatch:
         on_tcp, unknown = [], []
         for node, (host, survey) in enumerate(zip(self._hosts, self._surveys, strict=True)):
             transport = self.by_node[node]
-            if transport.is_tcp and survey.adapters:
+            has_rdma = survey.expects_rdma or any(one.is_active for one in survey.adapters)
+            if transport.is_tcp and has_rdma:
                 on_tcp.append(host)
             elif survey.placements and not transport.network:
                 unknown.append(host)

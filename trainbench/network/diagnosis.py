@@ -1,11 +1,12 @@
 """Turns a pairwise test into findings about slow nodes, adapters, rails and links."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from trainbench.config.units import both_units
 from trainbench.core.findings import Finding, warning
+from trainbench.core.ranges import hostlist
 from trainbench.network.blame import Blame, End, Route, Trial, blame
 from trainbench.network.links import Pairwise
 from trainbench.network.spec import Link
@@ -35,6 +36,7 @@ def diagnose(pairwise: Pairwise, slow_fraction: float) -> Diagnosis:
     findings = [
         *(found for blamed in by_node.values() for found in _node_findings(blamed, pairwise)),
         *slow_rails.values(),
+        *_slow_groups(trials, evidence, pairwise),
         *_slow_links(trials, evidence, pairwise),
         *_fabric_findings(trials, pairwise),
         *pairwise.findings,
@@ -128,6 +130,51 @@ def _symptoms(evidence: Blame) -> str:
 def _comparison(trial: Trial) -> str:
     is_whole_node = trial.routes[0].sender.local_rank is None
     return f"a typical {'link' if is_whole_node else 'rank'} carries {both_units(trial.typical)}"
+
+
+def _slow_groups(
+    trials: Sequence[Trial], evidence: Sequence[Blame], pairwise: Pairwise
+) -> Iterator[Finding]:
+    """Name the groups of nodes, such as racks, between which every link is slow."""
+    blamed = {each.end.node for each in evidence}
+    for trial in trials:
+        routes = [
+            route
+            for route in trial.routes
+            if not route.failure and blamed.isdisjoint([route.sender.node, route.receiver.node])
+        ]
+        groups = _joined_by(route for route in routes if route not in trial.bad)
+        group_of = {node: number for number, group in enumerate(groups) for node in group}
+        between = [
+            route
+            for route in routes
+            if route.sender.node in group_of
+            and route.receiver.node in group_of
+            and group_of[route.sender.node] != group_of[route.receiver.node]
+        ]
+        if len(between) > 1:
+            names = [hostlist(pairwise.ends[node] for node in group) for group in groups]
+            more = "; and more" if len(groups) > MAX_LISTED else ""
+            middle = sorted(between, key=lambda route: route.rate)[len(between) // 2]
+            message = (
+                f"There are {len(groups)} groups that are slow to each other "
+                f"({'; '.join(names[:MAX_LISTED])}{more}), so look at what joins them. The median "
+                f"between groups is {_rate_in(middle, trial)}."
+            )
+            yield warning("slow_groups", message)
+            return  # other trials would only show the same again
+
+
+def _joined_by(routes: Iterable[Route]) -> list[list[int]]:
+    """The groups of nodes that these routes connect, directly or through other nodes."""
+    group_of: dict[int, set[int]] = {}
+    for route in routes:
+        ends = route.sender, route.receiver
+        one, other = (group_of.setdefault(end.node, {end.node}) for end in ends)
+        if one is not other:
+            one |= other
+            group_of |= dict.fromkeys(other, one)
+    return [sorted(group) for node, group in sorted(group_of.items()) if node == min(group)]
 
 
 def _slow_links(

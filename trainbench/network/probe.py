@@ -46,8 +46,9 @@ def pairwise(pool: NodePool, net: Net, *, across_rails: bool = True) -> Pairwise
     """Measure the links between pairs of nodes along each rail, and then across the rails."""
     if pool.resources.ranks < 2:
         return Pairwise([], [])
+    links = _transfers(pool, net, across_rails=False)
     ends, adapters = endpoint_names(pool.nodes().hosts(), pool.resources.ranks), _adapters(pool)
-    along = Pairwise(ends, _transfers(pool, net, across_rails=False), adapters)
+    along = Pairwise(ends, links, adapters)
     # NCCL_CROSS_NIC=0 is how a site tells NCCL that its rails are not connected.
     are_rails_apart = pool.surveys()[0].nccl_settings.get("NCCL_CROSS_NIC") == "0"
     if not (across_rails and adapters) or are_rails_apart:
@@ -70,7 +71,9 @@ def _transfers(pool: NodePool, net: Net, *, across_rails: bool) -> list[Link]:
 
 
 def _adapters(pool: NodePool) -> list[list[str]]:
-    """The adapter of each local rank on each node, or nothing unless nodes have several rails."""
+    """The adapter of each local rank on each node, or nothing unless they use several rails."""
+    if pool.has_used_tcp():
+        return []
     ranks = pool.resources.local_ranks
     adapters = [
         [placement.adapter or "none" for placement in survey.placements[:ranks]]

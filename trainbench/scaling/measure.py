@@ -7,7 +7,7 @@ from trainbench.core.errors import BadInput
 from trainbench.core.files import write_atomically
 from trainbench.core.locks import owning
 from trainbench.jobs.driver import run_units
-from trainbench.launch.nodes import Failure
+from trainbench.launch.nodes import Failure, TcpFallback
 from trainbench.network import probe
 from trainbench.network.spec import Row
 from trainbench.scaling.profile import PROFILE, TRACE_FILE, Profiled, ProfileSpec
@@ -41,9 +41,9 @@ def _sweep(study: Study, point: int, net: Net) -> None:
     try:
         with pool.between_hooks():
             probe.sweep(pool, net, rows.append)
-            fabric_rows = probe.sweep_fabric(pool, net.iterations)
-            # The system now also says which transport NCCL chose.
-            study.update(point, rows=rows, fabric_rows=fabric_rows, system=pool.system())
+            # Record NCCL's transport now, because the later tests change its settings.
+            study.update(point, rows=rows, system=pool.system())
+            study.update(point, fabric_rows=probe.sweep_fabric(pool, net.iterations))
             # Time pairs of nodes only at the largest point, whose nodes include all the others'.
             if net.pairs and pool.resources.nodes == study.resources.nodes:
                 _, links, adapters, findings = probe.pairwise(pool, net)
@@ -101,9 +101,13 @@ def _profile(study: Study, point: int, pool: TrainingPool, scale: Scale) -> None
 
 def _measure_network_only(study: Study, point: int) -> None:
     remark = "A wrapped command cannot be profiled, so its training time is not split."
-    rows = []
+    # Torch, or NCCL's network plugin, may be installed only inside the command's container.
     try:
         rows = probe.sweep_fabric(study.pool)
-    except Failure as error:  # the nodes may have torch only inside the command's container
+    except TcpFallback:
+        remark += " The network was not measured: outside the command, NCCL fell back to TCP."
+    except Failure as error:
         remark += f" The network was not measured: {str(error).splitlines()[-1].strip()}"
-    study.update(point, rows=rows, remark=remark, system=study.pool.system())
+    else:
+        study.update(point, rows=rows, system=study.pool.system())
+    study.update(point, remark=remark)

@@ -55,8 +55,9 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
             "TRAINBENCH_DATA_FOLDER": _single_if_equal([node.data_folder or "" for node in nodes])
         },
     )
-    # A command per node starts and places its own ranks.
-    task, listener = pool.prepare_ranks(task, recorder, binds=command.per == "rank")
+    # Any other command may start a process for each GPU itself, or bind its own ranks.
+    is_one_per_gpu = command.per == "rank" and processes == pool.surveys()[0].gpus
+    task, listener = pool.prepare_ranks(task, recorder, binds=is_one_per_gpu)
     init_s = init_deadline_s(config.launcher.start_s, config.launcher.stall_s)
     end_reason, started = (
         "the command exited before it had logged the end of its run",

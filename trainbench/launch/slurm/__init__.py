@@ -87,6 +87,7 @@ class SlurmLauncher(Launcher):
         container = self.settings.container
         if per_task or (container and container.runtime == "pyxis"):
             task = task.replace(env=pool.environment() | task.env)
+            pool.nodes().has_bound_ranks = srun.binds(task)
             srun.run_as_tasks(self.resources, task, listener, pool.poll, is_late)
             return
         if container:

@@ -41,6 +41,8 @@ export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID NODE_RANK=$SLURM_NODEID GROU
 shift
 exec "${@//\\{local_rank\\}/$LOCAL_RANK}" </dev/null 2>&1
 """
+# Binds a task to the CPUs of its local rank. Its memory then comes from their NUMA node.
+BIND = 'cpus=({}); taskset --pid --cpu-list "${{cpus[SLURM_LOCALID]}}" $$ >/dev/null\n'
 MELLANOX_DEVICES = "MELLANOX_VISIBLE_DEVICES"  # the adapters that enroot puts into a container
 MELLANOX_VERBS = "/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs"
 LABELLED = re.compile(r" *(\d+): (.*)", re.DOTALL)
@@ -119,12 +121,25 @@ def _nodes_have_mellanox(resources: Resources) -> bool:
         link.close(at_once=True)
 
 
+def binds(task: Task) -> bool:
+    """Whether `run_as_tasks` can bind the ranks, which needs nodes that are all alike."""
+    return len(task.bindings) == 1 and bool(task.bindings[0])
+
+
+def task_script(task: Task) -> str:
+    """The Bash script that does for each task what an agent would do for a rank."""
+    from trainbench.launch import nccl  # slow to import
+
+    script = nccl.SHELL_FILTER if task.nccl_log == nccl.OUR_LOG else ""
+    if binds(task):
+        script += BIND.format(" ".join(binding.cpus for binding in task.bindings[0]))
+    return script + WITH_TORCH_VARIABLES
+
+
 def run_as_tasks(
     resources: Resources, task: Task, listener: Listener, poll: Poll, is_late: Deadline
 ) -> None:
     """Run a command as a Slurm step of its own, which pyxis and MPI both need."""
-    from trainbench.launch import nccl  # slow to import
-
     assert task.rendezvous
     env = task.env | {name: values[0] for name, values in task.node_env.items()}
     env |= {
@@ -134,8 +149,7 @@ def run_as_tasks(
         "LOCAL_WORLD_SIZE": str(task.processes),
         "NNODES": str(resources.nodes),
     }
-    script = (nccl.SHELL_FILTER if task.nccl_log == nccl.OUR_LOG else "") + WITH_TORCH_VARIABLES
-    shell = ["bash", "-c", script, "trainbench", str(task.workdir)]
+    shell = ["bash", "-c", task_script(task), "trainbench", str(task.workdir)]
     command = [*shell, *task.prefix, *task.command]
     link = in_container(resources, command, env, task.processes, flags=["--label"])
     secrets = secrets_in({**os.environ, **env})

@@ -39,6 +39,7 @@ def test_groups_stay_inside_or_between_nodes_and_each_rank_keeps_its_own_rate(ag
         (["mlx5_0", "mlx5_1"], {}, 2, ["cross_rail_failed"]),
         (["mlx5_0", "mlx5_1"], {"NCCL_CROSS_NIC": "0"}, 1, []),
         (["mlx5_0", "mlx5_0"], {}, 1, []),
+        (["mlx5_0", "mlx5_1"], {"NCCL_NET": "Socket"}, 1, []),
     ],
 )
 def test_rails_that_are_not_connected_keep_the_other_links(adapters, settings, starts, codes):
@@ -46,6 +47,7 @@ def test_rails_that_are_not_connected_keep_the_other_links(adapters, settings, s
     placements = [SimpleNamespace(adapter=name) for name in adapters]
     resources = compose_job(["nodes=2", "procs_per_node=2", "launcher=slurm"]).placed(2).resources
     pool = Mock(resources=resources)
+    pool.has_used_tcp.return_value = "NCCL_NET" in settings
     pool.nodes().hosts.return_value = ["a", "b"]
     pool.surveys.return_value = [SimpleNamespace(placements=placements, nccl_settings=settings)] * 2
     pool.on_ranks.side_effect = [[[link]], Failure("Rank 1 on a exited with code 1.")]

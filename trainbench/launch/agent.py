@@ -25,7 +25,7 @@ import psutil
 from trainbench.core.importing import make_importable
 from trainbench.core.redaction import redact, secrets_in
 from trainbench.launch import nccl, stacks
-from trainbench.launch.child import Child, spawn
+from trainbench.launch.child import Child, build_validators, spawn
 from trainbench.launch.hardware import usable_cores, without_mig_names
 from trainbench.launch.limits import raise_soft_limits
 from trainbench.launch.meter import AmdMeter, NvidiaMeter, meter_of
@@ -153,6 +153,7 @@ class Agent:
         self.task, self.spared = task, psutil.Process().children()
         self.nccl_log = nccl.LogFiles(task.nccl_log, task.workdir) if task.nccl_log else None
         nodes = task.nodes or self.setup.nodes
+        build_validators(task)
         for local_rank in range(task.processes if self.node < nodes else 0):
             agent_fds = [self.driver_fd, self.wake_fd, self.wake_end, *self.child_pipes()]
             child = spawn(task, self.node, nodes, local_rank, agent_fds)

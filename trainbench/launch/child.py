@@ -14,6 +14,7 @@ from typing import Any, NoReturn, get_type_hints
 from pydantic_core import to_json
 
 from trainbench.core.errors import BadInput
+from trainbench.core.models import Frozen
 from trainbench.launch import heartbeat, nccl, rendezvous, stacks
 from trainbench.launch.binding import bind
 from trainbench.launch.protocol import Phase, Task
@@ -50,6 +51,15 @@ class Child:
             self.phase = PHASE_AFTER.get(sign, self.phase)
             self.spins |= sign == heartbeat.PYTHON_ADVANCED
         del self.return_json[:count]
+
+
+def build_validators(task: Task) -> None:
+    """Build the validators of the function's models in the agent, or every fork would do so."""
+    if task.function and task.function.partition(":")[0] in sys.modules:
+        with suppress(Exception):  # the child will report the error
+            for hint in get_type_hints(pkgutil.resolve_name(task.function)).values():
+                if isinstance(hint, type) and issubclass(hint, Frozen):
+                    hint.model_rebuild()
 
 
 def spawn(task: Task, node: int, nodes: int, local_rank: int, agent_fds: list[int]) -> Child:

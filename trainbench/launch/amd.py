@@ -60,7 +60,7 @@ def devices() -> list[Device]:
 
 
 def visible_devices() -> list[Device]:
-    """The GPUs that HIP shows, in its order. Its own variable selects among those of ROCr's."""
+    """The GPUs that HIP shows, in order. HIP's variable selects among those that ROCr shows."""
     hip = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
     return _selected(_selected(devices(), os.environ.get("ROCR_VISIBLE_DEVICES")), hip)
 

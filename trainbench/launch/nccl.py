@@ -23,7 +23,7 @@ ABOUT_TRANSPORT = re.compile(
     rf"[NR]CCL version|{NETWORK}|NET/(IB|Socket) ?: (Using|No device)|libibverbs"
     r"|NET/OFI (Initializing|Selected)|NCCL_(NET|IB_DISABLE|IB_HCA) set by|MNNVL 1 cliqueId"
 )
-# Bash lines for a rank that has no agent to follow its log, which they send through grep instead.
+# A rank that srun starts has no agent to follow its log, so these bash lines filter it with grep.
 SHELL_FILTER = f"""
 exec {{nccl_log}}> >(grep --line-buffered -E '{WARNING}|{ABOUT_TRANSPORT.pattern}' 2>/dev/null)
 export NCCL_DEBUG_FILE=/proc/$!/fd/0

@@ -16,7 +16,7 @@ Value = TypeVar("Value", int, float)
 
 
 def facts_of(survey: Survey, *, is_bound: bool) -> dict[str, str]:
-    """One node's devices and limits. Nothing in them is unique to a node, so that they group."""
+    """One node's devices and limits. They hold no serial numbers, so equal nodes compare equal."""
     facts = {f"NUMA node {numa}": f"CPUs {cpus}" for numa, cpus in survey.numa_cpus.items()}
     for rank, placement in enumerate(survey.placements):
         facts[f"local rank {rank}"] = _placement_text(placement, is_bound=is_bound)
@@ -62,7 +62,7 @@ def grouped(
 
 def adapter_findings(surveys: Sequence[Survey], hosts: Sequence[str]) -> list[Finding]:
     """Adapters that are down, missing or slower than others of their kind, and a low memlock."""
-    usual, hosts_with = _Usual(surveys), defaultdict(list)
+    usual, hosts_with = _UsualAdapters(surveys), defaultdict(list)
     for host, survey in zip(hosts, surveys, strict=True):
         for problem in usual.problems_of(survey):
             hosts_with[problem].append(host)
@@ -91,8 +91,8 @@ def binding_findings(surveys: Sequence[Survey], hosts: Sequence[str]) -> Iterato
         yield note("ranks_unbound", message)
 
 
-class _Usual:
-    """What the adapters of these nodes are like as a rule."""
+class _UsualAdapters:
+    """The usual number, state and speed of these nodes' adapters, to compare each node with."""
 
     def __init__(self, surveys: Sequence[Survey]) -> None:
         by_name, by_kind = defaultdict(list), defaultdict(list)

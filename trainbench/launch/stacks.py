@@ -81,7 +81,7 @@ def ask_our_ranks(pids: Iterable[int]) -> None:
 
 
 def abort_commands(pids: Iterable[int], read_output: Callable[[], None]) -> None:
-    """Abort the Python processes of a user's command, which PYTHONFAULTHANDLER makes print.
+    """Abort a user command's Python processes, so that PYTHONFAULTHANDLER prints their stacks.
 
     They may share one pipe, and would fail as soon as a peer ends. So all are suspended first, and
     then aborted one at a time.

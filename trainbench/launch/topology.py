@@ -127,7 +127,7 @@ def _shares_of_cores(
 ) -> Sequence[str | None]:
     """Split each NUMA node's cores among its GPUs.
 
-    If one rank cannot have a share, none gets one, since it would run on the cores of the others.
+    If one rank cannot get a share, no rank does, because an unbound rank would use others' cores.
     """
     ranks_on = Counter(gpu.slot.numa for gpu in gpus)
     shares = []

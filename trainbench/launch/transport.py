@@ -68,7 +68,7 @@ class Transport:
 
 
 class TransportWatch:
-    """A listener for one task. It passes each line on, except those that only we asked for."""
+    """Reads the ranks' output for NCCL's network, and hides the debug lines that we switched on."""
 
     def __init__(
         self,

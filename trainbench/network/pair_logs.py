@@ -43,7 +43,7 @@ def pairwise_of(tests: Sequence[PairTest]) -> Iterator[Pairwise]:
 
 
 def _clusters(pairs: set[HostPair]) -> list[list[str]]:
-    """Hosts that pairs connect, so that logs of two clusters in one folder are judged apart.
+    """Group the hosts that pairs connect, so that two clusters in one folder are judged apart.
 
     Pairs that share no host with any other, as in a single round of tests, form one cluster.
     """

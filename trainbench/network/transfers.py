@@ -19,8 +19,8 @@ PAIR_MESSAGES = 3  # timed messages per link and repeat
 MAX_REPEATS, BUDGET_S = 12, 8
 # With these, each transfer uses the adapters of its own two GPUs. The user's values come first.
 NCCL_DEFAULTS = {
-    "NCCL_PXN_DISABLE": "1",  # or NCCL moves data over NVLink to the receiver's rail
-    "NCCL_MNNVL_ENABLE": "0",  # or it stays on NVLink inside a rack
+    "NCCL_PXN_DISABLE": "1",  # otherwise NCCL moves data over NVLink to the receiver's rail
+    "NCCL_MNNVL_ENABLE": "0",  # otherwise the data stays on NVLink inside a rack
     "NCCL_NCHANNELS_PER_NET_PEER": "4",  # in a large job NCCL uses one, too few to fill an adapter
 }
 

@@ -56,7 +56,7 @@ class Tracer:
 
     @contextmanager
     def recording(self, *, waits: bool) -> Iterator[list[Call]]:
-        """Collect the calls. Only those that it `waits` for are timed."""
+        """Collect the calls. If `waits` is true, also wait for each one to finish, and time it."""
         self._calls, self._waits = [], waits
         yield self._calls
         self._calls = None

@@ -1,7 +1,7 @@
-"""What the Slurm allocation that this process runs in holds, however it was requested.
+"""Finds the GPUs and CPUs of the Slurm allocation in which this process runs.
 
-Slurm's variables do not say: salloc sets none for `--gres`, and none for the GPUs that come with
-`--exclusive`. So the controller is asked.
+The controller is asked, because Slurm's variables are not enough: salloc sets none for `--gres`,
+and none for the GPUs that come with `--exclusive`.
 """
 
 import os

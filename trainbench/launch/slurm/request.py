@@ -65,7 +65,7 @@ def list_nodes(*filters: str, cluster: str | None = None) -> list[Node]:
     except TrainbenchError:
         if commands.is_configured():
             raise
-        return []  # this is no login node, which sbatch will say after the config is checked
+        return []  # not a login node; sbatch reports that once the config has been checked
     return [_node_of(line) for line in lines if "|" in line]  # the others name the cluster
 
 
@@ -83,7 +83,7 @@ def meets(constraint: str, features: list[str]) -> bool:
 
 
 class JobRequest:
-    """Works out the request for some resources. If not `may_ask`, it knows of no nodes."""
+    """Works out the request for some resources. It calls sinfo only if `may_ask` is true."""
 
     def __init__(self, resources: Resources, *, may_ask: bool) -> None:
         self._resources, self._settings, self._may_ask = resources, settings_of(resources), may_ask

@@ -72,7 +72,7 @@ app.add_typer(infer.app, name="infer")
 def main() -> None:
     # Imports make many long-lived objects, and collecting among them slows every command.
     gc.set_threshold(GC_THRESHOLD)
-    atexit.register(gc.freeze)  # Python would otherwise collect them all once more as it exits
+    atexit.register(gc.freeze)  # this skips a last garbage collection when Python exits
     survive_closed_terminal()
     try:
         app(prog_name="trainbench")

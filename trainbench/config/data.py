@@ -55,7 +55,7 @@ class UserFiles(Frozen):
     folders: list[Path] = Field(default_factory=list)  # the working and the config folders
     outside: list[Path] = Field(default_factory=list)  # paths elsewhere that the code names
     wanted: list[str] = Field(default_factory=list)  # names and patterns that the code may read
-    written: list[str] = Field(default_factory=list)  # names that the code visibly writes
+    written: list[str] = Field(default_factory=list)  # file names that the code's text writes to
     format_1_revision: str | None = None  # the revision as release 0.2.0 computed it
 
     def looks_for(self, path: Path) -> bool:

@@ -243,7 +243,7 @@ class Resources(Frozen):
 
     @property
     def uses_cpus_by_default(self) -> bool:
-        """Whether `placed` chose CPUs only because Slurm knew of no GPUs."""
+        """Whether the job runs on CPUs only because Slurm knew of no GPUs."""
         launcher = self.launcher
         return (
             self.device == "cpu" and isinstance(launcher, Slurm) and launcher.gpus_per_node is None

@@ -44,7 +44,7 @@ Size = Annotated[int, Field(ge=1, le=MAX_PREDICTED_NODES)]
 
 
 class Question(Frozen):
-    """What to predict. What is not given is as it was in the widest measured job."""
+    """What to predict. A key that is not given takes its value from the largest measured job."""
 
     nodes: Listed[Size] = Field(
         default_factory=list, description="Node counts; by default 1 to 8 times the most measured."

@@ -20,7 +20,7 @@ from trainbench.core.redaction import (
     variable_behind,
 )
 
-# Commands whose password follows no telling flag: `wandb login KEY`, `login -p` and `curl -u`.
+# Commands whose password has no flag that names it: `wandb login KEY`, `login -p` and `curl -u`.
 LOGIN = re.compile(
     r"""(\bwandb["', ]+login(["', ]+--\w+)*["', ]+(?=\w{20})"""
     r"""|\b(login|sshpass)\b[^;|&\n]{0,200}?["', ]-p["', ]+"""

@@ -1,4 +1,4 @@
-"""A user's own text as a data set, which is pinned by its content and needs no stated hash."""
+"""A user's own text as a data set, whose hash is computed and need not be given."""
 
 import hashlib
 from collections.abc import Iterator

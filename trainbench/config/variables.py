@@ -42,12 +42,12 @@ OF_THE_BATCH = re.compile(r"\w*(BATCH|ACCUM)\w*|(\w*_)?[GM]BS")
 
 
 def may_change_the_work(name: str) -> bool:
-    """For a variable that the config sets or the user's code names."""
+    """Whether a variable that the config sets, or the user's code names, may affect training."""
     return not any(kind.fullmatch(name) for kind in (PER_SESSION, LABEL, OF_THE_SYSTEM))
 
 
 def possible_settings(environment: Mapping[str, str]) -> list[str]:
-    """The variables that a program may take its settings from, although nothing names them."""
+    """The variables that a program might read as settings, even if its code never names them."""
     return [
         name
         for name, value in environment.items()

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from trainbench.core.errors import BadInput
 
 
-def differences(bases: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
+def differences(results: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
     """Return each condition in which the results differ, with the values that it has."""
-    names = dict.fromkeys(name for basis in bases for name in basis)
-    values = {name: sorted({basis.get(name, "unknown") for basis in bases}) for name in names}
+    names = dict.fromkeys(name for one in results for name in one)
+    values = {name: sorted({one.get(name, "unknown") for one in results}) for name in names}
     return {name: found for name, found in values.items() if len(found) > 1}
 
 
-def require_comparable(bases: Sequence[Mapping[str, str]], advice: str) -> None:
-    if found := differences(bases):
+def require_comparable(results: Sequence[Mapping[str, str]], advice: str) -> None:
+    if found := differences(results):
         named = "; ".join(f"{name} ({' / '.join(values)})" for name, values in found.items())
         raise BadInput(f"These results cannot be compared. They differ in {named}. {advice}")

@@ -1,6 +1,6 @@
 """File locks with one owner at a time, on this machine and on all others that share the folder.
 
-`flock` settles it on one machine, where the kernel frees the lock however its owner dies. On GPFS,
+`flock` is enough on one machine, where the kernel frees the lock however its owner dies. On GPFS,
 and on Lustre with `localflock`, other machines do not see that lock. So the owner also keeps a
 claim: an empty file beside the lock, which it touches as a heartbeat. Another machine may remove a
 claim only after it has expired.
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def owning(path: Path, refusal: str | None = None) -> Iterator[None]:
-    """Hold the lock. If another process has it, raise BadInput(`refusal`), or without one wait."""
+    """Hold the lock. If it is taken, raise BadInput(`refusal`), or wait if `refusal` is None."""
     deadline = time.monotonic() + TIMEOUT_S
     with path.open("a+b") as file:
         while not _try_lock(file.fileno(), fcntl.LOCK_EX):
@@ -48,7 +48,7 @@ def owning(path: Path, refusal: str | None = None) -> Iterator[None]:
         finally:
             released.set()
             heartbeat.join()
-            with suppress(OSError):  # then it expires
+            with suppress(OSError):  # a claim that cannot be removed will expire
                 claim.unlink()
 
 
@@ -74,7 +74,7 @@ def _try_lock(descriptor: int, mode: int) -> bool:
 
 @cache
 def _kernel_id() -> str:
-    """This tells machines apart better than a host name, since containers share their kernel."""
+    """An id of this machine. Unlike a host name, it is the same in all its containers."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
@@ -87,7 +87,7 @@ def _is_local(claim: Path) -> bool:
 
 
 def _claim(path: Path, refusal: str | None) -> Path:
-    """Make the lock's only claim. The caller has the `flock`, so local claims have no owner."""
+    """Make the lock's only claim. The caller has the `flock`, so other local claims are stale."""
     while True:
         for other in _claims(path):
             if _is_local(other) or not _has_live_owner(other):

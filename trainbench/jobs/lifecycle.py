@@ -314,7 +314,7 @@ def follow(job: AnyJob, afterwards: str = "The job itself is not cancelled.") ->
 
 
 def _await_last_result(job: AnyJob) -> None:
-    """The driver has succeeded, so a unit that seems unfinished is not visible here yet."""
+    """After the driver has succeeded, wait for its last files to show on a shared file system."""
     deadline = time.monotonic() + FILE_CACHE_S
     while job.remaining() and time.monotonic() < deadline:
         time.sleep(MIN_POLL_S)

@@ -54,7 +54,7 @@ class Child:
 
 
 def build_validators(task: Task) -> None:
-    """Build the validators of the function's models in the agent, or every fork would do so."""
+    """Build the pydantic validators of the task's function once, so that no fork has to."""
     if task.function and task.function.partition(":")[0] in sys.modules:
         with suppress(Exception):  # the child will report the error
             for hint in get_type_hints(pkgutil.resolve_name(task.function)).values():

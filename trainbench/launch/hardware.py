@@ -179,7 +179,7 @@ def describe_gpus(ranks: int = 1) -> dict[str, str]:
 
 
 def _memory_of(gpu: Any, mig_slice: str | None) -> str:
-    """A job with a MIG slice may ask only that slice, and some GPUs have no memory of their own."""
+    """The memory of the job's MIG slice or else of the GPU. Some GPUs have none of their own."""
     with suppress(pynvml.NVMLError):
         handle = pynvml.nvmlDeviceGetHandleByUUID(mig_slice) if mig_slice else gpu
         return f"{pynvml.nvmlDeviceGetMemoryInfo(handle).total / 2**30:.0f} GiB"

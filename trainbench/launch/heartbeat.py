@@ -21,7 +21,7 @@ def send(sign: bytes) -> None:
 
 
 def finish(value: bytes) -> None:
-    _writing.acquire()  # for good, so that no other thread writes into the value or after it
+    _writing.acquire()  # never released, so that no other thread writes during or after this
     with os.fdopen(int(os.environ[VARIABLE]), "wb") as pipe:
         pipe.write(value)
 

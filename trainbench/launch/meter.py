@@ -60,7 +60,8 @@ class AmdMeter:
     """Samples the power and the clock. AMD's files have no energy counter, so power is summed."""
 
     def __init__(self, devices: list[amd.Device]) -> None:
-        self._gpus = list({device.folder: device for device in devices}.values())  # not partitions
+        # The partitions of a GPU share its sensors, so each GPU is read only once.
+        self._gpus = list({device.folder: device for device in devices}.values())
         self._joules: float | None = 0.0
         self._watts: list[float] = []
         self._clocks: list[int] = []

@@ -273,7 +273,7 @@ class _Running:
         return len(self.exits) == self.count
 
     def give_up(self) -> None:
-        """Note which ranks are still running. How they end from now on is our doing."""
+        """Note which ranks are still running. We kill those, so their exits are not faults."""
         self.unfinished = self.unfinished or [r for r in range(self.count) if r not in self.exits]
 
     def note(self, report: Report) -> None:

@@ -171,7 +171,7 @@ class NodePool:
         surveys, nodes = self.surveys(), self.nodes()
         hosts, systems = nodes.hosts(), [survey.system for survey in surveys]
         facts = [node_report.facts_of(survey, is_bound=nodes.has_bound_ranks) for survey in surveys]
-        # The adapters carry no traffic of a job on one node.
+        # A job on one node does not use the adapters, so their faults are not reported.
         findings = node_report.adapter_findings(surveys, hosts) if len(hosts) > 1 else []
         if nodes.has_bound_ranks:
             findings += node_report.binding_findings(surveys, hosts)

@@ -22,7 +22,7 @@ class System(Frozen):
     hardware: dict[str, str]
     # Usable cores, the GPUs' driver, clocks and power caps, and variables such as NCCL_*.
     settings: dict[str, str] = Field(default_factory=dict)
-    # The next two describe the nodes that were allocated, and runs need not agree in them.
+    # The next two fields describe the allocated nodes, and may differ between the runs of a series.
     # Devices, binding, limits and NCCL's transport: for each fact, the hosts that have each value.
     inventory: dict[str, dict[str, str]] = Field(default_factory=dict)
     findings: list[Finding] = Field(default_factory=list)  # such as an adapter that is down

@@ -39,7 +39,7 @@ def net_document(result: NetResult) -> Document:
     largest, fabric = result.points[index], result.fabric(index)
     has_slow_links = any(finding.code.startswith("slow_") for finding in result.findings)
     score, summary = plural(len(result.points), "point"), ""
-    # The first of many pairs of nodes does not stand for the others.
+    # If the logs are of many pairs of nodes, one pair's bandwidth must not become the headline.
     is_one_pair = index in _pairs_in_matrices(result)
     key_figures = {} if is_one_pair else fabric.descriptions()
     if key_figures:
@@ -79,7 +79,7 @@ def _prominence(point: NetPoint) -> tuple[bool, int]:
 
 
 def _pairs_in_matrices(result: NetResult) -> set[int]:
-    """The points that are imported logs of two nodes, where a matrix sums such logs up."""
+    """The indices of the imported two-node points that a matrix of links already shows."""
     hosts = {host for point in result.points if point.links for host in point.ends}
     return {
         index

@@ -308,7 +308,7 @@ def imported(
 
 def _pair_tests(groups: Sequence[Group]) -> Iterator[PairTest]:
     tests = [test for group in groups for test in group.tests if len(test.hosts) == 2]
-    # Old releases do not name a test that failed. It is that of all the other logs, if they agree.
+    # Old releases do not name a failed test's collective. Use that of the other logs if they agree.
     named = {test.collective for test in tests if test.collective}
     only_collective = named.pop() if len(named) == 1 else None
     for test in tests:

@@ -62,7 +62,8 @@ class Link(Frozen):
 
     sender: int
     receiver: int
-    bytes_per_s: float  # the median of the repeats; the slowest rank's rate times the node's ranks
+    # The slowest rank's rate times the number of ranks on the node, as the median of the repeats.
+    bytes_per_s: float
     best_bytes_per_s: float
     by_rank: list[float] = Field(default_factory=list)  # each sending local rank's best rate
     rail_shift: int = 0  # local rank r sent to local rank r + rail_shift, modulo the node's ranks

@@ -112,7 +112,7 @@ def errors_at(values: dict[str, str]) -> Iterator[None]:
 
 
 def _compose_all(variants: list[list[str]], folders: list[Path], trains: bool) -> list[JobConfig]:
-    """Hydra takes 40 ms for each point, so a large study uses several cores."""
+    """Compose each point's config, on several cores in a large study, as each takes 40 ms."""
     composer = compose if trains else compose_job
     first, *others = variants
     # Compose the first here, so that errors show at once and the workers inherit Hydra's caches.

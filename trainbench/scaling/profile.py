@@ -48,7 +48,7 @@ class Profile(Frozen):
     traffic: list[Traffic]
     exposed: float | None = None  # communication that no compute hid, from a GPU's timeline
     lacks_timeline: bool = False  # it ran on GPUs, but torch.profiler gave no usable timeline
-    launch: Launch | None = None  # the untraced steps, as `bench` describes them
+    launch: Launch | None = None  # the plain steps, in the form that `bench` stores
 
     @property
     def step(self) -> float:

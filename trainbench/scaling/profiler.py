@@ -129,7 +129,7 @@ class _Profiler:
         return json.loads(text, strict=False), calls  # kernel names may hold control characters
 
     def timeline_parts(self, trace: dict[str, Any], steps: int, input_s: float) -> Parts | None:
-        """None if a rank's timeline is empty or has lost collectives."""
+        """Split a step by the trace, or return None if a rank's trace is empty or incomplete."""
         own = timeline.timeline_of(trace["traceEvents"])
         collectives = len(own.collectives)
         most, minus_fewest, is_empty = self.all_reduce([collectives, -collectives, not own.compute])
@@ -147,7 +147,7 @@ class _Profiler:
         )
 
     def serial_steps(self, steps: int) -> list[tuple[float, float]]:
-        """Each step's seconds with and without its collectives, which cannot overlap compute."""
+        """Wait for every collective, and return each step's seconds with and without them."""
         self.barrier()
         times = []
         for batches in islice(self.steps, steps):

@@ -1,4 +1,7 @@
-"""Keeps points that did different work out of each other's speed-ups."""
+"""Makes sure that no speed-up is computed between points that did different work.
+
+Only points with the same `line` are compared, so each kind of work is given a line of its own.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -29,7 +32,7 @@ def separate_series(
 
 
 def separate_tasks(points: Sequence[ScalePoint], plan: StudyPlan) -> Separated:
-    """For a study that measured only throughput, and so has only its configs to go by."""
+    """Separate the points by their configs alone, for a study that measured only throughput."""
     tasks = [identity_of(point.training).task for point in plan.points]
     return _separated(
         points,
@@ -40,7 +43,7 @@ def separate_tasks(points: Sequence[ScalePoint], plan: StudyPlan) -> Separated:
 def _separated(points: Sequence[ScalePoint], why: Callable[[int, int], str | None]) -> Separated:
     """Give each point the line of the first earlier point that did the same work, or a new one."""
     separated, findings = list(points), []
-    firsts: defaultdict[str, list[int]] = defaultdict(list)  # of each kind of work in a line
+    firsts: defaultdict[str, list[int]] = defaultdict(list)  # the first point of each kind of work
     for index, point in enumerate(points):
         if not point.samples_per_s:
             continue

@@ -25,7 +25,7 @@ CLOSING_TAG = re.compile(
     r"</think(?:ing)?>|\[/THINK\]|◁/think▷|</seed:think>|<\|channel\|>final<\|message\|>"
 )
 MAX_STRAY_TAGS = 0.05  # the share of outputs that may contain a closing tag by accident
-# A check says nothing if this share of at least so many answers is the same.
+# The check proves nothing if CONSTANT_SHARE of the answers are equal, given MIN_ANSWERS or more.
 CONSTANT_SHARE, MIN_ANSWERS = 0.9, 8
 
 
@@ -82,7 +82,7 @@ def check_accuracy(
 
 
 def _check_variety(outputs: Sequence[Any], labels: Sequence[Any]) -> list[Finding]:
-    """A reference that shares the system's code also shares its faults, and so agrees with it."""
+    """Warn if nearly all answers are equal, since a reference with the same bug would agree."""
     if 2 * (empty := sum(map(_is_empty, outputs))) > len(outputs):
         message = (
             f"{empty:,} of {len(outputs):,} answers are empty or not a number, as when the system "

@@ -15,7 +15,7 @@ CACHED_TIME_RATIO = 0.8
 SIGNIFICANCE = 0.011  # the chance that 13 or more of 16 repeats are faster without a cache
 MIN_SAVING_S = 0.0005  # a repeat counts as faster only if it saves this much
 MAX_CACHED_SHARE = 0.1  # of the prompt tokens, by the server's own count
-# Under load no request is faster than alone. A cache is suspected below this share of that time.
+# A cache is suspected if requests under load take less than this share of a lone request's time.
 LOADED_TIME_RATIO, MIN_LOADED_SAVING_S = 0.25, 0.002
 ADVICE = (
     "A benchmark repeats its samples, so switch the cache off, or pass compliance=false for a "
@@ -52,7 +52,7 @@ def check_caching(repeats: Outcome) -> list[Finding]:
 
 
 def check_timed_caching(timed: Outcome, repeats: Outcome) -> list[Finding]:
-    """Find a cache that only takes a sample after it has been seen more than twice."""
+    """Detect a cache that stores an answer only after more than two requests for it."""
     if not (timed.service_times and repeats.service_times):
         return []
     alone = min(request.seconds for request in repeats.service_times)

@@ -85,7 +85,7 @@ def _actors(
     resources, bundle = request.resources, cluster.bundle_of(request.resources)
     group = cluster.reserve(resources, bundle)
     stack.callback(ray.util.remove_placement_group, group)
-    # The GPU nodes of a private cluster are all ours. On others, the ranks keep to their share.
+    # Limit the ranks' threads to their share of the CPUs, except on a private cluster's GPU nodes.
     if not (private and resources.device == "cuda"):
         cpus = cluster.cpus_of(resources, cluster.node_resources())  # an autoscaler may add nodes
         env = {"OMP_NUM_THREADS": str(max(cpus // resources.local_ranks, 1))} | env

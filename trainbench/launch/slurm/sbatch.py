@@ -16,7 +16,7 @@ from trainbench.launch.slurm import allocation, commands
 from trainbench.launch.slurm.request import JobRequest, settings_of
 from trainbench.launch.slurm.srun import SETUP_DONE
 
-UNKNOWN_ID = "?"  # the id of a job that sbatch was given, until sbatch has answered
+UNKNOWN_ID = "?"  # stands for a job's id until sbatch has answered
 ENDED = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
 ENDED |= {"BOOT_FAIL", "DEADLINE", "SPECIAL_EXIT"}
 # Pending reasons that say the request itself is over a limit, so that waiting will not help.

@@ -78,7 +78,7 @@ def on_every_node(
 
 
 def _gpu_flags(resources: Resources) -> list[str]:
-    """Without these, a step gets the GPUs of one task, or none of an exclusive node's."""
+    """The flags that give a step all the job's GPUs, and not just one task's or none at all."""
     if not GPU_OPTIONS.isdisjoint(options_in(settings_of(resources).srun)):
         return []
     if resources.device != "cuda" and not resources.uses_cpus_by_default:

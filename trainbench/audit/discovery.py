@@ -1,4 +1,4 @@
-"""Finds the result sets under a path, and reads each log once."""
+"""Finds the result sets (the logs behind one score) under a path, and reads each log once."""
 
 import re
 from collections import Counter

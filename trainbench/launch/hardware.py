@@ -154,7 +154,7 @@ def _slot_of(gpu: Any) -> Slot:
     except pynvml.NVMLError:
         return Slot()
     slot = sysfs.slot_of(sysfs.pci_folder(f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"))
-    return slot.replace(link=None)  # an idle GPU slows its link, so `gpu_pcie` has the real one
+    return slot.replace(link=None)  # an idle GPU slows its link; see `gpu_pcie` instead
 
 
 def count_gpus() -> int:

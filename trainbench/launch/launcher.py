@@ -38,7 +38,7 @@ LAUNCHERS = {
 
 @dataclass(frozen=True)
 class Driver:
-    """Describes the process that does a job's work, for the launcher that is to start it."""
+    """What a launcher needs in order to start the driver, the process that does a job's work."""
 
     name: str  # what the scheduler's queue should call it
     folder: Path
@@ -97,7 +97,7 @@ class Launcher:
     # Nodes
 
     def count_gpus(self, *, ask: bool) -> int:
-        """The GPUs per node, as far as known before queueing. `ask` allows a network call."""
+        """The GPUs per node, as far as known before queueing. If `ask`, query the scheduler."""
         from trainbench.launch.hardware import count_gpus  # NVML is slow to import
 
         with suppress(PackageNotFoundError):
@@ -173,7 +173,7 @@ class Launcher:
 
     def state(self, submission: Submission) -> QueueState:
         alive = False
-        with suppress(OSError):  # the command line tells our driver from a reused process id
+        with suppress(OSError):  # check the command line, since the process id may have been reused
             words = Path("/proc", submission.id, "cmdline").read_bytes().split(b"\0")
             alive = submission.where == socket.gethostname() and b"drive" in words
         ending = "is running" if alive else "has ended"

@@ -14,7 +14,7 @@ from trainbench.rules import official
 from trainbench.rules.mllog import MAX_RECORD_BYTES, Event, Log, short_repr
 from trainbench.rules.official import Line, Rule, RuleFile, Snippet
 
-# Used for a log without a ruleset: its common.yaml demands only what all later rounds demand too.
+# For logs without a ruleset. This round's common.yaml has only rules that all later rounds share.
 COMMON_RULESET = "5.0.0"
 MIN_OCCURRENCES = {"EXACTLY_ONE": 1, "AT_LEAST_ONE": 1}
 VALUE = "v['value']"  # how a rule's Python snippet refers to the logged value

@@ -23,7 +23,7 @@ from trainbench.series.job import Series
 def combine_results(
     origin: StudyOrigin, scale: Scale, paths: Sequence[Path], ruleset: str | None
 ) -> ScaleResult:
-    """Results are compared only within a `line`: a set of points that differ only in size."""
+    """Turn the results at `paths` into points, and compare those that differ only in size."""
     points: list[ScalePoint] = []
     audited: list[tuple[ScalePoint, Result]] = []
     findings: list[Finding] = []

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from functools import partial, wraps
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,6 @@ from trainbench.training.group import join
 from trainbench.training.loop import build_workload
 from trainbench.training.torch_internals import wrap_collective
 from trainbench.training.trainer import Trainer
-from trainbench.training.zero_internals import MIN_REDUCE_BYTES_PER_RANK
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "reduce", "broadcast")
 CALLS = []  # the collective, the group's size and the bytes, as nccl-tests counts them
@@ -21,6 +21,7 @@ CALLS = []  # the collective, the group's size and the bytes, as nccl-tests coun
 
 class Cases(Frozen):
     configs: list[Config]
+    as_on_nccl: Config
     ulysses: dict[str, int]
 
 
@@ -33,7 +34,7 @@ def record(cases: Cases):
     return {
         "ulysses": _ulysses(**cases.ulysses),
         "steps": [_step(config, device) for config in cases.configs],
-        "min_reduce_bytes": MIN_REDUCE_BYTES_PER_RANK,
+        "as_on_nccl": _step_as_on_nccl(cases.as_on_nccl, device),
     }
 
 
@@ -49,6 +50,11 @@ def _step(config, device):
         trainer.train_on([workload.synthetic(trainer.micro)] * trainer.accumulation, lr=1e-3)
     vars(groups).update(before)  # DeepSpeed keeps its process groups for the next engine
     return {"calls": list(CALLS), "parameters": trainer.parameters}
+
+
+def _step_as_on_nccl(config, device):
+    with patch.object(dist, "get_backend", lambda group=None: "nccl"):
+        return _step(config, device)
 
 
 def _ulysses(size, micro_batch, seq_len, heads, kv_heads, head_dim, layers):

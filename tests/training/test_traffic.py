@@ -39,6 +39,7 @@ def recorded():
     configs = [config_of(words) for words in CASES.values()]
     ranks = Path(support.__file__).with_name("recording_ranks.py")
     cases = {"configs": configs, "ulysses": ULYSSES | {"layers": 2}}
+    cases["as_on_nccl"] = config_of(CASES["ZeRO-2"])
     with TrainingPool(configs[0], {ranks.name: ranks.read_text()}) as pool:
         return pool.on_ranks("recording_ranks:record", cases)
 
@@ -75,13 +76,18 @@ def test_the_assumed_collectives_are_those_of_deepspeed(recorded, index, case):
     assert calls == real_calls
 
 
+def test_the_assumed_collectives_on_gpus_are_those_of_the_code_for_nccl(recorded):
+    steps = [rank["as_on_nccl"] for rank in recorded]
+    setup = setup_of(config_of(CASES["ZeRO-2"]), parameters=steps[0]["parameters"])
+    assert assumed(setup.replace(on_cpu=False)) == real([step["calls"] for step in steps])
+
+
 def test_the_assumed_collectives_are_those_of_ulysses(recorded):
     setup = setup_of(config_of("zero=0")).replace(sp=2, micro_batch=2, global_batch=4)
     assert assumed(setup, ["layers"]) == real([rank["ulysses"] for rank in recorded])
 
 
-def test_the_assumed_settings_are_those_of_the_engine(recorded):
-    assert recorded[0]["min_reduce_bytes"] == traffic.MIN_REDUCE_BYTES_PER_RANK
+def test_the_assumed_settings_are_those_of_the_engine():
     for zero in (1, 2, 3):
         settings = communication_settings(config_of(f"zero={zero}"))
         assert settings["reduce_bucket_size"] == traffic.ZERO_BUCKETS[zero]

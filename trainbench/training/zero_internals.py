@@ -18,9 +18,6 @@ from trainbench.training.deepspeed_internals import Engine, deepspeed, is_partit
 # A gradient slice with the ranks that own it, and the fp32 accumulator that it is added to, if any.
 Slice = tuple[frozenset[int], torch.Tensor, torch.Tensor | None]
 
-# NCCL's reduce passes through every rank in turn. With less than this many bytes for each of them,
-# its latency costs more than the second half of an all-reduce.
-MIN_REDUCE_BYTES_PER_RANK = 2**20
 CLIP_EPSILON = 1e-6  # DeepSpeed adds this to the gradient norm
 
 StockZero: Any = deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
@@ -29,7 +26,7 @@ groups: Any = deepspeed.utils.groups
 
 
 def streamline(engine: Engine) -> None:
-    """Give a new engine the leanest variant of ZeRO that supports its settings."""
+    """Switch a new engine to the fastest of the ZeRO classes below that supports its settings."""
     zero = engine.optimizer
     if dist.get_backend() == "gloo":
         deepspeed.runtime.comm.coalesced_collectives._torch_reduce_scatter_fn = _gloo_reduce_scatter
@@ -91,30 +88,27 @@ def _has_plain_step(zero: Any) -> bool:
 
 
 class ReduceScatterZero(StockZero):  # type: ignore[misc]
-    """ZeRO-1 or 2 that sends each summed gradient only to the rank that owns it.
+    """ZeRO-1 or 2 that on gloo sends each summed gradient only to the rank that owns it.
 
-    By default DeepSpeed all-reduces the gradients, which doubles their traffic. Its alternative,
-    `use_multi_rank_bucket_allreduce: false`, synchronises the device before each reduce, and on
-    gloo a reduce still sends half as much again as it must on two ranks.
+    DeepSpeed all-reduces the gradients, which doubles their traffic. On NCCL that stays. A bucket
+    has only a few owners, so it would take NCCL's reduce, which is a chain through every rank, and
+    which may be slower than an all-reduce over trees or NVLink's switches.
     """
 
     def allreduce_and_scatter(
         self, bucket: list[Slice], dtype: torch.dtype, process_group: Any, **options: Any
     ) -> None:
-        by_owner = defaultdict(list)
-        for (owner,), gradient, accumulator in bucket:
-            by_owner[owner].append((gradient, accumulator))
-        ranks, rank = dist.get_world_size(process_group), dist.get_rank(process_group)
-        on_gloo = dist.get_backend(process_group) == "gloo"
-        mean_bytes = sum(part.numel() for _, part, _ in bucket) * dtype.itemsize / len(by_owner)
-        if not on_gloo and mean_bytes < MIN_REDUCE_BYTES_PER_RANK * ranks:
+        if dist.get_backend(process_group) != "gloo":
             super().allreduce_and_scatter(bucket, dtype, process_group=process_group, **options)
             return
+        rank, by_owner = dist.get_rank(process_group), defaultdict(list)
+        for (owner,), gradient, accumulator in bucket:
+            by_owner[owner].append((gradient, accumulator))
         shares = {
             owner: self.flatten([gradient for gradient, _ in slices]).to(dtype)
             for owner, slices in sorted(by_owner.items())
         }
-        (_sum_by_all_to_all if on_gloo else _sum_by_reduce)(shares, process_group)
+        _sum_by_all_to_all(shares, process_group)
         if own := by_owner.get(rank):
             sums = shares[rank].split([gradient.numel() for gradient, _ in own])
             for (gradient, accumulator), summed in zip(own, sums, strict=True):
@@ -164,14 +158,11 @@ class OneRankZero(FusedStepZero):
         pass
 
 
-def _sum_by_reduce(shares: dict[int, torch.Tensor], group: Any) -> None:
-    """Sum each share over the group, in place on the rank whose number is its key."""
-    for owner, share in shares.items():
-        dist.reduce(share, dist.get_global_rank(group, owner), group=group)
-
-
 def _sum_by_all_to_all(shares: dict[int, torch.Tensor], group: Any) -> None:
-    """The same for gloo, whose only collective that sends each share just once is all-to-all."""
+    """Sum each share over the group, in place on the rank whose number is its key.
+
+    All-to-all is gloo's only collective that sends each share just once.
+    """
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
     sizes = [len(shares.get(owner, ())) for owner in range(ranks)]
     sent = torch.cat(list(shares.values()))

@@ -12,9 +12,9 @@ from trainbench.network.spec import bus_factor
 from trainbench.scaling.predict.setup import Recording, Setup, Shape
 
 DDP_BUCKET_BYTES = 25 * 2**20  # the default of torch's DistributedDataParallel
-# trainbench's settings, which tests/training/test_traffic.py compares with the engine's: the
-# parameters in a bucket at each ZeRO stage, and the smallest slice for NCCL's `reduce`.
-ZERO_BUCKETS, MIN_REDUCE_BYTES_PER_RANK = (5e8, 1e8, 1e8, 5e8), 2**20
+# The parameters in a bucket at each ZeRO stage. tests/training/test_traffic.py compares them with
+# the engine's.
+ZERO_BUCKETS = 5e8, 1e8, 1e8, 5e8
 # DeepSpeed's stage3_param_persistence_threshold, stage3_max_reuse_distance and
 # stage3_prefetch_bucket_size, in parameters.
 PERSISTENT_UP_TO, KEPT_FOR_BACKWARD, PREFETCHED = 1e5, 1e9, 5e7
@@ -121,11 +121,8 @@ def _deepspeed(setup: Setup, parameters: float, ranks: int, *, are_experts: bool
     """DeepSpeed as trainbench runs it, with the changes of training/zero_internals.py."""
     size, rounds = parameters * setup.value_bytes, _gradient_rounds(setup)
     bucket = setup.bucket_bytes or ZERO_BUCKETS[setup.zero] * setup.value_bytes
-    collective, calls = "reduce_scatter" if setup.zero else "all_reduce", math.ceil(size / bucket)
-    if setup.zero in (1, 2) and not setup.on_cpu:
-        slices = calls + ranks - 1  # a bucket is cut wherever the owner of the gradients changes
-        is_large = size / slices >= MIN_REDUCE_BYTES_PER_RANK * ranks
-        collective, calls = ("reduce", slices) if is_large else ("all_reduce", calls)
+    is_scattered = setup.zero == 3 or (setup.zero > 0 and setup.on_cpu)
+    collective, calls = "reduce_scatter" if is_scattered else "all_reduce", math.ceil(size / bucket)
     yield collective, rounds * calls, rounds * size, "background"
     if setup.zero in (1, 2):
         yield "all_gather", 1, size, "update"

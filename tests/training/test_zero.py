@@ -25,6 +25,16 @@ def test_every_stage_sends_the_least_that_it_can(agent):
     assert sent == pytest.approx([MODEL_BYTES] * 4, rel=0.02)
 
 
+def test_a_model_that_fits_one_bucket_does_not_pay_for_overlap(agent):
+    assert agent.on_ranks("zero_cases:overlaps_by_bucket_size", "procs_per_node=1") == [True, False]
+
+
+def test_the_warm_up_leaves_no_weight_decay_in_adagrads_sums(agent):
+    words = "benchmark.optimizer.name=adagrad", "benchmark.optimizer.weight_decay=0.1"
+    sums = agent.on_ranks("zero_cases:adagrad_state_after_the_warm_up", *words, "procs_per_node=1")
+    assert set(sums) == {0}
+
+
 @pytest.mark.parametrize(
     ("overrides", "gpus", "overlap", "bucket"),
     [

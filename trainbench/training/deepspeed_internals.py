@@ -65,7 +65,8 @@ def with_expert_groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def inner_optimizer(engine: Engine) -> torch.optim.Optimizer:
     """The torch optimiser that has the state. `initialize` returns only ZeRO's wrapper of it."""
-    optimizer: torch.optim.Optimizer = engine.basic_optimizer
+    # ZeRO builds a second Adagrad, and `engine.basic_optimizer` stays the unused first one.
+    optimizer: torch.optim.Optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
     return optimizer
 
 

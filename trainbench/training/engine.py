@@ -92,6 +92,10 @@ def build_engine(model: torch.nn.Module, config: Config) -> Engine:
     trainable = (weight for weight in model.parameters() if weight.requires_grad)
     size = sum(deepspeed_internals.full_shape(weight).numel() for weight in trainable)
     zero["reduce_bucket_size"] = min(int(float(zero["reduce_bucket_size"])), size or 1)
+    if zero["stage"] < 3 and size <= zero["reduce_bucket_size"]:
+        # A single bucket is sent after the backward pass. Overlap would only add DeepSpeed's wait
+        # for the device in every micro-batch.
+        zero["overlap_comm"] = False
     with zero_internals.partitioning_tensor_parallel_shards():
         engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
     zero_internals.streamline(engine)

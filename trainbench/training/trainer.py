@@ -107,7 +107,9 @@ class Trainer:
         # ZeRO-3 needs every rank in every forward pass, so all take equal shares. The last share
         # is padded with repeated samples, which are dropped before the metric is computed.
         share = math.ceil(len(samples) / self.replicas)
-        if self.compiled:  # pad to whole micro-batches, or a new shape is compiled during the run
+        # Pad to whole micro-batches where a new shape would be compiled or tuned during the run.
+        # On a GPU, cuDNN and flex attention do that even for a model that is not compiled.
+        if self.compiled or (self.device.type == "cuda" and self.workload.steady_shapes):
             share = math.ceil(share / self.micro) * self.micro
         indices = np.arange(self.replica * share, (self.replica + 1) * share) % len(samples)
         starts = range(0, share, self.micro)

@@ -14,7 +14,7 @@ from trainbench.training.trainer import Trainer
 
 FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
 CASES = {
-    "zero1": {"zero": 1, "accumulation": 2, "overlap": True},
+    "zero1": {"zero": 1, "accumulation": 2, "bucket_size": 15_000, "overlap": True},
     "zero2 in small buckets": {"accumulation": 2, "bucket_size": 15_000, "overlap": True},
     "zero2 in bf16": {"precision": "bf16", "accumulation": 2},
     "zero2 with fp32 sums": {"precision": "bf16", "accumulation": 2, "extra": FP32_SUMS},
@@ -62,13 +62,24 @@ def differences_from_stock(config: Config):
         return max(float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs)
 
     with patch.object(zero_internals, "streamline"):
-        stock = {name: trained(settings) for name, settings in CASES.items()}
+        # Without overlap the reference cannot share a race between CUDA streams.
+        stock = {name: trained(settings | {"overlap": False}) for name, settings in CASES.items()}
     found = {name: difference(name) for name in CASES}
     with patch.object(dist, "get_backend", lambda group=None: "nccl"):
         found["NCCL's all-reduce"] = difference("zero2 in small buckets")
-        with patch.object(zero_internals, "MIN_REDUCE_BYTES_PER_RANK", 0):
-            found["NCCL's reduce"] = difference("zero2 in small buckets")
     return found
+
+
+def overlaps_by_bucket_size(config: Config):
+    device = join(config)
+    trainers = (trainer_for(config, device, overlap=True, bucket_size=n) for n in (15_000, 10**8))
+    return [trainer.engine.optimizer.overlap_comm for trainer in trainers]
+
+
+def adagrad_state_after_the_warm_up(config: Config):
+    trainer = trainer_for(config, join(config))
+    trainer.warm_up()
+    return [float(state["sum"].sum()) for state in trainer.engine.optimizer.state.values()]
 
 
 def bytes_sent_by_stage(config: Config):

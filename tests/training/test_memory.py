@@ -37,6 +37,17 @@ MODELS = {
         "hidden_act": "silu",
         "tie_word_embeddings": True,
     },
+    "gemma2": {
+        "vocab_size": 256000,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "head_dim": 256,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    },
     "mixtral": {
         "vocab_size": 32000,
         "hidden_size": 2048,
@@ -54,6 +65,12 @@ MODELS = {
 
 def settings(text):
     return [f"benchmark.deepspeed.{setting}" for setting in text.split()]
+
+
+def model_words(folder, model_type):
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type} | MODELS[model_type]))
+    words = f"benchmark.model={folder}", "benchmark.global_batch_size=64"
+    return *words, *settings("max_micro_batch=4")
 
 
 def measured(agent, *overrides):
@@ -113,8 +130,12 @@ def test_the_estimate_follows_the_settings(agent, chosen):
 @pytest.mark.parametrize("chosen", ["zero=1", "zero=3", "zero=3 recompute=true"])
 @pytest.mark.parametrize("model_type", MODELS)
 def test_the_estimate_follows_a_transformers_config(agent, tmp_path, model_type, chosen):
-    (tmp_path / "config.json").write_text(
-        json.dumps({"model_type": model_type} | MODELS[model_type])
-    )
-    words = f"benchmark.model={tmp_path}", "benchmark.global_batch_size=64"
-    measured(agent, *words, *settings(f"max_micro_batch=4 {chosen}"))
+    measured(agent, *model_words(tmp_path, model_type), *settings(chosen))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "attention"), [("gemma2", "flex_attention"), ("qwen3", "eager")]
+)
+def test_the_estimate_follows_the_attention(agent, tmp_path, model_type, attention):
+    measured(agent, *model_words(tmp_path, model_type), f"benchmark.attention={attention}")

@@ -18,6 +18,7 @@ from trainbench.core.models import leaves
 TRANSFORMER_KEYS = ("vocabulary", "hidden", "ffn", "layers", "heads", "sequence")
 OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adagrad": 1}  # values kept per trainable parameter
 FP32_BYTES = 4
+FOUR_NORMS = ("gemma2", "gemma3", "gemma3_text")  # these have a norm after attention and MLP too
 # Defaults of DeepSpeed's ZeRO-3, in parameters.
 ZERO_3_DEFAULTS = {
     "stage3_max_live_parameters": 10**9,  # how many stay gathered until their next use
@@ -118,7 +119,8 @@ def _moments(config: Config, sizes: Sizes) -> list[Memory]:
         gathered = max(live + number("stage3_prefetch_bucket_size"), sizes.pinned_by_autograd)
         buffers = bucket + value * min(gathered, sizes.parameters)
     else:
-        buffers = bucket * (1 + bool(zero["overlap_comm"])) if stage and config.ranks > 1 else 0
+        overlaps = bool(zero["overlap_comm"]) and bucket < value * trainable
+        buffers = bucket * (1 + overlaps) if stage and config.ranks > 1 else 0
 
     # A tied weight gets a gradient from the output layer, one from the embedding, and their sum.
     embedding = value * sizes.embedding
@@ -168,6 +170,10 @@ class Transformer:
         self.hidden, self.ffn, heads = options["hidden"], options["ffn"], options["heads"]
         self.is_lora = "rank" in options
         self.model_config = config.built_in.workload.get("config") or {}  # of a `model=`
+        self.caps_scores = bool(self.model_config.get("attn_logit_softcapping"))
+        # Only flex attention and eager attention can cap the scores, and the first needs a GPU.
+        default = "eager" if self.caps_scores and config.device == "cpu" else None
+        self.is_eager = (config.built_in.workload.get("attention") or default) == "eager"
         # The built-in DeepSeek has a shared expert, and a further layer for a second token.
         self.is_deepseek = "kv_rank" in options
         self.layers = options["layers"] + self.is_deepseek
@@ -251,10 +257,6 @@ class Transformer:
     def saved_per_token(self, *, is_moe: bool) -> float:
         """The bytes that one layer's forward pass saves for its backward pass."""
         attention = self.queries + self.keys_and_values + self.outputs
-        if (
-            self.options.get("attention") == "eager"
-        ):  # it keeps the scores, before and after softmax
-            attention += 2 * self.options["heads"] * self.options["sequence"]
         # A gated MLP saves both projections, the activation and their product. torch.compile
         # recomputes the activation, and frozen weights do not need the product.
         pieces = 4 - (self.compiled or self.is_lora) if self.projections == 3 else 2
@@ -263,5 +265,15 @@ class Transformer:
         mlp = pieces * self.ffn
         if is_moe:  # each chosen expert also has a copy of the token, and an output
             mlp = (self.top_k + self.is_deepseek) * (pieces * self.expert_ffn + 2 * self.hidden)
-        split = self.value * (attention + mlp) / self.settings.tensor_parallel
-        return float(2 * self.saved_by_norm() + split)
+        split = self.value * (attention + mlp) + self.saved_scores()
+        norms = 4 if self.model_config.get("model_type") in FOUR_NORMS else 2
+        return float(norms * self.saved_by_norm() + split / self.settings.tensor_parallel)
+
+    def saved_scores(self) -> float:
+        """The bytes of a token's attention scores, which only eager attention keeps."""
+        if not self.is_eager:
+            return 0
+        # It keeps the softmax and a copy. Most models take it in fp32, but GPT-OSS does not.
+        softmax = FP32_BYTES if self.model_config else self.value
+        per_score = softmax + self.value * (1 + self.caps_scores)
+        return float(per_score * self.options["heads"] * self.options["sequence"])

@@ -168,8 +168,10 @@ class FusedAttention(torch.autograd.Function):
         return tuple(map(torch.empty_like, context.saved_tensors[:3]))
 
 
-def flex_attention(module, query, key, value, mask, s_aux, **_):
-    output = FusedAttention.apply(query, key, value).float() * s_aux.float().view(1, -1, 1, 1)
+def flex_attention(module, query, key, value, mask, s_aux=None, **_):
+    output = FusedAttention.apply(query, key, value)
+    if s_aux is not None:
+        output = output.float() * s_aux.float().view(1, -1, 1, 1)
     return output.to(query.dtype).transpose(1, 2).contiguous(), None
 
 

@@ -11,7 +11,8 @@ OPEN = *BRIEF, "benchmark.division=open"  # there is no RCP table for the offlin
 
 
 def test_a_series_is_scored_and_its_model_is_served(cli, device):
-    done = cli("run", *OPEN, "benchmark.runs=3", "benchmark.save=model")
+    longer = "benchmark.target.value=2.8"  # before that, the model answers only with spaces
+    done = cli("run", *OPEN, longer, "benchmark.runs=3", "benchmark.save=model")
     assert f"on {device}" in done.stderr and cli.result()["verdict"] == "valid"
     assert ("gpu" in cli.attempts()["0.1"]["system"]["hardware"]) == (device == "cuda")
 

@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import os
 
 import pytest
+from support import ROOT
 
 from trainbench.config.study import COLLECTIVES
 from trainbench.scaling.timeline import timeline_of
@@ -27,14 +29,16 @@ dist.all_reduce = all_reduce
 
 def test_the_sweep_checks_every_collective_and_does_not_time_the_host(cli, device):
     (cli.cwd / "sitecustomize.py").write_text(SLOW_HOST)
-    words = "net.sizes=1K,4M", f"launcher.env.PYTHONPATH={cli.cwd}", f"device={device}"
+    path = os.pathsep.join([str(cli.cwd), str(ROOT)])  # trainbench need not be installed
+    words = "net.sizes=1K,4M", f"launcher.env.PYTHONPATH={path}", f"device={device}"
     cli("net", *words, "tracking=off", "out=out")
     result = json.loads((cli.cwd / "out/net.json").read_text())
     assert {row["collective"] for row in result["rows"] if row["wrong"] == 0} == set(COLLECTIVES)
     backend, smallest = result["points"][0]["backend"], result["rows"][0]
-    assert (backend, smallest["p50_seconds"] < 100e-6) == (
-        ("nccl", True) if device == "cuda" else ("gloo", False)
-    )
+    if device == "cuda":
+        assert backend == "nccl" and smallest["p50_seconds"] < 100e-6
+    else:  # a CPU is timed by the host, which shows that the delay is in place
+        assert backend == "gloo" and smallest["p50_seconds"] > 200e-6
 
 
 def test_the_profile_comes_from_the_timeline_and_is_stored_with_its_trace(cli, device):

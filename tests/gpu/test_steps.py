@@ -29,11 +29,13 @@ def test_fp32_uses_tf32_and_follows_the_cpu(cli, fp32, device):
 
 
 @pytest.mark.parametrize("zero", range(4))
-@pytest.mark.parametrize(("precision", "logged"), [("bf16", "bfloat16"), ("fp8", "fp8")])
-def test_a_lower_precision_follows_fp32(agent, fp32, precision, logged, zero):
-    curve, found = curve_and_precision(agent, f"precision={precision}", f"deepspeed=zero{zero}")
-    assert curve == pytest.approx(fp32[0], rel=0.02)
-    assert curve != fp32[0] and found == logged
+def test_the_lower_precisions_follow_fp32(agent, fp32, zero):
+    higher = fp32[0]
+    for precision, logged in (("bf16", "bfloat16"), ("fp8", "fp8")):
+        curve, found = curve_and_precision(agent, f"precision={precision}", f"deepspeed=zero{zero}")
+        assert curve == pytest.approx(fp32[0], rel=0.02), precision
+        assert curve != higher and found == logged  # each one rounds in its own way
+        higher = curve
 
 
 def test_fp16_learns(agent, device):

@@ -48,7 +48,8 @@ def test_the_settings_of_the_full_sizes_keep_the_loss(agent, device, model, furt
         further = ["benchmark.workload.attention=flex_attention"]
     plain = agent.on_ranks(LOSSES, *model)
     sharded = agent.on_ranks(LOSSES, *model, *FULL_SIZE_SETTINGS, *further)
-    assert sharded == pytest.approx(plain, rel=0.03) and plain[-1] < plain[0]
+    assert sharded == pytest.approx(plain, rel=0.03)
+    assert plain[-1] < plain[0] and sharded[-1] < sharded[0]
 
 
 def test_a_compiled_step_never_waits_and_needs_the_estimated_memory(agent, device):

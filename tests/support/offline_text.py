@@ -12,6 +12,8 @@ def write_offline_config(folder):
     (folder / "data").mkdir(parents=True)
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = folder / "text.txt"
-    text.write_text("".join(file.read_text("ascii", errors="ignore") for file in files))
+    source = "".join(file.read_text("ascii", errors="ignore") for file in files)
+    # With the indentation left in, a briefly trained model would answer only with spaces.
+    text.write_text(" ".join(source.split()))
     (folder / "data/shakespeare.yaml").write_text(json.dumps(text_data(text, None), default=str))
     return folder

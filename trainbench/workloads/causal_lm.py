@@ -162,7 +162,7 @@ class OwnLoss(NextToken):
         if self.training and self.takes_our_loss:
             with transformers_internals.unpacked_sequences():
                 output = self.lm(input_ids=tokens, labels=tokens)
-            # Ours is one number per sequence. A few older models compute a mean by themselves.
+            # Our loss is one number per sequence. A few older models ignore it and return a mean.
             self.takes_our_loss = output.loss.dim() == 1
             return output.loss if self.takes_our_loss else self.losses(output.logits, tokens, None)
         return super().forward(tokens)

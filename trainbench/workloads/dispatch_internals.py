@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 KNOWN_NAMESPACES = ("aten", "prim", "prims", "profiler")
-# The result of these depends on values in a way that the meta device cannot supply.
+# Operators with these tags need the values of their inputs, which meta tensors do not have.
 NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 MAX_INVENTED = 2**24  # how many random numbers may stand in for one tensor
 
@@ -74,18 +74,18 @@ class Weightless(TorchDispatchMode):
         key = repr((operator, tree_map_only(torch.Tensor, _layout, (args, kwargs))))
         if key not in self.results:
             self.results[key] = _run_on_meta(operator, args, kwargs)
-        makes_indices = not all(map(_is_number, _tensors_in(self.results[key])))
-        if makes_indices and all(_is_number(x) and x.numel() <= MAX_INVENTED for x in weightless):
+        makes_indices = not all(map(_is_float, _tensors_in(self.results[key])))
+        if makes_indices and all(_is_float(x) and x.numel() <= MAX_INVENTED for x in weightless):
             return self._invented(key, operator, args, kwargs)
         return tree_map_only(torch.Tensor, _empty_like, self.results[key])
 
     def _invented(self, key: str, operator: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        """A result from random numbers. Every layer gets the same, unless real ones go in too."""
+        """A result from random numbers. All layers share it, unless an input has real values."""
         if key not in self.invented or not all(x.is_meta for x in _tensors_in(args, kwargs)):
             self.invented[key] = _run_on_cpu(operator, _with_values(args), _with_values(kwargs))
         return tree_map_only(
             torch.Tensor,
-            lambda x: _empty_like(x) if _is_number(x) else x.clone(),
+            lambda x: _empty_like(x) if _is_float(x) else x.clone(),
             self.invented[key],
         )
 
@@ -106,13 +106,13 @@ def _with_values(tree: Any) -> Any:
     def invent(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_meta:
             return tensor
-        make = torch.rand if _is_number(tensor) else torch.zeros
+        make = torch.rand if _is_float(tensor) else torch.zeros
         return make(tensor.shape, dtype=tensor.dtype)
 
     return tree_map_only(torch.Tensor, invent, tree)
 
 
-def _is_number(tensor: torch.Tensor) -> bool:
+def _is_float(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 

@@ -13,6 +13,7 @@ def warmed_up(config):
     torch.manual_seed(0)
     trainer = Trainer(build_workload(config), config, join(config))
     trainer.warm_up()
+    torch.manual_seed(1)  # weights that are drawn on a GPU leave the CPU's generator elsewhere
     return trainer, [trainer.workload.synthetic(trainer.micro)] * trainer.accumulation
 
 

@@ -123,6 +123,44 @@ def test_what_is_no_causal_model_gets_one_message(tmp_path, model_type, changes,
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("size", "typo"),
+    [
+        ("num_hidden_layers", "num_layers"),
+        ("num_hidden_layers", "depth"),
+        ("num_key_value_heads", "num_key_value_head"),
+    ],
+)
+def test_a_misspelt_size_does_not_silently_get_its_default(tmp_path, size, typo):
+    path = write_config(tmp_path, "llama")
+    path.write_text(path.read_text().replace(size, typo))
+    with pytest.raises(BadInput, match=f"no key {typo}, and {size} is missing"):
+        workload_of(path)
+
+
+def test_obsolete_keys_and_aliases_are_not_taken_for_misspellings(tmp_path):
+    workload_of(write_config(tmp_path, "gpt2", n_ctx=16))  # it leaves n_inner out
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps({"model_type": "gpt2", "n_inner": 48} | SIZES))
+    workload_of(path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "gated", "tied"),
+    [("llama", True, False), ("gemma3", True, True), ("gpt2", False, True)],
+)
+def test_a_description_has_what_the_config_leaves_out(tmp_path, model_type, gated, tied):
+    from trainbench.config.model import shape_of
+    from trainbench.workloads.causal_lm import describe
+
+    path = write_config(tmp_path, model_type)
+    config = compose([f"benchmark.model={path}", *SMALL])
+    settings, parameters = describe(config)
+    shape = shape_of(config.built_in.workload | {"config": settings})
+    assert (shape["gated"], shape["tied"], shape["layers"]) == (gated, tied, 2)
+    assert parameters == sum(one.numel() for one in workload_of(path).model().parameters())
+
+
 def test_a_models_own_code_runs_only_if_asked_and_from_the_plan(tmp_path, monkeypatch):
     from trainbench.training.loop import build_workload
 

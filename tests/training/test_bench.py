@@ -139,6 +139,18 @@ def test_a_model_that_cannot_be_measured_gets_one_message_and_no_folder(cli, nam
 
 
 @pytest.mark.slow
+def test_a_dry_run_knows_the_true_model_and_refuses_what_a_start_would(cli):
+    sizes = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672}
+    sizes |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
+    large, encoder = model_file(cli, "llama", **sizes), model_file(cli, "bert", **TINY)
+    planned = cli("bench", f"model={large}", "--dry-run")
+    assert "weights 131.4 GiB" in " ".join(planned.stderr.split())  # 70.55 billion parameters
+    one_gpu = "launcher=slurm", "launcher.gpus_per_node=1"
+    assert "cannot fit" in cli("bench", f"model={large}", *one_gpu, "--dry-run", code=2).stderr
+    assert "encoder-only" in cli("bench", f"model={encoder}", "--dry-run", code=2).stderr
+
+
+@pytest.mark.slow
 def test_from_python_a_benchmark_with_an_rcp_gets_a_projected_time(cli, monkeypatch):
     monkeypatch.setenv("TRAINBENCH_DATA", str(cli.env["TRAINBENCH_DATA"]))
     monkeypatch.chdir(cli.cwd)
@@ -172,7 +184,7 @@ SHRUNK = {
     "flux1": {"double_layers": 1, "single_layers": 1, "heads": 1, "latent_side": 4}
     | {"text_tokens": 4, "text_width": 16},
     "rgat": {"features": 16, "hidden": 16, "fanouts": "[2,2,2]"},
-    "retinanet": {"side": 64, "blocks": "[1,1,1,1]", "classes": 3, "narrower": 8},
+    "retinanet": {"side": 64, "blocks": "[1,1,1,1]", "classes": 3, "narrower": 4},
 }
 PARALLELISM = {"llama31_405b": "tensor_parallel", "deepseekv3_671b": "expert_parallel"}
 

@@ -123,7 +123,7 @@ def test_seq_len_sets_a_bundled_models_sequence_length():
         ("config.json", b"[]", "it has no model_type"),
         ("config.json", b'{"model_type": "t5", "is_encoder_decoder": true}', "an encoder-decoder"),
         ("config.json", None, "config.json does not exist"),
-        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer.json", None, "has no tokenizer.json. Set `tokenizer:`.*`bytes`"),
         ("tokenizer.json", b"{}", "is not a tokenizer.json"),
         ("corpus/b.txt", "to be".encode("utf-16"), "b.txt is not UTF-8 text"),
     ],

@@ -1,6 +1,8 @@
 """Which figures of `bench` are compared: the throughput at each point."""
 
-from trainbench.compare.compared_result import Figure
+from dataclasses import replace
+
+from trainbench.compare.compared_result import Figure, Side
 from trainbench.compare.members import THROUGHPUT, Members
 from trainbench.compare.studies import label_of, side_of_point
 from trainbench.config.identity import identity_of, is_under
@@ -37,6 +39,22 @@ def bench_members(name: str, result: BenchResult) -> Members:
         )
         found.add(label, side_of_point(name, figure, point, point.config))
     return found
+
+
+def named_as_in(a: Members, b: Members) -> Members:
+    """B, in which a point that A reached by other axes, or by none, has the name of A's point."""
+    unmatched = {
+        _settings(sides[0]): name for name, sides in a.sides.items() if name not in b.sides
+    }
+    sides = {
+        name if name in a.sides else unmatched.pop(_settings(sides[0]), name): sides
+        for name, sides in b.sides.items()
+    }
+    return replace(b, sides=sides)
+
+
+def _settings(side: Side) -> frozenset[tuple[str, str]]:
+    return frozenset(fact for fact in side.facts.items() if fact[0] not in side.system)
 
 
 def _work(point: BenchPoint) -> dict[str, str]:

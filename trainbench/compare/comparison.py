@@ -72,6 +72,10 @@ def compare(
         raise BadInput(f"{a} holds several results of {repeated}. Give one of them as A.")
     b_members = _members_of_b(b, ruleset, a_members)
     _require_comparable(a_members, b_members)
+    if a_members.kind == THROUGHPUT:
+        from trainbench.compare.bench import named_as_in
+
+        b_members = named_as_in(a_members, b_members)
     if tolerance is not None:
         _require_fit_for_a_gate(a_members, b_members)
     if _repeated(b_members):

@@ -12,6 +12,8 @@ SHORT_KEYS = {
     "trust_remote_code": "benchmark.trust_remote_code",
     "seq_len": "benchmark.seq_len",
     "micro_batch": "benchmark.deepspeed.max_micro_batch",
+    "global_batch": "benchmark.global_batch_size",
+    "zero": "benchmark.deepspeed.zero",
 }
 
 
@@ -38,3 +40,7 @@ class ShortKeys(Frozen):
     micro_batch: int | None = Field(
         None, ge=1, le=MAX_BATCH, description="The samples in one forward pass of a rank."
     )
+    global_batch: int | None = Field(
+        None, ge=1, le=MAX_BATCH, description="The samples in one optimiser step of all ranks."
+    )
+    zero: int | None = Field(None, ge=0, le=3, description="The ZeRO stage.")

@@ -55,6 +55,11 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
     """The config of a training benchmark."""
     files = config_files(user_folders)
     given = parse_overrides(overrides, files)
+    if key := next((key for key in MODEL_KEYS if key in given.keys), None):
+        raise BadInput(
+            f"Unknown key {key}. Write benchmark.{key}=, or put `{key}:` in a benchmark's file, as "
+            "docs/how-to/train-on-your-text.md shows."
+        )
     # This file holds defaults for others to extend, and is no benchmark without a model.
     files.setdefault(f"benchmark/{ANY_MODEL}", bundled("conf") / f"{ANY_MODEL}.yaml")
     default = ANY_MODEL if "benchmark.model" in given.keys else DEFAULT_BENCHMARK

@@ -7,8 +7,9 @@ holds all that the nodes need, and the benchmark's identity follows the config's
 import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -49,6 +50,8 @@ SHAPE_KEYS = {
     "top_k": ("num_experts_per_tok",),
     "expert_ffn": ("moe_intermediate_size",),
 }
+MAIN_SIZES = ("vocabulary", "hidden", "layers", "heads")
+MISSPELLING_SIMILARITY = 0.8
 
 Attention = Literal["sdpa", "flex_attention", "eager"]
 
@@ -129,10 +132,10 @@ def expand_model_keys(
         from trainbench.config.text import text_data
 
         tokenizer = None
-        if keys.tokenizer != BYTES:
-            holder = repository("tokenizer") if keys.tokenizer else model
-            find = holder.main_file if keys.tokenizer else holder.file
-            tokenizer = find("tokenizer.json")
+        if not keys.tokenizer:
+            tokenizer = _own_tokenizer(model)
+        elif keys.tokenizer != BYTES:
+            tokenizer = repository("tokenizer").main_file("tokenizer.json")
         benchmark["data"] = text_data(repository("text").path, tokenizer)
         workload["tokenized"] = tokenizer is not None
     elif keys.tokenizer:
@@ -144,7 +147,8 @@ def expand_model_keys(
 def shape_of(workload: dict[str, Any]) -> dict[str, Any]:
     """A workload's options. Those of a `model` get the names of the built-in language models.
 
-    A size that the config leaves to Transformers' default is missing, so this is for estimates.
+    What a config leaves to Transformers' defaults is missing or guessed. To fill it in first, use
+    `as_built` in series/built_model.py.
     """
     if workload[TARGET] != WORKLOAD:
         return workload
@@ -157,6 +161,43 @@ def shape_of(workload: dict[str, Any]) -> dict[str, Any]:
     # Older configs leave this key out when it is true.
     tied = text.get("tie_word_embeddings", config.get("tie_word_embeddings", True))
     return sizes | {"tied": tied, "gated": gated, "sequence": workload["sequence"]}
+
+
+def refuse_misspelt_sizes(
+    config: dict[str, Any], built: Mapping[str, Any], aliases: Mapping[str, str]
+) -> None:
+    """Transformers accepts any key, so a misspelt size would silently get its default.
+
+    `built` has the value of each key that the model's class knows, and `aliases` its other names.
+    """
+    stated = {aliases.get(key, key): value for key, value in _text_part(config).items()}
+    has_parts = any(key.endswith("_config") for key in config)  # as a multimodal model does
+    unknown = [key for key, value in stated.items() if key not in built and type(value) is int]
+    for option, names in SHAPE_KEYS.items():
+        size = next((name for name in names if name in built), None)
+        if not size or size in stated:
+            continue
+        # Published configs have obsolete keys too, so most sizes need a key that resembles them.
+        # If a size is missing that published configs always state, any unknown key is suspect.
+        is_usually_stated = option in MAIN_SIZES and not has_parts
+        similarity = 0 if is_usually_stated else MISSPELLING_SIMILARITY
+        suspects = [key for key in unknown if key in names]
+        suspects = suspects or get_close_matches(size, unknown, n=1, cutoff=similarity)
+        if suspects and stated[suspects[0]] != built[size]:
+            raise BadInput(
+                f"A {config['model_type']} config has no key {suspects[0]}, and {size} is missing, "
+                f"so it would get Transformers' default. Correct the key, or state {size}."
+            )
+
+
+def _own_tokenizer(model: Repository) -> Path:
+    try:
+        return model.file("tokenizer.json")
+    except BadInput as error:
+        raise BadInput(
+            f"{error} Set `tokenizer:` in the benchmark's file to a tokenizer.json, a folder or a "
+            "Hub name, or to `bytes` to train on the text's bytes."
+        ) from error
 
 
 def _set_sequence_length(benchmark: dict[str, Any], keys: ModelKeys) -> None:

@@ -75,8 +75,11 @@ class Series(Job[Plan]):
         return heading_of(self.plan)
 
     def estimates(self) -> list[str]:
+        from trainbench.series.built_model import UNKNOWN_MEMORY, as_built
+
         parameters = self.plan.rcp.table.model_parameters if self.plan.rcp else None
-        estimate = adapter_of(self.config).memory_estimate(parameters)
+        (built,) = as_built([self.config], self.plan.sources)
+        estimate = built.memory_estimate(parameters) if built else UNKNOWN_MEMORY
         return [estimate] if estimate else []
 
     def warnings(self) -> list[str]:

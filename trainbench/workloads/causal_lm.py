@@ -1,8 +1,10 @@
 """Any causal language model that Transformers can build from a config, with random weights."""
 
 import json
+import math
 import tempfile
 from contextlib import nullcontext
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,8 +13,10 @@ import torch
 import transformers
 from pydantic import Field, model_validator
 
-from trainbench.config.model import Attention
+from trainbench.config.model import Attention, refuse_misspelt_sizes
+from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput, did_you_mean
+from trainbench.core.importing import TARGET
 from trainbench.data.text import TOKEN_TYPE, largest_token
 from trainbench.training.deepspeed_internals import is_partitioning
 from trainbench.workloads import transformers_internals
@@ -52,6 +56,9 @@ class CausalLM(TokenModel):
                 f"Transformers cannot use this {self.config['model_type']} config: "
                 f"{type(error).__name__}: {cause}."
             ) from error
+        built = self._text_config
+        known = {field.name: getattr(built, field.name, None) for field in fields(built)}
+        refuse_misspelt_sizes(self.config, known, built.attribute_map)
         limit = getattr(self._text_config, "max_position_embeddings", None) or 0
         if 0 < limit < self.sequence and not getattr(self._text_config, "rope_parameters", None):
             raise BadInput(
@@ -142,6 +149,21 @@ class CausalLM(TokenModel):
             f"Transformers {transformers.__version__} has no model_type {kind}."
             + did_you_mean(str(kind), known)
         )
+
+
+def describe(config: Config) -> tuple[dict[str, Any], int]:
+    """The language model's numbers, flags and names, defaults included, and its parameter count."""
+    options = {key: value for key, value in config.built_in.workload.items() if key != TARGET}
+    with torch.device("meta"):
+        lm = CausalLM(**options).decoder()
+    settings = {
+        key: value
+        for key, value in lm.config.get_text_config(decoder=True).to_dict().items()
+        if isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value))
+    }
+    output = getattr(lm.get_output_embeddings(), "weight", None)
+    settings["tie_word_embeddings"] = output is lm.get_input_embeddings().weight
+    return settings, sum(map(torch.numel, lm.parameters()))
 
 
 class OwnLoss(NextToken):

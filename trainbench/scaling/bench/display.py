@@ -12,16 +12,18 @@ class BenchDisplay(Display):
         super().__init__()
         self._job, self._points = job, range(len(job.plan.points))
         self._versions = [self._version(point) for point in self._points]
-        self._shown = [len(self._lines(point)) for point in self._points]
+        self._shown = [self._lines(point) for point in self._points]
 
     def refresh(self) -> None:
         for point in self._points:
             # Read only the files that have changed, as this shares its cores with local ranks.
             if (version := self._version(point)) != self._versions[point]:
-                lines = self._lines(point)
-                for line in lines[self._shown[point] :]:
-                    self._say(line)
-                self._versions[point], self._shown[point] = version, len(lines)
+                lines, shown = self._lines(point), self._shown[point]
+                # The launches of a tuned winner are dropped if a later one runs out of memory.
+                for index, line in enumerate(lines):
+                    if shown[index : index + 1] != [line]:
+                        self._say(line)
+                self._versions[point], self._shown[point] = version, lines
 
     def _version(self, point: int) -> int:
         path = self._job.point_file(point)

@@ -3,7 +3,9 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
+from trainbench.config.model import WORKLOAD
 from trainbench.config.units import size_text
+from trainbench.core.importing import TARGET
 from trainbench.network.document import system_facts
 from trainbench.report.document import (
     Block,
@@ -97,10 +99,7 @@ def _key_figures(point: BenchPoint) -> dict[str, str]:
         "Speed": ", ".join(speed),
     }
     if point.flops_per_s_per_device:
-        mfu = "MFU unknown (set launcher.peak_tflops)"
-        if found.utilisation:
-            mfu = f"{found.utilisation:.1%} MFU"
-        lines["Compute"] = f"{_tflops(point.flops_per_s_per_device)} TFLOP/s per {device}, {mfu}"
+        lines["Compute"] = _compute(point, point.flops_per_s_per_device, found.utilisation)
     lines["Memory"] = f"{size_text(found.peak_memory_bytes or 0)} at the peak of the fullest rank"
     if joules := point.gpu_joules_per_step:
         watts = joules / point.step_seconds / point.devices
@@ -113,6 +112,16 @@ def _key_figures(point: BenchPoint) -> dict[str, str]:
             "reference runs, and without evaluation or data loading"
         )
     return lines | {"Measure": LABEL}
+
+
+def _compute(point: BenchPoint, flops_per_s: float, mfu: float | None) -> str:
+    rate = f"{_tflops(flops_per_s)} TFLOP/s per {_device(point)}"
+    if not mfu:
+        return f"{rate}, MFU unknown (set launcher.peak_tflops)"
+    peak = f"{flops_per_s / mfu / 1e12:.4g} TFLOP/s"
+    if (ranks := point.config.ranks // point.devices) > 1:
+        peak += f" ({ranks} ranks x launcher.peak_tflops)"
+    return f"{rate}, {mfu:.1%} MFU of a peak of {peak}"
 
 
 def _tflops(flops_per_s: float) -> str:
@@ -161,7 +170,13 @@ def _winner_blocks(
     if result.procedure.tune:
         sentences.append("Its figures are from new launches after the search.")
     yield Text(" ".join(sentences))
-    yield Text("Its overrides, for `trainbench bench` and `trainbench run`:")
+    use = "a `trainbench bench` or `trainbench run` command"
+    if winner.config.built_in.workload[TARGET] == WORKLOAD:
+        use = (
+            "this command, or to `trainbench run` with a benchmark that trains the model on your "
+            "text (see docs/how-to/train-on-your-text.md)"
+        )
+    yield Text(f"Append its overrides to {use}:")
     yield Command(shlex.join(winner.overrides))
 
 

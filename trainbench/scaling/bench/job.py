@@ -23,7 +23,6 @@ from trainbench.scaling.bench.search import Settings
 from trainbench.scaling.bench.spec import LaunchSpec
 from trainbench.scaling.bench.tuning import space_of, tune
 from trainbench.scaling.plan import Failure, allocation_for
-from trainbench.series.adapter import adapter_of
 from trainbench.series.pool import TrainingPool
 from trainbench.tracking.record import Record
 
@@ -65,9 +64,9 @@ class Bench(Job[BenchPlan]):
         return heading_of(self.plan)
 
     def estimates(self) -> list[str]:
-        first, *others = self.plan.points
-        estimate = None if others else adapter_of(first.training).memory_estimate(None)
-        return [estimate] if estimate else []
+        from trainbench.scaling.bench.planning import checked_estimates
+
+        return checked_estimates(self.plan)
 
     def resolved_configs(self) -> list[dict[str, object]]:
         first, *others = self.plan.points  # the heading lists them if there are several
@@ -79,7 +78,7 @@ class Bench(Job[BenchPlan]):
 
     @cached_property
     def pool(self) -> TrainingPool:
-        largest = min(range(len(self.plan.points)), key=self._places.__getitem__)
+        largest = min(range(len(self.plan.points)), key=self._sort_keys.__getitem__)
         return TrainingPool(without_rules(self._config(largest)), self.plan.sources)
 
     def _config(self, point: int, settings: Settings | None = None) -> Config:
@@ -108,8 +107,8 @@ class Bench(Job[BenchPlan]):
         return len(self.plan.points) * self._units_per_point
 
     @cached_property
-    def _places(self) -> list[tuple[int, int]]:
-        """Points that can share agents get the same place. Those with the most nodes come first."""
+    def _sort_keys(self) -> list[tuple[int, int]]:
+        """A sort key for each point, with the most nodes first. Equal keys can share agents."""
         resources = [point.config.resources for point in self.plan.points]
         return [(-one.nodes, resources.index(one)) for one in resources]
 
@@ -124,20 +123,26 @@ class Bench(Job[BenchPlan]):
         each = self._units_per_point
         turns = [
             (place, turn, point)
-            for point, place in enumerate(self._places)
+            for point, place in enumerate(self._sort_keys)
             for turn in range(self._units_done(point), each)
         ]
         return [point * each + turn for _, turn, point in sorted(turns)]
 
     def run_unit(self, unit: int) -> None:
         point, turn = divmod(unit, self._units_per_point)
-        if turn < self._units_done(point):
-            return  # an earlier launch of this point ran out of memory or failed
-        found = self.measurements(point)
-        if self.plan.procedure.tune and found.winner is None:
+        # Nothing is left to do if the point has ended early, and more if it loses its winner.
+        while self._units_done(point) <= turn:
+            self._advance(point)
+
+    def _advance(self, point: int) -> None:
+        found, is_tuned = self.measurements(point), self.plan.procedure.tune
+        if is_tuned and found.winner is None:
             self._search(point)
+            return
+        repeat = self._launch(point, found.winner or {}, is_trial=False)
+        if is_tuned and repeat.is_oom:  # the winner fitted only by luck, so the search goes on
+            self._update(point, trials=[*found.trials, repeat], winner=None, repeats=[])
         else:
-            repeat = self._launch(point, found.winner or {}, is_trial=False)
             self._update(point, repeats=[*found.repeats, repeat])
 
     def _launch(self, point: int, settings: Settings, *, is_trial: bool) -> Measurement:

@@ -1,4 +1,4 @@
-"""Turns a request into the plan of `bench`, and refuses before the queue what cannot work."""
+"""Turns a request into the plan of `bench`, and refuses what cannot work before it is queued."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.files import out_folder
 from trainbench.core.models import digest
 from trainbench.jobs.plan import Request
+from trainbench.launch.topology import Survey
 from trainbench.report.text import plural, printable
 from trainbench.rules.rcp_table import VersionedTable
 from trainbench.scaling.bench.memory import bytes_per_rank, why_too_large
@@ -30,7 +31,10 @@ from trainbench.series.pool import TrainingPool
 from trainbench.series.rcp_choice import choose_rcp
 from trainbench.tracking.store import StoreUnavailable, open_store, store_uri
 
-PASTED_KEYS = ("seq_len", "precision", "micro_batch")
+# A point's overrides repeat the given keys that shape a step. The model is left out, so that they
+# also suit a benchmark that trains it on data.
+PASTED_KEYS = ("benchmark", "deepspeed", "precision", "nodes", "procs_per_node")
+MODEL_CHOICE = ("benchmark", SHORT_KEYS["model"], SHORT_KEYS["trust_remote_code"])
 UNUSED_KEYS = ("runs", "seed", "benchmark.save")
 # Unless it is given, `tune=true` makes the global batch of a `model=` about this large per replica.
 TUNED_TOKENS, FEWEST_TUNED_SAMPLES, MOST_TUNED_SAMPLES = 2**15, 4, 32
@@ -115,10 +119,10 @@ def _planned(point: Point, words: list[str], axes: Axes, procedure: Procedure) -
             f"them, or drop {BATCH_SIZE}."
         )
     config.batches()
-    # The model is left out, so that the overrides also suit a benchmark that trains it on data.
-    chosen = [word for word in axes.shared if split(word)[0] in PASTED_KEYS]
-    chosen += map("=".join, point.values.items())
-    overrides = [*_full_keys(chosen), *(f"{key}={as_text(batch[key])}" for key in batch)]
+    shared = without(_full_keys(axes.shared), *MODEL_CHOICE)
+    chosen = [word for word in shared if split(word)[0].partition(".")[0] in PASTED_KEYS]
+    chosen += _full_keys(list(map("=".join, point.values.items())))
+    overrides = [*without(chosen, *batch), *(f"{key}={as_text(batch[key])}" for key in batch)]
     fixed = fixed_keys(config, [split(word)[0] for word in words])
     return PlannedPoint(values=point.values, config=config, overrides=overrides, fixed=fixed)
 
@@ -145,7 +149,7 @@ def _batch_settings(
 
 
 def prepared(draft: BenchPlan, pool: TrainingPool | None, *, has_real_nodes: bool) -> BenchPlan:
-    """Add what the RCPs say and the models' sizes, and refuse a plan of which nothing can fit.
+    """Add each point's samples to target and model size. Refuse the plan if no point can fit.
 
     `pool` is the job's nodes, or a local stand-in for them, or None if there is neither.
     """
@@ -159,16 +163,38 @@ def prepared(draft: BenchPlan, pool: TrainingPool | None, *, has_real_nodes: boo
         pool.surveys()  # this also checks the workload
         points = _with_parameters(points, pool)
     surveys = pool.surveys() if pool and has_real_nodes else []
+    _refuse_if_nothing_fits(points, draft.procedure, surveys)
+    return draft.replace(points=points)
+
+
+def checked_estimates(draft: BenchPlan) -> list[str]:
+    """The memory estimate of a dry run, which refuses the same models as a start would."""
+    from trainbench.series.built_model import UNKNOWN_MEMORY, as_built
+
+    models = list(filter(None, as_built([point.training for point in draft.points], draft.sources)))
+    if len(models) < len(draft.points):
+        return [UNKNOWN_MEMORY]
+    points = [
+        point.replace(config=model.config, parameters=model.parameters)
+        for point, model in zip(draft.points, models, strict=True)
+    ]
+    _refuse_if_nothing_fits(points, draft.procedure, [])
+    estimate = models[0].memory_estimate() if len(models) == 1 else None
+    return [estimate] if estimate else []
+
+
+def _refuse_if_nothing_fits(
+    points: Sequence[PlannedPoint], procedure: Procedure, surveys: Sequence[Survey]
+) -> None:
     reasons = []
     for point in points:
-        least = space_of(point).smallest() if draft.procedure.tune else {}
+        least = space_of(point).smallest() if procedure.tune else {}
         config = with_settings(point.training, least) if least else point.training
         reasons.append(why_too_large(config, point.parameters, bytes_per_rank(config, surveys)))
     if all(reasons):
         with errors_at(points[0].values):
             others = " No other point fits either." if len(points) > 1 else ""
             raise BadInput(f"{points[0].training.benchmark.name} cannot fit. {reasons[0]}{others}")
-    return draft.replace(points=points)
 
 
 def _with_rcps(draft: BenchPlan, uri: str | None) -> list[PlannedPoint]:

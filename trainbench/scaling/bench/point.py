@@ -76,8 +76,8 @@ def with_figures(
     ]
     means = [launch.step_seconds for launch in launches]
     steps = [seconds for launch in launches for seconds in launch.seconds]
-    # Steps that follow each other are alike, and so are all steps of a launch. So only the
-    # launches are independent measurements, and the interval rests on them alone.
+    # The steps of one launch are correlated, so only the launches count as independent
+    # measurements for the interval.
     step = mean_with_interval(means)
     cuts = quantiles(steps * 2 if len(steps) == 1 else steps, n=100, method="inclusive")
     readings = [reading for one in measurements for reading in one.power]

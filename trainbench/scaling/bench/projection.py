@@ -9,7 +9,7 @@ from trainbench.series.adapter import adapter_of
 
 
 def samples_to_target(config: Config, table: RcpTable) -> float | None:
-    """The reference runs' mean, or None unless they did this work at a batch size around ours."""
+    """The reference runs' mean, or None if their RCPs do not cover this work and batch size."""
     benchmark = config.built_in
     if not min(table.batch_sizes) <= benchmark.global_batch_size <= max(table.batch_sizes):
         return None

@@ -1,4 +1,4 @@
-"""The result of `bench` (`bench.json`): its points, their ranking, and what qualifies them."""
+"""The result of `bench` (`bench.json`): its points, their ranking, and the findings."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -120,7 +120,7 @@ def _point(
 def _ranked(points: list[BenchPoint], *, by_flops: bool) -> list[BenchPoint]:
     """Rank by the work that one device does in a second.
 
-    So more nodes do not win by their number, nor shorter sequences by their cheaper attention.
+    A point then does not win just by having more nodes, or shorter and so cheaper sequences.
     """
 
     def rates(point: BenchPoint, steps: Sequence[float]) -> list[float]:

@@ -1,7 +1,7 @@
 """The search of `tune=true`: it changes one setting at a time, and keeps each change that helps.
 
-It only asks for step times, and given the same answers it asks the same questions. So a search
-that was interrupted is resumed by running it again on the stored trials.
+The search is deterministic: the same step times lead to the same next trial. So an interrupted
+search is resumed by running it again on the stored trials. A `Knob` is one setting to search.
 """
 
 import math
@@ -24,7 +24,7 @@ PLAYOFF_MARGINS, PLAYOFF_SIZE = (0.06, 0.03), 3
 class Knob(NamedTuple):
     key: str
     values: Sequence[Value]  # from the one that needs the least memory to the one that needs most
-    # Whether it changes how much memory is needed by so much that another micro-batch may fit.
+    # Whether it affects memory enough that another size of micro-batch may fit.
     frees_memory: bool = False
     applies: Callable[[Mapping[str, Value]], bool] = lambda _: True  # whether it has any effect
 

@@ -1,4 +1,4 @@
-"""When step times have settled, and how many steps to time. It only looks at lists of seconds."""
+"""Decides from lists of step times when the warm-up is over, and how many steps to time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,8 @@ DRIFT_TOLERANCE = 0.05  # timed steps are discarded if their speed changes by mo
 MAX_WINDOWS = 3
 MIN_STEPS_FOR_NOISE = 5
 NOISE_ERRORS = 3  # a change within this many standard errors is put down to noise
-# For normal noise: a median's standard error at one sample, over the median step-to-step change.
+# With normal noise, the median of n steps has a standard error of this factor times the median
+# change from step to step, divided by sqrt(n).
 ERROR_PER_CHANGE = 1.31
 USUAL_STEPS, FEWEST_STEPS, MOST_STEPS, LONGEST_WINDOW_S = 20, 5, 200, 10
 

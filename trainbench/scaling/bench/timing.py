@@ -148,7 +148,7 @@ def _tell_driver(mark: str) -> None:
 
 @contextmanager
 def _reporting_oom() -> Iterator[None]:
-    """Tell the driver of an OOM, which for `bench` is an outcome."""
+    """Tell the driver of an OOM, which `bench` records as the point's result and does not retry."""
     # If the node itself runs out, the kernel should kill a rank, and not the agent or the driver.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

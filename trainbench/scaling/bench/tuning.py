@@ -100,7 +100,7 @@ def tune(
             made.append(_tried(settings, launch, is_optional=is_optional))
             trials.append(made[-1])
             store(made[-1])
-        if made[number].is_oom:
+        if any(one.is_oom for one in made):  # settings that fit only sometimes are of no use
             return "oom"
         return timed.step_seconds if (timed := made[number].launch) else math.inf
 

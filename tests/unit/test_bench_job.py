@@ -84,6 +84,7 @@ def test_a_models_global_batch_grows_with_the_ranks_unless_it_is_given():
     model = "model=my model, v2.json"
     assert batches(model, "micro_batch=3", "procs_per_node=1,4") == [(3, 3, 1), (12, 3, 1)]
     assert batches(model, "micro_batch=2", "benchmark.global_batch_size=16") == [(16, 2, 4)]
+    assert batches(model, "micro_batch=2", "global_batch=8", "zero=0,3") == [(8, 2, 2)] * 2
     assert batches(model, "tune=true", "seq_len=2048") == [(32, 1, 16)]
 
 
@@ -92,6 +93,24 @@ def test_a_points_overrides_can_be_appended_to_the_command_that_found_them():
     point = draft(*words).plan.points[2]
     (again,) = draft(*words, *point.overrides).plan.points
     assert again.config == point.config
+
+
+def test_a_tuned_winner_keeps_the_given_settings_and_run_says_how_it_takes_a_model(measure):
+    model, given = "model=my model, v2.json", ["benchmark.compile=false", "global_batch=4"]
+    result = measure(job := draft("device=cpu", model, *given, "tune=true"), lambda config: 1.0)
+    (again,) = draft("device=cpu", model, *result.winner.overrides).plan.points
+    assert again.training.benchmark == result.winner.config.benchmark
+    assert "benchmark.compile=false" in result.winner.overrides
+    assert "train-on-your-text" in FORMATS[".md"](job.document())
+    with pytest.raises(BadInput, match=r"benchmark\.model=.*train-on-your-text"):
+        Series.draft(Request.of("run", ["model=config.json"]))
+
+
+def test_the_mfu_on_cpus_names_the_peak_of_the_whole_node(measure):
+    measure(job := draft("device=cpu", "launcher.peak_tflops=10"), lambda config: 1.0, noise=0)
+    assert job.document().key_figures["Compute"] == (
+        "3.359 TFLOP/s per node, 16.8% MFU of a peak of 20 TFLOP/s (2 ranks x launcher.peak_tflops)"
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,6 +138,14 @@ def test_a_model_that_fits_no_gpu_is_refused_before_the_queue():
     with pytest.raises(BadInput, match=r"cannot fit.*at most 288 GiB.*No other point"):
         prepared(draft(*words, "micro_batch=32,64").plan, None, has_real_nodes=False)
     prepared(draft(*words, "micro_batch=1,64").plan, None, has_real_nodes=False)
+    with pytest.raises(BadInput, match="cannot fit"):
+        draft(*words, "micro_batch=64").estimates()  # as a dry run does
+
+
+def test_a_models_memory_is_not_guessed_where_transformers_cannot_be_asked(monkeypatch):
+    monkeypatch.setattr("trainbench.series.built_model.stand_in_pool", lambda *_: None)
+    (line,) = draft(*H100S, "model=my model, v2.json").estimates()
+    assert "there is no estimate" in line
 
 
 def test_a_time_is_projected_only_where_an_rcp_covers_the_work_and_the_batch_size(measure):
@@ -205,6 +232,19 @@ def test_an_interrupted_search_is_resumed_without_repeating_a_trial(measure):
     assert resumed.exit_code == 0 and "No C++ compiler" in resumed.findings[0].message
 
 
+@pytest.mark.parametrize("launches_that_fit", [0, 2])
+def test_a_winner_that_later_runs_out_of_memory_gives_way_to_the_next(measure, launches_that_fit):
+    def seconds(config):
+        micro, repeats = config.batches().micro, [s for s in measure.launched if not s.is_trial]
+        return None if micro == 16 and len(repeats) > launches_that_fit else 1 + 4 / micro
+
+    fixed = "zero=1", "benchmark.compile=false", "benchmark.deepspeed.recompute=false"
+    result = measure(draft("device=cpu", "tune=true", *fixed), seconds, noise=0)
+    assert (result.winner.name, result.winner.launch_seconds) == ("micro_batch=8", [1.5] * 3)
+    assert result.complete and not result.findings
+    assert {point.micro_batch for point in result.points if point.status == "oom"} == {16}
+
+
 def test_a_broken_workload_is_not_taken_for_one_that_does_not_fit(measure):
     def seconds(config):
         if config.batches().micro > 4:
@@ -267,6 +307,17 @@ def test_results_of_different_work_are_refused(measure, word, key):
     measure(draft("device=cpu", word, out="b"), lambda config: 1.0)
     with pytest.raises(BadInput, match=f"cannot be compared.*{key}"):
         api.compare("a", "b")
+
+
+def test_a_rerun_of_one_point_is_compared_with_that_point(measure):
+    grid = measure(draft("device=cpu", "micro_batch=2,4", out="a"), lambda c: 1 / c.batches().micro)
+    measure(draft("device=cpu", *grid.winner.overrides, out="b"), lambda config: 0.25)
+    for sides in ("ab", "ba"):
+        (pair,) = api.compare(*sides).pairs
+        assert pair.ratio.value == pytest.approx(1, abs=0.01)
+    measure(draft("device=cpu", "micro_batch=8", out="c"), lambda config: 0.25)
+    with pytest.raises(BadInput, match="nothing in common"):
+        api.compare("a", "c")
 
 
 def test_a_stored_job_opens_and_gives_its_figures_again(tmp_path):

@@ -47,7 +47,10 @@ def test_four_series_at_once_against_a_new_store(cli):
 
 
 def test_a_partial_series_has_no_score_until_it_is_published_again(cli):
-    cli("run", *TRACKED, "runs=4", "launcher.retries=0", PLAY="ok,ok,ok,crash", code=3)
+    (broken := cli.cwd / "broken").touch()
+    hook = f"launcher.before_run=test $TRAINBENCH_RUN_INDEX != 3 -o ! -e {broken}"
+    cli("run", *TRACKED, "runs=4", "launcher.retries=0", hook, code=3)
+    broken.unlink()
     cli("publish", "out")
     (parent,), _ = published(cli)
     assert (parent.data.tags["verdict"], parent.data.metrics) == ("provisional", {})

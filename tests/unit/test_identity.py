@@ -36,7 +36,7 @@ CANNOT_CHANGE_THE_WORK = (
     # Where the data comes from. Its content is pinned by hash, or by the plan's fingerprint.
     *(f"benchmark.data.{key}" for key in ("name", "folder", "user_files")),
     *(f"benchmark.data.sources.{key}" for key in ("url", "package", "path", "in_deb")),
-    *(f"benchmark.data.sources.{key}" for key in ("members", "gunzipped")),
+    *(f"benchmark.data.sources.{key}" for key in ("members", "gunzipped", "is_text")),
     *("benchmark.data.supplied.what", "benchmark.data.supplied.how"),
     # How the job is scheduled and watched. The system that it gets is recorded by each attempt.
     *(f"launcher.{key}" for key in ("kind", "retries", "start_s", "silence_s", "stall_s")),

@@ -380,6 +380,8 @@ def test_a_rank_without_an_agent_prints_only_what_matters_of_nccls_log():
     lines = [PREFIX + "Channel 00/16", PREFIX + "Using network IB", "n1:7 NCCL WARN a loose cable"]
     # Like the workers of torchrun, the writer does not inherit the shell's descriptors.
     write = 'printf "%s\\n" "$@" > "$NCCL_DEBUG_FILE"'
-    script = f"{nccl.SHELL_FILTER}bash -c '{write}' rank \"$@\" {{nccl_log}}>&-"
+    # NCCL opens its log seconds after the filter has started, and this writer would be too quick.
+    wait = 'until [ "$NCCL_DEBUG_FILE" -ef /dev/fd/$nccl_log ]; do sleep 0.01; done; '
+    script = f"{nccl.SHELL_FILTER}{wait}bash -c '{write}' rank \"$@\" {{nccl_log}}>&-"
     printed = subprocess.check_output(["bash", "-c", script, "bash", *lines], text=True, timeout=60)
     assert printed.splitlines() == lines[1:]

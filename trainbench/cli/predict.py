@@ -30,7 +30,7 @@ def predict(
 ) -> None:
     """Predict step time, time to train and cost at sizes that were not measured.
 
-    Example: trainbench predict --from results/study nodes=16,64 bandwidth=8x400Gbit
+    Example: trainbench predict --from results/slow nodes=16,64 bandwidth=8x400Gbit
     """
     from trainbench.config.compose import validated
     from trainbench.config.predict import Question

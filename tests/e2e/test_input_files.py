@@ -263,12 +263,57 @@ def test_a_variable_that_differs_keeps_the_gate_and_the_curve_apart(tmp_path, mo
 
 
 def test_a_variable_that_no_code_names_counts_if_the_pace_changes_with_it(tmp_path, monkeypatch):
-    script = f"{FAILS_AT_RUN_2}; start; env | grep -q ^APP_ && sleep 0.5; finish"
+    script = f"{FAILS_AT_RUN_2}; start; env | grep -q ^A[P]P && sleep 0.5; finish"
     interrupt(project := Project(tmp_path, script))
     monkeypatch.setenv("APP_LAYERS", "8")
     result = resume(project)
     assert result.verdict == "provisional"
     assert "$APP_LAYERS" in message_of(result, "variables_changed")
+
+
+def test_an_unknown_variable_is_listed_and_one_that_the_code_names_counts(tmp_path, monkeypatch):
+    project = Project(tmp_path, f"echo $CKPT_DIR; {HONEST}")
+    a = project.run(out="a")
+    for name in ("CKPT_DIR", "ImageOS"):
+        monkeypatch.setenv(name, "2")
+    pair = comparison_of(a, project.run())
+    assert "differ in $CKPT_DIR, which" in message_of(pair, "unexplained")
+    assert "$ImageOS" in [change.what for change in pair.changes]
+
+
+def test_the_python_environment_of_a_command_is_part_of_what_it_ran(tmp_path):
+    site = "env/lib/python3.11/site-packages"
+    files = {"env/pyvenv.cfg": "", "env/bin/activate": "", f"{site}/my.pth": f"{tmp_path}/checkout"}
+    files |= {f"{site}/net-1.dist-info/direct_url.json": '{"dir_info": {}}'}
+    script = f". ../env/bin/activate; : import net, lib; cat {hidden('../checkout/model.py')}"
+    project, results = Project(tmp_path, f"{script}; {HONEST}"), []
+    for n in "12":
+        write(tmp_path, files | {f"{site}/net-1.dist-info/RECORD": f"net.py,sha256={n},1"})
+        write(tmp_path, {"checkout/model.py": n, f"{site}/lib-{3 - int(n)}.dist-info/RECORD": ""})
+        results.append(project.run(out=n))
+    assert "checkout/model.py" in message_of(comparison_of(*results), "other_command")
+    pair = comparison_of(*results, "*/model.py")
+    assert "differ in net, which" in message_of(pair, "unexplained")
+    assert ("lib", "2", "1") in [(change.what, change.a, change.b) for change in pair.changes]
+
+
+def test_logged_settings_count_under_a_stated_revision(tmp_path):
+    project, results = Project(tmp_path), []
+    for n in "12":
+        project.write(f"log num_layers {n}; log torch_version {n}; {HONEST}")
+        results.append(project.run("benchmark.revision=v1", out=n))
+    assert "settings: num_layers is 1 against 2." in message_of(
+        comparison_of(*results), "unexplained"
+    )
+    assert not codes(comparison_of(*results, "num_layers"))
+
+
+def test_data_that_only_the_first_run_derives_on_the_clock_is_provisional(tmp_path):
+    derive = "mkdir -p cache; [ -e $F ] || { sleep 0.6; now > $F; }"
+    result = Project(tmp_path, f"F=cache/features.pkl; start; {derive}; cat $F; finish").run()
+    assert result.verdict == "provisional"
+    assert "cache/features.pkl" in message_of(result, "derived_data")
+    assert "slow_first_run" in codes(result)
 
 
 def test_an_axis_that_changes_the_model_gives_no_speed_up(cli):

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,8 @@ from trainbench.compare.compared_result import Side
 from trainbench.compare.convergence import convergence_findings
 from trainbench.config.benchmark import Target
 from trainbench.config.inference import Accuracy
-from trainbench.config.variables import possible_settings
+from trainbench.config.script_text import reads_any_variable, variables_among
+from trainbench.config.variables import may_change_the_work, possible_settings
 from trainbench.inference.loadgen.accuracy import Answers, check_accuracy
 from trainbench.inference.loadgen.compliance import check_timed_caching
 from trainbench.inference.loadgen.protocol import ServiceTime
@@ -19,6 +21,8 @@ from trainbench.rules.mllog import Event, Log
 from trainbench.rules.rcp import Rules
 from trainbench.rules.result import Run
 from trainbench.rules.run import Evaluation
+from trainbench.series.head_start import head_starts
+from trainbench.series.logged_settings import settings_findings, shared_settings
 from trainbench.series.timestamps import ARRIVAL_KEY, EXITED_KEY, timing_of
 
 LAUNCH = 1_800_000_000_000
@@ -65,6 +69,11 @@ def test_a_run_lasts_until_its_last_rank_is_done(after, target, seconds):
         (line(0, 5, "train_loss", 5, samples_count=40), "40 samples before run_start"),
         (line(0, 5, "block_stop", samples_count=40), "40 samples before run_start"),
         (line(0, 5, "train_loss", 5, step=3), "3 steps before run_start"),
+        (line(0, 5, "tracked_stats", {"loss": 5}, step=9), "9 steps before run_start"),
+        (line(0, 5, "tracked_stats", {"global_step": 9}), "9 steps before run_start"),
+        (line(0, 5, "epoch_stop", epoch_num=1), "1 epochs before run_start"),
+        (line(0, 5, "warmup_loss", 5, step=9), None),
+        (line(0, 5, "graph_captured", step=3), None),
         (evaluation(1, 5, 4, 40), "40 samples before run_start"),
         (line(0, 5, "train_loss", 5, samples_count=100), None),  # a warm-up: the count starts over
         (line(0, 5, "block_start", samples_count=200), None),
@@ -118,6 +127,110 @@ def test_honest_sides_are_seldom_doubted(noise):
     assert (
         sum(bool(doubts(side(draw, noise=noise), side(draw, noise=noise))) for _ in range(200)) <= 4
     )
+
+
+def test_sides_must_start_from_a_like_quality_at_any_batch_size():
+    draw = random.Random(0)
+    a, b = replace(side(draw), starts=[6.9, 7, 7.1]), side(draw, batch=8)
+    assert "At 0 samples" in doubts(a, replace(b, starts=[5, 5, 5]))
+    assert not doubts(a, replace(b, starts=[7.2, 7, 7.1]))
+
+
+FRESH = [80, 8, 4, 2.7, 1.9]
+
+
+def signs(*runs, skip=0):
+    curves = {
+        str(index): [Evaluation(100 * i, quality, 0) for i, quality in enumerate(run)][skip:]
+        for index, run in enumerate(runs)
+    }
+    return " ".join(head_starts(curves, TARGET))
+
+
+def test_runs_of_a_series_must_start_from_a_like_quality():
+    assert "1 already has 2.6" in signs(FRESH, [2.6, 1.9], [2.6, 1.9])
+    assert "2 already has 4" in signs(FRESH, FRESH, FRESH[2:])
+    assert "at 100 samples" in signs(FRESH, [3, 2.5, 1.9], [3, 2.5, 1.9], skip=1)
+    assert "before any training" in signs([1.8, 1.7])
+    assert not signs(FRESH, [30, 7, 1.9], [31, 7, 1.9])  # the luck of the initial weights
+    assert not signs([0, *FRESH], [0, 9, 1.9])  # a placeholder
+
+
+@pytest.mark.parametrize("skip", [0, 1])
+@pytest.mark.parametrize("noise", [0.02, 0.1, 0.2])
+def test_honest_series_are_seldom_doubted(noise, skip):
+    draw = random.Random(2)
+
+    def run():
+        losses = [20 * draw.lognormvariate(0, noise)]
+        while not TARGET.is_met_by(losses[-1]):
+            losses.append(0.8 * losses[-1] * draw.lognormvariate(0, noise / 2))
+        return losses
+
+    assert sum(bool(signs(run(), run(), run(), skip=skip)) for _ in range(300)) <= 3
+
+
+def logging(**settings):
+    return Log([Event(key, value, {}, 0) for key, value in settings.items()])
+
+
+def test_logged_settings_leave_out_labels_measurements_and_the_size_of_the_job():
+    others = ["seed", "git_commit", "init_time", "world_size", "micro_batch_size", "hostname"]
+    log = logging(
+        train_samples=1e4, args={"lora_rank": 4, "out_dir": "a"}, **dict.fromkeys(others, 1)
+    )
+    assert shared_settings([log, log]) == {"args.lora_rank": "4", "train_samples": "10000"}
+
+
+@pytest.mark.parametrize(
+    ("depths", "seconds", "is_found"),
+    [("442", [2, 2, 1], True), ("442", [2, 2, 2], False), ("123", [2, 2, 1], False)],
+)
+def test_a_logged_setting_that_changes_with_the_pace_is_reported(depths, seconds, is_found):
+    logs = {str(index): logging(depth=depth) for index, depth in enumerate(depths)}
+    runs = [Run(log=name, seconds=time) for name, time in zip(logs, seconds, strict=True)]
+    assert bool(list(settings_findings(logs, runs))) == is_found
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "CI",
+        "CI_FAST",
+        "GITHUB_ACTIONS",
+        "CKPT_DIR",
+        "CHECKPOINT_PATH",
+        "TORCH_MODEL",
+        "DS_SIZE",
+        "CUDA_GRAPHS",
+        "TASK_ID",
+        "NET_VERSION",
+        "SAMPLES_PER_NODE",
+        "RAY_SAMPLES",
+    ],
+)
+def test_a_variable_that_the_code_names_counts_whatever_it_looks_like(name):
+    assert variables_among([name, "RANK"], f'environ["{name}"], environ["RANK"]') == {name}
+    assert may_change_the_work(name)
+
+
+@pytest.mark.parametrize(
+    ("code", "is_named", "reads_any"),
+    [
+        ('{k: v for k, v in os.environ.items() if k.startswith("APP_")}', True, False),
+        ('os.getenv(f"APP_{key.upper()}")', True, False),
+        ('class S(BaseSettings):\n  model_config = dict(env_prefix="app_")', True, False),
+        ("for name in ${!APP_*}; do", True, False),
+        ('os.getenv(key.upper()) for key in ["app_task_id"]', True, True),
+        ("for key, value in os.environ.items():", False, True),
+        ("class Settings(BaseSettings):", False, True),
+        ('os.environ.get("SEED", 0), os.environ["RANK"], os.environ.copy()', False, False),
+        ("#!/usr/bin/env python", False, False),
+    ],
+)
+def test_code_may_read_variables_by_a_prefix_or_all_of_them(code, is_named, reads_any):
+    assert bool(variables_among(["APP_TASK_ID"], code)) == is_named
+    assert reads_any_variable(code) == reads_any
 
 
 def test_only_what_a_program_may_take_for_a_setting_is_kept_of_the_environment():

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import SHARED, require, unpacked
 from support.nccl_output import CRASH, output, until
 
+from trainbench import api
 from trainbench.core.errors import BadInput
 from trainbench.network import nccl_tests
 from trainbench.scaling.plan import StudyOrigin
@@ -233,6 +234,16 @@ def interleaved(*texts):
 def test_output_that_is_not_of_one_known_job_is_refused(tmp_path, text, why):
     with pytest.raises(BadInput, match=why):
         read(tmp_path, text)
+
+
+def test_one_test_is_compared_whatever_its_logs_are_called(tmp_path):
+    for name in "ab":
+        (log := tmp_path / f"{name}1.log").write_text(output())
+        (tmp_path / name).mkdir()
+        imported(log).save(tmp_path / name / "net.json")
+    pairs = api.compare(tmp_path / "a", tmp_path / "b").pairs
+    assert {pair.ratio.value for pair in pairs} == {1}
+    assert pairs[0].benchmark.startswith("4 ranks on 2 nodes: ")
 
 
 def test_a_folder_is_read_whole_and_names_the_files_that_it_leaves_out(tmp_path):

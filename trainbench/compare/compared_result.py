@@ -15,6 +15,7 @@ from trainbench.rules.result import Result
 from trainbench.rules.run import Evaluation, quality_curve
 from trainbench.series.attempt import facts_of
 from trainbench.series.changes import shell_variables, written_files
+from trainbench.series.head_start import measured
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
 
@@ -62,6 +63,7 @@ class Side:
     outputs: set[str] = field(default_factory=set)  # the user's files that the command writes
     system: set[str] = field(default_factory=set)  # the facts that may differ between repeats
     curves: Sequence[Sequence[Evaluation]] = ()  # each run's evaluations after it began to train
+    starts: Sequence[float] = ()  # each run's quality at 0 samples, if it logs one
     throughput: Figure | None = None  # used if the other side did not train to the target
 
     @cached_property
@@ -86,12 +88,15 @@ def side_of_folder(folder: Path, result: Result) -> Side:
         attempts = series.attempts()
         system = facts_of(attempts) | shell_variables(attempts)
         side = side_of_series(str(folder), result, series.plan, system)
-        curves = map(quality_curve, series.logs().values())
+        target = series.config.benchmark.target
+        curves = list(map(quality_curve, series.logs().values()))
+        firsts = (point for curve in curves for point in measured(curve, target)[:1])
         trained = ([point for point in curve if point.samples] for curve in curves)
         return replace(
             side,
             outputs=written_files(series.plan, attempts),
             curves=list(filter(None, trained)),
+            starts=[point.quality for point in firsts if not point.samples],
         )
     facts = {
         FACT_OF_FIELD.get(key, key): text for key, text in system_description_of(folder).items()

@@ -1,4 +1,4 @@
-"""Checks by their logs that two series of a wrapped command trained in the same way.
+"""Uses the logs to check that two series of a wrapped command trained in the same way.
 
 The same work has the same quality at the same sample count, within the noise between runs. That
 needs no knowledge of where a command keeps its checkpoints and settings.
@@ -34,7 +34,9 @@ def convergence_findings(a: Side, b: Side, a_result: Result, b_result: Result) -
     )
     if skipped := _skipped_evaluation(a.curves, b.curves):
         yield warning("maybe_resumed", skipped)
-    # A smaller batch needs fewer samples, and any other batch takes another course.
+    elif start := _other_start(a, b):
+        yield warning("other_convergence", f"{start} {ADVICE}")
+    # A smaller batch needs fewer samples, and any change of batch size changes the quality curve.
     elif b_batch >= a_batch and (sooner := _far_sooner(a_result, b_result)):
         yield warning("other_convergence", f"{sooner} {ADVICE}")
     elif b_batch == a_batch and (gap := _other_quality(a.curves, b.curves)):
@@ -65,6 +67,24 @@ def _far_sooner(a_result: Result, b_result: Result) -> str | None:
     return f"B's runs need at most {max(b):,.0f} samples, and A's at least {min(a):,.0f}."
 
 
+def _other_start(a: Side, b: Side) -> str | None:
+    """Compare the qualities at 0 samples, which no batch size or optimiser can change."""
+    if not (a.starts[1:] and b.starts[1:] and a.curves):
+        return None
+    progress = abs(a.curves[0][-1].quality - fmean(a.starts))
+    if not _are_apart(a.starts, b.starts, progress if math.isfinite(progress) else 0):
+        return None
+    return f"At 0 samples, A's quality is {fmean(a.starts):.4g} and B's is {fmean(b.starts):.4g}."
+
+
+def _are_apart(ours: Sequence[float], theirs: Sequence[float], progress: float) -> bool:
+    noise = math.sqrt((variance(ours) + variance(theirs)) / 2)
+    allowed = max(
+        NOISE_DEVIATIONS * noise, SHARE_OF_PROGRESS * progress, SHARE_OF_QUALITY * abs(fmean(ours))
+    )
+    return abs(fmean(ours) - fmean(theirs)) > allowed
+
+
 def _other_quality(a: Curves, b: Curves) -> str | None:
     """Compare the qualities at the first sample count at which every run evaluated."""
     if min(len(a), len(b)) < 2:
@@ -78,12 +98,8 @@ def _other_quality(a: Curves, b: Curves) -> str | None:
     samples = min(shared)
     found = [run[samples] for run in qualities]
     ours, theirs = found[: len(a)], found[len(a) :]
-    noise = math.sqrt((variance(ours) + variance(theirs)) / 2)
     progress = max(abs(run[max(run)] - run[samples]) for run in qualities)
-    allowed = max(
-        NOISE_DEVIATIONS * noise, SHARE_OF_PROGRESS * progress, SHARE_OF_QUALITY * abs(fmean(ours))
-    )
-    if abs(fmean(ours) - fmean(theirs)) <= allowed:
+    if not _are_apart(ours, theirs, progress):
         return None
     return (
         f"After {samples:,.0f} samples, A's quality is {fmean(ours):.4g} and B's is "

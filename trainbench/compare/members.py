@@ -15,7 +15,7 @@ TRAINING, INFERENCE, THROUGHPUT, GROUP = "training", "inference", "bench", "a gr
 @dataclass
 class Members:
     kind: str  # completes the sentence "This is a result of ..."
-    # Several sides of one name are repeats or, for training, the results of a published round.
+    # Several results under one name are repeats or, for training, those of a published round.
     sides: dict[str, list[Side]] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     failed: set[str] = field(default_factory=set)  # the members or points that have no result

@@ -1,4 +1,4 @@
-"""The figures of a network sweep that `compare` sets against those of another."""
+"""Which figures of a network sweep are compared."""
 
 from collections.abc import Iterator
 

@@ -17,6 +17,8 @@ from trainbench.core.models import digest
 from trainbench.rules.result import Result
 from trainbench.series.carried_state import ADVICE, is_checkpoint
 from trainbench.series.changes import differing_inputs
+from trainbench.series.logged_settings import OF_THE_OPTIMISER
+from trainbench.series.python_environments import FROM_SOURCE
 
 MAX_LISTED = 5
 COMMAND, REVISION, RULESET = "benchmark.command.run", "benchmark.revision", "benchmark.ruleset"
@@ -75,7 +77,7 @@ def why_unlike(a: Side, b: Side, changed: Sequence[str] = ()) -> str | None:
 
 
 def unlisted_changes(a: Side, b: Side, a_result: Result, b_result: Result) -> list[Difference]:
-    """The files and variables that differ, and that neither the config nor its scripts name."""
+    """The logged settings, files and variables that differ, beyond those that the config names."""
     ours, theirs = a_result.inputs, b_result.inputs
     if not (ours and theirs):
         return []
@@ -83,6 +85,7 @@ def unlisted_changes(a: Side, b: Side, a_result: Result, b_result: Result) -> li
     names = sorted(differing_inputs(ours, theirs))
     listed = {*a.facts, *b.facts, *_configured_variables(a), *_configured_variables(b)}
     return [
+        *_logged_changes(a_result, b_result),
         *(Difference(name, files[0].get(name), files[1].get(name)) for name in names),
         *(
             change
@@ -104,11 +107,13 @@ def _doubts(
         return
     if _is_wrapped(a) and _is_wrapped(b) and CONVERGENCE not in changed:
         yield from convergence_findings(a, b, a_result, b_result)
+    yield from _check_logged_settings(a_result, b_result, changed)
     if not _both_record_inputs(a, b):
         return
     names = [
         *_differing_variables(a, b, a_result, b_result),
         *_differing_data(a, b, a_result, b_result),
+        *_rebuilt_packages(a, b),
     ]
     if names := _undeclared(names, changed):
         message = (
@@ -124,6 +129,39 @@ def _doubts(
             "one holds no settings, list it in benchmark.command.outputs."
         )
         yield warning("unexplained", message)
+
+
+def _logged_changes(a_result: Result, b_result: Result) -> list[Difference]:
+    ours, theirs = a_result.inputs, b_result.inputs
+    changes = differences(ours.logged, theirs.logged) if ours and theirs else []
+    return [change for change in changes if None not in (change.ours, change.theirs)]
+
+
+def _check_logged_settings(
+    a_result: Result, b_result: Result, changed: Sequence[str]
+) -> Iterator[Finding]:
+    batches = {run.global_batch_size for run in (*a_result.runs, *b_result.runs)}
+    patterns = [pattern.lower() for pattern in changed]  # so that $LR also names a logged lr
+    changes = [
+        str(change)
+        for change in _logged_changes(a_result, b_result)
+        if _undeclared([change.key.lower()], patterns)
+        and not (len(batches) > 1 and OF_THE_OPTIMISER.search(change.key))
+    ]
+    if changes:
+        message = (
+            f"A and B log other settings: {'; '.join(changes[:MAX_LISTED])}. If the work is the "
+            "same, name each with `compare --changed NAME`."
+        )
+        yield warning("unexplained", message)
+
+
+def _rebuilt_packages(a: Side, b: Side) -> list[str]:
+    """A package that was installed from source is the user's code, unless a revision is stated."""
+    if not (_has_hashed_revision(a) and _has_hashed_revision(b)):
+        return []
+    changes = differences(a.facts, b.facts)
+    return [key for key, *versions in changes if all(FROM_SOURCE in (v or "") for v in versions)]
 
 
 def _undeclared(names: Sequence[str], changed: Sequence[str]) -> list[str]:
@@ -188,8 +226,9 @@ def _differing_variables(a: Side, b: Side, a_result: Result, b_result: Result) -
     names |= {change.key for change in configured}
     # A variable that has only moved between the shell and the config still has the same hash.
     ours, theirs = (_environment(result) or {} for result in (a_result, b_result))
-    names -= ours.keys() & theirs.keys()
-    names |= {change.key for change in _environment_changes(a_result, b_result)}
+    names -= {name for name, _ in ours.items() & theirs.items()}
+    if any(result.inputs and result.inputs.reads_any_variable for result in (a_result, b_result)):
+        names |= {change.key for change in _environment_changes(a_result, b_result)}
     logs_batch = all(run.global_batch_size for run in (*a_result.runs, *b_result.runs))
     return sorted(
         name

@@ -37,7 +37,7 @@ def study_members(name: str, job: Job[Any]) -> Members:
         if not point.ranks and isinstance(point, NetPoint) and point.links:
             continue  # a matrix of imported pairs, each of which is a point of its own
         config = study.plan.points[index].config if study else None
-        label = _label(point)
+        label = _label(point, points)
         findings = [
             finding
             for finding in result.findings
@@ -68,10 +68,15 @@ def study_members(name: str, job: Job[Any]) -> Members:
     return found
 
 
-def _label(point: NetPoint | ScalePoint) -> str:
+def _label(point: NetPoint | ScalePoint, points: Sequence[NetPoint | ScalePoint]) -> str:
     """Name a point so that it matches the point of another study with the same axis values."""
     if point.values and point.name == name_of(point.values):
         return label_of(point.values)
+    if isinstance(point, NetPoint) and point.files and point.ranks:
+        # The name of an imported log is needed only to tell tests of one size apart.
+        sizes = [(other.ranks, other.nodes) for other in points]
+        if sizes.count((point.ranks, point.nodes)) == 1:
+            return f"{point.ranks} ranks" + (f" on {point.nodes} nodes" if point.nodes > 1 else "")
     if isinstance(point, ScalePoint) and not point.recipe:
         return f"{point.benchmark} {point.name}"  # a published system may run several benchmarks
     return point.name

@@ -60,6 +60,10 @@ def is_opened_by_people(path: Path) -> bool:
     return is_script(path) or path.suffix in DOCUMENTS | LOGS
 
 
+def is_python_environment(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in PYTHON_ENVIRONMENT)  # noqa: PTH110
+
+
 def is_our_config(path: Path) -> bool:
     """Whether a file one level below a config folder is one of trainbench's own configs."""
     return path.parent.name in GROUPS and path.suffix in (".yaml", ".yml")
@@ -219,6 +223,8 @@ class _Search:
         is_users = is_stated or not SYSTEM_PATH.search(f"{path}/")
         if path.is_file():
             is_installed = (path.parent.parent / "pyvenv.cfg").exists()
+            if path.parent.name == "bin" and is_python_environment(path.parent.parent):
+                self.outside.add(path.parent.parent)
             if not is_installed and (is_inside or (is_users and is_script_or_settings(path))):
                 self._add([path])
                 if is_stated:

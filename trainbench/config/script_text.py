@@ -6,7 +6,7 @@ The text is searched and not parsed, since it may be in any language and need no
 import re
 from collections.abc import Iterable
 
-from trainbench.config.variables import PER_SESSION
+from trainbench.config.variables import PER_JOB
 
 PLACEHOLDER = re.compile(r"\$\{[^{}]{0,99}\}|\$\w+|\{[\w.:]{0,99}\}|%[sd]")
 NAME = re.compile(r"[\w.*/~+@-]+")
@@ -25,6 +25,23 @@ WRITES_VARIABLE = re.compile(
 VARIABLE = re.compile(
     r"""\b([A-Z][A-Z0-9_]*)\b|\b(?:environ|getenv|env)(?:\.\w+)?[\[(]\s*["'](\w+)["']"""
 )
+# The start of several variables' names, as in "APP_" + key, ${!APP_*} or env_prefix="app".
+PREFIX = re.compile(
+    r"""(?<![\w$}])([A-Z][A-Z0-9_]*_)(?!\w)|\b\w*env\w*_prefix\W{1,6}["'](\w+)["']"""
+    r"""|startswith\(["']([A-Z]\w+)["']"""
+)
+# Code that goes through the environment or computes a name, and the libraries that do so for it.
+READS_ANY_VARIABLE = re.compile(
+    r"""
+    \benviron\.(items|keys)\( | \bfor\b.{1,60}\benviron\b(?![.\[]) | \bexpandvars\(
+    | \b(environ\[|environ\.get\(|getenv\() \s* (?!["']\w+["']\s*[\]),])
+    | (?<![\w./-])(env|printenv)[ ]*(\||["$]) | \$\{! | \bcompgen[ ]-[ev]
+    | \b(BaseSettings|[Dd]ynaconf|environs|decouple|configargparse|auto_envvar_prefix|default_env)\b
+    """,
+    re.VERBOSE,
+)
+STATEMENT_LENGTH = 120  # a prefix within so many characters limits what such code reads
+ANY_VARIABLE = "*"
 # The ways in which shell and Python name what they write: just before the name, and just after it.
 WRITES_BEFORE = re.compile(
     r"""
@@ -84,12 +101,35 @@ def mentions_checkpoints(text: str) -> bool:
 
 
 def variables_in(text: str) -> set[str]:
-    """The words that may name a variable, whether or not it is set at present."""
-    names = {"".join(groups) for groups in VARIABLE.findall(COMMENT.sub("", text))}
-    return {name for name in names if not PER_SESSION.fullmatch(name)}
+    """The words that may name a variable, whether or not it is set at present.
+
+    `APP_*` stands for those with a prefix, and `ANY_VARIABLE` for those that cannot be told.
+    """
+    text = COMMENT.sub("", text)
+    names = {"".join(groups) for groups in VARIABLE.findall(text)}
+    names |= {f"{prefix}*" for prefix in _prefixes_in(text)}
+    if reads_any_variable(text):
+        names.add(ANY_VARIABLE)
+    return {name for name in names if not PER_JOB.fullmatch(name)}
 
 
 def variables_among(names: Iterable[str], text: str) -> set[str]:
-    """The variables that appear as a word in the text, since code may read one in any way."""
-    words = set(re.findall(r"\w+", COMMENT.sub("", text)))
-    return {name for name in words.intersection(names) if not PER_SESSION.fullmatch(name)}
+    """The variables that the text has as a word or a prefix, since code may read one in any way."""
+    text = COMMENT.sub("", text)
+    words, prefixes = set(re.findall(r"\w+", text)), _prefixes_in(text)
+    if reads_any_variable(text):  # as in os.getenv(key.upper())
+        words |= set(map(str.upper, words))
+    found = (name for name in names if name in words or name.startswith(prefixes))
+    return {name for name in found if not PER_JOB.fullmatch(name)}
+
+
+def reads_any_variable(text: str) -> bool:
+    """Whether the code may read variables of which it spells neither the name nor a prefix."""
+    return any(
+        not _prefixes_in(text[found.start() : found.end() + STATEMENT_LENGTH])
+        for found in READS_ANY_VARIABLE.finditer(text)
+    )
+
+
+def _prefixes_in(text: str) -> tuple[str, ...]:
+    return tuple("".join(groups).upper() for groups in PREFIX.findall(text))

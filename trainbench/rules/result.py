@@ -12,6 +12,7 @@ from trainbench.core.models import Frozen, Stored
 PROVISIONAL = {
     "carried_state",
     "departure",
+    "derived_data",
     "files_changed",
     "files_missing",
     "idle_rank",
@@ -19,6 +20,7 @@ PROVISIONAL = {
     "maybe_resumed",
     "rcp_unofficial",
     "replay",
+    "settings_changed",
     "short_time",
     "unrecorded",
     "variables_changed",
@@ -81,6 +83,8 @@ class Inputs(Frozen):
     built: dict[str, str] = Field(default_factory=dict)  # outputs that later runs read unchanged
     rewritten: list[str] = Field(default_factory=list)  # settings that each run reads, then writes
     environment: dict[str, str] | None = None  # hashes of the variables that may be settings
+    logged: dict[str, str] = Field(default_factory=dict)  # the settings that all runs log alike
+    reads_any_variable: bool = False  # the code may read variables that it does not name
 
 
 class Result(Stored):

@@ -197,10 +197,15 @@ class WrappedAdapter(BenchmarkAdapter):
         return {"PYTHONUNBUFFERED": "1"}
 
     def software(self) -> dict[str, str]:
-        """A script on the PATH, such as torchrun, counts as the node's software."""
+        """Python packages and scripts on the PATH, such as torchrun, are the node's software."""
+        from trainbench.series.python_environments import package_versions
+
         if not self._benchmark.user_files:
             return {}  # the attempts of a plan of format 1 recorded none
         software = {}
+        # The packages in a container cannot be seen from outside.
+        if not getattr(self.config.launcher, "container", None):
+            software = package_versions(self._benchmark.user_files, self.command_line())
         for word in re.findall(r"[\w.-]+", " ".join(self._command.run)):
             if program := shutil.which(word):
                 with suppress(OSError), Path(program).open("rb") as file:

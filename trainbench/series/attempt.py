@@ -41,10 +41,12 @@ class Reads(Frozen):
     missing: list[str]  # read by every earlier run, and gone when this one started
     is_complete: bool  # whether every file could be watched
     carried: list[str] = Field(default_factory=list)  # read, and left behind by earlier training
+    cached: list[str] = Field(default_factory=list)  # the same, but named like a cache of data
     # Hashes of the shell's variables that each of the files mentions.
     variables: dict[str, dict[str, str]] = Field(default_factory=dict)
     # Hashes of all variables that may be settings, whether or not a file mentions them.
     environment: dict[str, str] | None = None
+    reads_any_variable: bool = False  # the code may read variables that it does not name
     rewritten: list[str] = Field(default_factory=list)  # settings that were read and then written
     ended: float | None = None  # in Unix time, by the nodes' clocks
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from trainbench.config.benchmark import Benchmark, Wrapped
 from trainbench.config.named_files import DOCUMENTS, LOGS, WEIGHTS, is_script, matches_any
-from trainbench.core.findings import Finding, warning
+from trainbench.core.findings import Finding, note, warning
 from trainbench.rules.mllog import Log
-from trainbench.rules.run import evaluation_of, number, until_stop
+from trainbench.rules.result import Run
+from trainbench.rules.run import evaluation_of, number, quality_curve, until_stop
 from trainbench.series.attempt import Attempt, finished
 
 Period = tuple[float, float]  # from an attempt's run_start to its end, in Unix time
@@ -25,11 +26,18 @@ CHECKPOINT_NAME = re.compile(r"(?i)checkpoint|ckpt|snapshot|resume")
 LATEST_NAME = re.compile(r"(?i)(^|[\W_])(last|latest|resume)([\W_\d]|$)")
 MODEL_NAME = re.compile(r"(?i)model|weights|state|last|latest|best")
 CACHE_NAME = re.compile(r"(?i)cache|triton|inductor|torch_extensions|autotun|\.(so|o|cubin|ptx)$")
+# The rules let compiled code outlive a run, but not data that was derived on the clock.
+COMPILED_NAME = re.compile(
+    r"(?i)triton|inductor|torch_extensions|autotun|kernel|compil|computecache|miopen|__pycache__"
+    r"|(^|[\W_])(jit|xla|jax)[\W_]|\.(so|o|cubin|ptx|nb[ci])$"
+)
+# The run that filled a cache has paid for it if it is slower than the others by both of these.
+MIN_CACHE_GAIN, MIN_CACHE_GAIN_S = 1.05, 0.1
 LOG_NAME = re.compile(r"(?i)(^|[\W_])(results?|metrics|logs?|history|summary|tfevents)([\W_\d]|$)")
 ADVICE = (
     "Delete old checkpoints, and give each run its own folder for them, such as "
     "checkpoints/$TRAINBENCH_SEED. If the file is only a cache, list it in "
-    "benchmark.command.caches, or keep it in a folder named cache."
+    "benchmark.command.caches."
 )
 SHOW_UNTRAINED = (
     "Log an evaluation at 0 samples, before run_start, to show that the model is untrained."
@@ -59,7 +67,9 @@ def meets_target_at_once(benchmark: Benchmark, log: Log) -> bool:
 
 def first_evaluation_findings(benchmark: Benchmark, logs: Mapping[str, Log]) -> Iterator[Finding]:
     """For a series that has no RCP table to say how long convergence takes."""
-    if count := sum(meets_target_at_once(benchmark, log) for log in logs.values()):
+    # An evaluation at 0 samples that meets the target has a finding of its own.
+    unproven = [log for log in logs.values() if all(at.samples for at in quality_curve(log))]
+    if count := sum(meets_target_at_once(benchmark, log) for log in unproven):
         yield warning(
             "first_evaluation",
             f"{count} of {len(logs)} runs met the target at their first evaluation, so nothing "
@@ -83,15 +93,58 @@ def carried_files(
     saved = [name for name in benchmark.user_files.written if not name.startswith("*")]
     carried = []
     for name, written_at in sorted(modified.items()):
-        is_from_a_run = any(start + ROUNDING_S < written_at <= end for start, end in periods)
         # A trial by hand may have left a checkpoint that no run of the series writes again.
         is_saved_by_code = any(map(Path(name).match, saved))
         is_latest = Path(name).suffix in WEIGHTS and LATEST_NAME.search(Path(name).stem)
         is_leftover = (is_saved_by_code or seems_trained) and is_checkpoint(name)
-        is_state = is_from_a_run or is_latest or is_leftover
+        is_state = _is_on_the_clock(written_at, periods) or is_latest or is_leftover
         if is_state and not _is_harmless(benchmark, name):
             carried.append(name)
     return carried
+
+
+def cached_files(
+    benchmark: Benchmark, modified: Mapping[str, float], periods: Sequence[Period]
+) -> list[str]:
+    """List the caches that an attempt filled on the clock, other than those of compiled code."""
+    return [
+        name
+        for name, written_at in sorted(modified.items())
+        if _is_on_the_clock(written_at, periods)
+        and CACHE_NAME.search(name)
+        and not (COMPILED_NAME.search(name) or is_checkpoint(name) or is_script(Path(name)))
+        and not (Path(name).suffix in LOGS or matches_any(Path(name), benchmark.cache_patterns))
+    ]
+
+
+def cache_findings(attempts: list[Attempt], runs: Sequence[Run]) -> Iterator[Finding]:
+    """Report data that one run derived on the clock, and that the others got for free."""
+    cached = {f"result_{run.run}.txt": run.reads.cached for run in finished(attempts) if run.reads}
+    timed = [run for run in runs if run.seconds and run.log in cached]
+    if not (readers := [run for run in timed if cached[run.log]]):
+        return
+    names = ", ".join(sorted({name for run in readers for name in cached[run.log]})[:5])
+    message = f"Runs read {names}, which an earlier attempt wrote after its run_start"
+    if timed[0] in readers or is_slower(timed[0], readers, MIN_CACHE_GAIN, MIN_CACHE_GAIN_S):
+        yield warning(
+            "derived_data",
+            f"{message}. Their times leave that work out, so the result is provisional. Delete it "
+            "in launcher.before_run, or prepare the data before run_start. If it is compiled "
+            "code, list it in benchmark.command.caches.",
+        )
+    else:
+        yield note("reused_cache", f"{message}, but they were hardly faster for it.")
+
+
+def is_slower(run: Run, others: Sequence[Run], factor: float, margin_s: float) -> bool:
+    """Whether a run took longer than any of the others would have for as many samples."""
+    pace = max((other.seconds or 0) / (other.samples or 1) for other in others)
+    expected = pace * (run.samples or 1)
+    return (run.seconds or 0) > max(factor * expected, expected + margin_s)
+
+
+def _is_on_the_clock(written_at: float, periods: Sequence[Period]) -> bool:
+    return any(start + ROUNDING_S < written_at <= end for start, end in periods)
 
 
 def _is_harmless(benchmark: Benchmark, name: str) -> bool:

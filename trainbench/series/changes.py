@@ -250,6 +250,7 @@ class SeriesInputs:
             built=self._built(),
             rewritten=sorted(set.intersection(*(set(reads.rewritten) for reads in self.runs))),
             environment=self.runs[-1].environment,
+            reads_any_variable=self.runs[-1].reads_any_variable,
         )
 
     def _built(self) -> dict[str, str]:

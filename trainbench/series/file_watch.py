@@ -31,7 +31,7 @@ from trainbench.config.named_files import (
     matches_any,
     searchable_text,
 )
-from trainbench.config.script_text import variables_among
+from trainbench.config.script_text import ANY_VARIABLE, reads_any_variable, variables_among
 from trainbench.config.variables import possible_settings
 from trainbench.core.files import fingerprint_of
 from trainbench.core.models import Frozen, digest
@@ -90,6 +90,7 @@ class NodeReport(Frozen):
     variables: dict[str, dict[str, str]] = Field(default_factory=dict)  # see `variables`
     rewritten: set[str] = Field(default_factory=set)  # settings that were read, and then written
     environment: dict[str, str] | None = None  # hashes of `possible_settings`
+    reads_any_variable: bool = False  # the code may read variables that it does not name
     ended: float = Field(default_factory=time.time)
     is_complete: bool = False  # no limit was reached, and no event was lost
 
@@ -240,6 +241,7 @@ class _Watcher:
         return NodeReport(
             modified=modified,
             environment=hashed_variables(possible_settings(os.environ)),
+            reads_any_variable=self._reads_any_variable(read),
             variables=variables(self._request.replace(names=list(found))),
             read={name: found[name] for name in found if found[name] or name in deleted},
             written=self._names(written),
@@ -249,6 +251,16 @@ class _Watcher:
             outputs=outputs | {f"{name}/" for name in self._names(self._new_folders)},
             recent=self._names(path for path in read if _changed_at(path) > since),
             is_complete=self._is_complete,
+        )
+
+    def _reads_any_variable(self, read: set[Path]) -> bool:
+        user_files = self._request.user_files
+        scripts = list(filter(is_script, read))
+        is_code_known = user_files.has_code or scripts or any(map(is_script, user_files.files))
+        return (
+            not is_code_known
+            or ANY_VARIABLE in user_files.variables
+            or any(reads_any_variable(searchable_text(path)) for path in scripts)
         )
 
     def _files_read(self) -> set[Path]:

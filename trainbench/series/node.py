@@ -3,10 +3,12 @@
 import os
 import time
 from collections.abc import Iterable
+from itertools import filterfalse
 
 from trainbench.config.named_files import searchable_text
 from trainbench.config.schema import Config
-from trainbench.config.script_text import variables_among
+from trainbench.config.script_text import ANY_VARIABLE, variables_among
+from trainbench.config.variables import PER_JOB
 from trainbench.core.files import fingerprint_of
 from trainbench.core.models import Frozen, digest
 from trainbench.core.redaction import is_secret, is_secret_name
@@ -38,7 +40,10 @@ def survey(config: Config) -> Survey:
     # Unlike Path.is_file, os.path.isfile does not raise if access to a folder is denied.
     files = {name: fingerprint_of(path) for name, path in paths if os.path.isfile(path)}  # noqa: PTH113
     configured, user_files = config.launcher.env | config.benchmark.env, config.benchmark.user_files
-    names = {*configured, *(user_files.variables if user_files else ())}
+    patterns = set(user_files.variables if user_files else ()) - {ANY_VARIABLE}
+    prefixes = tuple(pattern[:-1] for pattern in patterns if pattern.endswith("*"))
+    prefixed = (name for name in os.environ if name.startswith(prefixes))
+    names = {*configured, *patterns, *filterfalse(PER_JOB.fullmatch, prefixed)}
     sets_up_nccl_log = sets_up_own_log(adapter.command_line())
     for text in (searchable_text(path) for _, path in paths):
         names |= variables_among(os.environ, text)

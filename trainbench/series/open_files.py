@@ -23,7 +23,7 @@ class OpenFiles:
         self._agent, self._started = agent, time.time()
         self._due = time.monotonic() + SHORTEST_PAUSE_S
         self._seen: set[str] = set()
-        self.modified: dict[Path, float] = {}  # of the files that are older than the attempt
+        self.modified: dict[Path, float] = {}  # mtimes of the files older than the attempt
 
     @property
     def pause_s(self) -> float:

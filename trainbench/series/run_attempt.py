@@ -21,7 +21,12 @@ from trainbench.rules.performance import GPU_ENERGY_KEY
 from trainbench.rules.run import first
 from trainbench.series import file_watch
 from trainbench.series.attempt import Attempt, Outcome, Reads, finished
-from trainbench.series.carried_state import Period, carried_files, meets_target_at_once
+from trainbench.series.carried_state import (
+    Period,
+    cached_files,
+    carried_files,
+    meets_target_at_once,
+)
 from trainbench.series.changes import ACCEPT, FileChanges, SeriesInputs, refuse_changes
 from trainbench.series.command import Launch
 from trainbench.series.file_watch import NodeReport, WatchRequest
@@ -72,8 +77,8 @@ def attempt_run(series: "Series", run: int) -> None:
     finally:
         if watch and watch.reads:
             attempt = attempt.replace(reads=watch.reads)
-            carried = _carried_files(series, attempt, watch.modified_at)
-            attempt = attempt.replace(reads=watch.reads.replace(carried=carried))
+            left_behind = _files_left_behind(series, attempt, watch.modified_at)
+            attempt = attempt.replace(reads=watch.reads.replace(**left_behind))
         if recorder:  # the binding and NCCL's transport are known only now
             attempt = attempt.replace(system=pool.system())
         if recorder and recorder.is_over:
@@ -82,7 +87,9 @@ def attempt_run(series: "Series", run: int) -> None:
             records.save(attempt.replace(outcome=outcome, reason=reason))
 
 
-def _carried_files(series: "Series", current: Attempt, modified: dict[str, float]) -> list[str]:
+def _files_left_behind(
+    series: "Series", current: Attempt, modified: dict[str, float]
+) -> dict[str, list[str]]:
     benchmark, plan = series.config.benchmark, series.plan
     periods: list[Period] = []
     seems_trained = False
@@ -94,7 +101,10 @@ def _carried_files(series: "Series", current: Attempt, modified: dict[str, float
                 periods.append((start.time_ms / 1000, ended or log.events[-1].time_ms / 1000))
             if attempt is current and not (plan.rcp and plan.rules.rcp_applies):
                 seems_trained = meets_target_at_once(benchmark, log)
-    return carried_files(benchmark, modified, periods, seems_trained=seems_trained)
+    return {
+        "carried": carried_files(benchmark, modified, periods, seems_trained=seems_trained),
+        "cached": cached_files(benchmark, modified, periods),
+    }
 
 
 def _refuse_changes(
@@ -278,6 +288,7 @@ class InputWatch:
             is_complete=all(report.is_complete for report in reports),
             variables=reports[0].variables,
             environment=reports[0].environment,
+            reads_any_variable=reports[0].reads_any_variable,
             rewritten=sorted(rewritten),
             ended=max(report.ended for report in reports),
         )

@@ -6,6 +6,7 @@ that node. A line may arrive late, but cannot be written before the launch or af
 """
 
 import math
+import re
 from collections import defaultdict
 from itertools import pairwise
 from typing import NamedTuple
@@ -22,6 +23,8 @@ CRASHED_KEY = "trainbench_crashed"  # how many seconds after run_start the comma
 EXITED_KEY = "trainbench_exited"  # how many seconds after the launch a process exited early
 SKEW_KEY = "trainbench_clock_skew_ms"  # only in logs of format 1
 TIMED_KEYS = ("run_start", "run_stop", "eval_accuracy")
+STEP_KEYS = ("step_num", "step", "global_step", "iteration", "iter")
+TRAINING_EVENT = re.compile(r"loss|tracked_stats|(epoch|block)_stop|eval_accuracy")
 
 SKEW_LIMIT_MS = 250  # the precision with which the driver can compare two nodes' clocks
 ROUNDING_MS = 1000  # a script may cut its timestamps to whole seconds
@@ -187,18 +190,33 @@ def _require_no_earlier_training(log: Log) -> None:
     index = log.events.index(start)
     for event in reversed(log.events[:index]):
         # A line of another rank may overtake run_start, and then has a later timestamp.
-        if not (progress := _progress_of(event)) or event.time_ms > start.time_ms:
+        if not (progress := progress_of(event)) or event.time_ms > start.time_ms:
             continue
-        later = (_progress_of(other) for other in log.events[index:] if other.key == event.key)
-        starts_over = next(filter(None, later), math.inf) <= progress  # as after a warm-up
-        if event.key == "eval_accuracy" or not starts_over:
-            unit = "samples" if _samples_of(event) else "steps"
+        same_key = (other for other in log.events[index:] if other.key == event.key)
+        later = list(filter(None, map(progress_of, same_key)))
+        if event.key == "eval_accuracy" or not _starts_over(event, later):
+            unit = "epochs" if event.key == "epoch_stop" else "steps"
+            unit = "samples" if _samples_of(event) else unit
             raise _Implausible(f"it had trained on {progress:,} {unit} before run_start")
 
 
-def _progress_of(event: Event) -> float:
-    steps = event.metadata.get("step_num", event.metadata.get("step"))
-    return _samples_of(event) or (event.key == "train_loss" and number(steps)) or 0
+def _starts_over(event: Event, later: list[float]) -> bool:
+    """Whether the `later` counts of the same key begin anew, as they do after a warm-up."""
+    if not later:
+        return not (_samples_of(event) or TRAINING_EVENT.search(event.key))
+    # A run that logs every tenth step begins at 10, however short its warm-up was.
+    is_first_interval = not _samples_of(event) and later[1:2] == [2 * later[0]]
+    return later[0] <= progress_of(event) or is_first_interval
+
+
+def progress_of(event: Event) -> float:
+    """The samples, or else the steps or epochs, that an event says have been trained."""
+    if "samples_count" in event.metadata or event.key.endswith("_start") or "warm" in event.key:
+        return _samples_of(event)
+    fields = (event.value if isinstance(event.value, dict) else {}) | event.metadata
+    keys = (*STEP_KEYS, "epoch_num") if event.key == "epoch_stop" else STEP_KEYS
+    counts = (number(fields.get(key)) or 0 for key in keys)
+    return _samples_of(event) or max(0, *counts)
 
 
 def _offset_of(lines: list[Line]) -> Offset:

@@ -27,7 +27,7 @@ from trainbench.rules.scoring import median_window, olympic_mean
 from trainbench.rules.submission import judge_official
 from trainbench.series.adapter import adapter_of
 from trainbench.series.attempt import EARLY_FAILURE_MESSAGE, Attempt, systems_of
-from trainbench.series.carried_state import first_evaluation_findings
+from trainbench.series.carried_state import cache_findings, first_evaluation_findings
 from trainbench.series.changes import (
     SeriesInputs,
     change_findings,
@@ -36,6 +36,7 @@ from trainbench.series.changes import (
     environment_findings,
     variables_unlike_reference,
 )
+from trainbench.series.logged_settings import settings_findings, shared_settings
 from trainbench.series.plan import Plan
 from trainbench.series.timestamps import ARRIVAL_KEY
 
@@ -94,6 +95,11 @@ def judge_series(plan: Plan, evidence: Evidence) -> Result:
         ).replace(sizes=sizes_of(logs.values()))
     result = result.replace(inputs=SeriesInputs(attempts).summary())
     result = result.with_findings(environment_findings(attempts, result.runs))
+    result = result.with_findings(cache_findings(attempts, result.runs))
+    if benchmark.kind == "command":  # our own loop takes its settings from the plan
+        result = result.with_findings(settings_findings(logs, result.runs))
+        if inputs := result.inputs:
+            result = result.replace(inputs=inputs.replace(logged=shared_settings(logs.values())))
     return result.with_findings(_cannot_be_valid(plan, result))
 
 

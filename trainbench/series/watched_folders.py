@@ -1,28 +1,27 @@
 """Chooses the folders in which a node watches for the files that a run reads and writes."""
 
-import json
 import math
 import os
 import re
-import sysconfig
 import tempfile
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from urllib.parse import unquote
 
 from trainbench.config.data import UserFiles
 from trainbench.config.named_files import (
     FOREIGN_MARKERS,
     MAX_DATA_FILES,
-    PYTHON_ENVIRONMENT,
     SYSTEM_PATH,
+    WEIGHTS,
+    is_python_environment,
     is_script,
 )
 from trainbench.core.files import PACKAGE, expanded
 from trainbench.launch.protocol import SCRATCH
+from trainbench.series.python_environments import editable_checkouts
 
 MAX_WATCHES = 2000  # older kernels allow a user 8,192
 MAX_FOLDER_ENTRIES = 10_000
@@ -44,7 +43,7 @@ class WatchedFolders:
         self.folders: dict[Path, None] = {}  # in the order in which they were found
         self.single_files: list[Path] = []  # symlinks, and files whose folder is not watched
         self.code_folders: set[Path] = set(user_files.folders)
-        self.data_sets: dict[Path, Path] = {}  # folders that hold one large group and nothing else
+        self.data_sets: dict[Path, Path] = {}  # folders with just one large `group_of` files
         self.is_complete = True
         self._large_groups: set[Path] = set()
         self._skipped, self._entries = {PACKAGE, data_folder}, 0
@@ -107,7 +106,7 @@ def _roots(user_files: UserFiles) -> Iterator[tuple[Path, float]]:
     base = base_folder(user_files)
     repository = [folder for folder in base.parents if (folder / ".git").exists()][:1]
     importable = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    projects = [*(base / name for name in importable), *repository, *_editable_installs()]
+    projects = [*(base / name for name in importable), *repository, *editable_checkouts(user_files)]
     if user_files.is_workload:
         projects.append(Path.cwd())
     # Where a command saves is no part of its identity, but it may resume from there.
@@ -126,20 +125,19 @@ def _roots(user_files: UserFiles) -> Iterator[tuple[Path, float]]:
         if folder not in shared and not _is_installed_software(folder):
             yield folder, 0 if folder == expanded("~") else depth
     yield from ((path, 0) for path in named if path.parent in shared and path not in folders)
+    # The code may join a checkpoint's name to a folder that it never spells out.
+    weights = [name for name in (*user_files.wanted, *user_files.written) if _is_weights(name)]
+    for folder in (Path(tempfile.gettempdir()), expanded("~"), expanded("~/.cache")):
+        yield from ((folder / name, 0) for name in weights)
+
+
+def _is_weights(name: str) -> bool:
+    return Path(name).suffix in WEIGHTS and "*" not in name
 
 
 def _is_installed_software(folder: Path) -> bool:
-    markers = (step / name for step in (folder, *folder.parents) for name in PYTHON_ENVIRONMENT)
-    return bool(SYSTEM_PATH.search(f"{folder}/")) or any(map(os.path.exists, markers))
-
-
-def _editable_installs() -> Iterator[Path]:
-    """The checkouts behind `pip install -e`."""
-    for record in sorted(Path(sysconfig.get_path("purelib")).glob("*.dist-info/direct_url.json")):
-        with suppress(OSError, ValueError, KeyError):
-            origin = json.loads(record.read_bytes())
-            if origin["dir_info"]["editable"] and not record.parent.name.startswith("trainbench-"):
-                yield Path(unquote(origin["url"].removeprefix("file://")))
+    is_in_environment = any(map(is_python_environment, (folder, *folder.parents)))
+    return is_in_environment or bool(SYSTEM_PATH.search(f"{folder}/"))
 
 
 def base_folder(user_files: UserFiles) -> Path:

@@ -6,7 +6,7 @@ it with the other attempts of its series.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from trainbench.config.benchmark import INIT_LIMIT_S, Wrapped
 from trainbench.core.findings import Finding, error, note, warning
@@ -22,6 +22,8 @@ from trainbench.rules.run import (
     value_of,
 )
 from trainbench.series.adapter import LogChecks
+from trainbench.series.carried_state import is_slower
+from trainbench.series.head_start import head_starts
 from trainbench.series.timestamps import (
     ARRIVAL_KEY,
     CRASHED_KEY,
@@ -37,6 +39,7 @@ DATED_BACK = ("stable_diffusion", "qwen35_397b_grpo")
 # Below this relative difference from our reading of a log, the official time is used.
 NEGLIGIBLE = 0.001
 MIN_DIFFERENCE_S = 0.5  # a smaller difference between two runs may be scheduling noise
+SLOW_FIRST_RUN = 1.25  # times the time per sample of every later run
 REPLAY = "To judge recorded logs, use `trainbench audit`, or set benchmark.command.replay=true."
 
 
@@ -59,7 +62,10 @@ class WrappedLogChecks(LogChecks):
         self._resumed = _resumed_runs(timed, logs, abandoned)
         may_resume = bool(self._benchmark.user_files and self._benchmark.user_files.may_resume)
         not_resumed = [run for run in timed if run.log not in self._resumed]
-        self._suspicion = next(_signs_of_resuming(not_resumed, logs, may_resume=may_resume), None)
+        curves = {run.log: quality_curve(Log(until_stop(logs[run.log]))) for run in not_resumed}
+        signs = _signs_of_resuming(not_resumed, logs, may_resume=may_resume)
+        self._suspicion = next(chain(signs, head_starts(curves, benchmark.target)), None)
+        self._believed = not_resumed
 
     def checked(self, run: Run) -> Run:
         """A run whose time cannot be believed has failed, and so counts as the slowest."""
@@ -86,6 +92,8 @@ class WrappedLogChecks(LogChecks):
                 f"{self._suspicion}. Give each attempt an empty folder for checkpoints and caches."
             )
             yield warning("maybe_resumed", message)
+        else:
+            yield from _slow_first_run(self._believed)
         for index, (name, log) in enumerate(self._logs.items()):
             if problem := self._problems.get(name):
                 # In the first run this is an error, since every later run would have it too.
@@ -276,6 +284,16 @@ def _signs_of_resuming(
                     f"{run.log} reached {curve[0].samples:,} samples in {took:,.3f} s, which at "
                     f"its later pace takes {expected:,.3f} s"
                 )
+
+
+def _slow_first_run(runs: Sequence[Run]) -> Iterator[Finding]:
+    """The score drops the slowest run, and with it any work that only the first run does."""
+    if len(runs) > 2 and is_slower(runs[0], runs[1:], SLOW_FIRST_RUN, MIN_DIFFERENCE_S):
+        message = (
+            "The first run was far slower than all the others. That is in order if it compiled "
+            "code for them. If it prepared data for them, the score is too short."
+        )
+        yield warning("slow_first_run", message, runs[0].log)
 
 
 def _is_far_longer(seconds: float, other: float, factor: float = 2) -> bool:

@@ -11,7 +11,7 @@ from trainbench.compare.compared_result import Side
 from trainbench.compare.convergence import convergence_findings
 from trainbench.config.benchmark import Target
 from trainbench.config.inference import Accuracy
-from trainbench.config.script_text import reads_any_variable, variables_among
+from trainbench.config.script_text import names_in, reads_any_variable, variables_among
 from trainbench.config.variables import may_change_the_work, possible_settings
 from trainbench.inference.loadgen.accuracy import Answers, check_accuracy
 from trainbench.inference.loadgen.compliance import check_timed_caching
@@ -231,6 +231,15 @@ def test_a_variable_that_the_code_names_counts_whatever_it_looks_like(name):
 def test_code_may_read_variables_by_a_prefix_or_all_of_them(code, is_named, reads_any):
     assert bool(variables_among(["APP_TASK_ID"], code)) == is_named
     assert reads_any_variable(code) == reads_any
+
+
+@pytest.mark.parametrize("path", ['os.path.join(gettempdir(), "net.pt")', 'folder / "net.pt"'])
+@pytest.mark.parametrize(
+    "save", ["torch.save(net.state_dict(), p)", 'dump(net, open(p, "wb"))', ""]
+)
+def test_a_checkpoint_is_known_to_be_saved_through_a_variable(path, save):
+    _, written = names_in(f"p = {path}\ntorch.load(p)\n{save}", is_python=True)
+    assert ("net.pt" in written) == bool(save)
 
 
 def test_only_what_a_program_may_take_for_a_setting_is_kept_of_the_environment():

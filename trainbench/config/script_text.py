@@ -18,8 +18,13 @@ IMPORT = re.compile(r"\bfrom[ \t]+\.*(\w*)[\w.]*[ \t]+import([\w, \t]*)|\bimport
 CHANGE_FOLDER = re.compile(r"""\b(?:cd|pushd)[ ]+["']?([\w./~+@-]{1,255})""")
 RESUMING = re.compile(r"(?i)resum|checkpoint|ckpt|torch\.load\(|\.pth?\b")
 ASSIGNMENT = re.compile(r"""(?m)(?:^|;)[ \t]*(\w+)[ ]*=[ ]*(?:Path\()?["']?([\w./-]+\.\w+)""")
+# As in path = os.path.join(folder, "state.pt").
+WEIGHTS_ASSIGNMENT = re.compile(
+    r"""(?m)^[ \t]*(\w+)[ ]*=[^\n=]{1,200}?["'/]([\w.-]+\.(?:pth?|ckpt|pkl|npz))["']\)*[ ]*$"""
+)
 WRITES_VARIABLE = re.compile(
     r"""(?:>|\btee(?: -a)? )[ ]*"?\$\{?(\w+)|\bopen\((\w+),\s*(?:mode=)?["'][wax]|\b(\w+)\.write_"""
+    r"""|\btorch\.save\([^\n]{1,200},[ ]*(\w+)\)"""
 )
 # A word in capitals, or any name that the text looks up in the environment.
 VARIABLE = re.compile(
@@ -64,7 +69,8 @@ def names_in(text: str, *, is_python: bool) -> tuple[list[str], set[str]]:
     A variable within a word becomes `*`.
     """
     written_to = {name for names in WRITES_VARIABLE.findall(text) for name in names}
-    assigned = {value for name, value in ASSIGNMENT.findall(text) if name in written_to}
+    assignments = ASSIGNMENT.findall(text) + WEIGHTS_ASSIGNMENT.findall(COMMENT.sub("", text))
+    assigned = {value for name, value in assignments if name in written_to}
     text = PLACEHOLDER.sub("*", COMMENT.sub("", text))
     quoted = [found.span(found.lastindex or 0) for found in QUOTED.finditer(text)]
     # Outside its strings, Python names variables and not files.

@@ -26,7 +26,7 @@ from trainbench.rules.rcp_table import VARIABLES_KEY
 from trainbench.rules.result import Inputs, Run
 from trainbench.series.adapter import adapter_of
 from trainbench.series.attempt import Attempt, finished
-from trainbench.series.carried_state import carried_state_findings
+from trainbench.series.carried_state import carried_state_findings, is_checkpoint
 from trainbench.series.plan import Plan
 
 ACCEPT = "pass --accept-changes to `trainbench resume`, which says so in the result"
@@ -91,7 +91,10 @@ def change_findings(plan: Plan, attempts: list[Attempt]) -> Iterator[Finding]:
         )
         yield warning("files_missing", message)
     outputs = _outputs(plan, runs)
-    if changed := (edited - outputs) | inputs.edited() | inputs.added() | inputs.swapped():
+    changed = (edited - outputs) | inputs.edited() | inputs.added() | inputs.swapped()
+    # A checkpoint that a run saved is reported as carried state, and not as an edit.
+    changed -= {name for reads in inputs.runs for name in filter(is_checkpoint, reads.carried)}
+    if changed:
         yield warning(
             "files_changed",
             f"{', '.join(sorted(changed))} changed between the runs, so they are not all runs of "

@@ -18,7 +18,6 @@ from trainbench.launch.nodes import Failure
 from trainbench.launch.protocol import Rendezvous, Task
 from trainbench.network.probe import check_network
 from trainbench.rules.performance import GPU_ENERGY_KEY
-from trainbench.rules.run import first
 from trainbench.series import file_watch
 from trainbench.series.attempt import Attempt, Outcome, Reads, finished
 from trainbench.series.carried_state import (
@@ -34,6 +33,7 @@ from trainbench.series.node import PreparedNode, PrepareRequest
 from trainbench.series.plan import Plan
 from trainbench.series.pool import TrainingPool
 from trainbench.series.recorder import Recorder
+from trainbench.series.timestamps import start_on_node_ms
 
 if TYPE_CHECKING:
     from trainbench.series.job import Series
@@ -96,9 +96,9 @@ def _files_left_behind(
     for attempt in (current, *(other for other in series.attempts() if other.name != current.name)):
         with suppress(OSError, BadInput):  # a damaged log must not cost the run that has just ended
             log = series.attempt_log(attempt)
-            if start := first(log, "run_start"):
+            if start_ms := start_on_node_ms(log):
                 ended = attempt.reads.ended if attempt.reads else None
-                periods.append((start.time_ms / 1000, ended or log.events[-1].time_ms / 1000))
+                periods.append((start_ms / 1000, ended or log.events[-1].time_ms / 1000))
             if attempt is current and not (plan.rcp and plan.rules.rcp_applies):
                 seems_trained = meets_target_at_once(benchmark, log)
     return {

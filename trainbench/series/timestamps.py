@@ -92,6 +92,16 @@ def timing_of(log: Log, target: Target | None = None, *, dated_back: bool = Fals
     return timing
 
 
+def start_on_node_ms(log: Log) -> float | None:
+    """When the run started by its node's clock, even if the log's timestamps are far from that."""
+    for event, arrival in pairwise(log.events):
+        if event.key == "run_start" and arrival.key == ARRIVAL_KEY:
+            line = Line(event, arrival.metadata["launched_ms"], arrival.time_ms)
+            return line.logged if line.fits(line.logged) else line.received
+    start = first(log, "run_start")
+    return start.time_ms if start else None
+
+
 def _timed(
     log: Log, by_process: dict[int, list[Line]], target: Target | None, dated_back: bool
 ) -> Timing:

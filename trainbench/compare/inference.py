@@ -106,7 +106,7 @@ def doubts(a: Sequence[InferenceResult], b: Sequence[InferenceResult]) -> Iterat
 
 
 def changed_answers(a: Figure, b: Figure) -> Iterator[Finding]:
-    """Without labels, A's answers are the only check on B that B's edit cannot have changed."""
+    """Without labels, check B's answers against A's, since B's own reference may have changed."""
     if not (a.inference and a.answers_file and b.answers_file) or _scores([a.inference]):
         return
     expected, answers = Answers.load(a.answers_file), Answers.load(b.answers_file)

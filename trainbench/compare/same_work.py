@@ -22,7 +22,7 @@ from trainbench.series.python_environments import FROM_SOURCE
 
 MAX_LISTED = 5
 COMMAND, REVISION, RULESET = "benchmark.command.run", "benchmark.revision", "benchmark.ruleset"
-CONVERGENCE = "convergence"  # the word for --changed that allows another course of training
+CONVERGENCE = "convergence"  # the word for --changed that allows the convergence to differ
 
 
 def require_alike(
@@ -252,7 +252,7 @@ def _environment_changes(a_result: Result, b_result: Result) -> list[Difference]
 
 
 def _differing_data(a: Side, b: Side, a_result: Result, b_result: Result) -> list[str]:
-    """The command line, settings and data that differ. A stated revision vouches only for code."""
+    """The command line, settings and data that differ. A user's own revision covers only code."""
     assert a.identity and b.identity
     if _has_hashed_revision(a) and _has_hashed_revision(b):
         return []
@@ -271,7 +271,7 @@ def _differing_data(a: Side, b: Side, a_result: Result, b_result: Result) -> lis
 
 
 def _rewritten(side: Side, result: Result) -> set[str]:
-    """The settings whose content at the start of a run is not known."""
+    """The settings files that runs rewrite, so that their content at the start is not known."""
     assert side.identity
     unchanged = side.identity.files.keys() - side.outputs
     return set(result.inputs.rewritten) - unchanged if result.inputs else set()

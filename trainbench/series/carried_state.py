@@ -19,7 +19,7 @@ from trainbench.series.attempt import Attempt, finished
 
 Period = tuple[float, float]  # from an attempt's run_start to its end, in Unix time
 
-# A file that is written just before run_start may have a later time, since a log's is rounded.
+# A file that is written just before run_start may seem newer, since log times are rounded.
 ROUNDING_S = 0.01
 CHECKPOINT_NAME = re.compile(r"(?i)checkpoint|ckpt|snapshot|resume")
 # Trainers give such names to the checkpoint that they resume from, and never to pretrained weights.
@@ -52,7 +52,7 @@ def is_checkpoint(name: str) -> bool:
 
 
 def meets_target_at_once(benchmark: Benchmark, log: Log) -> bool:
-    """Whether a command's run ended at its first evaluation, and none shows it short of the target.
+    """Whether a wrapped command's run already met the target at its first evaluation.
 
     Such a log is the same whether or not the run began with a trained model.
     """
@@ -66,7 +66,7 @@ def meets_target_at_once(benchmark: Benchmark, log: Log) -> bool:
 
 
 def first_evaluation_findings(benchmark: Benchmark, logs: Mapping[str, Log]) -> Iterator[Finding]:
-    """For a series that has no RCP table to say how long convergence takes."""
+    """Warn of runs that met the target at once, in a series that no RCP table can check."""
     # An evaluation at 0 samples that meets the target has a finding of its own.
     unproven = [log for log in logs.values() if all(at.samples for at in quality_curve(log))]
     if count := sum(meets_target_at_once(benchmark, log) for log in unproven):
@@ -93,7 +93,7 @@ def carried_files(
     saved = [name for name in benchmark.user_files.written if not name.startswith("*")]
     carried = []
     for name, written_at in sorted(modified.items()):
-        # A trial by hand may have left a checkpoint that no run of the series writes again.
+        # A manual test may have left a checkpoint that no run of the series writes again.
         is_saved_by_code = any(map(Path(name).match, saved))
         is_latest = Path(name).suffix in WEIGHTS and LATEST_NAME.search(Path(name).stem)
         is_leftover = (is_saved_by_code or seems_trained) and is_checkpoint(name)

@@ -30,7 +30,8 @@ from trainbench.series.carried_state import carried_state_findings, is_checkpoin
 from trainbench.series.plan import Plan
 
 ACCEPT = "pass --accept-changes to `trainbench resume`, which says so in the result"
-MAX_PACE_SHIFT = 1.1  # of the time per sample, when a variable changes that no code names
+# A changed variable that no code names matters if the time per sample shifts by over this factor.
+MAX_PACE_SHIFT = 1.1
 LIST_OUTPUTS = " If the command writes such a file, list it in benchmark.command.outputs."
 
 
@@ -349,7 +350,7 @@ def _read_only_by(ours: Inputs, theirs: Inputs) -> set[str]:
         is_moved = ours.files[name] in contents
         # Runs that train for longer read more shards of the same data.
         is_shard = (path.parent, path.suffix) in groups and not is_script_or_settings(path)
-        # A script is loaded through other code, and a change there shows by itself.
+        # Scripts are skipped: if another script is loaded, the code that loads it differs too.
         if not (is_moved or is_shard or is_script(path)):
             names.add(name)
     return names

@@ -55,7 +55,7 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
             "TRAINBENCH_DATA_FOLDER": _single_if_equal([node.data_folder or "" for node in nodes])
         },
     )
-    # Any other command may start a process for each GPU itself, or bind its own ranks.
+    # Bind only a command with one rank per GPU. Any other may start and bind its own ranks.
     is_one_per_gpu = command.per == "rank" and processes == pool.surveys()[0].gpus
     task, listener = pool.prepare_ranks(task, recorder, binds=is_one_per_gpu)
     init_s = init_deadline_s(config.launcher.start_s, config.launcher.stall_s)

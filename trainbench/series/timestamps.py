@@ -115,7 +115,7 @@ def _timed(
         if stop:
             work = _with_keys(lines[: lines.index(stop[0])], "eval_accuracy")
         else:
-            work = _share_of_the_run(lines, claimed, target)
+            work = _training_lines(lines, claimed, target)
         work = [] if dated_back or not stopping else work
         if not (start or stop or work):
             continue
@@ -145,15 +145,15 @@ def _timed(
             f"{seconds + lag:,.3f} s after run_start"
         )
     offset_of_run = min(offsets, key=lambda offset: offset.is_confirmed)
-    # A buffer makes the start of a run with a wrong clock seem later, so take the earliest.
+    # If the clock is wrong, buffering makes the start seem late, so assume the earliest start.
     doubt = max(offset.high - offset.low for offset in offsets)
     halfway_s = (min(starts) - doubt - launched) / 1000 + seconds / 2
     early = _exited_before(log, halfway_s) if seconds > SHORTEST_SHARED_RUN_S else set()
     return Timing(seconds, None, lag, offset_of_run, min(early - stopping.keys(), default=None))
 
 
-def _share_of_the_run(lines: list[Line], claimed: float, target: Target | None) -> list[Line]:
-    """The lines that a process without a run_stop must have logged before the run can be over."""
+def _training_lines(lines: list[Line], claimed: float, target: Target | None) -> list[Line]:
+    """The lines of a process without a run_stop that show it still training towards the target."""
     for index, (event, *_) in enumerate(lines):
         quality = number(event.value) if event.key == "eval_accuracy" else None
         is_trained = event.metadata.get("samples_count") != 0
@@ -173,7 +173,7 @@ def _exited_before(log: Log, since_launch_s: float) -> set[int]:
 
 
 def _samples_of(event: Event) -> float:
-    """How far an event says that training has come. The start of a block may give its size."""
+    """The samples trained at an event. A `*_start` event gives 0, as it may log a block's size."""
     if evaluation := evaluation_of(event):
         return evaluation.samples
     return 0 if event.key.endswith("_start") else number(event.metadata.get("samples_count")) or 0

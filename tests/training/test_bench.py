@@ -184,7 +184,8 @@ SHRUNK = {
     "flux1": {"double_layers": 1, "single_layers": 1, "heads": 1, "latent_side": 4}
     | {"text_tokens": 4, "text_width": 16},
     "rgat": {"features": 16, "hidden": 16, "fanouts": "[2,2,2]"},
-    "retinanet": {"side": 64, "blocks": "[1,1,1,1]", "classes": 3, "narrower": 4},
+    "retinanet": {"side": 64, "blocks": "[1,1,1,1]", "classes": 3, "narrower": 4}
+    | {"groups": 2, "pyramid_width": 16},
 }
 PARALLELISM = {"llama31_405b": "tensor_parallel", "deepseekv3_671b": "expert_parallel"}
 
@@ -197,6 +198,8 @@ def test_every_bundled_benchmark_runs_without_its_data(cli, name):
     words = [f"benchmark.workload.{key}={value}" for key, value in SHRUNK.get(name, {}).items()]
     if words:
         words += ["benchmark.global_batch_size=4", "benchmark.compile=false"]
+    if name == "retinanet":  # convolutions in bf16 are very slow on many CPUs
+        words.append("precision=fp32")
     if name in PARALLELISM:
         words.append(f"benchmark.deepspeed.{PARALLELISM[name]}=2")
     cli("bench", f"benchmark={name}", *words, *BRIEF)

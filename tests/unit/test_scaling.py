@@ -5,7 +5,7 @@ import random
 from statistics import fmean
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from trainbench.config.study import Scale
@@ -29,7 +29,7 @@ def point_at(nodes, bandwidth, samples=1e6):
     step = compute + talking
     profile = Profile(
         **dict.fromkeys(["input", "stragglers", "slowest_rank", "slowest_excess"], 0),
-        blocks=[step],
+        blocks=[step] * 3,  # repeats that agree show that the profile is exact
         compute=compute,
         communication=talking,
         evaluation=1e-9,
@@ -67,15 +67,17 @@ def test_the_lost_parts_add_up_to_the_time_beyond_perfect_scaling(nodes, bandwid
     assert point.throughput_efficiency / extra == pytest.approx(point.efficiency.value)
 
 
-@pytest.mark.parametrize(("bandwidth", "times"), [(1e7, 10), (1e8, 3), (1e10, 0.1)])
+@settings(max_examples=4)
+@given(st.floats(1e7, 1e10), st.floats(0.1, 10))
+@example(1e7, 10)
+@example(3e8, 10)
+@example(1e10, 10)
 def test_the_model_finds_a_known_law_and_where_it_stops_paying(bandwidth, times):
     points = [point_at(nodes, bandwidth) for nodes in (1, 2, 4)]
     *_, other = forecasts(points, Scale(bandwidths=[times * bandwidth], predict=[3000]))
     steps = {nodes: sum(true_step(nodes, times * bandwidth)) for nodes in (2**n for n in range(11))}
     for one in other.predictions[:-1]:
-        # The fit allows for noise, so three points leave a fixed cost of 1% of a step uncertain.
-        tolerance = 0.02 if one.nodes <= 8 else 0.1
-        assert one.step_seconds.value == pytest.approx(steps[one.nodes], rel=tolerance)
+        assert one.step_seconds.value == pytest.approx(steps[one.nodes], rel=0.02)
         assert one.seconds.low < steps[one.nodes] * 1e6 / BATCH < one.seconds.high
     # Beyond the only batch size that was tried, nothing is known of convergence.
     assert (other.predictions[-1].global_batch_size, other.predictions[-1].seconds) == (6000, None)

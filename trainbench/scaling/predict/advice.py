@@ -1,7 +1,8 @@
-"""What a fit says besides step times: sick jobs, the next measurement, and the fabric's worth."""
+"""Advice from a fit: which jobs were outliers, what to measure next, and what bandwidth to buy."""
 
 import math
 from collections.abc import Iterator, Sequence
+from statistics import median
 
 import numpy as np
 
@@ -9,14 +10,15 @@ from trainbench.core.findings import Finding, warning
 from trainbench.core.statistics import Estimate
 from trainbench.report.text import plural, seconds_text
 from trainbench.scaling.predict.fit import Fit, estimates
-from trainbench.scaling.predict.model import Values
+from trainbench.scaling.predict.model import Values, may_fit
 from trainbench.scaling.predict.setup import Case, Measurement, Network, Setup
 from trainbench.scaling.predict.stored import ModelledPoint, is_informative
 from trainbench.scaling.predict.text import network_text, rounded
 
 DEFAULT_FACTORS = (1, 2, 4, 8)  # times the most nodes that were measured
-NEARLY_AS_USEFUL = 0.8  # a smaller measurement is preferred if it has this share of the best's use
+NEARLY_AS_USEFUL = 0.8  # prefer a smaller job if it gives this share of the best job's information
 DIFFERENT_ABOVE = 1.25  # bandwidths that are closer than this may be noise on one fabric
+SIXTEEN_BITS = {"bf16", "fp16"}  # which run at the same speed
 BANDWIDTH_GRID = 2 ** np.arange(14, 46, 1 / 16)  # bytes/s, from 16 kB/s to 70 TB/s
 
 
@@ -37,13 +39,69 @@ def modelled_points(found: Fit) -> list[ModelledPoint]:
     ]
 
 
-def sick_findings(found: Fit) -> Iterator[Finding]:
-    if sick := found.sick():
-        listed = ", ".join(f"{one.name} ({factor:.1f}x)" for one, factor in sick)
+def misfit_findings(found: Fit) -> Iterator[Finding]:
+    """What the model cannot explain: tables that disagree, a cliff, and sick jobs."""
+    if tables := found.disagreeing_tables:
         message = (
-            f"These jobs took far longer than the model says, and were probably sick: {listed}."
+            f"On several nodes, the jobs of {tables[0]} are far slower than those of {tables[1]}, "
+            "so they probably ran on different fabrics. Give each table a bandwidth column, or "
+            "use only one."
         )
+        yield warning("mixed_fabrics", message)
+        return
+    if cliff := found.cliff:
+        slow = [job for job in cliff.jobs if found.is_far_slower(*job)]
+        message = (
+            f"On more than {plural(cliff.beyond_nodes, 'node')}, {len(slow)} of "
+            f"{plural(len(cliff.jobs), 'job')} took far longer than the model says, typically "
+            f"{median(factor for _, factor in slow):.1f} times as long. Either scaling has a cliff "
+            "there or the cluster was sick, so the data cannot tell what such sizes take."
+        )
+        yield warning("scaling_cliff", message)
+    if sick := found.sick():
+        listed = ", ".join(
+            f"{one.name} ({factor:.1f}x, {one.case.setup.model} on "
+            f"{plural(one.case.setup.nodes, 'node')})"
+            for one, factor in sick
+        )
+        message = f"These jobs took far longer than the model says, and may be sick: {listed}."
         yield warning("sick_job", f"{message} They have next to no weight in the fit.")
+
+
+def assumption_findings(found: Fit, cases: Sequence[Case]) -> Iterator[Finding]:
+    """What the predictions for these cases take from the priors or from a doubtful bandwidth."""
+    measured = [one.case for one in found.measurements if one.case.setup.nodes > 1]
+    is_unswept = not any(case.network.bytes_per_s for case in measured)
+    if is_unswept and any(case.network.bytes_per_s and case.setup.nodes > 1 for case in cases):
+        message = (
+            "No job ran on a fabric of known bandwidth, so training is assumed to reach about "
+            f"{found.best.bandwidth_share:.0%} of a stated one."
+        )
+        yield warning("assumed_bandwidth", message)
+    elif (share := found.parameters().get("bandwidth_share")) and (
+        share.low or 0
+    ) > DIFFERENT_ABOVE:
+        message = (
+            f"The jobs reached {share.value:.0%} of the bandwidth that was swept or stated. Check "
+            "that it is of the same fabric, and of all adapters of a node."
+        )
+        yield warning("implausible_speed", message)
+    for name in sorted({c.setup.precision for c in cases if not knows_precision(found, c.setup)}):
+        message = f"No job ran in {name}, and its speed does not follow from another precision."
+        yield warning("unmeasured_precision", message)
+
+
+def is_supported(found: Fit, case: Case) -> bool:
+    """Whether the measurements bear on the case. If not, even a narrow interval is a guess."""
+    setup = case.setup
+    if found.is_beyond_cliff(setup) or (found.disagreeing_tables and setup.nodes > 1):
+        return False
+    return knows_fabric(found, case) and knows_precision(found, setup)
+
+
+def knows_precision(found: Fit, setup: Setup) -> bool:
+    alike = SIXTEEN_BITS if setup.precision in SIXTEEN_BITS else {setup.precision}
+    return any(one.case.setup.precision in alike for one in found.measurements)
 
 
 def knows_fabric(found: Fit, case: Case) -> bool:
@@ -55,6 +113,11 @@ def knows_fabric(found: Fit, case: Case) -> bool:
 def measure_next(found: Fit, target: Case) -> str:
     """Name the one measurement that would narrow the target's interval most, or nearly so."""
     setup = target.setup
+    if found.disagreeing_tables:
+        return "a `net` sweep of each fabric, for a bandwidth column in its table"
+    if found.cliff and found.is_beyond_cliff(setup):
+        nodes = min(one.case.setup.nodes for one, _ in found.cliff.jobs)
+        return f"a repeat of a slow job on {plural(nodes, 'node')} that have passed `accept`"
     stated = [one.case.network for one in found.measurements if one.case.network.bytes_per_s]
     spans_nodes = any(one.case.setup.nodes > 1 for one in found.measurements)
     if target.network.bytes_per_s and spans_nodes and not stated:
@@ -64,16 +127,23 @@ def measure_next(found: Fit, target: Case) -> str:
     options = [setup.resized(nodes, batch) for nodes in sizes for batch in batches[nodes]]
     fewest = 1 if knows_fabric(found, target) else 2
     options = [one for one in options if one.nodes >= fewest and not one.problem()]
+    options = list(filter(may_fit, options)) or [setup]
+    if not knows_precision(found, setup):  # the smallest job shows its speed as well as any
+        return f"{_step_time_of(options[0])} precision={setup.precision}"
     network = stated[-1] if stated else target.network
     cases = [target, *(Case(one, network) for one in options)]
     wanted, *measurable = np.log(found.draws(cases, with_noise=False)).T
-    # The variance that a noisy measurement would take from the target, if the two were normal.
+    # How much each measurement would reduce the target's variance, assuming normal distributions.
     gains = [np.cov(wanted, x)[0, 1] ** 2 / (x.var() + found.noise**2) for x in measurable]
     pairs = zip(options, gains, strict=True)
     best = next(one for one, gain in pairs if gain >= NEARLY_AS_USEFUL * max(gains))
+    return _step_time_of(best)
+
+
+def _step_time_of(job: Setup) -> str:
     return (
-        f"the step time of {best.model} on {plural(best.nodes, 'node')}, with {best.layout} "
-        f"global_batch={best.global_batch}"
+        f"the step time of {job.model} on {plural(job.nodes, 'node')}, with {job.layout} "
+        f"global_batch={job.global_batch}"
     )
 
 

@@ -1,7 +1,7 @@
-"""Answering `predict`: the rows of a table that lack a time, or the sizes that its keys ask for."""
+"""Answers `predict`, for the rows of a table that lack a time or for the sizes that keys give."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import islice, takewhile
+from itertools import islice, product, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +19,11 @@ from trainbench.scaling.predict.cases import (
     fit_key,
     layout_choices,
     networks_asked,
+    references,
     subject_of,
 )
 from trainbench.scaling.predict.fit import Fit, estimates, fit
-from trainbench.scaling.predict.model import least_memory_bytes
+from trainbench.scaling.predict.model import may_fit
 from trainbench.scaling.predict.setup import Case, Network, Setup
 from trainbench.scaling.predict.sources import Sources
 from trainbench.scaling.predict.stored import ModelledPoint, is_informative
@@ -45,7 +46,7 @@ class Answer(Frozen):
     latency_seconds: float | None
     step_seconds: Estimate
     can_tell: bool  # false if the interval is too wide to be of use, or rests on a guess
-    may_fit: bool  # false if the job cannot fit into the GPU's memory
+    may_fit: bool  # false if the job cannot fit into the GPU's memory. It then has only a step time
     is_best: bool = False  # the fastest layout at this size, on this fabric
     efficiency: Estimate | None = None  # the throughput per GPU, as a share of the smallest size's
     seconds: Estimate | None = None  # the time to train
@@ -56,6 +57,14 @@ class Answer(Frozen):
     @property
     def network(self) -> Network:
         return Network(self.bytes_per_s, self.latency_seconds)
+
+    @property
+    def has_figures(self) -> bool:
+        return self.may_fit and self.can_tell
+
+    @property
+    def needs_measuring(self) -> bool:
+        return self.may_fit and not self.can_tell
 
     @property
     def seconds_per_sample(self) -> float:
@@ -73,10 +82,10 @@ class Answers(Frozen):
     like: str | None = None  # the measured job whose settings were inherited
     baseline_nodes: int | None = None  # the size whose efficiency is 1
     conclusions: list[str] = Field(default_factory=list)
-    measure_next: str | None = None  # what would help most, if some answer says too little
+    measure_next: str | None = None  # what would help most, if an interval is too wide
     fits: list[FitSummary]
     findings: list[Finding]
-    # For plots: the measured step times of the jobs that the answers continue, by node count.
+    # For plots: the measured step times on the same curve as the answers, by node count.
     measured: list[tuple[int, float]] = Field(default_factory=list, exclude=True)
 
 
@@ -99,10 +108,10 @@ def answer_rows(sources: Sources, question: Question) -> Answers:
             samples = question.tokens and question.tokens / case.setup.shape.seq_len
             training = Training(fixed_samples=samples)
             answers[index] = _answer(found, case, step, training, question, row=name)
-        unknown = [case for index, _, case in rows if not answers[index].can_tell]
+        unknown = [case for index, _, case in rows if answers[index].needs_measuring]
         if unknown and not measure_next:
             measure_next = advice.measure_next(found, max(unknown, key=lambda c: c.setup.nodes))
-        findings += _findings(found, cases)
+        findings += [*advice.misfit_findings(found), *advice.assumption_findings(found, cases)]
     return Answers(
         answers=[answers[index] for index in sorted(answers)],
         measure_next=measure_next,
@@ -112,15 +121,19 @@ def answer_rows(sources: Sources, question: Question) -> Answers:
 
 
 def answer_question(sources: Sources, question: Question, config_dirs: list[Path]) -> Answers:
-    subject = subject_of(question, sources.measurements, config_dirs)
+    candidates = references(question, sources.measurements)
+    found = _fit_for(candidates[0].case.setup, sources)
+    sick = {id(one) for one, _ in found.sick()}
+    reference = next((one for one in candidates if id(one) not in sick), candidates[0])
+    subject = subject_of(question, reference, found.measurements, config_dirs)
     sizes = sorted(question.nodes) or advice.default_nodes([subject.reference])
     networks = networks_asked(question, subject.reference.case.network)
     choices = list(islice(layout_choices(question, subject), MAX_ANSWERS + 1))
     if len(sizes) * len(networks) * len(choices) > MAX_ANSWERS:
         raise BadInput(f"These lists ask for more than {MAX_ANSWERS} predictions. Shorten them.")
-    found = _fit_for(subject.setup, sources)
     search = _Search(found, subject, question, choices)
-    options, conclusions, findings = [], [], list(sources.findings)
+    options: list[_Option] = []
+    conclusions: list[str] = []
     for network in networks:
         curve = search.curve(sizes, network)
         baseline = curve[0].case if curve else None
@@ -128,17 +141,23 @@ def answer_question(sources: Sources, question: Question, config_dirs: list[Path
         if sentence := _where_scaling_stops_paying(
             [o.answer for o in curve], subject, question.worth
         ):
-            conclusions.append(f"On {network_text(network)}, {sentence}")
+            conclusions.append(f"On {network_text(network, networks)}, {sentence}")
     assert baseline
-    widest = [one for one in options if one.answer.is_best][-1]
-    if widest.answer.nodes > baseline.setup.nodes and widest.answer.can_tell:
-        conclusions.append(
-            advice.needed_bandwidth(found, widest.case, baseline, question.efficiency)
-        )
-    swept = [between for between, _ in sources.sweeps]
-    conclusions += filter(None, [advice.compare_fabrics(found, widest.case.setup, swept)])
-    unknown = [one.case for one in options if not one.answer.can_tell]
-    if question.price and not any(one.answer.cost for one in options):
+    best = [one for one in options if one.answer.is_best]
+    known = [one.case for one in best if one.answer.has_figures]
+    if known and known[-1].setup.nodes > baseline.setup.nodes:
+        conclusions.append(advice.needed_bandwidth(found, known[-1], baseline, question.efficiency))
+    if best:
+        swept = [sweep.between for sweep in sources.sweeps]
+        conclusions += filter(None, [advice.compare_fabrics(found, best[-1].case.setup, swept)])
+    unknown = [one.case for one in options if one.answer.needs_measuring]
+    findings = [
+        *sources.findings,
+        *advice.misfit_findings(found),
+        *advice.assumption_findings(found, [one.case for one in options]),
+        *search.departures(sizes, [one.answer for one in options]),
+    ]
+    if question.price and best and not any(one.answer.cost for one in options):
         findings.append(note("no_cost", "The samples to converge are not known. Give tokens=."))
     return Answers(
         answers=[one.answer for one in options],
@@ -147,8 +166,8 @@ def answer_question(sources: Sources, question: Question, config_dirs: list[Path
         conclusions=conclusions,
         measure_next=advice.measure_next(found, unknown[-1]) if unknown else None,
         fits=[_summary(found)],
-        findings=[*findings, *_findings(found, [one.case for one in options])],
-        measured=list(_continued(found, subject)),
+        findings=findings,
+        measured=list(_measured_on_curve(found, subject)),
     )
 
 
@@ -191,7 +210,28 @@ class _Search(NamedTuple):
         shares = advice.efficiency_draws(self.found, [one.case for one in options], baseline)
         best = min(options, key=_rank)
         for one, share in zip(options, estimates(shares), strict=True):
-            yield one._replace(answer=one.answer.replace(is_best=one is best, efficiency=share))
+            answer = one.answer.replace(is_best=one is best, efficiency=share)
+            yield one._replace(answer=answer) if answer.may_fit else one
+
+    def departures(self, sizes: list[int], answers: Sequence[Answer]) -> Iterator[Finding]:
+        """Where the answers are not for what was asked: layouts left out, and other batches."""
+        sizes_by_problem: dict[str, list[int]] = {}
+        for group, nodes in product(self.choices, sizes):
+            problems = [self.subject.at(layout, nodes).problem() or "" for layout in group]
+            if all(problems):
+                text = f"{group[0].layout} is left out, because {problems[0]}."
+                sizes_by_problem.setdefault(text, []).append(nodes)
+        for text, affected in sizes_by_problem.items():
+            yield warning("impossible_layout", text, f"nodes={','.join(map(str, affected))}")
+        asked = self.subject.setup.global_batch
+        grown = {(one.nodes, one.global_batch) for one in answers if one.global_batch != asked}
+        if grown and not self.subject.weak:
+            listed = (f"{batch:,} on {plural(nodes, 'node')}" for nodes, batch in sorted(grown))
+            message = (
+                f"A global batch of {asked:,} does not divide among the data-parallel replicas, "
+                f"so it is rounded up to {' and '.join(listed)}."
+            )
+            yield (warning if self.question.global_batch else note)("batch_rounded", message)
 
 
 def _rank(option: _Option) -> tuple[bool, int, float]:
@@ -224,7 +264,8 @@ def _answer(
     row: str | None = None,
 ) -> Answer:
     setup, network = case
-    seconds = training.seconds(setup, step)
+    fits = may_fit(setup)
+    seconds = training.seconds(setup, step) if fits else None
     gpu_hours = seconds and seconds.times(setup.ranks / 3600)
     return Answer(
         row=row,
@@ -236,8 +277,8 @@ def _answer(
         bytes_per_s=network.bytes_per_s,
         latency_seconds=network.latency_seconds,
         step_seconds=step,
-        can_tell=is_informative(step) and advice.knows_fabric(found, case),
-        may_fit=not setup.gpu_memory_bytes or least_memory_bytes(setup) < setup.gpu_memory_bytes,
+        can_tell=is_informative(step) and advice.is_supported(found, case),
+        may_fit=fits,
         seconds=seconds,
         beyond_rcp=training.is_beyond_curve(setup.global_batch),
         gpu_hours=gpu_hours,
@@ -246,7 +287,7 @@ def _answer(
 
 
 def _where_scaling_stops_paying(curve: Sequence[Answer], subject: Subject, worth: float) -> str:
-    known, beyond = list(takewhile(lambda one: one.can_tell, curve)), "the data cannot tell"
+    known, beyond = list(takewhile(lambda one: one.has_figures, curve)), "the data cannot tell"
     has_curve = subject.training.curve and not subject.training.fixed_samples
     if not (subject.weak or has_curve):  # nothing says what a larger batch would cost in samples
         kept = [one for one in known if one.global_batch <= subject.setup.global_batch]
@@ -264,7 +305,7 @@ def _where_scaling_stops_paying(curve: Sequence[Answer], subject: Subject, worth
     return f"{text} Beyond that, {beyond}." if nodes < curve[-1].nodes else text
 
 
-def _continued(found: Fit, subject: Subject) -> Iterator[tuple[int, float]]:
+def _measured_on_curve(found: Fit, subject: Subject) -> Iterator[tuple[int, float]]:
     """The measured jobs of the asked model, with the batch size that the answers have there."""
     for one in found.measurements:
         setup = one.case.setup
@@ -273,18 +314,6 @@ def _continued(found: Fit, subject: Subject) -> Iterator[tuple[int, float]]:
         is_alike = all(getattr(setup, key) == getattr(subject.setup, key) for key in keys)
         if is_alike and setup.global_batch == asked.global_batch:
             yield setup.nodes, one.seconds
-
-
-def _findings(found: Fit, cases: Sequence[Case]) -> Iterator[Finding]:
-    yield from advice.sick_findings(found)
-    measured = [one.case for one in found.measurements if one.case.setup.nodes > 1]
-    is_unswept = not any(case.network.bytes_per_s for case in measured)
-    if is_unswept and any(case.network.bytes_per_s and case.setup.nodes > 1 for case in cases):
-        message = (
-            "No job ran on a fabric of known bandwidth, so training is assumed to reach about "
-            f"{found.best.bandwidth_share:.0%} of a stated one."
-        )
-        yield warning("assumed_bandwidth", message)
 
 
 def _summary(found: Fit) -> FitSummary:

@@ -32,29 +32,33 @@ class Subject(NamedTuple):
         return layout.resized(nodes, self.setup.global_batch * growth)
 
 
-def subject_of(
-    question: Question, measurements: Sequence[Measurement], dirs: list[Path]
-) -> Subject:
+def references(question: Question, measurements: Sequence[Measurement]) -> list[Measurement]:
+    """The jobs of one fit whose settings the question could inherit, the widest first."""
     wanted = (question.gpu or "").casefold()
     on_gpu = [one for one in measurements if wanted in one.case.setup.gpu.casefold()]
     if not on_gpu:
         names = ", ".join(sorted({one.case.setup.gpu for one in measurements}))
         raise BadInput(f"Nothing was measured on a {question.gpu}. The measured GPUs are {names}.")
     named = [one for one in on_gpu if one.case.setup.model == question.model]
-    is_new_model = bool(question.model and not named)
-    candidates = named or [one for one in on_gpu if one.case.setup.shape or not is_new_model]
+    candidates = named or [one for one in on_gpu if one.case.setup.shape or not question.model]
     if not candidates:
         raise BadInput("To predict another model, measure a language model first.")
-    reference = max(reversed(candidates), key=lambda one: one.case.setup.ranks)
+    ordered = sorted(candidates, key=lambda one: one.case.setup.ranks)[::-1]
+    return [one for one in ordered if fit_key(one.case.setup) == fit_key(ordered[0].case.setup)]
+
+
+def subject_of(
+    question: Question,
+    reference: Measurement,
+    measurements: Sequence[Measurement],
+    dirs: list[Path],
+) -> Subject:
+    """What is asked about. `measurements` are those that share the reference's fit."""
     measured = reference.case.setup
-    peers = [
-        one
-        for one in measurements
-        if fit_key(one.case.setup) == fit_key(measured) and one.case.setup.model == measured.model
-    ]
+    peers = [one for one in measurements if one.case.setup.model == measured.model]
     setup, training = measured, training_of(reference, peers)
-    if is_new_model:
-        setup, training = _new_model(question, measured, on_gpu, dirs)
+    if question.model and question.model != measured.model:
+        setup, training = _new_model(question, measured, measurements, dirs)
     setup = _with_question(setup, question)
     if question.tokens and setup.shape:
         training = training._replace(fixed_samples=question.tokens / setup.shape.seq_len)
@@ -81,6 +85,7 @@ def _new_model(
     from trainbench.config.compose import compose
     from trainbench.config.folders import config_files
     from trainbench.scaling.predict.describe import rcp_curve, shape_in
+    from trainbench.series.built_model import as_built
 
     name = str(question.model)
     is_benchmark = f"benchmark/{name}" in config_files(dirs)
@@ -96,7 +101,10 @@ def _new_model(
         seq_len = question.seq_len or measured.shape.seq_len
         words = [f"benchmark.model={name}", f"benchmark.seq_len={seq_len}"]
     config = compose(words, dirs)
-    if not (shape := shape_in(config)):
+    (built,) = as_built([config], {})
+    if not built:
+        raise BadInput(f"This machine cannot build {name}. Add it to a table as a row instead.")
+    if not (shape := shape_in(built.config, built.parameters)):
         raise BadInput(f"{name} is not a language model whose sizes are known. Measure it instead.")
     setup = measured.replace(model=config.benchmark.name, shape=shape, recording=None)
     if not is_benchmark:

@@ -1,6 +1,8 @@
 """Describing trainbench's own configs and measured points in the terms of the model."""
 
 import math
+from collections.abc import Sequence
+from statistics import NormalDist, stdev
 from typing import TYPE_CHECKING
 
 from trainbench.config.model import shape_of
@@ -128,6 +130,16 @@ def networks_of(fabric: Fabric) -> tuple[Network, Network]:
     )
 
 
+def log_error_of(repeats: Sequence[float]) -> float | None:
+    """The standard error of the log of the mean time, widened to give Student's 80% interval."""
+    from scipy.special import stdtrit
+
+    if len(repeats) < 2:
+        return None
+    widening = float(stdtrit(len(repeats) - 1, 0.9)) / NormalDist().inv_cdf(0.9)
+    return widening * stdev(map(math.log, repeats)) / math.sqrt(len(repeats))
+
+
 def measurement_of(point: "ScalePoint") -> Measurement | None:
     """A point of `scale`, or None if it has no step time or its collectives are not known."""
     profile = point.profile
@@ -144,6 +156,7 @@ def measurement_of(point: "ScalePoint") -> Measurement | None:
         point.name,
         Case(setup, between),
         point.step_seconds,
+        log_error=log_error_of(profile.blocks),
         compute_seconds=scale * (profile.step - profile.parts()["communication"]),
         communication_seconds=scale * profile.communication,
         straggling=profile.stragglers / (profile.compute + profile.input),

@@ -1,15 +1,17 @@
 """Fitting the model to measured jobs, and predicting with 80% intervals.
 
 The fit is Bayesian, in the logarithms of times and parameters. Wide priors decide only what the
-measurements leave open. A prediction evaluates the model on many clusters that all agree with the
-measurements, and takes quantiles. Those clusters do not depend on the fabric that is asked about,
-so each quantile is as monotonic as the model itself.
+measurements leave open. A prediction evaluates the model on many draws from the posterior, each a
+`Cluster`, and takes quantiles. The same draws serve every fabric, so a better fabric never raises
+a quantile. A "sick" job is an outlier that ran far slower than the model says.
 """
 
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import NormalDist, median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,7 +32,7 @@ PRIORS = {
     "optimizer_flops": (6000, 300, 3),
     "recompute_share": (1 / 3, 1 / 3, 1.25),
     "launch_seconds": (1e-3, 2e-3, 3),
-    "launch_hiding": (4, 0.01, 2),
+    "launch_hiding": (4, 1e-6, 2),
     "jitter": (0.01, 0.03, 3),
     "overlap": (2, 1, 5),  # as odds, so that the share stays below 1
     "inside_bytes_per_s": (2e11, 1e9, 3),
@@ -43,7 +45,9 @@ PRIORS = {
 # The noise between repeats of a job, and how far one set of kernels is off the model. The fit
 # estimates both, and gives each of these guesses the weight of GUESS_WEIGHT measurements.
 NOISE_GUESS, KERNEL_GUESS, GUESS_WEIGHT = 0.03, 0.05, 1
-MIN_SPREAD, MIN_JITTER = 0.002, 1e-4
+# No fit claims less noise than MIN_SPREAD, unless repeated timings show less.
+MIN_SPREAD, MIN_SHOWN_SPREAD, MIN_JITTER = 0.002, 1e-7, 1e-8
+SPLIT_NOISE = 2  # profiling disturbs a step, so its parts are this many times as noisy as the whole
 FREEDOM = 2  # of Student's t for the noise, whose long tails keep sick jobs from bending the fit
 # What each doubling beyond the measured range adds to the standard deviation: of communication
 # for nodes, and of compute for the sizes of the model, the micro-batch and the parallel groups.
@@ -60,8 +64,9 @@ def _cluster(logs: Values) -> Cluster:
 
 
 def _kernels(setup: Setup) -> Hashable:
-    """Jobs with the same value run the same kernels, so the model is off alike for all of them."""
-    sizes = setup.micro_batch, setup.tp, setup.sp, setup.ep
+    """Jobs with the same value run the same kernels, and so share the model's error in compute."""
+    # Without a shape, only the micro-batch shows the fixed cost, which an offset would absorb.
+    sizes = setup.micro_batch if setup.shape else None, setup.tp, setup.sp, setup.ep
     return setup.shape, sizes, setup.recompute, setup.precision, setup.variant
 
 
@@ -72,9 +77,16 @@ def _sizes(setup: Setup) -> list[float]:
     return [math.log2(size) for size in sizes]
 
 
+class Cliff(NamedTuple):
+    """The largest measured sizes, if most jobs of each were far slower than the model."""
+
+    beyond_nodes: int  # the largest size at which the model holds
+    jobs: list[tuple[Measurement, float]]  # all of these sizes, with their time over the model's
+
+
 @dataclass(frozen=True)
 class Fit:
-    """The clusters that agree with some measurements."""
+    """Draws of the model's parameters from their posterior, given some measurements."""
 
     measurements: Sequence[Measurement]
     logs: Values  # of the parameters, with a row for each draw
@@ -92,23 +104,38 @@ class Fit:
 
     def predict(self, cases: Sequence[Case]) -> list[Estimate]:
         """The median step time of each case, with its 80% interval."""
-        starts = range(0, len(cases), BATCH)
-        return [e for at in starts for e in estimates(self.draws(cases[at : at + BATCH]))]
+        found = []
+        for start in range(0, len(cases), BATCH):
+            batch = cases[start : start + BATCH]
+            # Uncertain factors on two terms would raise the median of their sum, so the allowances
+            # for extrapolating count only for the interval.
+            medians = np.median(self.draws(batch, with_allowances=False), axis=0)
+            pairs = zip(estimates(self.draws(batch)), medians, strict=True)
+            found += [interval.replace(value=float(value)) for interval, value in pairs]
+        return found
 
-    def draws(self, cases: Sequence[Case], *, with_noise: bool = True) -> Values:
+    def draws(
+        self, cases: Sequence[Case], *, with_noise: bool = True, with_allowances: bool = True
+    ) -> Values:
         """Possible step times, with a row for each draw and a column for each case."""
         measured = np.array([_sizes(one.case.setup) for one in self.measurements])
         asked = np.array([_sizes(case.setup) for case in cases])
         beyond = np.maximum(np.maximum(asked - measured.max(0), measured.min(0) - asked), 0)
         more_nodes = np.maximum(asked[:, 0] - measured[:, 0].max(), 0)
-        kernel, size, network, noise = _normal_draws(4)[..., None]
+        kernel, size, network, noise, cliff = _normal_draws(5)[..., None]
+        size, network = with_allowances * size, with_allowances * network
         unmeasured = self.kernel_spread * kernel[:, 0]
         offsets = np.transpose([self.offsets.get(_kernels(c.setup), unmeasured) for c in cases])
         offsets += size * COMPUTE_PER_DOUBLING * np.linalg.norm(beyond[:, 1:], axis=1)
         cluster = _cluster(self.logs)._replace(
             slowness=np.exp(offsets), congestion=np.exp(network * NETWORK_PER_DOUBLING * more_nodes)
         )
-        error = with_noise * noise * self.noise
+        own_error = median(one.log_error or 0 for one in self.measurements)
+        error = with_noise * noise * math.hypot(self.noise, own_error)
+        if self.cliff:  # a job there is slowed like one of those measured, or not at all
+            slowdowns = np.log([1, *(factor for _, factor in self.cliff.jobs)])
+            drawn = np.quantile(slowdowns, np.vectorize(NormalDist().cdf)(cliff))
+            error = error + drawn * [self.is_beyond_cliff(case.setup) for case in cases]
         return parts_of(work_of(cases), cluster).step * np.exp(error)
 
     def parameters(self) -> dict[str, Estimate]:
@@ -118,13 +145,44 @@ class Fit:
         found = zip(PRIORS, estimates(values), is_informed, strict=True)
         return {name: estimate for name, estimate, informed in found if informed}
 
+    def slowdowns(self) -> list[tuple[Measurement, float]]:
+        """Each measurement, with its time over the model's."""
+        pairs = zip(self.measurements, self.fitted_seconds, strict=True)
+        return [(one, one.seconds / fitted) for one, fitted in pairs]
+
+    def is_far_slower(self, one: Measurement, factor: float) -> bool:
+        return factor > max(SICK_ABOVE, math.exp(4 * math.hypot(self.noise, one.log_error or 0)))
+
     def sick(self) -> list[tuple[Measurement, float]]:
         """The measurements that are far slower than the model, and by what factor."""
-        limit = max(SICK_ABOVE, math.exp(4 * self.noise))
-        pairs = zip(self.measurements, self.fitted_seconds, strict=True)
-        return [
-            (one, one.seconds / fitted) for one, fitted in pairs if one.seconds > limit * fitted
-        ]
+        return [job for job in self.slowdowns() if self.is_far_slower(*job)]
+
+    @cached_property
+    def cliff(self) -> Cliff | None:
+        by_nodes: dict[int, list[bool]] = {}
+        for one, factor in self.slowdowns():
+            by_nodes.setdefault(one.case.setup.nodes, []).append(self.is_far_slower(one, factor))
+        holding = [nodes for nodes, slow in by_nodes.items() if 2 * sum(slow) <= len(slow)]
+        last = max(holding, default=0)
+        jobs = [job for job in self.slowdowns() if job[0].case.setup.nodes > last]
+        return Cliff(last, jobs) if jobs else None
+
+    def is_beyond_cliff(self, setup: Setup) -> bool:
+        return self.cliff is not None and setup.nodes > self.cliff.beyond_nodes
+
+    @cached_property
+    def disagreeing_tables(self) -> tuple[str, str] | None:
+        """A slow and a fast table whose jobs on several nodes cannot have run on one fabric."""
+        by_fabric: dict[float | None, dict[str, list[float]]] = {}
+        for one, factor in self.slowdowns():
+            if one.table and one.case.setup.nodes > 1:
+                tables = by_fabric.setdefault(one.case.network.bytes_per_s, {})
+                tables.setdefault(one.table, []).append(factor)
+        for tables in by_fabric.values():
+            typical = sorted((median(factors), name) for name, factors in tables.items())
+            if typical[-1][0] > SICK_ABOVE * typical[0][0]:
+                return typical[-1][1], typical[0][1]
+        return None
 
 
 def estimates(draws: Values) -> list[Estimate]:
@@ -165,7 +223,8 @@ class _Problem:
     """The least-squares problem, whose weights and scales are refined from round to round.
 
     An observation is a measurement's step time or, where it was profiled, one of its two parts.
-    Its error is the noise, plus the offset of its kernels times its share of compute.
+    Its error is the noise, plus the measurement's own error, plus the offset of its kernels times
+    its share of compute.
     """
 
     def __init__(self, measurements: Sequence[Measurement]) -> None:
@@ -185,6 +244,18 @@ class _Problem:
         self.members = csr_array((np.ones(count), (self.group, np.arange(count))))
         self.weights, self.compute_share = np.ones(count), np.zeros(count)
         self.noise, self.kernel_spread = NOISE_GUESS, KERNEL_GUESS
+        self.own_errors = np.array([one.log_error or 0 for one in measurements])[self.row]
+        shown = max(MIN_SPREAD if m.log_error is None else m.log_error for m in measurements)
+        self.least_noise = min(max(shown, MIN_SHOWN_SPREAD), MIN_SPREAD)
+
+    @property
+    def noise_share(self) -> Values:
+        """The noise, as a share of each observation's standard deviation."""
+        of_step = np.hypot(self.noise, self.own_errors)
+        return self.noise / np.where(self.part, SPLIT_NOISE * of_step, of_step)
+
+    def weights_of(self, errors: Values) -> Values:
+        return _weights(errors * self.noise_share / self.noise) * self.noise_share**2
 
     def errors(self, logs: Values, slowness: float = 1) -> Values:
         parts = np.stack(parts_of(self.work, _cluster(logs)._replace(slowness=slowness)), axis=1)
@@ -240,22 +311,23 @@ class _Problem:
         )
 
     def _robust_start(self) -> Values:
-        """Fit without offsets, which would hide a sick job that alone has its kernels.
+        """Fit without the offsets, since a sick job with kernels of its own would hide in one.
 
-        Launch overhead and the fabric matter only once they are the bottleneck. A search would not
-        find that from where they do not matter, so it also starts with each of them slow.
+        Launch overhead and the fabric matter only once they are the bottleneck. Elsewhere the
+        gradient is flat, so the search is also started with each of them set to be slow.
         """
         names, found = list(PRIORS), []
         for name, change in [(names[0], 0), ("launch_seconds", 2), ("between_bytes_per_s", -3)]:
             logs = self.prior.copy()
             logs[names.index(name)] += change
             for scale in (0.4, 0.2, 0.1, 0.05):
-                self.noise, self.weights = scale, _weights(self.errors(logs[None])[0] / scale)
+                self.noise = scale
+                self.weights = self.weights_of(self.errors(logs[None])[0])
                 logs = self._minimize(logs).x
-            misfit = -(FREEDOM + 1) * np.log(_weights(self.errors(logs[None])[0] / scale)).sum()
+            misfit = -(FREEDOM + 1) * np.log(self.weights_of(self.errors(logs[None])[0])).sum()
             found.append((misfit + np.sum(((logs - self.prior) / self.prior_spread) ** 2), logs))
         best = min(found, key=lambda entry: entry[0])[1]
-        self.weights = _weights(self.errors(best[None])[0] / self.noise)
+        self.weights = self.weights_of(self.errors(best[None])[0])
         return best
 
     def _reweigh(self, logs: Values) -> None:
@@ -263,15 +335,15 @@ class _Problem:
         self.compute_share = (errors - self.errors(logs[None], math.exp(0.01)))[0] / 0.01
         offsets = self.offsets(errors)
         remaining = self.without_offsets(errors, offsets)[0]
-        self.weights = _weights(remaining / self.noise)
-        # Residuals understate the errors, by as many observations as the fit has used up.
+        self.weights = self.weights_of(remaining)
+        # Residuals understate the errors, so subtract the degrees of freedom that the fit used.
         jacobian, count = self.jacobian(logs), len(remaining)
         leverage = np.sum(jacobian @ self.covariance(logs) * jacobian, axis=1)
         used_by_offsets = np.sum(1 - 1 / (self.offset_precision * self.kernel_spread**2))
         spare = count - used_by_offsets - leverage[:count].sum()
-        self.noise = _spread(NOISE_GUESS, remaining, spare)
+        self.noise = _spread(NOISE_GUESS, remaining * self.noise_share, spare, self.least_noise)
         spare = used_by_offsets - leverage[count : count + len(self.groups)].sum()
-        self.kernel_spread = _spread(KERNEL_GUESS, offsets[0], spare)
+        self.kernel_spread = _spread(KERNEL_GUESS, offsets[0], spare, MIN_SPREAD)
 
     def sample(self, best: Values, rng: np.random.Generator) -> Values:
         """Draw from the posterior with Metropolis walks, which start at its peak.
@@ -299,7 +371,7 @@ def _weights(deviations: Values) -> Values:
     return (FREEDOM + 1) / (FREEDOM + deviations**2)
 
 
-def _spread(guess: float, residuals: Values, spare: float) -> float:
+def _spread(guess: float, residuals: Values, spare: float, least: float) -> float:
     """The standard deviation whose 80% interval holds 80% of the errors behind these residuals.
 
     `spare` is their degrees of freedom. With few of them, the result stays near the guess.
@@ -307,7 +379,7 @@ def _spread(guess: float, residuals: Values, spare: float) -> float:
     if spare <= 0:
         return guess
     half_width = np.quantile(np.abs(residuals), HIGH - LOW) * math.sqrt(len(residuals) / spare)
-    found = max(half_width / NormalDist().inv_cdf(HIGH), MIN_SPREAD)
+    found = max(half_width / NormalDist().inv_cdf(HIGH), least)
     trust = spare / (spare + GUESS_WEIGHT)
     return float(found**trust * guess ** (1 - trust))
 

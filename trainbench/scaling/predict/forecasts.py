@@ -10,8 +10,8 @@ from trainbench.scaling.predict.advice import (
     compare_fabrics,
     default_nodes,
     measure_next,
+    misfit_findings,
     modelled_points,
-    sick_findings,
 )
 from trainbench.scaling.predict.describe import measurement_of
 from trainbench.scaling.predict.fit import Fit, fit
@@ -51,7 +51,7 @@ def forecasts(points: Sequence[ScalePoint], scale: Scale) -> Iterator[Forecast |
         if point.recipe not in fits:
             same = (measured.get(id(other)) for other in usable if other.recipe == point.recipe)
             found = fits[point.recipe] = fit(list(filter(None, same)))
-            yield from sick_findings(found)
+            yield from misfit_findings(found)
             target = _case_at(found, reference, max(_shown_nodes(found, scale)))
             if not target.setup.problem() and (sentence := compare_fabrics(found, target.setup)):
                 yield note("fabrics", sentence)

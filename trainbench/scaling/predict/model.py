@@ -27,7 +27,7 @@ from trainbench.scaling.predict.traffic import (
 Values = Any
 BACKWARD_SHARE = 2 / 3  # of the compute of a micro-batch
 ADAM_BYTES = 12  # for each parameter: a copy in fp32, and two moments
-FLOPS_PER_UNKNOWN_SAMPLE = 1e9  # only a unit: such a workload is fitted by itself
+FLOPS_PER_UNKNOWN_SAMPLE = 1e9  # arbitrary, since a workload of unknown shape has its own fit
 
 
 class Cluster(NamedTuple):
@@ -96,6 +96,17 @@ class Parts(NamedTuple):
     step: Values
     compute: Values  # what the step would take if the network took no time
     communication: Values  # all time in collectives, whether or not compute hides it
+
+
+def may_fit(setup: Setup) -> bool:
+    """False if the job cannot fit into the GPU's memory."""
+    return not setup.gpu_memory_bytes or least_memory_bytes(setup) < setup.gpu_memory_bytes
+
+
+def flops_per_rank(setup: Setup) -> float:
+    """The FLOPs of the matmuls and of attention in one step, without recomputation."""
+    work = _work_of_one(Case(setup))
+    return float(work.matmul_flops + work.attention_flops + work.head_flops)
 
 
 def least_memory_bytes(setup: Setup) -> float:
@@ -218,7 +229,7 @@ def _transformer_work(setup: Setup, shape: Shape) -> Compute:
     mlp_widths = (shape.layers - shape.expert_layers) * shape.ffn
     mlp_widths += shape.expert_layers * shape.top_k * shape.expert_ffn
     attention_widths = 2 * shape.layers * (shape.query_width + shape.kv_width)
-    # Each layer has two norms and two residual sums, which Megatron splits as well and AutoTP not.
+    # Each layer has two norms and two residual sums, which Megatron splits and AutoTP does not.
     residual_widths = 4 * shape.layers * shape.hidden / embedding_shards(setup)
     widths = (shape.mlp_matrices * mlp_widths + attention_widths) / setup.tp + residual_widths
     logits = tokens * shape.vocab / embedding_shards(setup)

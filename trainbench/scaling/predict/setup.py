@@ -158,7 +158,19 @@ class Setup(Frozen):
         return self.replace(nodes=nodes, micro_batch=micro, global_batch=share * replicas)
 
     def problem(self) -> str | None:
-        """Why the ranks cannot be grouped as asked, if they cannot."""
+        """Why the ranks cannot be grouped, or the heads split among them, if they cannot."""
+        if (problem := self.grouping_problem()) or not self.shape:
+            return problem
+        if self.shape.heads % (self.tp * self.sp):
+            return f"{self.shape.heads} heads do not divide by tp x sp = {self.tp * self.sp}"
+        if self.shape.kv_heads % self.tp:
+            return f"{self.shape.kv_heads} KV heads do not divide by tp = {self.tp}"
+        return None
+
+    def grouping_problem(self) -> str | None:
+        """Why no framework could run this, not even one that pads or replicates heads."""
+        if self.shape and self.ep > 1 and not self.shape.experts:
+            return f"{self.model} has no experts, so ep must be 1"
         if not self.shape and (self.tp, self.sp, self.ep) != (1, 1, 1):
             return "tp, sp and ep are modelled only for language models"
         if self.ranks % (self.tp * self.sp):
@@ -167,7 +179,7 @@ class Setup(Frozen):
             return f"{self.ranks // self.tp} data-parallel ranks do not divide by ep = {self.ep}"
         if self.shape and self.shape.heads < self.tp * self.sp:
             return f"{self.shape.heads} heads are too few for tp x sp = {self.tp * self.sp}"
-        if self.shape and self.ep > 1 and (self.shape.experts or 1) % self.ep:
+        if self.shape and self.shape.experts % self.ep:
             return f"{self.shape.experts} experts do not divide by ep = {self.ep}"
         return None
 
@@ -194,6 +206,8 @@ class Measurement(NamedTuple):
     name: str
     case: Case
     seconds: float
+    log_error: float | None = None  # the standard error of log(seconds), if it was timed repeatedly
+    table: str = ""  # the file that it is a row of
     # The profiler's split of the step. Communication counts in full, even if compute hides it.
     compute_seconds: float | None = None
     communication_seconds: float | None = None

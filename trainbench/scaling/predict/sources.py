@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
+from trainbench.report.text import plural
 from trainbench.scaling.predict.setup import Case, Measurement, Network
 from trainbench.scaling.predict.table import read_step_times
 
@@ -20,11 +21,18 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 NCCL_TESTS_MARK, SNIFFED_BYTES = b"busbw", 2**20  # the header of every nccl-tests table has this
 
 
+class Sweep(NamedTuple):
+    name: str
+    between: Network
+    inside: Network
+    ranks_per_node: int  # in the test that measured `between`
+
+
 @dataclass
 class Sources:
     measurements: list[Measurement] = field(default_factory=list)
     asked: list[tuple[str, Case]] = field(default_factory=list)  # a table's rows without a time
-    sweeps: list[tuple[Network, Network]] = field(default_factory=list)  # between and inside nodes
+    sweeps: list[Sweep] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     has_only_tables: bool = True  # apart from sweeps
 
@@ -38,7 +46,7 @@ def read_sources(paths: Sequence[Path]) -> Sources:
         if path.is_file() and _is_table(path):
             for name, case, seconds in read_step_times(path, found.findings.append):
                 if seconds:
-                    found.measurements.append(Measurement(name, case, seconds))
+                    found.measurements.append(Measurement(name, case, seconds, table=str(path)))
                 else:
                     found.asked.append((name, case))
         elif jobs := _jobs_at(path):
@@ -50,15 +58,19 @@ def read_sources(paths: Sequence[Path]) -> Sources:
         from trainbench.network.nccl_tests import imported
         from trainbench.scaling.plan import StudyOrigin
 
-        found.sweeps.append(_swept(imported(StudyOrigin(overrides=[]), nccl_logs, None)))
+        result = imported(StudyOrigin(overrides=[]), nccl_logs, None)
+        found.sweeps.append(_swept(result, ", ".join(map(str, nccl_logs))))
     if not found.measurements:
         why = "".join(f" {one.file}: {one.message}" for one in found.findings[:1])
         raise BadInput(
             "There is no measured step time to fit. Give a study of `scale`, a result of `bench`, "
             f"or a table whose column step_s has values.{why}"
         )
-    between = next((between for between, _ in found.sweeps if any(between)), Network())
-    inside = next((inside for _, inside in found.sweeps if any(inside)), Network())
+    _drop_partial_bandwidths(found)
+    between = Network()
+    for sweep in found.sweeps:
+        between = between.or_else(sweep.between)
+    inside = next((sweep.inside for sweep in found.sweeps if any(sweep.inside)), Network())
 
     def on_swept_fabric(case: Case) -> Case:
         return Case(case.setup, case.network.or_else(between))
@@ -69,6 +81,21 @@ def read_sources(paths: Sequence[Path]) -> Sources:
         for one in found.measurements
     ]
     return found
+
+
+def _drop_partial_bandwidths(found: Sources) -> None:
+    """NCCL uses the adapters near its GPUs, so a sweep on some of them may miss the others."""
+    setups = (one.case.setup for one in found.measurements)
+    gpus = max((setup.gpus_per_node for setup in setups if not setup.on_cpu), default=1)
+    for index, sweep in enumerate(found.sweeps):
+        if sweep.between.bytes_per_s and sweep.ranks_per_node < gpus:
+            message = (
+                f"This sweep used {plural(sweep.ranks_per_node, 'GPU')} per node and the jobs "
+                f"{gpus}, so it may have missed some adapters. Its bandwidth is not used. "
+                f"Give a sweep with {gpus} GPUs per node."
+            )
+            found.findings.append(warning("partial_sweep", message, sweep.name))
+            found.sweeps[index] = sweep._replace(between=sweep.between._replace(bytes_per_s=None))
 
 
 def _is_table(path: Path) -> bool:
@@ -98,7 +125,7 @@ def _read_job(job: "Job[Any]", found: Sources) -> None:
     result, folder = job.result() if job.has_result() else None, job.path.name
     points: list[tuple[str, Measurement | None]]
     if isinstance(result, NetResult):
-        found.sweeps.append(_swept(result))
+        found.sweeps.append(_swept(result, str(job.path)))
         return
     if isinstance(result, ScaleResult):
         points = [(point.name, measurement_of(point)) for point in result.points]
@@ -119,25 +146,31 @@ def _read_job(job: "Job[Any]", found: Sources) -> None:
 
 
 def _bench_points(result: "BenchResult") -> Iterator[tuple[str, Measurement | None]]:
-    from trainbench.scaling.predict.describe import rcp_curve, setup_of
+    from trainbench.scaling.predict.describe import log_error_of, rcp_curve, setup_of
 
     for point in result.points:
         if point.step_seconds and not point.is_trial:
             setup = setup_of(point.config, point.system, point.parameters)
             curve = rcp_curve(point.config) if point.projected_seconds else ()
-            one = Measurement(point.name, Case(setup), point.step_seconds, curve=curve)
+            log_error = log_error_of(point.launch_seconds)
+            one = Measurement(point.name, Case(setup), point.step_seconds, log_error, curve=curve)
             yield point.name, one if setup.shape or setup.parameters else None
 
 
-def _swept(result: "NetResult") -> tuple[Network, Network]:
-    """The typical links of a sweep: between nodes at its largest size, and inside a node."""
+def _swept(result: "NetResult", name: str) -> Sweep:
+    """The typical links of a sweep: inside a node, and between the most of its fullest nodes."""
     from trainbench.scaling.predict.describe import networks_of
 
-    found = [(p.nodes, *networks_of(result.fabric(i))) for i, p in enumerate(result.points)]
-    most = max((nodes for nodes, between, _ in found if between.bytes_per_s), default=0)
-    return (
-        _typical(between for nodes, between, _ in found if nodes == most),
+    found = [
+        ((point.ranks // point.nodes, point.nodes), *networks_of(result.fabric(index)))
+        for index, point in enumerate(result.points)
+    ]
+    most = max((size for size, between, _ in found if between.bytes_per_s), default=(0, 0))
+    return Sweep(
+        name,
+        _typical(between for size, between, _ in found if size == most),
         _typical(inside for _, _, inside in found),
+        ranks_per_node=most[0],
     )
 
 

@@ -6,8 +6,8 @@ from trainbench.core.models import Frozen
 from trainbench.core.statistics import Estimate
 from trainbench.scaling.predict.training_time import LinearFit
 
-MAX_RANGE = 2  # with the ends of its interval further apart than this, a prediction says too little
-DEFAULT_SHOWN = 6  # sizes of a forecast that 0.2.0 stored, which does not list the ones to show
+MAX_RANGE = 2  # a prediction is of no use if its interval's ends differ by more than this factor
+DEFAULT_SHOWN = 6  # how many sizes to show of a forecast from 0.2.0, which has no `shown_nodes`
 
 
 def is_informative(step: Estimate) -> bool:
@@ -61,7 +61,7 @@ class Forecast(Frozen):
     pays_up_to_nodes: int
     judged_by: str  # "time to train" or "throughput"
     shown_nodes: list[int] = Field(default_factory=list)  # those asked for, or a short default
-    measure_next: str | None = None  # what would help most, if a shown size says too little
+    measure_next: str | None = None  # what would help most, if an interval is too wide
 
     @property
     def shown(self) -> list[Prediction]:

@@ -8,12 +8,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from trainbench.config.predict import MAX_COUNT, MAX_MICRO_BATCH, Latency, NodeRate
 from trainbench.core.errors import BadInput
+from trainbench.core.findings import warning
 from trainbench.core.models import first_problem
 from trainbench.inference.tables import Report, Table, read_table
+from trainbench.rules.performance import PEAK_TFLOPS, peak_flops_of
+from trainbench.scaling.predict.model import flops_per_rank
 from trainbench.scaling.predict.setup import Case, Network, Precision, Setup, Shape, memory_in
 
 MAX_ROWS = 5000
 MIN_STEP_S, MAX_STEP_S = 1e-6, 1e6
+MIN_MFU = 0.002  # twice what milliseconds in step_s could give
 # Each column, with its other accepted names.
 COLUMNS: dict[str, tuple[str, ...]] = {
     "hidden": ("hidden_size",),
@@ -69,13 +73,39 @@ def read_step_times(path: Path, report: Report) -> Iterator[tuple[str, Case, flo
         table.require(column)
     table.report_unused(COLUMNS)
     columns = {column: _values(table, column) for column in COLUMNS if table.has(column)}
+    doubts: list[tuple[int, str]] = []
     for index, line in enumerate(table.lines):
         row = {name: cells[index] for name, cells in columns.items() if cells[index] is not None}
         setup = _setup(row)
         if problem := _problem(row, setup):
             table.refuse(index, problem)
         network = Network(row.get("bandwidth"), row.get("latency"))
+        if "step_s" in row and (doubt := _implausible_speed(setup, row["step_s"])):
+            doubts.append((line, doubt))
         yield f"{path.name}:{line}", Case(setup, network), row.get("step_s")
+    if doubts:
+        line, doubt = doubts[0]
+        count = f" {len(doubts):,} rows have such a speed." if doubts[1:] else ""
+        report(warning("implausible_speed", doubt + count, str(path), line))
+
+
+def _implausible_speed(setup: Setup, seconds: float) -> str | None:
+    """Why this step time is not credible. An unknown GPU may be as slow or fast as any other."""
+    peak = peak_flops_of(setup.gpu)
+    peaks = [peak / 1e12] if peak else list(PEAK_TFLOPS.values())
+    highest = max(peaks) * (2 if setup.precision == "fp8" else 1)
+    tflops = flops_per_rank(setup) / seconds / 1e12
+    if tflops > highest:
+        return (
+            f"This step time means {tflops:,.0f} TFLOP/s per GPU, but the peak is {highest:,.0f}. "
+            "Check that step_s is a whole optimiser step, and that global_batch counts sequences."
+        )
+    if tflops < MIN_MFU * min(peaks):
+        return (
+            f"This step time means only {tflops:.2g} TFLOP/s per GPU, an MFU below {MIN_MFU:.1%}. "
+            "Check that step_s is in seconds, not milliseconds."
+        )
+    return None
 
 
 def _values(table: Table, column: str) -> list[Any]:
@@ -130,7 +160,7 @@ def _problem(row: dict[str, Any], setup: Setup) -> str | None:
         return f"step_s is {row['step_s']:g}. Leave it empty to have it predicted"
     if row.get("experts") and not 1 <= row.get("top_k", 0) <= row["experts"]:
         return f"top_k must be from 1 to the number of experts, which is {row['experts']}"
-    if problem := setup.problem():
+    if problem := setup.grouping_problem():
         return problem
     if setup.global_batch < setup.replicas * setup.micro_batch:
         return (

@@ -36,10 +36,14 @@ def time_text(seconds: Estimate) -> str:
     return rounded(seconds.times(1 / length), f" {symbol}")
 
 
-def network_text(network: Network) -> str:
-    if not network.bytes_per_s:
-        return "the fabric of the measured jobs"
-    return f"{rate_text(network.bytes_per_s, bits=True)} per node"
+def network_text(network: Network, among: Sequence[Network] = ()) -> str:
+    """Name the bandwidth, and the latency too if it differs `among` some networks."""
+    text = "the fabric of the measured jobs"
+    if network.bytes_per_s:
+        text = f"{rate_text(network.bytes_per_s, bits=True)} per node"
+    if network.latency_seconds and len({one.latency_seconds for one in among}) > 1:
+        text += f" with a latency of {seconds_text(network.latency_seconds)}"
+    return text
 
 
 def _scaled(*units: tuple[float, str]) -> Callable[[Estimate], str]:
@@ -53,7 +57,7 @@ def _scaled(*units: tuple[float, str]) -> Callable[[Estimate], str]:
 
 
 _PERCENT = _scaled((0.01, "%"))
-_BANDWIDTH = _scaled((1e9, " GB/s"), (1e6, " MB/s"))
+_BANDWIDTH = _scaled((1e9 / 8, " Gbit/s"), (1e6 / 8, " Mbit/s"))
 _FLOPS = _scaled((1, " FLOPs"))
 PARAMETERS: dict[str, tuple[str, Callable[[Estimate], str]]] = {
     "matmul_flops_per_s": ("Matmuls", _scaled((1e12, " TFLOP/s"), (1e9, " GFLOP/s"))),

@@ -56,7 +56,7 @@ class Training(NamedTuple):
 
 
 def training_of(reference: Measurement, of_its_model: Sequence[Measurement]) -> Training:
-    """The RCP curve, scaled to the samples that the reference needed, or else the runs' own."""
+    """Use the RCP curve, scaled to the reference job's samples, or else the measured samples."""
     if expected := samples_at(reference.curve, reference.case.setup.global_batch):
         factor = (reference.samples or expected) / expected
         curve = [(size, samples * factor) for size, samples in reference.curve]

@@ -117,7 +117,7 @@ def measure_next(found: Fit, target: Case) -> str:
         return "a `net` sweep of each fabric, for a bandwidth column in its table"
     if found.cliff and found.is_beyond_cliff(setup):
         nodes = min(one.case.setup.nodes for one, _ in found.cliff.jobs)
-        return f"a repeat of a slow job on {plural(nodes, 'node')} that have passed `accept`"
+        return f"a repeat of a slow job on {plural(nodes, 'node')} that `net` has found healthy"
     stated = [one.case.network for one in found.measurements if one.case.network.bytes_per_s]
     spans_nodes = any(one.case.setup.nodes > 1 for one in found.measurements)
     if target.network.bytes_per_s and spans_nodes and not stated:

@@ -92,7 +92,9 @@ def _answer_blocks(result: Answers) -> Iterator[Block]:
     slower = [index for index, answer in enumerate(answers) if has_choices and not answer.is_best]
     names = [_name(answer, with_network=has_networks) for answer in answers]
     steps = [
-        name | _step_cells(answer) | {"Best": "yes" * (has_choices and answer.is_best)}
+        name
+        | _step_cells(answer)
+        | {"Best": "yes" * (has_choices and answer.is_best and answer.can_tell)}
         for name, answer in zip(names, answers, strict=True)
     ]
     yield Table(steps, dimmed=slower)

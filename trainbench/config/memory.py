@@ -93,7 +93,7 @@ def _moments(config: Config, sizes: Sizes) -> list[Memory]:
         )
 
     def share(from_stage: int) -> float:
-        # Expert parallelism divides a rank's experts by as much as it shrinks their ZeRO group.
+        # This holds for experts too: a rank has fewer, but fewer ranks share each of them.
         return 1 / config.replicas if stage >= from_stage else 1
 
     weights = value * sizes.parameters * share(3) * _on_device(settings, "offload_param")
@@ -250,7 +250,7 @@ class Transformer:
 
     def saved_by_norm(self) -> float:
         """A norm saves its input and its output and, uncompiled, an fp32 copy."""
-        if self.is_lora:  # frozen weights need neither for a gradient of their own
+        if self.is_lora:  # frozen weights get no gradient, so less is saved
             return float(self.hidden * (FP32_BYTES + self.value))
         return float(self.hidden * (2 * self.value + (0 if self.compiled else FP32_BYTES)))
 

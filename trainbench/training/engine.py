@@ -30,7 +30,7 @@ def deepspeed_settings(config: Config) -> dict[str, Any]:
         "zero_optimization": {"stage": settings.zero},
         "bf16": {"enabled": settings.dtype == "bf16"},
         "fp16": {"enabled": settings.dtype == "fp16"},
-        # This timer synchronises the device twice per micro-batch, and only that report reads it.
+        # This timer synchronises the device twice per micro-batch. Only steps_per_print needs it.
         "timers": {"throughput": {"enabled": "steps_per_print" in settings.extra}},
     }
     for part in OFFLOADED[settings.offload]:

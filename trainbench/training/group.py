@@ -34,7 +34,7 @@ def join(resources: Resources) -> torch.device:
         torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
     else:
         _tune_cpu_process()
-    # Torch's timeout aborts the rank. The watchdog must come first, to collect every rank's stack.
+    # Torch's timeout aborts the rank, so it must be longer than the watchdog's, which saves stacks.
     limits = resources.launcher
     timeout = timedelta(seconds=max(limits.start_s, limits.stall_s) + TIMEOUT_MARGIN_S)
     set_default_nccl_timeout(timeout)

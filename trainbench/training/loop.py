@@ -55,7 +55,7 @@ def train(spec: TrainSpec) -> None:
         _check_data(benchmark, len(data.train), len(data.eval))
         _train_to_target(trainer, data, benchmark, clock)
     clock.log("peak_memory_bytes", peak_bytes(device))
-    if trainer.rank == 0:  # this needs a real batch, and data may not be read before the clock
+    if trainer.rank == 0:  # counted last, as no real batch may be read before the clock starts
         indices = np.arange(trainer.micro) % len(data.train)
         flops = flops_per_sample(workload, data.train[indices], trainer.micro)
         clock.log("flops_per_sample", flops)

@@ -47,7 +47,7 @@ def build_and_initialise(build: Callable[[], Any]) -> Any:
 
 
 def build_like_transformers(build: Callable[[], Any]) -> Any:
-    """Build any model with the initial weights that Transformers means, partitioned or not.
+    """Build any model with Transformers' own initialisation, even if ZeRO-3 partitions it.
 
     Transformers initialises partitioned weights only if its own Trainer has set DeepSpeed up.
     The layers' constructors still draw theirs, since some models rely on that.
@@ -87,9 +87,9 @@ def attentions_of(model: Any) -> set[str]:
 
 
 def use_countable_kernels(model: Any) -> None:
-    """Make attention call SDPA, whose mask shows which scores are needed, even if it cannot train.
+    """For counting FLOPs only: make attention call SDPA, whose mask shows which scores count.
 
-    Soft-capping and sinks are left out, since they are no matmuls. The public setter would warn
+    Soft-capping and sinks are left out, since they are not matmuls. The public setter would warn
     about a model that has only its own attention.
     """
 

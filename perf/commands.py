@@ -51,6 +51,10 @@ COMMANDS = {
     "scale --from study_3 tracking=off": f"scale --from study_{POINTS} tracking=off",
     "report study_3": f"report study_{POINTS}",
     "net --from nccl_1.log tracking=off": f"net --from nccl_{POINTS}.log tracking=off",
+    "bench --dry-run": f"bench micro_batch=range(1,{POINTS + 1}) --dry-run",
+    "status bench": None,
+    "compare bench bench": None,
+    "predict --from study_3 nodes=16": f"predict --from study_{POINTS} nodes=16",
     "infer what-if inference replicas=2": None,
     "report inference": None,
 }
@@ -77,6 +81,7 @@ def prepare(folder: Path) -> None:
     write_set(folder / "set_1")
     (folder / "system.json").write_text(json.dumps(SYSTEM))
     shutil.copytree(TESTS / "stored/inference_1", folder / "inference")
+    shutil.copytree(TESTS / "stored/bench_1", folder / "bench")
     for count in (1, POINTS):
         tests = (output([f"n{i}", f"m{i}"], factor=1) for i in range(count))
         (folder / f"nccl_{count}.log").write_text("".join(tests))

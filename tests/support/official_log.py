@@ -30,6 +30,7 @@ def check_official_log(config, eval_samples, folder):
         workload=loop.build_workload(config),
         parameters=benchmark.parameters,
         device="cpu",
+        uses_tf32=False,
         read=lambda *_: [],
         train_on=lambda *_: 1,
         mean_over_ranks=float,

@@ -81,7 +81,7 @@ def test_the_examples_train_to_their_targets(cli, folder, name):
 
 @pytest.mark.trains
 def test_a_slow_rank_is_a_straggler_and_a_failed_point_ends_nothing(cli):
-    lags = "benchmark.workload.lag_s=0,0.4,-1", "launcher.retries=0"
+    lags = "launcher.env.LAG_S=0,0.4,-1", "launcher.retries=0"
     done = cli("scale", *LAGGING, *lags, "scale.quick=true", "scale.profile_s=0.1", code=3)
     assert "not time to train" in done.stdout and "sleep length must be" in done.stdout
     result = json.loads((cli.cwd / "out/scale.json").read_text())
@@ -100,9 +100,9 @@ def test_a_slow_rank_is_a_straggler_and_a_failed_point_ends_nothing(cli):
             run.info.run_name: run for run in runs_in(client, experiment_id(client, "trainbench"))
         }
         files = {file.path for file in client.list_artifacts(runs["out"].info.run_id)}
-    assert runs.keys() == {"out", "lag_s=0", "lag_s=0.4", "lag_s=-1"}
-    assert runs["lag_s=0.4"].data.tags["mlflow.parentRunId"] == runs["out"].info.run_id
-    assert runs["lag_s=0.4"].data.metrics["speedup"] == slow["speedup"]["value"]
+    assert runs.keys() == {"out", "LAG_S=0", "LAG_S=0.4", "LAG_S=-1"}
+    assert runs["LAG_S=0.4"].data.tags["mlflow.parentRunId"] == runs["out"].info.run_id
+    assert runs["LAG_S=0.4"].data.metrics["speedup"] == slow["speedup"]["value"]
     assert {"scale.json", "scale.csv", "plots"} <= files
 
 

@@ -17,7 +17,7 @@ from trainbench.audit import tree
 from trainbench.audit.auditor import audit
 from trainbench.audit.discovery import discover
 from trainbench.audit.power import power_folder
-from trainbench.config.named_files import is_script
+from trainbench.config.file_kinds import is_script
 from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.files import fingerprint_of
 from trainbench.jobs.kinds import TRACKING_STORES, kind_at, open_job

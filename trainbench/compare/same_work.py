@@ -6,8 +6,8 @@ from pathlib import Path
 
 from trainbench.compare.compared_result import Side
 from trainbench.compare.convergence import convergence_findings
+from trainbench.config.file_kinds import is_script
 from trainbench.config.identity import Difference, differences, is_under
-from trainbench.config.named_files import is_script
 from trainbench.config.revision import without_folders
 from trainbench.config.variables import OF_THE_BATCH, may_change_the_work
 from trainbench.core.conditions import require_comparable

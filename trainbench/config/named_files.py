@@ -16,7 +16,19 @@ from itertools import islice
 from pathlib import Path
 
 from trainbench.config.data import UserFiles
-from trainbench.config.folders import GROUPS
+from trainbench.config.file_kinds import (
+    FOREIGN_MARKERS,
+    LEFT_TO_THE_WATCH,
+    SCRIPTS,
+    SETTINGS,
+    SYSTEM_PATH,
+    is_our_config,
+    is_python_environment,
+    is_script,
+    is_script_or_settings,
+    looks_like_output,
+    matches_any,
+)
 from trainbench.config.script_text import (
     folders_entered,
     imports_in,
@@ -26,58 +38,12 @@ from trainbench.config.script_text import (
 )
 from trainbench.core.files import expanded, fingerprint_of
 
-SCRIPTS = {".py", ".sh", ".bash", ".sub", ".sbatch", ".slurm", ".mk", ".pl", ".jl", ".lua"}
-SETTINGS = {".json", ".jsonnet", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".env"}
-HAND_WRITTEN = SETTINGS - {".json"}
-WEIGHTS = {".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".bin", ".pkl", ".npz"}
-DOCUMENTS = {".md", ".rst", ".html"}
-LOGS = {".log", ".out", ".err", ".lock"}
-# Code often mentions such a file without reading it. It counts once a run is seen to read it.
-LEFT_TO_THE_WATCH = {*DOCUMENTS, *LOGS, ".pyc", ".db"}
-# The usual names that training scripts give to the files and folders that they write.
-OUTPUT_NAME = re.compile(
-    r"(?i)(^|[\W_])(results?|metrics|outputs?|out|logs?|runs|history|summary|wandb|"
-    r"checkpoints?|ckpts?|caches?|cached)([\W_\d]|$)"
-)
-# A folder that contains one of these is a Python environment or a job folder.
-PYTHON_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
-FOREIGN_MARKERS = {"plan.json", "study.json", "inference.json", *PYTHON_ENVIRONMENT}
-SYSTEM_PATH = re.compile(r"^/(etc|usr|var|run|proc|sys|dev)/|/(profile\.d|site-packages)/")
 MAX_FOLDER_ENTRIES = 2000  # a folder with more is taken for a data set
 MAX_LISTED_FILES, MAX_LISTED_FOLDERS = 50_000, 5000
 MAX_DATA_FILES = 200  # hashed in one folder or for one pattern
 MAX_SEARCHED_BYTES = 2**20
 MAX_HINTS = 500  # names of each kind that the plan keeps for the nodes' file watch
 FILE_NAME = re.compile(r"[\w*.+-]{0,60}\.[A-Za-z]\w{0,7}")
-
-
-def is_script(path: Path) -> bool:
-    return path.suffix in SCRIPTS or path.name == "Makefile"
-
-
-def is_opened_by_people(path: Path) -> bool:
-    """Whether a person may well open such a file on a node while a series runs."""
-    return is_script(path) or path.suffix in DOCUMENTS | LOGS
-
-
-def is_python_environment(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in PYTHON_ENVIRONMENT)  # noqa: PTH110
-
-
-def is_our_config(path: Path) -> bool:
-    """Whether a file one level below a config folder is one of trainbench's own configs."""
-    return path.parent.name in GROUPS and path.suffix in (".yaml", ".yml")
-
-
-def looks_like_output(name: Path) -> bool:
-    """Judge by the name alone. YAML and TOML never count, since programs seldom write them."""
-    is_usual = name.suffix in WEIGHTS | LOGS or any(map(OUTPUT_NAME.search, name.parts))
-    return is_usual and name.suffix not in HAND_WRITTEN
-
-
-def matches_any(name: Path, patterns: Sequence[str]) -> bool:
-    """Whether a file, or a folder that it lies in, matches one of the patterns."""
-    return any(path.match(pattern) for path in (name, *name.parents) for pattern in patterns)
 
 
 def named_files(
@@ -294,14 +260,6 @@ class _Search:
             is_read = not (is_frozen or path.suffix in LEFT_TO_THE_WATCH)
             if is_read and self._is_new(path) and os.access(path, os.R_OK):
                 self.found.append(path)
-
-
-def is_script_or_settings(path: Path) -> bool:
-    if path.suffix or is_script(path):
-        return is_script(path) or path.suffix in SETTINGS
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(2) == b"#!"
-    return False
 
 
 def searchable_text(path: Path) -> str:

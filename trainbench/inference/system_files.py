@@ -6,8 +6,9 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from trainbench.config.file_kinds import WEIGHTS
 from trainbench.config.inference import System
-from trainbench.config.named_files import MAX_FOLDER_ENTRIES, WEIGHTS, named_files
+from trainbench.config.named_files import MAX_FOLDER_ENTRIES, named_files
 from trainbench.config.revision import modules_behind
 from trainbench.core.files import fingerprint_of
 from trainbench.core.models import digest, leaves

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from trainbench.report.terminal import console
 from trainbench.report.text import printable
 
 REFRESH_S = 0.5
@@ -14,6 +13,9 @@ REFRESH_S = 0.5
 
 class Display(ABC):
     def __init__(self) -> None:
+        # Importing rich is slow, and every job imports this module even if it shows nothing.
+        from trainbench.report.terminal import console
+
         self._console = console(stderr=True)
         self._last_line_time = time.monotonic()
         self._job_text = ""

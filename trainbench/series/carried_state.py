@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from trainbench.config.benchmark import Benchmark, Wrapped
-from trainbench.config.named_files import DOCUMENTS, LOGS, WEIGHTS, is_script, matches_any
+from trainbench.config.file_kinds import DOCUMENTS, LOGS, WEIGHTS, is_script, matches_any
 from trainbench.core.findings import Finding, note, warning
 from trainbench.rules.mllog import Log
 from trainbench.rules.result import Run

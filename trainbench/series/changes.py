@@ -13,13 +13,13 @@ from statistics import median
 from typing import NamedTuple
 
 from trainbench.config.benchmark import SYSTEM_VARIABLES
-from trainbench.config.identity import differences
-from trainbench.config.named_files import (
+from trainbench.config.file_kinds import (
     SETTINGS,
     is_opened_by_people,
     is_script,
     is_script_or_settings,
 )
+from trainbench.config.identity import differences
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, note, warning
 from trainbench.rules.rcp_table import VARIABLES_KEY

@@ -21,16 +21,15 @@ from pathlib import Path
 from pydantic import Field
 
 from trainbench.config.data import UserFiles
-from trainbench.config.named_files import (
-    MAX_DATA_FILES,
+from trainbench.config.file_kinds import (
     SETTINGS,
     is_our_config,
     is_script,
     is_script_or_settings,
     looks_like_output,
     matches_any,
-    searchable_text,
 )
+from trainbench.config.named_files import MAX_DATA_FILES, searchable_text
 from trainbench.config.script_text import ANY_VARIABLE, reads_any_variable, variables_among
 from trainbench.config.variables import possible_settings
 from trainbench.core.files import fingerprint_of

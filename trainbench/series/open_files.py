@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from trainbench.config.named_files import SYSTEM_PATH
+from trainbench.config.file_kinds import SYSTEM_PATH
 
 SHORTEST_PAUSE_S = 0.1
 CORE_SHARE = 0.005  # the pauses are long enough for sampling to take this share of one core

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from trainbench.config.data import UserFiles
-from trainbench.config.named_files import is_python_environment
+from trainbench.config.file_kinds import is_python_environment
 from trainbench.core.models import digest
 
 FROM_SOURCE = " from source "  # between the version and the hash of a package that the user built

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainbench.config.benchmark import RUN_VARIABLE
+from trainbench.config.file_kinds import is_script, is_script_or_settings
 from trainbench.config.identity import differences
 from trainbench.config.launcher import MAX_PROCS_PER_NODE
-from trainbench.config.named_files import is_script, is_script_or_settings
 from trainbench.core.errors import BadInput, InfrastructureError, Stopped, TrainbenchError
 from trainbench.core.locks import owning
 from trainbench.data.cache import Prepared

@@ -11,14 +11,14 @@ from itertools import islice
 from pathlib import Path
 
 from trainbench.config.data import UserFiles
-from trainbench.config.named_files import (
+from trainbench.config.file_kinds import (
     FOREIGN_MARKERS,
-    MAX_DATA_FILES,
     SYSTEM_PATH,
     WEIGHTS,
     is_python_environment,
     is_script,
 )
+from trainbench.config.named_files import MAX_DATA_FILES
 from trainbench.core.files import PACKAGE, expanded
 from trainbench.launch.protocol import SCRATCH
 from trainbench.series.python_environments import editable_checkouts

@@ -5,10 +5,8 @@ from trainbench.workloads.llama import Llama
 
 
 class Lagging(Llama):
-    """Rank 1 is slow in every step. A negative lag is an error."""
-
-    lag_s: float
+    """Rank 1 takes LAG_S seconds longer in every step. A negative lag is an error."""
 
     def loss(self, model, batch):
-        time.sleep(self.lag_s if os.environ["RANK"] == "1" else 0)
+        time.sleep(float(os.environ.get("LAG_S", 0)) if os.environ["RANK"] == "1" else 0)
         return super().loss(model, batch)

@@ -8,11 +8,17 @@ from pathlib import Path
 
 from trainbench.workloads.llama import Llama
 
+WATCHING = []
+
 
 class Watched(Llama):
     """Prints a line, in order with the log, whenever a data file is opened."""
 
     def model(self):
+        if WATCHING:  # the FLOP count builds a second model after the run
+            return super().model()
+        WATCHING.append(True)
+
         def report(event, arguments):
             if event == "open" and str(arguments[0]).startswith(os.environ["TRAINBENCH_DATA"]):
                 print("opened", time.time_ns() // 10**6, arguments[0], flush=True)

@@ -1,7 +1,6 @@
 defaults: [llama_tiny, _self_]
 workload:
   _target_: lagging.Lagging
-  lag_s: 0
 target: {value: 3.3}
 runs: 3
 optimizer: {warmup_steps: 10}

@@ -26,7 +26,7 @@ def test_a_result_gives_speed_memory_and_utilisation(agent):
     assert found.samples_per_s == pytest.approx(320 / result.runs[0].seconds)
     assert found.tokens_per_s == pytest.approx(64 * found.samples_per_s)
     # Six a weight that multiplies (114,688 of them), and causal attention in two layers.
-    assert found.utilisation == pytest.approx(found.tokens_per_s * 6 * (114_688 + 8192) / 1e12)
+    assert found.utilisation == pytest.approx(found.tokens_per_s * 6 * (114_688 + 8320) / 1e12)
     assert 2**26 < found.peak_memory_bytes < 2**31
 
 

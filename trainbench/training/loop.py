@@ -56,8 +56,8 @@ def train(spec: TrainSpec) -> None:
         _train_to_target(trainer, data, benchmark, clock)
     clock.log("peak_memory_bytes", peak_bytes(device))
     if trainer.rank == 0:  # counted last, as no real batch may be read before the clock starts
-        indices = np.arange(trainer.micro) % len(data.train)
-        flops = flops_per_sample(workload, data.train[indices], trainer.micro)
+        indices = np.arange(benchmark.global_batch_size) % len(data.train)
+        flops = flops_per_sample(workload, trainer.read(data.train, indices)[0], trainer.micro)
         clock.log("flops_per_sample", flops)
     if save_to:
         _save(trainer, save_to, data_folder)

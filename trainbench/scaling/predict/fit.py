@@ -9,7 +9,7 @@ a quantile. A "sick" job is an outlier that ran far slower than the model says.
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from statistics import NormalDist, median
 from typing import NamedTuple
 
@@ -118,7 +118,7 @@ class Fit:
         self, cases: Sequence[Case], *, with_noise: bool = True, with_allowances: bool = True
     ) -> Values:
         """Possible step times, with a row for each draw and a column for each case."""
-        measured = np.array([_sizes(one.case.setup) for one in self.measurements])
+        measured = self._measured_sizes
         asked = np.array([_sizes(case.setup) for case in cases])
         beyond = np.maximum(np.maximum(asked - measured.max(0), measured.min(0) - asked), 0)
         more_nodes = np.maximum(asked[:, 0] - measured[:, 0].max(), 0)
@@ -137,6 +137,10 @@ class Fit:
             drawn = np.quantile(slowdowns, np.vectorize(NormalDist().cdf)(cliff))
             error = error + drawn * [self.is_beyond_cliff(case.setup) for case in cases]
         return parts_of(work_of(cases), cluster).step * np.exp(error)
+
+    @cached_property
+    def _measured_sizes(self) -> Values:
+        return np.array([_sizes(one.case.setup) for one in self.measurements])
 
     def parameters(self) -> dict[str, Estimate]:
         """The parameters that the measurements say something about, with 80% intervals."""
@@ -191,6 +195,7 @@ def estimates(draws: Values) -> list[Estimate]:
     return [Estimate(value=value, low=low, high=high) for low, value, high in quantiles]
 
 
+@cache
 def _normal_draws(count: int) -> Values:
     """Rows of evenly spaced normal quantiles in a fixed random order, so results never vary."""
     quantiles = [NormalDist().inv_cdf((index + 0.5) / DRAWS) for index in range(DRAWS)]

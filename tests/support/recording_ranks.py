@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from trainbench.config.schema import Config
 from trainbench.core.models import Frozen
+from trainbench.training import gloo
 from trainbench.training.group import join
 from trainbench.training.loop import build_workload
 from trainbench.training.torch_internals import wrap_collective
@@ -31,6 +32,8 @@ def record(cases: Cases):
     for collective in COLLECTIVES:
         for suffix in ("", "_single", "_tensor", "_into_tensor"):
             wrap_collective(collective + suffix, partial(_recorded, collective=collective))
+    for name in ("all_to_all", "all_gather"):
+        setattr(gloo, name, _recorded(getattr(gloo, name), collective=name))
     return {
         "ulysses": _ulysses(**cases.ulysses),
         "steps": [_step(config, device) for config in cases.configs],
@@ -84,7 +87,8 @@ def _recorded(function, collective):
             # On gloo, the engine runs each reduce-scatter as an all-to-all.
             is_reduction = sys._getframe(1).f_globals["__name__"].endswith("zero_internals")
             name = "reduce_scatter" if is_reduction and collective == "all_to_all" else collective
-            size = _bytes(given["input"]) if "input" in given and collective == "all_to_all" else 0
+            sent = given.get("input", given.get("sent"))
+            size = _bytes(sent) if collective == "all_to_all" else 0
             CALLS.append((name, ranks, size or max(map(_bytes, given.values()))))
         return function(*arguments, **options)
 

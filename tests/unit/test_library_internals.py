@@ -50,6 +50,8 @@ IN_SOURCE = [
     (ZERO, "param.ds_secondary_tensor = "),
     (ZERO, "param.ds_process_group = "),
     (ZERO, "zero_init_context += 1"),
+    (ZERO_2, "all_gather_dp_groups(groups_flat=self.bit16_groups_flat,"),
+    (ZERO_2, "dp_process_group=self.real_dp_process_group,"),
     (ZERO, "param.convert_to_zero_parameters = "),
     (ZERO, "ds_zero_partition_process_group"),
     (ZERO_2, "append((copy_ranks, grad_slice, grad_partition_output))"),

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from trainbench.scaling.profile import Traffic
+from trainbench.training import gloo
 from trainbench.training.torch_internals import wrap_collective
 
 # The functions of torch.distributed that are traced, and the collective that each one runs.
@@ -53,6 +54,8 @@ class Tracer:
         self.micro_step: Callable[[], int] = lambda: 0
         for name, collective in COLLECTIVES.items():
             wrap_collective(name, partial(self._wrap, collective=collective))
+        for name in ("all_to_all", "all_gather"):
+            setattr(gloo, name, self._wrap(getattr(gloo, name), collective=name))
 
     @contextmanager
     def recording(self, *, waits: bool) -> Iterator[list[Call]]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainbench.training import gloo
 from trainbench.training.deepspeed_internals import Engine, deepspeed, is_partitioned
 
 # A gradient slice with the ranks that own it, and the fp32 accumulator that it is added to, if any.
@@ -30,6 +31,7 @@ def streamline(engine: Engine) -> None:
     zero = engine.optimizer
     if dist.get_backend() == "gloo":
         deepspeed.runtime.comm.coalesced_collectives._torch_reduce_scatter_fn = _gloo_reduce_scatter
+        deepspeed.runtime.zero.stage_1_and_2.all_gather_dp_groups = _gloo_gather_weights
     if type(zero) is not StockZero:
         return
     if not _has_plain_step(zero):
@@ -159,21 +161,24 @@ class OneRankZero(FusedStepZero):
 
 
 def _sum_by_all_to_all(shares: dict[int, torch.Tensor], group: Any) -> None:
-    """Sum each share over the group, in place on the rank whose number is its key.
-
-    All-to-all is gloo's only collective that sends each share just once.
-    """
-    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
-    sizes = [len(shares.get(owner, ())) for owner in range(ranks)]
-    sent = torch.cat(list(shares.values()))
-    received = sent.new_empty(ranks * sizes[rank])
-    dist.all_to_all_single(received, sent, [sizes[rank]] * ranks, sizes, group=group)
-    if rank in shares:
-        torch.sum(received.view(ranks, -1), dim=0, out=shares[rank])
+    """Sum each share over the group, in place on the rank whose number is its key."""
+    nothing = next(iter(shares.values())).new_empty(0)
+    sent = [shares.get(owner, nothing) for owner in range(dist.get_world_size(group))]
+    own = sent[dist.get_rank(group)]
+    received = own.new_empty(len(sent), len(own))
+    gloo.all_to_all(list(received), sent, group)
+    torch.sum(received, dim=0, out=own)
 
 
 def _gloo_reduce_scatter(whole: torch.Tensor, own: torch.Tensor, group: Any = None) -> None:
     """ZeRO-3's reduce-scatter. Gloo's own is an all-reduce, and so sends twice as much."""
-    received = torch.empty_like(whole)
-    dist.all_to_all_single(received, whole, group=group)
-    torch.sum(received.view(-1, len(own)), dim=0, out=own)
+    sent = whole.view(-1, len(own))
+    received = torch.empty_like(sent)
+    gloo.all_to_all(list(received), list(sent), group)
+    torch.sum(received, dim=0, out=own)
+
+
+def _gloo_gather_weights(groups_flat: list[torch.Tensor], dp_process_group: Any, **_: Any) -> None:
+    """The all-gather that ends a step of ZeRO-1 or 2, for each parameter group."""
+    for weights, group in zip(groups_flat, dp_process_group, strict=True):
+        gloo.all_gather(list(weights.detach().view(dist.get_world_size(group), -1)), group)

@@ -24,7 +24,9 @@ from trainbench.data.cache import cache_root
 
 SLURM = "launcher=slurm", "procs_per_node=1"
 QUICK = *SLURM, "scale.quick=true"
-# A shaped link saves up credit while the ranks compute, which no real link does. Keep that brief.
+# A shaped link saves up credit while the ranks compute, which no real link does. The tests' burst of
+# 128 kB would hide all of a step's compute, so this one is small, with a queue about as long.
+SMALL_BURST = "4kb", "150ms"
 SMALL_BATCH = "benchmark.global_batch_size=8"
 RATES = (10, 20, 40)  # in Mbit/s
 LINK_LIMITED = (10, 20)  # above these, four ranks on two cores wait for the cores as well
@@ -85,7 +87,7 @@ def model(cli: Cli, folder: str) -> None:
     if missing := {key: out for key, out in studies.items() if not (out / "scale.json").exists()}:
         with cluster_of(4, "slurm") as cluster:
             for (megabits, nodes), out in missing.items():
-                cluster.do("shape", f"{megabits}mbit")
+                cluster.do("shape", f"{megabits}mbit", "", *SMALL_BURST)
                 words = *QUICK, SMALL_BATCH, f"nodes={nodes}", "tracking=off", f"out={out}"
                 cli.on(cluster, "ctl")("scale", *words)
 

@@ -102,10 +102,10 @@ s.main()'
     on "$h" python -c "$JOIN" start --address=$NET.1:6379 --node-ip-address="$NET.${h#n}" $A
   done ;;
 on) on "${@:2}" ;;
-shape)  # what a node sends
+shape)  # what a node sends: RATE [HOSTS] [BURST] [QUEUE LATENCY]
   for h in ${3:-$(nodes)}; do
     if [ "$2" = off ]; then net "$h" tc qdisc del dev eth0 root 2>/dev/null || true
-    else net "$h" tc qdisc replace dev eth0 root tbf rate "$2" burst 128kb latency 50ms; fi
+    else net "$h" tc qdisc replace dev eth0 root tbf rate "$2" burst "${4:-128kb}" latency "${5:-50ms}"; fi
   done ;;
 link) net ctl ip link set "$2" "$3" ;;
 kill) end "$2" ;;

@@ -24,8 +24,8 @@ from trainbench.data.cache import cache_root
 
 SLURM = "launcher=slurm", "procs_per_node=1"
 QUICK = *SLURM, "scale.quick=true"
-# A shaped link saves up credit while the ranks compute, which no real link does. The tests' burst of
-# 128 kB would hide all of a step's compute, so this one is small, with a queue about as long.
+# A shaped link saves up credit while the ranks compute, which no real link does. The tests' burst
+# of 128 kB would hide all of a step's compute, so this one is small, with a queue about as long.
 SMALL_BURST = "4kb", "150ms"
 SMALL_BATCH = "benchmark.global_batch_size=8"
 RATES = (10, 20, 40)  # in Mbit/s

@@ -36,7 +36,10 @@ AcceptChanges = Annotated[
     ),
 ]
 Ruleset = Annotated[
-    str | None, typer.Option(help="Such as 5.1.0. Needed unless the benchmarks fit only one.")
+    str | None,
+    typer.Option(
+        help="The MLPerf round, such as 5.1.0. Needed unless only one round has these benchmarks."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value instead of text.")]
 
@@ -52,7 +55,7 @@ def write_keys(command: str, formatter: Any) -> None:
     with formatter.section("Main keys, with their defaults"):
         formatter.write_dl(rows)
     formatter.write_paragraph()
-    formatter.write_text("A chosen file may change these. docs/reference/keys.md lists all keys.")
+    formatter.write_text("Config files may change these defaults. All keys: docs/reference/keys.md")
 
 
 class CommandWithKeys(TyperCommand):

@@ -42,7 +42,7 @@ class Child:
     exited_at: float = 0.0
     last_output_at: float = 0.0
     phase: Phase | None = None
-    spins: bool = False  # it reports its own progress, so its CPU time does not count as such
+    spins: bool = False  # it busy-waits in NCCL, so its CPU time is no sign of progress
 
     def take_heartbeats(self) -> None:
         """Remove from `return_json` what came before the return value."""

@@ -59,7 +59,7 @@ def net_result(plan: StudyPlan, outcomes: Sequence[Outcome]) -> NetResult:
         suspects += diagnosis.suspects
         findings += [finding.replace(file=name or None) for finding in diagnosis.findings]
         fabric = fabric_of(outcome.fabric_rows or outcome.rows, config.backend)
-        # A sweep of 0.2.0 has no rows of the fabric, and keeps the verdict of its all-reduce.
+        # Release 0.2.0 did not time the links, so min_busbw is checked against its all-reduce.
         rate = fabric.busbw if outcome.fabric_rows else bus_bandwidth(outcome.rows)
         required = config.launcher.min_busbw
         if required and outcome.done and config.ranks > 1 and (rate or 0) < required:

@@ -84,7 +84,7 @@ class Series(Job[Plan]):
 
     def warnings(self) -> list[str]:
         warnings, data = list(self.plan.warnings()), self.config.benchmark.data
-        # A script that is submitted by hand plans on a compute node, which may have no internet.
+        # A hand-submitted script fetches the data on a compute node, which may have no internet.
         lacks_data = data and not self.plan.data and not folder_of(data).is_dir()
         if lacks_data and self.launcher.script(self.name, ""):
             warnings.append("Run `trainbench data fetch` before you submit this.")

@@ -51,7 +51,7 @@ class DeepSeek(Pretraining):
             raise ValueError("dense_layers must not exceed layers")
         return self
 
-    def head_size(self) -> int:
+    def rotary_size(self) -> int:
         return self.rope_dim
 
     def decoder(self) -> Any:

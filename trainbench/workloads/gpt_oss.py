@@ -29,7 +29,7 @@ class GptOss(Pretraining):
             raise ValueError("top_k must not exceed experts")
         return self
 
-    def head_size(self) -> int:
+    def rotary_size(self) -> int:
         return self.head_dim
 
     def decoder(self) -> Any:

@@ -141,8 +141,13 @@ class LanguageModel(TokenModel):
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
-        if self.head_size() % 2 or self.heads % self.kv_heads:
-            raise ValueError("hidden must be a multiple of twice the heads, and heads of kv_heads")
+        if self.rotary_size() % 2:
+            raise ValueError(
+                "rotary embeddings need an even head size, so hidden must be a multiple of twice "
+                "the heads, or rope_dim or head_dim must be even where the model has one"
+            )
+        if self.heads % self.kv_heads:
+            raise ValueError("heads must be a multiple of kv_heads")
         return self
 
     def vocabulary_size(self) -> int:
@@ -151,7 +156,7 @@ class LanguageModel(TokenModel):
     def has_byte_tokens(self) -> bool:
         return self.vocabulary == 256
 
-    def head_size(self) -> float:
+    def rotary_size(self) -> float:
         return self.hidden / self.heads
 
     def shape(self) -> dict[str, Any]:

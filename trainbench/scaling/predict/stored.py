@@ -34,7 +34,9 @@ class StepModel(Frozen):
     overlap: float  # the share of communication that compute can hide
     straggling: float  # the share of compute that is added in waiting for the slowest rank
     residual: float = 0  # the largest relative error at a fitted point
-    parameters: dict[str, Estimate] = Field(default_factory=dict)  # those that the points decide
+    parameters: dict[str, Estimate] = Field(
+        default_factory=dict
+    )  # only those that the measurements narrow down
     modelled: list[ModelledPoint] = Field(default_factory=list)
 
 
@@ -52,7 +54,7 @@ class Prediction(Frozen):
 class Forecast(Frozen):
     """The predictions from one measured point at one bandwidth."""
 
-    line: str  # as in ScalePoint: it names the points that differ only in size
+    line: str  # the name of the group of points that differ only in size
     like: str = ""  # the name of the reference point, from which this is extrapolated
     busbw_bytes_per_s: float  # between nodes, per node
     at_measured_bandwidth: bool

@@ -23,6 +23,7 @@ from trainbench.rules.result import Run
 from trainbench.rules.run import Evaluation
 from trainbench.series.head_start import head_starts
 from trainbench.series.logged_settings import settings_findings, shared_settings
+from trainbench.series.node import hashed_variables
 from trainbench.series.timestamps import ARRIVAL_KEY, EXITED_KEY, timing_of
 
 LAUNCH = 1_800_000_000_000
@@ -278,3 +279,13 @@ def test_a_cache_that_fills_late_shows_in_the_timed_run(alone, loaded, is_cached
         for seconds in (alone, loaded)
     )
     assert bool(check_timed_caching(timed_run, repeats)) == is_cached
+
+
+@pytest.mark.parametrize("folder", ["/scratch/{job}/c4", "/tmp/job{job}", "/data/v2/c4_2024"])
+def test_a_path_has_one_hash_in_every_slurm_job(monkeypatch, folder):
+    hashes = []
+    for job in ("2", "4"):
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        monkeypatch.setenv("DATA_DIR", folder.format(job=job))
+        hashes.append(hashed_variables(["DATA_DIR"]))
+    assert hashes[0] == hashes[1] != {}

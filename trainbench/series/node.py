@@ -1,6 +1,7 @@
 """The functions that the driver calls on each node before a run."""
 
 import os
+import re
 import time
 from collections.abc import Iterable
 from itertools import filterfalse
@@ -19,6 +20,8 @@ from trainbench.launch.rendezvous import free_port
 from trainbench.launch.survey import survey_node
 from trainbench.launch.topology import Survey
 from trainbench.series.adapter import adapter_of
+
+DISTINCTIVE_DIGITS = 5  # a shorter job id may occur in a path by chance, as 2 does in /data/v2
 
 
 class PrepareRequest(Frozen):
@@ -57,12 +60,21 @@ def survey(config: Config) -> Survey:
 def hashed_variables(names: Iterable[str]) -> dict[str, str]:
     """Hashes of the variables that are set, as `$NAME`. Their values are never stored."""
     values = {name: os.environ.get(name) for name in sorted(names)}
-    job = os.environ.get("SLURM_JOB_ID", "")  # data may be staged to a folder named after the job
     return {
-        f"${name}": digest(value.replace(job, "") if "/" in value else value)[:8]
+        f"${name}": digest(_without_job_id(value))[:8]
         for name, value in values.items()
         if value is not None and not (is_secret_name(name) or is_secret(name, value))
     }
+
+
+def _without_job_id(value: str) -> str:
+    """Data may be staged to a folder that is named after the Slurm job, as /scratch/job_57 is."""
+    job = os.environ.get("SLURM_JOB_ID")
+    if not job or "/" not in value:
+        return value
+    if len(job) >= DISTINCTIVE_DIGITS:
+        return value.replace(job, "")
+    return re.sub(rf"(/|job[_.-]?){re.escape(job)}(?=/|$)", r"\1", value)
 
 
 def prepare_run(request: PrepareRequest) -> PreparedNode:

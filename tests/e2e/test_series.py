@@ -187,7 +187,7 @@ def test_a_terminal_gets_the_live_panel(cli):
         with suppress(OSError):
             while chunk := os.read(ours, 4096):
                 screen += chunk
-                if b"run 1: no evaluation yet" in screen:
+                if b"run 1: 9 at 0 samples" in screen:
                     gate.unlink(missing_ok=True)
     assert driver.returncode == 0
     assert "━".encode() in screen and b"1 of 3 runs done" in screen

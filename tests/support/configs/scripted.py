@@ -13,8 +13,8 @@ from pathlib import Path
 
 
 def fault(name, default=""):
-    """A variable that stands for bad luck. The code never spells it, so it is not pinned."""
-    return os.environ.get(name.upper(), default)
+    """A variable that stands for bad luck. It is read in a way that trainbench does not pin."""
+    return os.environ.copy().get(name.upper(), default)
 
 
 run, rank = int(os.environ["TRAINBENCH_RUN_INDEX"]), int(os.environ["RANK"])
@@ -30,7 +30,7 @@ def log(key, value=None, **metadata):
 
 print(
     "told",
-    json.dumps({n: os.environ.get(n) for n in fault("tell").split()}),
+    json.dumps({n: os.environ.copy().get(n) for n in fault("tell").split()}),
     sys.argv[1:],
 )
 if play == "mute":

@@ -29,6 +29,8 @@ LONG_FILES = (
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# The Python on the PATH is part of a wrapped command's system, for the API as for the commands.
+os.environ["PATH"] = f"{sys.prefix}/bin:{os.environ['PATH']}"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin for each other crawl beside other tests
 for name in ("MLFLOW_TRACKING_URI", "TRAINBENCH_CONFIG"):
@@ -77,8 +79,7 @@ def data_cache(downloads, tmp_path_factory, worker_id):
 
 @pytest.fixture
 def cli(tmp_path, data_cache):
-    path = f"{sys.prefix}/bin:{os.environ['PATH']}"
-    cli = Cli(tmp_path, {"TRAINBENCH_DATA": data_cache, "PATH": path})
+    cli = Cli(tmp_path, {"TRAINBENCH_DATA": data_cache, "PATH": os.environ["PATH"]})
     yield cli
     for process in cli.started:
         process.kill()

@@ -88,7 +88,7 @@ def resident(job: TrainSpec) -> float:
 
 def main() -> None:
     config = compose(sys.argv[1:])
-    config = config.placed(count_gpus(config, ask=False))
+    config = config.placed(count_gpus())
     data = fetch(config.built_in.data, {})
     sources = {"overhead.py": Path(__file__).read_text()}
     with tempfile.TemporaryDirectory() as scratch, TrainingPool(config, sources) as pool:

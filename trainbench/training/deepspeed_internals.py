@@ -5,8 +5,10 @@ tests/unit/test_library_internals.py fails when one of these parts changes. Run 
 the upper bound on DeepSpeed in pyproject.toml.
 """
 
+import os
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -31,7 +33,9 @@ deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 def import_lazy_modules() -> None:
     """Import what ZeRO loads when an engine is built, so that forked ranks already have it."""
-    import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    # We never use Muon, and its torch.compile decorators would spend a second loading Inductor.
+    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def known_settings() -> set[str]:

@@ -26,7 +26,7 @@ from trainbench.training.deepspeed_internals import full_state_dict
 from trainbench.training.engine import check_settings
 from trainbench.training.group import join
 from trainbench.training.spec import TrainSpec
-from trainbench.training.trainer import Trainer, feed
+from trainbench.training.trainer import Trainer, feed, read_batch
 from trainbench.workloads import Splits, Workload
 from trainbench.workloads.flops import flops_per_sample
 
@@ -55,12 +55,11 @@ def train(spec: TrainSpec) -> None:
         _check_data(benchmark, len(data.train), len(data.eval))
         _train_to_target(trainer, data, benchmark, clock)
     clock.log("peak_memory_bytes", peak_bytes(device))
-    if trainer.rank == 0:  # counted last, as no real batch may be read before the clock starts
-        indices = np.arange(benchmark.global_batch_size) % len(data.train)
-        flops = flops_per_sample(workload, trainer.read(data.train, indices)[0], trainer.micro)
-        clock.log("flops_per_sample", flops)
     if save_to:
         _save(trainer, save_to, data_folder)
+    if trainer.rank == 0:  # counted last, as no real batch may be read before the clock starts
+        batch = read_batch(data.train, np.arange(trainer.micro) % len(data.train))
+        clock.log("flops_per_sample", flops_per_sample(workload, batch, trainer.micro))
 
 
 def _train_to_target(trainer: Trainer, data: Splits, benchmark: BuiltIn, clock: Clock) -> None:

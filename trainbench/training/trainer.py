@@ -79,9 +79,7 @@ class Trainer:
     def read(self, samples: Samples, indices: Indices, seed: int = 0) -> list[Batch]:
         """This rank's micro-batches of a global batch."""
         share = indices.reshape(self.replicas, self.accumulation, self.micro)[self.replica]
-        if read_augmented := getattr(samples, "drawn", None):
-            return [read_augmented(micro_batch, seed) for micro_batch in share]
-        return [samples[micro_batch] for micro_batch in share]
+        return [read_batch(samples, micro_batch, seed) for micro_batch in share]
 
     def train_on(self, batches: list[Batch], lr: float, weight: float = 1.0) -> torch.Tensor:
         """Take one optimiser step. The mean loss is left on the device, to avoid a sync."""
@@ -172,6 +170,13 @@ def _shard_optimizer(sharded: list[torch.nn.Parameter], config: Config) -> torch
             "fp32 or bf16, and cannot use benchmark.save."
         )
     return optimizer_for(sharded, benchmark.optimizer, fused=False)  # the gradients are sparse
+
+
+def read_batch(samples: Samples, indices: Indices, seed: int = 0) -> Batch:
+    """A training batch. The seed decides its random parts, such as augmentation, if it has any."""
+    read_augmented = getattr(samples, "drawn", None)
+    batch: Batch = read_augmented(indices, seed) if read_augmented else samples[indices]
+    return batch
 
 
 def feed(trainer: Trainer, samples: Samples, batch_size: int, seed: int) -> Iterator[list[Batch]]:

@@ -92,6 +92,7 @@ def prepare(folder: Path) -> None:
         study = Study(folder / f"study_{count}", sample.plan.replace(points=points)).create()
         for index in range(count):
             study.update(index, **dict(sample.outcome(index % 3)))
+        study.save_result()  # as the study's driver does
 
 
 def multiply(store: Path, copy: Path, series: int) -> None:

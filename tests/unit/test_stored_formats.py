@@ -106,3 +106,20 @@ def test_data_that_own_code_prepared_in_format_1_is_found_again(tmp_path, monkey
     (tmp_path / "benchmark/mine.yaml").write_text(text)
     (stored := tmp_path / "shakespeare-63e260c50772").mkdir()  # as 0.2.0 named it
     assert folder_of(compose(["benchmark=mine"], [tmp_path]).benchmark.data) == stored
+
+
+def test_stored_forecasts_are_kept_only_while_they_are_intact_and_fit_the_points(
+    tmp_path, monkeypatch
+):
+    folder = shutil.copytree(STORED / "study_1/scale", tmp_path / "scale")
+    first = Study(folder).save_result()
+    with monkeypatch.context() as patch:
+        patch.delattr("trainbench.scaling.predict.forecasts.fit")
+        assert Study(folder).result().model_dump_json() == first.model_dump_json()
+
+    edited = [one.replace(pays_up_to_nodes=512) for one in first.forecasts]
+    first.replace(forecasts=edited).save(folder / "scale.json")
+    assert Study(folder).save_result().forecasts == first.forecasts
+
+    (folder / "points/2/point.json").unlink()
+    assert {one.like for one in Study(folder).result().forecasts} == {"nodes=2"}

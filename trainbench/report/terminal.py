@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from rich import table as rich_table
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text as RichText
 
@@ -22,6 +23,7 @@ from trainbench.report.document import (
 from trainbench.report.text import printable
 
 PIPED_WIDTH = 240
+COLUMN_GAP = "  "
 STYLES = {
     None: "",
     "valid": "green",
@@ -53,7 +55,11 @@ def console(*, stderr: bool = False) -> Console:
 def show(document: Document) -> None:
     """Print the sections, the findings and then the result. Details and plots are left out."""
     out = console()
-    paragraphs = [*_sections(document), *_part_findings(document), list(_conclusion(document))]
+    paragraphs = [
+        *_sections(document, out.width),
+        *_part_findings(document),
+        list(_conclusion(document)),
+    ]
     for index, paragraph in enumerate(filter(None, paragraphs)):
         # A job's result also begins with an empty line, which sets it off from the progress.
         if index or (document.verdict and not document.parts):
@@ -77,7 +83,7 @@ def _line(text: str, style: str = "") -> RichText:
     return RichText(printable(text), style)
 
 
-def _sections(document: Document) -> Iterator[list[Printable]]:
+def _sections(document: Document, width: int) -> Iterator[list[Printable]]:
     """Yield paragraphs. A new one begins at each section, each heading and after each table."""
     printed = {
         heading: shown
@@ -91,25 +97,45 @@ def _sections(document: Document) -> Iterator[list[Printable]]:
             if previous and (is_heading or isinstance(previous, Table)):
                 yield paragraph
                 paragraph = []
-            paragraph += _block(block)
+            paragraph += _block(block, width)
         yield paragraph
 
 
-def _block(block: Block) -> Sequence[Printable]:
+def _block(block: Block, width: int) -> Sequence[Printable]:
     match block:
         case Text(text, tone, is_heading):
             return [_line(text, f"{'bold' if is_heading else ''} {STYLES[tone]}".strip())]
         case Command(text):
             return [_line(text)]
         case Facts():
-            width = max(len(name) for name, _ in block.lines)
-            return [_line(f"{name:{width}}  {value}") for name, value in block.lines]
+            longest = max(len(name) for name, _ in block.lines)
+            return [_line(f"{name:{longest}}  {value}") for name, value in block.lines]
         case Table():
-            return [_table(block)]
+            return _aligned_rows(block, width) or [_wrapped_table(block)]
     return []
 
 
-def _table(table: Table) -> rich_table.Table:
+def _aligned_rows(table: Table, width: int) -> list[RichText] | None:
+    """One line for each row, if they all fit. Rich's own layout takes ten times as long."""
+    columns = []
+    for column in table.columns:
+        texts = [printable(text) for text in (column.heading, *(c.text for c in column.cells))]
+        longest = max(map(cell_len, texts))
+        padded = [(text, " " * (longest - cell_len(text))) for text in texts]
+        columns.append([a + b if column.align == "left" else b + a for a, b in padded])
+    heading, *rows = zip(*columns, strict=True)
+    if cell_len(COLUMN_GAP.join(heading)) > width:
+        return None
+    lines = [RichText(COLUMN_GAP.join(heading), "bold")]
+    for index, (texts, cells) in enumerate(zip(rows, table.cells_by_row, strict=True)):
+        line = RichText(style="dim" if index in table.dimmed else "")
+        for text, cell in zip(texts, cells, strict=True):
+            line.append(COLUMN_GAP + text if line else text, STYLES[cell.tone])
+        lines.append(line)
+    return lines
+
+
+def _wrapped_table(table: Table) -> rich_table.Table:
     columns = (
         rich_table.Column(printable(column.heading), justify=column.align, overflow="fold")
         for column in table.columns

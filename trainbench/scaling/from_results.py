@@ -14,7 +14,13 @@ from trainbench.core.findings import Finding, warning
 from trainbench.rules.result import Result
 from trainbench.scaling.plan import StudyOrigin
 from trainbench.scaling.point import ScalePoint
-from trainbench.scaling.result import ScaleResult, findings_of_series, scale_result, with_series
+from trainbench.scaling.result import (
+    ScaleResult,
+    findings_of_series,
+    scale_result,
+    with_forecasts,
+    with_series,
+)
 from trainbench.scaling.same_work import separate_series
 from trainbench.scaling.study import Study
 from trainbench.series.job import Series
@@ -66,11 +72,12 @@ def combine_results(
         raise BadInput("Some of these measured throughput and some time to train. Give one kind.")
     points.sort(key=lambda point: (point.line, point.ranks))
     status = {"findings": findings, "failure_code": failure_code}
-    return scale_result(origin, scale.replace(quick=any(is_throughput)), points, status)
+    scale = scale.replace(quick=any(is_throughput))
+    return with_forecasts(scale_result(origin, scale, points, status))
 
 
 def _study_result(study: Study, prefix: str) -> ScaleResult:
-    result = study.result()
+    result = study.measured()
     if not isinstance(result, ScaleResult):
         raise BadInput(f"{study.path} is a network sweep, and has no training in it.")
     points = [
@@ -80,7 +87,6 @@ def _study_result(study: Study, prefix: str) -> ScaleResult:
     findings = [
         finding.replace(file=(prefix + (finding.file or "")).strip() or None)
         for finding in result.findings
-        if finding.code != "no_prediction"  # the forecasts are made again
     ]
     return result.replace(points=points, findings=findings)
 

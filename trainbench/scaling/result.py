@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, ClassVar, Literal
 
+from trainbench import __version__
 from trainbench.config.identity import FOUND_FILES
 from trainbench.config.schema import Config
 from trainbench.config.study import Scale
@@ -76,26 +77,40 @@ class ScaleResult(StudyResult):
     scale: Scale
     points: list[ScalePoint]
     forecasts: list[Forecast]
+    checksum: str | None = None  # of everything else, and of the release that made the forecasts
 
 
 def scale_result(
     origin: StudyOrigin, scale: Scale, points: Sequence[ScalePoint], status: dict[str, Any]
 ) -> ScaleResult:
-    points = with_speedups(points)
-    predicted: list[Forecast | Finding] = []
-    if any(point.profile for point in points):
-        from trainbench.scaling.predict.forecasts import forecasts
-
-        predicted = list(forecasts(points, scale))
-    findings = [*status["findings"], *(item for item in predicted if isinstance(item, Finding))]
+    """What was measured, without forecasts."""
     fields = {
         "measure": "throughput" if scale.quick else "time_to_train",
         "scale": scale,
-        "points": points,
-        "forecasts": [item for item in predicted if isinstance(item, Forecast)],
-        "findings": findings,
+        "points": with_speedups(points),
+        "forecasts": [],
     }
     return ScaleResult.model_validate(origin.origin_fields() | status | fields)
+
+
+def with_forecasts(measured: ScaleResult, stored: ScaleResult | None = None) -> ScaleResult:
+    """Fitting the model is slow, so the stored forecasts are kept if they still apply."""
+    if stored:
+        remarks = stored.findings[len(measured.findings) :]
+        if (kept := _with(measured, stored.forecasts, remarks)).checksum == stored.checksum:
+            return kept
+    if not any(point.profile for point in measured.points):
+        return measured
+    from trainbench.scaling.predict.forecasts import forecasts
+
+    predicted = list(forecasts(measured.points, measured.scale))
+    remarks = [item for item in predicted if isinstance(item, Finding)]
+    return _with(measured, [item for item in predicted if isinstance(item, Forecast)], remarks)
+
+
+def _with(measured: ScaleResult, forecasts: list[Forecast], remarks: list[Finding]) -> ScaleResult:
+    result = measured.replace(forecasts=forecasts, findings=[*measured.findings, *remarks])
+    return result.replace(checksum=digest([__version__, result.model_dump_json()]))
 
 
 def from_study(

@@ -9,12 +9,13 @@ net.json or scale.json    the result, derived from the above
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
 
 from trainbench.config.launcher import Local, Resources
-from trainbench.core.errors import TrainbenchError
+from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.data.cache import Prepared
 from trainbench.jobs.job import Job
 from trainbench.jobs.plan import Request
@@ -24,7 +25,7 @@ from trainbench.network.spec import COLLECTIVES_MODULE
 from trainbench.report.document import Document
 from trainbench.report.live import Display
 from trainbench.scaling.plan import Failure, Outcome, StudyPlan, allocation_for
-from trainbench.scaling.result import ScaleResult, from_study, scale_result
+from trainbench.scaling.result import ScaleResult, from_study, scale_result, with_forecasts
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
 from trainbench.series.pool import TrainingPool
@@ -239,19 +240,26 @@ class Study(StudyFolder[StudyPlan]):
     def result(self) -> NetResult | ScaleResult:
         if self._final_result:
             return self._final_result
+        result = self.measured()
+        if isinstance(result, ScaleResult):
+            stored = None
+            with suppress(OSError, BadInput):
+                stored = ScaleResult.load(self.path / ScaleResult.file_name)
+            result = with_forecasts(result, stored)
+        if result.complete:
+            self._final_result = result
+        return result
+
+    def measured(self) -> NetResult | ScaleResult:
+        """The result without its forecasts."""
         outcomes, amendment = self.outcomes(), self.amendment()
         points = [
             point.replace(config=amendment.applied_to(point.config)) for point in self.plan.points
         ]
         plan = self.plan.replace(points=points)
-        result: NetResult | ScaleResult
         if plan.scale:
-            result = scale_result(plan, plan.scale, *from_study(plan, outcomes, self.all_series()))
-        else:
-            result = net_result(plan, outcomes)
-        if result.complete:  # fitting the scaling model is slow, so it is done once
-            self._final_result = result
-        return result
+            return scale_result(plan, plan.scale, *from_study(plan, outcomes, self.all_series()))
+        return net_result(plan, outcomes)
 
 
 class DerivedStudy(StudyFolder[PlanT]):

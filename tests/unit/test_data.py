@@ -63,6 +63,21 @@ def test_supplied_data_is_named_when_missing_and_then_read_in_place(tmp_path):
     assert "matches 0 files, not 1" in node.problem_with(prepared)
 
 
+def test_every_missing_day_and_shard_is_named_at_once(tmp_path):
+    part = {"what": "All", "how": "Ask.", "files": ["*.npy", "*.arrow", "*.safetensors"]}
+    data = Data(name="big", folder=tmp_path, supplied=[part | {"required": ["{a,b}_{08..10}.npy"]}])
+    missing = ["a_09.npy", "b_10.npy", "data-00000-of-00002.arrow", "m-00003-of-00003.safetensors"]
+    present = ["a_08.npy", "a_10.npy", "b_08.npy", "b_09.npy", "data-00001-of-00002.arrow"]
+    for name in (*present, "m-00001-of-00003.safetensors", "m-00002-of-00003.safetensors"):
+        (tmp_path / name).touch()
+    with pytest.raises(BadInput, match=f"Missing: {', '.join(missing)}$"):
+        fetch(data, {})
+    for name in missing:
+        (tmp_path / name).touch()
+    assert fetch(data, {}).supplied
+    assert data.digest == Data(name="big", supplied=[part]).digest
+
+
 def test_supplied_files_are_evicted(request):
     folder = request.config.cache.mkdir("supplied")
     for name in ("days/0.npy", "model/weights.bin"):

@@ -105,6 +105,10 @@ class Supplied(Frozen):
     what: str = Field(description="What the files are, for the message if they are missing.")
     how: str = Field(description="How to get them, for the same message.")
     files: list[Pattern] = Field(min_length=1, description="Their glob patterns in the folder.")
+    required: list[Pattern] = Field(
+        default_factory=list,
+        description="Names that must all exist, with `{a,b}` and `{0..9}` as in Bash.",
+    )
 
 
 class Data(Frozen):

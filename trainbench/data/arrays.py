@@ -4,7 +4,7 @@ import io
 import math
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
@@ -31,6 +31,15 @@ def reading(path: Path) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
             raise  # the file system failed, and may recover
         raise BadInput(f"{path} is missing, incomplete or in another format: {error}.") from error
+
+
+def problems_of(*checks: Callable[[], object]) -> Iterator[str]:
+    """Run every check, and give the message of each that raises BadInput."""
+    for check in checks:
+        try:
+            check()
+        except BadInput as error:
+            yield str(error)
 
 
 def mapped_bytes(path: Path) -> Array:

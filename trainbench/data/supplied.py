@@ -4,10 +4,12 @@ import glob
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
-from trainbench.config.data import Data
+from trainbench.config.data import Data, Supplied
 from trainbench.core.errors import BadInput
 from trainbench.core.models import Frozen
 
@@ -16,6 +18,10 @@ READ_FILES = 64  # how many files' contents go into it
 READ_BYTES = 4096  # at each end of a file
 # A file that starts like this is an error page or a Git LFS pointer.
 BAD_DOWNLOAD = (b"<!doctype html", b"<html", b"version https://git-lfs")
+SHARD = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.\w+)")  # as in model-00002-of-00030.safetensors
+BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+MAX_REQUIRED = 1_000_000
+MAX_LISTED = 100
 
 
 class Part(Frozen):
@@ -51,9 +57,9 @@ def matching(folder: Path, pattern: str) -> list[str]:
 def take_inventory(data: Data, folder: Path) -> Inventory:
     names = {pattern: matching(folder, pattern) for pattern in data.patterns}
     lines = [
-        f"- {part.what}. {part.how}\n  Missing: {', '.join(missing)}"
+        f"- {part.what}. {part.how}\n  Missing: {listed(missing)}"
         for part in data.supplied
-        if (missing := [pattern for pattern in part.files if not names[pattern]])
+        if (missing := _missing(part, folder, names))
     ]
     if lines:
         raise BadInput(
@@ -66,6 +72,46 @@ def take_inventory(data: Data, folder: Path) -> Inventory:
         )
     except BadInput as error:
         raise BadInput(f"The data set {data.name} is damaged: {error}.") from error
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
+    return ", ".join(names[:MAX_LISTED]) + more
+
+
+def _missing(part: Supplied, folder: Path, matches: dict[str, list[str]]) -> list[str]:
+    unmatched = [pattern for pattern in part.files if not matches[pattern]]
+    if unmatched == part.files:  # nothing has been downloaded yet, so the patterns say enough
+        return unmatched
+    expanded = (name for pattern in part.required for name in _expanded(pattern))
+    if len(required := list(islice(expanded, MAX_REQUIRED + 1))) > MAX_REQUIRED:
+        raise BadInput(f"data.supplied.required may name {MAX_REQUIRED:,} files at most.")
+    absent = [name for name in required if not (folder / name).exists()]
+    shards = _missing_shards({name for pattern in part.files for name in matches[pattern]})
+    return list(dict.fromkeys([*absent, *shards, *unmatched]))
+
+
+def _expanded(pattern: str) -> Iterator[str]:
+    if not (braces := BRACES.search(pattern)):
+        yield pattern
+        return
+    first, last, words = braces.groups()
+    choices: Iterable[object] = words.split(",") if words else range(int(first), int(last) + 1)
+    width = len(first) if first and first.startswith("0") else 0
+    for choice in choices:
+        start = pattern[: braces.start()] + str(choice).zfill(width)
+        yield from _expanded(start + pattern[braces.end() :])
+
+
+def _missing_shards(names: set[str]) -> Iterator[str]:
+    """The absent members of each set of files whose names say how many there are."""
+    sets = {shard.groups() for name in names if (shard := SHARD.fullmatch(name))}
+    for start, end, count in sorted(sets):
+        shards = [f"{start}{number:05}{end}" for number in range(int(count) + 1)]
+        # Transformers numbers a checkpoint's shards from 1, and Datasets numbers its own from 0.
+        is_checkpoint = end.endswith((".safetensors", ".bin"))
+        from_one = shards[-1] in names or (is_checkpoint and shards[0] not in names)
+        yield from (name for name in (shards[1:] if from_one else shards[:-1]) if name not in names)
 
 
 def _fingerprint(folder: Path, names: Sequence[str]) -> Part:

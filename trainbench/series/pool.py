@@ -77,7 +77,14 @@ class TrainingPool(NodePool):
                 f"The data set is not usable {problem}. Run `trainbench data fetch` there, or set "
                 "TRAINBENCH_DATA to a folder that all nodes share."
             )
+        self.check_files(data)
         self._has_data = True
+
+    def check_files(self, data: Prepared) -> None:
+        """Let the workload check files that the user has supplied. Fetched files are pinned."""
+        if data.supplied and self.adapter.runs_our_loop:
+            spec = training.TrainSpec(config=self.config, data=data)
+            self.nodes().call(training.CHECK_FILES, spec)
 
     def _modules(self) -> Sequence[str]:
         return ["trainbench.series.node", "trainbench.series.file_watch", *self.adapter.preload()]

@@ -32,6 +32,7 @@ from trainbench.workloads.flops import flops_per_sample
 
 # The CPU allocator, CUDA, NCCL, cuBLAS and cuDNN report an OOM as a plain RuntimeError.
 OOM_MESSAGES = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
+MAX_LISTED_PROBLEMS = 100
 
 
 def train(spec: TrainSpec) -> None:
@@ -101,6 +102,22 @@ def check(config: Config) -> None:
             raise BadInput(f"benchmark.deepspeed.{key} is {size}, and this model needs {allowed}.")
     check_settings(config)
     check_rules(config, workload.hyperparameters())
+
+
+def check_files(spec: TrainSpec) -> None:
+    """Raise BadInput that names every problem which the workload finds in its data set's files."""
+    workload, folder, problems = build_workload(spec.config), locate(spec.data), []
+    try:
+        for problem in workload.file_problems(folder):
+            problems.append(problem)  # keep those found before an error
+    except BadInput as error:
+        problems.append(str(error))
+    if problems:
+        lines = [f"- {problem}" for problem in problems[:MAX_LISTED_PROBLEMS]]
+        if more := len(problems) - len(lines):
+            lines.append(f"There are {more:,} more problems.")
+        name = spec.config.built_in.data.name
+        raise BadInput("\n".join([f"The data set {name} in {folder} cannot be used:", *lines]))
 
 
 def build_workload(config: Config) -> Workload:

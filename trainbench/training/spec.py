@@ -6,6 +6,7 @@ from trainbench.data.cache import Prepared
 
 TRAIN = "trainbench.training.loop:train"
 CHECK = "trainbench.training.loop:check"
+CHECK_FILES = "trainbench.training.loop:check_files"
 
 PRELOAD = ["trainbench.training.loop"]  # each agent imports it once, before it forks any rank
 

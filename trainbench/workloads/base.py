@@ -1,6 +1,7 @@
 """The interface that every workload implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -71,6 +72,13 @@ class Workload(Frozen, ABC):
     def countable_model(self) -> torch.nn.Module:
         """The model whose FLOPs are counted. It is built on the meta device."""
         return self.model()
+
+    def file_problems(self, folder: Path) -> Iterable[str]:
+        """A sentence on each missing or unsuitable file of a data set that is read in place.
+
+        This is called before the job is queued, so read headers and listings, and no samples.
+        """
+        return []
 
     def load(self, model: torch.nn.Module, folder: Path) -> None:
         """Put pretrained weights into the new model. This is not timed, so read no samples."""

@@ -77,6 +77,27 @@ Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Environment = Annotated[dict[Variable, Text | None], AfterValidator(_without_secrets)]
 
 
+class PowerMeter(Frozen):
+    start: Lines = Field(
+        min_length=1, description="Shell lines that print a power meter's readings during a run."
+    )
+    stop: Lines = Field(
+        default_factory=list, description="Shell lines that stop the meter, if a signal does not."
+    )
+    per: Literal["node", "job"] = Field(
+        "node", description="Run the meter on every node, or once for all, on the first."
+    )
+    timeout_s: float = Field(
+        30, gt=0, le=600, description="How long the meter may take to start, and to stop."
+    )
+    conversion_eff: float | None = Field(
+        None, gt=0, le=1, description="The power supplies' efficiency, if the readings are AC."
+    )
+    switch_watts: list[PositiveFloat] = Field(
+        default_factory=list, description="The estimated power of each switch that is not measured."
+    )
+
+
 class BaseLauncher(Frozen):
     starts_tasks: ClassVar[bool] = False  # whether it supports benchmark.command.per=task
 
@@ -96,6 +117,7 @@ class BaseLauncher(Frozen):
     clear_cache: str | None = Field(
         None, description="A shell line that replaces the built-in eviction from the page cache."
     )
+    power: PowerMeter | None = None
     interface: str | None = Field(
         None, description="The network interface for the rendezvous, by default detected."
     )

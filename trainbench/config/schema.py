@@ -5,13 +5,28 @@ from typing import NamedTuple
 from pydantic import Field
 
 from trainbench.config.benchmark import MAX_RUNS, Benchmark, BuiltIn
-from trainbench.config.launcher import JobConfig, Text
+from trainbench.config.launcher import JobConfig, OneLine, Text
 from trainbench.core.errors import BadInput
+from trainbench.core.models import Frozen
+
+UNNAMED_ORG = "trainbench"  # what built-in workloads log if no submitter is named
 
 
 class Batches(NamedTuple):
     micro: int
     accumulation: int
+
+
+class Submission(Frozen):
+    org: OneLine | None = Field(None, description="The submitter, as `submission_org` logs it.")
+    platform: OneLine | None = Field(
+        None, description="The system's name, as `submission_platform` logs it."
+    )
+
+    def variables(self) -> dict[str, str]:
+        """The variables from which submitters' implementations take these two values."""
+        named = {"MLPERF_SUBMISSION_ORG": self.org, "MLPERF_SUBMISSION_PLATFORM": self.platform}
+        return {name: value for name, value in named.items() if value}
 
 
 class Config(JobConfig):
@@ -23,11 +38,21 @@ class Config(JobConfig):
     rcp: Text | None = Field(
         None, description="The RCP table's version, hash or `.json` file, if not the newest."
     )
+    submission: Submission = Field(default_factory=Submission)
 
     @property
     def built_in(self) -> BuiltIn:
         assert isinstance(self.benchmark, BuiltIn)
         return self.benchmark
+
+    def labels(self) -> dict[str, str]:
+        """What a built-in workload logs about who ran it, on what, and from which exported file."""
+        size = f"{self.nodes}x{self.local_ranks} {self.device}"
+        return {
+            "submission_org": self.submission.org or UNNAMED_ORG,
+            "submission_platform": self.submission.platform or size,
+            "config_filename": f"{self.benchmark.name}.yaml",
+        }
 
     @property
     def replicas(self) -> int:

@@ -20,10 +20,11 @@ from trainbench.core.redaction import (
     variable_behind,
 )
 
-# Commands whose password has no flag that names it: `wandb login KEY`, `login -p` and `curl -u`.
+# Commands whose password has no flag that names it: `wandb login KEY`, `login -p` or `curl -u`.
 LOGIN = re.compile(
     r"""(\bwandb["', ]+login(["', ]+--\w+)*["', ]+(?=\w{20})"""
     r"""|\b(login|sshpass)\b[^;|&\n]{0,200}?["', ]-p["', ]+"""
+    r"""|\bipmitool\b[^;|&\n]{0,200}?["', ]-P["', ]+"""
     r"""|\bcurl\b[^;|&\n]{0,200}?["', ](-u|--user)["', ]+[^\s:]{1,100}:)\w"""
 )
 # A name and the string assigned to it, as in `name = "value"` or `"name": "value"`.

@@ -31,7 +31,7 @@ HEADER = re.compile(r"(\s*#\s*@.*)*")  # leading comments such as `# @package`, 
 
 # In the values of these keys, ${NAME} is a shell variable and not an interpolation.
 SHELL_KEYS = re.compile(
-    r"launcher\.(setup|before_run|after_run|clear_cache)|system\.serve"
+    r"launcher\.(setup|before_run|after_run|clear_cache|power\.(start|stop))|system\.serve"
     r"|benchmark\.(command\.run|hyperparameters\..+)"
 )
 # Text keys that the models do not declare, such as the options of an inference system.

@@ -69,8 +69,10 @@ def until_stop(log: Log) -> list[Event]:
 
 def evaluation_seconds(log: Log) -> float:
     """Add up the time between each eval_start and its eval_stop, within the timed run."""
-    total, started_ms = 0.0, None
+    total, started_ms, stop = 0.0, None, first(log, "run_stop")
     for event in until_stop(log):
+        if stop and event.key == "eval_start" and event.time_ms > stop.time_ms:
+            break  # checkpoints are evaluated after training, and run_stop is backdated
         if event.key == "run_start":
             total, started_ms = 0.0, None
         elif event.key == "eval_start":

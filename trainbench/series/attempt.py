@@ -69,6 +69,7 @@ class Attempt(Stored):
     reads: Reads | None = None  # None if the nodes were not watched to the end
     details: dict[str, str] = Field(default_factory=dict)  # facts of the first node that may vary
     log_digest: str | None = None  # a hash of its MLLOG, once it has finished
+    findings: list[Finding] = Field(default_factory=list)  # about its power meter
 
     @property
     def name(self) -> str:

@@ -126,6 +126,7 @@ def _timed_run(plan: Plan, run: int, pool: TrainingPool, recorder: Recorder) -> 
         RUN_VARIABLE: spec.model_dump_json(),
         "TRAINBENCH_RUN_INDEX": str(run),
         "TRAINBENCH_SEED": str(spec.seed),
+        **plan.config.submission.variables(),
     }
     with pool.between_hooks(env, recorder), _gpu_telemetry(pool, recorder):
         method = "fadvise" if plan.data else "none"

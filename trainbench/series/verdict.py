@@ -264,6 +264,7 @@ def _attempt_findings(attempts: list[Attempt]) -> Iterator[Finding]:
             code, what = "after_run", " went wrong after its clock had stopped."
         message = f"Attempt {attempt.number} at run {attempt.run}{what} {reason}"
         yield warning(code, message, f"attempts/{attempt.name}")
+    yield from (found for attempt in attempts for found in attempt.findings)
     yield from dict.fromkeys(found for system in systems_of(attempts) for found in system.findings)
     facts = {pair for attempt in attempts for pair in attempt.system_facts.items()}
     if mixed := sorted(f"{key} {text}" for key, text in facts if MIXED in text):

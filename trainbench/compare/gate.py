@@ -1,7 +1,7 @@
 """The regression gate: B passes only if the runs show that it is not much slower than A."""
 
 from trainbench.compare.pair import MEASURED_ONCE, TIME_TO_TRAIN, Decision, Outcome, Pair
-from trainbench.core.findings import warning
+from trainbench.core.findings import disturbances, warning
 from trainbench.core.statistics import Ratio
 
 # The upper end of a 90% interval is a one-sided 95% bound, as in any non-inferiority test.
@@ -61,12 +61,15 @@ def _objection(pair: Pair, speed: Ratio, time: Ratio, tolerance: float) -> Decis
     failure = "converge or comply" if pair.measure == TIME_TO_TRAIN else "give a result"
     failed = f"{pair.b_failed_runs} of B's runs did not {failure}"
     unsound = [finding for finding in pair.findings if finding.code in UNSOUND]
+    disturbed = disturbances(pair.findings)  # A's come before B's
 
     def verdict(outcome: Outcome, reason: str) -> Decision:
         return Decision(outcome=outcome, reason=reason)
 
     if pair.b_failed_runs and not pair.a_failed_runs:
         return verdict("regression", f"{failed}, and all of A's did.")
+    if pair.b_was_disturbed:
+        return verdict("inconclusive", f"B was disturbed, so repeat it. {disturbed[-1].message}")
     # `centre` is the ratio of the runs' geometric means, and `value` is that of the scores.
     if speed.centre > limit and (speed.low is None or speed.low > 1):
         return verdict("regression", f"B's {what} is worse than A's by more than {allowed}.")
@@ -76,6 +79,12 @@ def _objection(pair: Pair, speed: Ratio, time: Ratio, tolerance: float) -> Decis
         )
     if pair.b_failed_runs:
         return verdict("inconclusive", f"{failed}, nor did {pair.a_failed_runs} of A's.")
+    # A disturbance only slows A down, so it may hide a regression but cannot fake one.
+    if disturbed:
+        return verdict(
+            "inconclusive",
+            f"A was disturbed, which could hide a slow-down, so repeat it. {disturbed[0].message}",
+        )
     if unsound:
         return verdict(
             "inconclusive", f"The runs cannot show that B is no slower. {unsound[0].message}"

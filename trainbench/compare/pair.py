@@ -10,7 +10,7 @@ from trainbench.compare.compared_result import Figure, Side
 from trainbench.compare.same_work import require_alike, unlisted_changes
 from trainbench.core.conditions import differences, require_comparable
 from trainbench.core.errors import BadInput
-from trainbench.core.findings import Finding, error, gravest, note, warning
+from trainbench.core.findings import Finding, disturbances, error, gravest, note, warning
 from trainbench.core.models import Frozen
 from trainbench.core.statistics import CONFIDENCE, Ratio, ratio_of
 from trainbench.rules.log_checks import fingerprint
@@ -62,6 +62,7 @@ class Pair(Frozen):
     by_time_per_sample: bool = False
     a_failed_runs: int = 0
     b_failed_runs: int = 0
+    b_was_disturbed: bool = False
     answer_shortfall: float = 0  # in inference, the fraction by which B's answers are shorter
     changes: list[Change]
     findings: list[Finding]
@@ -104,6 +105,7 @@ def pair_of(a: Side, b: Side, changed: Sequence[str] = ()) -> Pair:
         b_value=None,
         a_failed_runs=_failed_runs(a_result),
         b_failed_runs=_failed_runs(b_result),
+        b_was_disturbed=bool(disturbances(b_result.findings)),
         changes=[
             *changes_between(a, b),
             *(
@@ -161,6 +163,7 @@ def pair_of_figures(a: Sequence[Side], b: Sequence[Side], *, refuse_unlike: bool
         b_value=None,
         unit=a_figures[0].unit,
         measure=a_figures[0].measure,
+        b_was_disturbed=any(disturbances(figure.findings) for figure in b_figures),
         changes=changes_between(a[0], b[0]),
         findings=findings,
     )

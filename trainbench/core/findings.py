@@ -6,6 +6,7 @@ from typing import Literal
 from trainbench.core.models import Frozen
 
 Verdict = Literal["valid", "invalid", "provisional"]
+DISTURBED = ("interference", "straggler", "drift")
 
 
 class Finding(Frozen):
@@ -38,3 +39,8 @@ def gravest(findings: Iterable[Finding]) -> str:
     """The message of the first error, or else of the first finding."""
     ordered = sorted(findings, key=lambda finding: finding.level != "error")
     return ordered[0].message if ordered else ""
+
+
+def disturbances(findings: Iterable[Finding]) -> list[Finding]:
+    """The warnings which say that something slowed the measurement down."""
+    return [found for found in findings if found.level == "warning" and found.code in DISTURBED]

@@ -21,6 +21,7 @@ from trainbench.config.data import Data, Name, ObjectSpec, UserFiles, portable
 from trainbench.config.engine import DeepSpeed
 from trainbench.config.launcher import Environment, Text, Variable, Words
 from trainbench.config.optimizer import Optimizer, Positive
+from trainbench.config.published import Published
 from trainbench.config.ruleset import follow_ruleset
 from trainbench.core.files import expanded
 from trainbench.core.importing import TARGET
@@ -59,8 +60,8 @@ class Command(Frozen):
     run: Annotated[Words, Field(min_length=1)] = Field(
         description="The command, as a string or a list of words."
     )
-    per: Literal["rank", "node", "task"] = Field(
-        "rank", description="Start it once per rank, once per node, or as an `srun` step for MPI."
+    per: Literal["rank", "node", "task", "job"] = Field(
+        "rank", description="Start it per rank, per node, as an `srun` step, or once for the job."
     )
     workdir: Path = Field(Path(), description="Where it runs, relative to the config folder.")
     env: Environment = Field(default_factory=dict, description="Its environment variables.")
@@ -245,6 +246,7 @@ class Wrapped(BaseBenchmark):
     )
     data: Data | None = None
     target: Target | None = None
+    published: Published | None = None
     global_batch_size: int | None = Field(
         None, ge=1, le=MAX_BATCH, description="The samples per step."
     )

@@ -19,7 +19,7 @@ Facts = dict[str, Any]  # values by their dotted key
 INCIDENTAL = (
     *("name", "runs", "save", "parameters", "samples", "user_files", "target.metric"),
     *("deepspeed.file", "command.env_file", "command.workdir", "command.linger_s"),
-    *("command.outputs", "command.caches", "hyperparameters"),
+    *("command.outputs", "command.caches", "hyperparameters", "published"),
 )
 # These keys of a launcher affect the ranks. The others say how the job is scheduled and watched.
 LAUNCHER_KEYS = {

@@ -9,6 +9,7 @@ from string import Template
 from typing import Any
 
 from trainbench.config.benchmark import Wrapped
+from trainbench.config.launcher import Local, Slurm
 from trainbench.config.ruleset import check_open_target, check_values, follow_ruleset
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput, did_you_mean
@@ -130,6 +131,13 @@ def check_wrapped(config: Config, benchmark: Wrapped) -> None:
             )
     if command.per == "task" and not launcher.starts_tasks:
         raise BadInput("benchmark.command.per=task starts Slurm tasks. Use rank or node here.")
+    if command.per == "job" and not isinstance(launcher, Local | Slurm):
+        raise BadInput("benchmark.command.per=job needs launcher=slurm or launcher=local.")
+    if command.per == "job" and (launcher.bind or getattr(launcher, "container", None)):
+        raise BadInput(
+            "With benchmark.command.per=job, the command starts its own containers and binds its "
+            "own ranks. Use a launcher without `container` and `bind`."
+        )
     if benchmark.ruleset:
         known = dict(benchmark.hyperparameters)
         if benchmark.division == "closed" and (unknown := known.keys() - ruled_keys()):

@@ -50,13 +50,13 @@ from trainbench.launch.supervisor import (
     kill_descendants,
     prctl,
 )
+from trainbench.launch.watchdog import BUSY_CORES
 
 READ_BYTES = 2**20
 MAX_LINE_BYTES = 2**20
 MAX_BACKLOG_BYTES = 2**28
 # An exited rank's output is read until it has been quiet for this long, or until the timeout.
 DRAIN_QUIET_S, DRAIN_TIMEOUT_S = 2, 30
-BUSY_CORES = 0.05  # a process that uses more counts as working; idle threads use far less
 
 
 class Agent:

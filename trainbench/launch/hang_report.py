@@ -2,9 +2,11 @@
 
 import json
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from trainbench.core.ranges import hostlist, ranges
@@ -47,6 +49,18 @@ class HangReport(NamedTuple):
             parts += ["", f"== {self._name({rank})}"]
             parts += (line.removeprefix(FLIGHT_MARK) for line in lines)
         return "\n".join(parts) + "\n"
+
+    def saved_in(self, job_folder: Path | None) -> str:
+        """Save the whole report, and return the summary with the name of its file."""
+        text = f"\n{self.summary()}"
+        if job_folder:
+            file = job_folder / "hangs" / f"{time.strftime('%Y%m%d-%H%M%S')}.txt"
+            with suppress(OSError):  # a full disk must not hide the hang
+                file.parent.mkdir(exist_ok=True)
+                with file.open("a", encoding="utf-8") as saved:  # tasks of an array may share it
+                    saved.write(self.whole())
+                text += f"\nEvery rank's threads and flight record are in {file}"
+        return text
 
     def _section(self, heading: str, groups: Mapping[Stack, set[int]]) -> Iterator[str]:
         if not groups:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 TRAINBENCH = [sys.executable, "-P", "-m", "trainbench"]
 DRIVER_LOG = "driver.log"
 BACKGROUND = "process"  # the kind of a submission that is a background process of this machine
+IN_WORKDIR = 'cd "$1" && shift && exec "$@" </dev/null 2>&1'  # Bash; $1 is the folder
 # Another package registers its launcher class in this entry point group.
 PLUGIN_GROUP = "trainbench.launchers"
 LAUNCHERS = {
@@ -105,6 +106,10 @@ class Launcher:
                 return 0
         return count_gpus()
 
+    def gpu_type(self) -> tuple[str | None, int]:
+        """The name of the nodes' GPUs and their number per node, as far as known without a job."""
+        return None, 0
+
     def warnings(self) -> list[str]:
         """What the user should know about the nodes before a job starts on them."""
         return []
@@ -127,6 +132,30 @@ class Launcher:
     ) -> None:
         """Run a user's command on the nodes, in the launcher's container if it has one."""
         pool.nodes().run(task, listener, is_late)
+
+    def run_script(
+        self, pool: "NodePool", task: Task, listener: Listener, is_late: Deadline
+    ) -> None:
+        """Run a user's command once, as a batch script that starts its own ranks on all nodes."""
+        from trainbench.launch.step import run_step  # psutil is slow to import
+
+        if (here := socket.gethostname()) not in pool.nodes().hosts():
+            raise BadInput(
+                f"A command with per=job runs where the driver does, and {here} is not one of the "
+                "job's nodes. Run trainbench outside the allocation, so that it submits a job."
+            )
+        inherited = self.script_environment()
+        command = ["bash", "-c", IN_WORKDIR, "trainbench", str(task.workdir), *task.command]
+        env = task.env | {name: values[0] for name, values in task.node_env.items()}
+
+        def start(variables: Mapping[str, str]) -> Link:
+            return Link(command, {**inherited, **variables}, name="The command")
+
+        run_step(pool, start, pool.environment() | env, listener, is_late, is_script=True)
+
+    def script_environment(self) -> dict[str, str]:
+        """The variables that `run_script` lets its command inherit."""
+        return dict(os.environ)
 
     # The queue
 
@@ -211,6 +240,12 @@ class LocalLauncher(Launcher):
                 "more ranks, or launcher=slurm or launcher=ray for more nodes."
             )
         return super().count_gpus(ask=ask)
+
+    def gpu_type(self) -> tuple[str | None, int]:
+        from trainbench.launch.hardware import visible_gpus  # NVML is slow to import
+
+        gpus = visible_gpus()
+        return gpus[0].name if gpus else None, len(gpus)
 
 
 def launcher_of(resources: Resources, submission: Submission | None = None) -> Launcher:

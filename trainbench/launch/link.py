@@ -58,6 +58,11 @@ class Link:
         """Queue the data for every agent, without waiting for it to be written."""
         self._outbox.put(data)
 
+    def send_signal(self, number: int) -> None:
+        """Signal the process and the others of its group, such as the commands of a script."""
+        with suppress(ProcessLookupError, PermissionError):  # only sudo may be left in the group
+            os.killpg(self._process.pid, number)
+
     def close(self, *, at_once: bool = False) -> None:
         self._outbox.put(None)
         if at_once:
@@ -66,8 +71,7 @@ class Link:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(CLOSE_TIMEOUT_S)
                 return
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, ending)
+            self.send_signal(ending)
 
     def _write(self, stream: IO[bytes]) -> None:
         with suppress(BrokenPipeError), stream:

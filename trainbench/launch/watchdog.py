@@ -7,6 +7,7 @@ from typing import NamedTuple
 from trainbench.launch.protocol import NodeHeartbeat, Phase, Report
 
 MAX_CHECK_GAP_S = 1.0
+BUSY_CORES = 0.05  # a process that uses more counts as working; idle threads use far less
 # MLPerf allows 30 minutes for initialisation, which is also the default of launcher.stall_s.
 STALLS_PER_INITIALISATION = 4
 INIT_DEADLINE = f"launcher.start_s and {STALLS_PER_INITIALISATION} times launcher.stall_s"

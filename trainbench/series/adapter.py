@@ -140,7 +140,7 @@ class BuiltInAdapter(BenchmarkAdapter):
         return f"Memory: about {total} a rank ({parts}), without {unknown}the libraries' own."
 
     def resume_advice(self) -> str:
-        if self.config.benchmark.revision:
+        if self.config.benchmark.user_files:
             return "It uses your code as it was; to run changed code, start anew with another out=."
         return ""
 

@@ -10,7 +10,7 @@ from trainbench.core.errors import BadInput
 from trainbench.jobs.driver import SIGNAL_LAG_S
 from trainbench.launch.child import COMMAND_NOT_FOUND
 from trainbench.launch.launcher import launcher_of
-from trainbench.launch.nodes import Failure, Stuck, TimeLimit
+from trainbench.launch.nodes import Deadline, Failure, Stuck, TimeLimit
 from trainbench.launch.protocol import Task
 from trainbench.launch.watchdog import INIT_DEADLINE, init_deadline_s
 from trainbench.series.attempt import EARLY_FAILURE_MESSAGE
@@ -40,7 +40,7 @@ class Launch(NamedTuple):
 def run_command(benchmark: Wrapped, launch: Launch) -> None:
     pool, task, recorder, nodes, _ = launch
     config, command = pool.config, benchmark.command
-    processes = 1 if command.per == "node" else config.local_ranks
+    processes = 1 if command.per in ("node", "job") else config.local_ranks
     recorder.node_clock = lambda rank: launch.node_times(rank // processes)
     env = task.env | {command.seed_variable: task.env["TRAINBENCH_SEED"]}
     env["NPROC_PER_NODE"] = str(config.local_ranks)
@@ -55,9 +55,6 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
             "TRAINBENCH_DATA_FOLDER": _single_if_equal([node.data_folder or "" for node in nodes])
         },
     )
-    # Bind only a command with one rank per GPU. Any other may start and bind its own ranks.
-    is_one_per_gpu = command.per == "rank" and processes == pool.surveys()[0].gpus
-    task, listener = pool.prepare_ranks(task, recorder, binds=is_one_per_gpu)
     init_s = init_deadline_s(config.launcher.start_s, config.launcher.stall_s)
     end_reason, started = (
         "the command exited before it had logged the end of its run",
@@ -67,6 +64,8 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
     def is_late() -> bool:
         if recorder.is_over:
             return time.monotonic() > recorder.logged_at + command.linger_s
+        if recorder.has_enough():
+            return True
         # A command that has logged nothing may be one that prints its whole log at the end.
         is_initialising = recorder.logged_at > started and not recorder.started_at
         if is_initialising and time.monotonic() > started + init_s:
@@ -74,11 +73,12 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
         return time.monotonic() > started + (command.time_limit_s or math.inf)
 
     try:
-        per_task = command.per == "task"
-        launcher_of(config).run_command(pool, task, listener, is_late, per_task=per_task)
-        _record_first_exit(launch, started)
+        _start(command.per, pool, task, recorder, is_late)
+        _record_first_exit(launch)
     except TimeLimit as error:
-        if not recorder.is_over:
+        if recorder.has_enough():
+            end_reason = "it was a short run"
+        elif not recorder.is_over:
             end_reason = f"it reached the time limit of {command.time_limit_s:g} s"
         if not (recorder.started_at or recorder.is_over):
             raise Failure(f"The command had not logged run_start when {end_reason}.") from error
@@ -108,11 +108,21 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
         recorder.is_over = True
 
 
-def _record_first_exit(launch: Launch, started: float) -> None:
+def _start(per: str, pool: TrainingPool, task: Task, recorder: Recorder, is_late: Deadline) -> None:
+    launcher = launcher_of(pool.config)
+    if per == "job":
+        launcher.run_script(pool, task, recorder, is_late)
+        return
+    # Bind only a command with one rank per GPU. Any other may start and bind its own ranks.
+    is_one_per_gpu = per == "rank" and task.processes == pool.surveys()[0].gpus
+    task, listener = pool.prepare_ranks(task, recorder, binds=is_one_per_gpu)
+    launcher.run_command(pool, task, listener, is_late, per_task=per == "task")
+
+
+def _record_first_exit(launch: Launch) -> None:
     """Log the process that exited first, if it did so before run_stop arrived."""
     stopped_at, exit_times = launch.recorder.stopped_at or 0, launch.pool.nodes().exit_times
-    # If srun started the ranks, these times are those of an earlier task.
-    exits = [(at, rank) for rank, at in exit_times.items() if started < at < stopped_at]
+    exits = [(at, rank) for rank, at in exit_times.items() if at < stopped_at]
     if exits:
         at, rank = min(exits)
         launch.recorder.add(EXITED_KEY, at - launch.asked_at, launch.nodes[0].time_ms, process=rank)

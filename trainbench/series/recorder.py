@@ -54,6 +54,10 @@ class Recorder:
     def has_diverged(self) -> bool:
         return bool(self._not_finite)
 
+    def has_enough(self) -> bool:
+        """Whether to end a wrapped command before its run is over. Only a short run does."""
+        return False
+
     def _note(self, rank: int, line: bytes) -> None:
         if DRIVER_EVENT.search(line):
             return  # drop it: only the driver logs such events, so the command printed an old log

@@ -59,6 +59,10 @@ class SlurmLauncher(Launcher):
                 )
         return gpus
 
+    def gpu_type(self) -> tuple[str | None, int]:
+        request = JobRequest(self.resources, may_ask=commands.is_configured())
+        return request.gpu_type(), self.count_gpus(ask=False)
+
     def warnings(self) -> list[str]:
         ranks, cpus = self.resources.local_ranks, allocation.cpus_per_node()
         if self.must_submit or self.resources.device != "cuda" or not cpus or cpus >= ranks:
@@ -88,13 +92,22 @@ class SlurmLauncher(Launcher):
         if per_task or (container and container.runtime == "pyxis"):
             task = task.replace(env=pool.environment() | task.env)
             pool.nodes().has_bound_ranks = srun.binds(task)
-            srun.run_as_tasks(self.resources, task, listener, pool.poll, is_late)
+            srun.run_as_tasks(self.resources, pool, task, listener, is_late)
             return
         if container:
             prefix = containers.apptainer_prefix(container, self.resources.device)
             env = task.env | containers.apptainer_variables(pool.environment() | task.env)
             task = task.replace(prefix=[*prefix, *task.prefix], env=env)
         pool.nodes().run(task, listener, is_late)
+
+    def script_environment(self) -> dict[str, str]:
+        if (allocated := int(os.environ["SLURM_JOB_NUM_NODES"])) != self.resources.nodes:
+            raise BadInput(
+                f"The script's srun would use all {allocated} nodes of this allocation, and nodes "
+                f"is {self.resources.nodes}. Run the command outside the allocation."
+            )
+        # The script's steps run beside that of the agents.
+        return srun.inherited_variables() | {"SLURM_OVERLAP": "1"}
 
     @property
     def must_submit(self) -> bool:

@@ -101,6 +101,13 @@ class JobRequest:
             return 0
         return self._offered_gpus(self._eligible_nodes())[1]
 
+    def gpu_type(self) -> str | None:
+        """The type of GPU that the job would get, if Slurm's GRES leave no doubt."""
+        if self._settings.gpu_type:
+            return self._settings.gpu_type
+        kinds = {kind for node in self._eligible_nodes() for kind in node.gpus}
+        return (kinds.pop() or None) if len(kinds) == 1 else None
+
     def options(self) -> dict[str, object]:
         """The options of sbatch for GPUs, cores and memory. Those that are None are left out."""
         settings, resources = self._settings, self._resources

@@ -1,17 +1,17 @@
 """Starts commands on the nodes of the current Slurm allocation, with or without a container."""
 
 import os
-import re
 import shlex
 import shutil
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from queue import Empty
 
 from trainbench.config.launcher import Resources
-from trainbench.core.redaction import redact, secrets_in
-from trainbench.launch.link import Link, Lost, Poll
-from trainbench.launch.nodes import POLL_S, Deadline, Failure, Listener, TimeLimit
+from trainbench.launch.link import Link, Lost
+from trainbench.launch.nodes import Deadline, Failure, Listener
+from trainbench.launch.pool import NodePool
 from trainbench.launch.protocol import Task
 from trainbench.launch.slurm import allocation, containers
 from trainbench.launch.slurm.request import GPU_OPTIONS, options_in, settings_of
@@ -45,7 +45,6 @@ exec "${@//\\{local_rank\\}/$LOCAL_RANK}" </dev/null 2>&1
 BIND = 'cpus=({}); taskset --pid --cpu-list "${{cpus[SLURM_LOCALID]}}" $$ >/dev/null\n'
 MELLANOX_DEVICES = "MELLANOX_VISIBLE_DEVICES"  # the adapters that enroot puts into a container
 MELLANOX_VERBS = "/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs"
-LABELLED = re.compile(r" *(\d+): (.*)", re.DOTALL)
 
 
 def on_every_node(
@@ -71,10 +70,13 @@ def on_every_node(
     if slurm.setup and SETUP_DONE not in os.environ:
         script = "{\n" + "\n".join(slurm.setup) + f"\n}} </dev/null >&2\nexec {shlex.join(srun)}"
         srun = ["bash", "-ec", script]
-    inherited = {
+    return Link(srun, {**inherited_variables(), **env}, name="srun")
+
+
+def inherited_variables() -> dict[str, str]:
+    return {
         name: value for name, value in os.environ.items() if not name.startswith(PER_TASK_VARIABLES)
     }
-    return Link(srun, {**inherited, **env}, name="srun")
 
 
 def _gpu_flags(resources: Resources) -> list[str]:
@@ -137,9 +139,11 @@ def task_script(task: Task) -> str:
 
 
 def run_as_tasks(
-    resources: Resources, task: Task, listener: Listener, poll: Poll, is_late: Deadline
+    resources: Resources, pool: NodePool, task: Task, listener: Listener, is_late: Deadline
 ) -> None:
     """Run a command as a Slurm step of its own, which pyxis and MPI both need."""
+    from trainbench.launch.step import run_step  # psutil is slow to import
+
     assert task.rendezvous
     env = task.env | {name: values[0] for name, values in task.node_env.items()}
     env |= {
@@ -151,21 +155,5 @@ def run_as_tasks(
     }
     shell = ["bash", "-c", task_script(task), "trainbench", str(task.workdir)]
     command = [*shell, *task.prefix, *task.command]
-    link = in_container(resources, command, env, task.processes, flags=["--label"])
-    secrets = secrets_in({**os.environ, **env})
-    try:
-        while not is_late():
-            poll()
-            try:
-                item = link.inbox.get(timeout=POLL_S)
-            except Empty:
-                continue
-            if isinstance(item, Lost):
-                if item.code:
-                    raise Failure(redact(item.reason, secrets), item.code)
-                return
-            if labelled := LABELLED.match(redact(item.decode(errors="replace"), secrets)):
-                listener(int(labelled[1]), labelled[2])
-        raise TimeLimit
-    finally:
-        link.close(at_once=True)
+    start = partial(in_container, resources, command, tasks=task.processes, flags=["--label"])
+    run_step(pool, start, env, listener, is_late, is_script=False)

@@ -1,0 +1,103 @@
+"""Commands whose processes srun starts, on a real Slurm cluster: hangs are found, and steps end."""
+
+import pytest
+from support import ROOT, write_files
+from support.cluster import cluster_of
+
+TRAIN = """
+import os, signal, sys, time
+sys.path.insert(0, os.environ["SCRIPTED"])
+
+def waits_for_peer():
+    time.sleep(3600)
+
+def is_late():
+    time.sleep(3600)
+
+rank, play = int(os.environ["SLURM_PROCID"]), os.environ["FAULT"]
+if play == "hang":
+    (is_late if rank == 3 else waits_for_peer)()
+if play == "stop" and rank == 3:
+    os.kill(os.getpid(), signal.SIGSTOP)
+until = time.monotonic() + 6
+while play == "stop" or (rank == 3 and time.monotonic() < until):
+    time.sleep(0.05 if play == "stop" else 0)
+    if play == "stop":
+        print("waiting")
+        time.sleep(1)
+time.sleep(max(until - time.monotonic(), 0))
+os.environ["RANK"] = str(rank)
+import scripted
+"""
+BENCHMARK = """
+target: {metric: loss, value: 1.0, direction: min}
+global_batch_size: 8
+runs: 3
+division: open
+command: {run: python train.py, per: task}
+"""
+SCRIPT = "benchmark.command.per=job", "benchmark.command.run=bash job.sh"
+
+
+@pytest.fixture(scope="module")
+def cluster(test_hosts):
+    with cluster_of(2, "slurm") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def run(cli, cluster):
+    job = "trap 'srun hostname >../cleaned' EXIT; srun -l --ntasks-per-node=2 python train.py\n"
+    write_files(cli.cwd / "conf", {"benchmark/b.yaml": BENCHMARK, "train.py": TRAIN, "job.sh": job})
+    (cli.cwd / "image").touch()
+    login = cli.on(cluster, "ctl")
+    login.env |= {"SCRIPTED": ROOT / "tests/support/configs"}
+    size = "launcher=slurm", "nodes=2", "procs_per_node=2", "runs=1", "launcher.retries=0"
+
+    def run(*words, **options):
+        common = "--config-dir", "conf", "benchmark=b", "tracking=off", "out=out"
+        done = login("run", *common, *size, "launcher.stall_s=3", *words, **options)
+        assert not any(cluster.processes(node, "train.py") for node in ("n1", "n2"))
+        return done
+
+    yield run
+    cluster.do("on", "ctl", "scancel", "--me")
+
+
+def assert_names_the_late_rank(message):
+    assert "nothing has computed, printed or advanced for 3 s" in message
+    assert "rank 3 on n2:\n    is_late (" in message
+    assert "ranks 0-2 on n[1-2]:\n    waits_for_peer (" in message
+
+
+def test_a_step_that_hangs_is_ended_and_shows_its_stacks(run, cli):
+    assert_names_the_late_rank(run(FAULT="hang", code=3).stderr)
+    assert "is_late" in next(cli.cwd.glob("out/hangs/*.txt")).read_text()
+
+
+@pytest.mark.slow
+def test_the_same_holds_for_the_step_of_a_script_whose_trap_still_runs(run, cli):
+    assert_names_the_late_rank(run(*SCRIPT, FAULT="hang", code=3).stderr)
+    assert sorted((cli.cwd / "cleaned").read_text().split()) == ["n1", "n2"]
+
+
+@pytest.mark.slow
+def test_the_same_holds_under_pyxis(run, cli, cluster):
+    path = cluster.do("on", "ctl", "printenv", "PATH").strip()
+    words = "launcher=pyxis", f"launcher.container.image={cli.cwd}/image"
+    done = run(*words, FAULT="hang", PATH=f"{ROOT}/tests/support/pyxis:{path}", code=3)
+    assert_names_the_late_rank(done.stderr)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [(), SCRIPT])
+def test_one_rank_that_computes_in_silence_keeps_the_run_alive(run, cli, words):
+    run(*words, FAULT="none")
+    assert cli.result()["runs"][0]["converged"]
+    assert "idle_rank" not in str(cli.result()["findings"])
+
+
+@pytest.mark.slow
+def test_a_suspended_rank_is_named_though_the_others_print(run):
+    done = run("launcher.silence_s=5", "launcher.stall_s=60", FAULT="stop", code=3)
+    assert "rank 3 on node n2 has been stopped for 5 s" in done.stderr

@@ -201,15 +201,7 @@ class Nodes:
         from trainbench.launch.hang_report import HangReport
 
         report = HangReport(running.stacks, self.hosts(), running.task.processes)
-        text = f"\n{report.summary()}"
-        if self.job_folder:
-            file = self.job_folder / "hangs" / f"{time.strftime('%Y%m%d-%H%M%S')}.txt"
-            with suppress(OSError):  # a full disk must not hide the hang
-                file.parent.mkdir(exist_ok=True)
-                with file.open("a", encoding="utf-8") as saved:  # tasks of an array may share it
-                    saved.write(report.whole())
-                text += f"\nEvery rank's threads and flight record are in {file}"
-        return text
+        return report.saved_in(self.job_folder)
 
     def _receive(self) -> tuple[int, Report] | None:
         try:

@@ -21,10 +21,12 @@ def write_indexed(prefix, documents, kind=np.int32):
 
 def write_c4(folder):
     """Documents that count up from a random token, so that there is something to learn."""
-    random = np.random.default_rng(0)
+    random, documents = np.random.default_rng(0), {}
     for name in ("c4-train.en_6_text_document", "c4-train.en_7_text_document", VALIDATION):
         sizes = random.integers(5, 40, 30)
-        write_indexed(folder / name, [(np.arange(n) + random.integers(20)) % 20 for n in sizes])
+        documents[name] = [(np.arange(n) + random.integers(20)) % 20 for n in sizes]
+        write_indexed(folder / name, documents[name])
+    return documents
 
 
 def write_govreport(folder, sequence):

@@ -12,7 +12,7 @@ from trainbench.core.errors import BadInput
 from trainbench.jobs.plan import Request
 from trainbench.series.suite import Suite
 from trainbench.training.loop import atomic_directory, check_writable
-from trainbench.workloads.tokens import Indexed
+from trainbench.workloads.indexed import IndexedFile
 
 
 @pytest.mark.parametrize("name", ["rgat", "retinanet", "dlrm_dcnv2", "flux1"])
@@ -29,10 +29,10 @@ def test_every_official_batch_size_converges_within_max_steps(name):
 def test_c4_from_the_smaller_tokenizer_is_refused(tmp_path, kind):
     write_indexed(tmp_path / "mixtral", [np.arange(0, 32_000, 100)], kind)
     write_indexed(tmp_path / "llama", [np.arange(0, 128_000, 400)])
-    assert len(Indexed([tmp_path / "mixtral"], 8, 32_000)) == 39
-    assert len(Indexed([tmp_path / "llama"], 8, 128_256)) == 39
-    with pytest.raises(BadInput, match="another tokenizer"):
-        Indexed([tmp_path / "mixtral"], 8, 128_256)
+    for name, right, wrong in (("mixtral", 32_000, 128_256), ("llama", 128_256, 32_000)):
+        IndexedFile(tmp_path / name).check_tokenizer(right)
+        with pytest.raises(BadInput, match="another tokenizer"):
+            IndexedFile(tmp_path / name).check_tokenizer(wrong)
 
 
 def test_each_series_of_a_suite_saves_apart_and_can_be_carried_on(tmp_path):

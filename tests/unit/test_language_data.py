@@ -1,37 +1,96 @@
 """The readers of tokens and of checkpoints."""
 
+from itertools import zip_longest
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.language_files import write_govreport, write_indexed
+from support.language_files import VALIDATION, write_c4, write_govreport, write_indexed
 
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
 
-DOCUMENTS = st.lists(st.lists(st.integers(0, 999), min_size=1, max_size=20), min_size=1, max_size=6)
+DOCUMENTS = st.lists(st.lists(st.integers(0, 999), max_size=20), min_size=1, max_size=6)
 
 
-@given(st.lists(DOCUMENTS, min_size=1, max_size=3), st.integers(1, 9), st.booleans())
-def test_indexed_files_give_every_token_once_as_a_label(tmp_path_factory, files, sequence, wide):
-    from trainbench.workloads.tokens import Indexed
+def samples_as_megatron_cuts_them(documents, sequence, seed):
+    """GPTDataset's three steps for one epoch, on lists."""
+    random, documents = np.random.RandomState(seed), list(documents)
+    if seed is not None:
+        random.shuffle(documents)
+    stream = [token for document in documents for token in document]
+    rows = [stream[at : at + sequence + 1] for at in range(0, len(stream) - sequence, sequence)]
+    if seed is not None:
+        random.shuffle(rows)
+    return rows
 
-    folder, tokens, labels = tmp_path_factory.mktemp("c4"), [], []
+
+def rows_of(samples):
+    batch = samples[np.arange(len(samples))]
+    assert batch["tokens"][:, 1:].tolist() == batch["labels"][:, :-1].tolist()
+    return np.hstack([batch["tokens"], batch["labels"][:, -1:]]).tolist()
+
+
+@given(
+    st.lists(DOCUMENTS, min_size=1, max_size=3),
+    st.integers(1, 9),
+    st.none() | st.integers(0, 2**30),
+    st.sampled_from([np.int32, np.uint16]),
+)
+def test_documents_are_shuffled_then_cut_and_files_take_turns(
+    tmp_path_factory, files, sequence, seed, kind
+):
+    from trainbench.workloads.indexed import Indexed
+
+    folder, shards = tmp_path_factory.mktemp("c4"), []
     for number, documents in enumerate(files):
-        write_indexed(folder / f"en.{number}", documents, np.int32 if wide else np.uint16)
-        stream = [token for document in documents for token in document]
-        used = (len(stream) - 1) // sequence * sequence
-        tokens, labels = tokens + stream[:used], labels + stream[1 : used + 1]
-    samples = Indexed([folder / f"en.{number}" for number in range(len(files))], sequence, 1000)
-    assert len(samples) * sequence == len(tokens)
-    if tokens:
-        batch = samples[np.arange(len(samples))]
-        assert batch["tokens"].flatten().tolist() == tokens
-        assert batch["labels"].flatten().tolist() == labels
+        write_indexed(folder / f"en.{number}", documents := [*documents, [7] * 10], kind)
+        shards.append(samples_as_megatron_cuts_them(documents, sequence, seed))
+    prefixes = [folder / f"en.{number}" for number in range(len(files))]
+    in_turn = [row for turn in zip_longest(*shards) for row in turn if row]
+    assert rows_of(Indexed(prefixes, sequence, 1000, seed=seed)) == in_turn
+
+
+def test_the_order_is_the_one_that_megatron_core_gave(tmp_path):
+    """The rows are from megatron-core 0.16.1, whose builder blended these two files evenly."""
+    from trainbench.workloads.indexed import Indexed
+
+    for name, start in (("a", 0), ("b", 100)):
+        write_indexed(tmp_path / name, np.split(start + np.arange(21), [2, 3, 9, 12, 17]))
+    samples = Indexed([tmp_path / "a", tmp_path / "b"], 4, 200, seed=1234)
+    assert rows_of(samples)[:6] == [
+        *([18, 19, 20, 0, 1], [118, 119, 120, 100, 101], [3, 4, 5, 6, 7]),
+        *([103, 104, 105, 106, 107], [15, 16, 9, 10, 11], [115, 116, 109, 110, 111]),
+    ]
+
+
+@pytest.mark.parametrize("name", ["llama31_8b", "llama31_405b", "gpt_oss_20b", "deepseekv3_671b"])
+def test_c4_is_read_in_the_references_order_and_indexed_without_its_tokens(tmp_path, name):
+    from trainbench.training.loop import build_workload
+
+    workload = build_workload(compose([f"benchmark={name}"])).replace(sequence=8, eval_sequences=5)
+    documents = write_c4(tmp_path)
+    contents = {path: path.read_bytes() for path in tmp_path.glob("*.bin")}
+    for path, content in contents.items():
+        path.write_bytes(bytes(len(content)))
+    workload.index(tmp_path, seed=3)
+    for path, content in contents.items():
+        path.write_bytes(content)
+    data = workload.open(tmp_path)
+    numbers = (6, 7) if name == "llama31_405b" else (6,)
+    files = [documents[f"c4-train.en_{number}_text_document"] for number in numbers]
+    turns = zip_longest(*(samples_as_megatron_cuts_them(file, 8, 3) for file in files))
+    assert workload.in_order
+    assert rows_of(data.train) == [row for turn in turns for row in turn if row]
+    eval_seed = 3 if name == "gpt_oss_20b" else None
+    held_out = samples_as_megatron_cuts_them(documents[VALIDATION], 8, eval_seed)
+    assert rows_of(data.eval) == held_out[:5]
+    assert data.train.separator == (128_001 if name == "gpt_oss_20b" else None)
 
 
 def test_nothing_is_predicted_from_a_separator(tmp_path):
-    from trainbench.workloads.tokens import Indexed
+    from trainbench.workloads.indexed import Indexed
 
     write_indexed(tmp_path / "c4", [[1, 2, 9], [3, 4, 9]])
     batch = Indexed([tmp_path / "c4"], 5, 10, separator=9)[np.array([0])]
@@ -44,12 +103,13 @@ def test_nothing_is_predicted_from_a_separator(tmp_path):
         ("bin", lambda content: content[:-4], {}, "has 36 bytes, and its index says 40"),
         ("idx", lambda content: content[:40], {}, "cut short"),
         ("idx", lambda _: b"<html>Access denied</html>" * 2, {}, "not a Megatron index"),
+        ("idx", lambda content: content[:34] + bytes(4) + content[38:], {}, "is damaged"),
         ("idx", bytes, {"first": 4}, "has 3 sequences"),
         ("idx", bytes, {"vocabulary": 3}, "another tokenizer"),
     ],
 )
 def test_unfit_indexed_files_are_named(tmp_path, suffix, damage, options, message):
-    from trainbench.workloads.tokens import Indexed
+    from trainbench.workloads.indexed import Indexed
 
     write_indexed(tmp_path / "c4", [range(4), range(6)])
     path = tmp_path / f"c4.{suffix}"

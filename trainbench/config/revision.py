@@ -1,7 +1,8 @@
 """Pins the user's code and files behind a workload, a preparation or a command.
 
 The `revision` that results is a hash of their content. It does not depend on where a file lies or
-on what a Python module is called.
+on what a Python module is called. Our own workloads have a revision only if they have come to train
+differently since release 0.2.0.
 """
 
 import ast
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainbench.config.benchmark import Wrapped
+from trainbench.config.benchmark import BuiltIn, Wrapped
 from trainbench.config.named_files import named_files
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
@@ -20,6 +21,12 @@ from trainbench.core.models import digest, leaves
 
 # The folders of an absolute path, which are left out so that a project can move.
 FOLDERS_OF_A_PATH = re.compile(r"(?<![\w./:}])~?/(?:[^\s/'\"=]+/)+")
+# What has changed in how our workloads train, by class or by an option that is set. The names are
+# part of the revision, which keeps old results and RCP tables apart from new ones. Only add to it.
+CHANGES = {
+    "GptOss": "reference-network",
+    "train_files": "shuffled-documents",
+}
 
 
 def with_revisions(config: Config, sources: Mapping[str, str], folders: Sequence[Path]) -> Config:
@@ -32,7 +39,28 @@ def with_revisions(config: Config, sources: Mapping[str, str], folders: Sequence
         pins = _pins_of_command(benchmark, config.launcher.env, folders)
     else:
         pins = _pins_of_object(benchmark.workload, benchmark.revision, sources, folders)
+        if missing := _changes_not_in_revision(benchmark):
+            pins["revision"] = "+".join(filter(None, [benchmark.revision, *missing]))
     return config.replace(benchmark=benchmark.replace(data=data, **pins))
+
+
+def refuse_outdated(benchmark: BuiltIn) -> None:
+    """Refuse to run a stored plan if its workload now trains differently."""
+    if missing := _changes_not_in_revision(benchmark):
+        raise BadInput(
+            f"{benchmark.name} has changed since this job was planned ({', '.join(missing)}), so "
+            "new runs would not belong with it. Finish it with the release of trainbench that "
+            "planned it, or start again with another out=."
+        )
+
+
+def _changes_not_in_revision(benchmark: BuiltIn) -> list[str]:
+    if not benchmark.workload_class.startswith("trainbench."):
+        return []
+    used = {key for key, value in benchmark.workload.items() if value}
+    used.add(benchmark.workload_class.rpartition(".")[2])
+    known = (benchmark.revision or "").split("+")
+    return [change for key, change in CHANGES.items() if key in used and change not in known]
 
 
 def _pins_of_object(

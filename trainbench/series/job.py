@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainbench.config.benchmark import BuiltIn
 from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
@@ -196,6 +197,12 @@ class Series(Job[Plan]):
         remaining, retries = self.remaining(), self.config.launcher.retries
         tries = max((a.number for a in self.attempts() if a.run in remaining), default=0)
         return tries <= retries and restarts < len(self.plan.seeds) * (retries + 1)
+
+    def reopen(self) -> None:
+        from trainbench.config.revision import refuse_outdated
+
+        if isinstance(self.config.benchmark, BuiltIn) and self.remaining():
+            refuse_outdated(self.config.benchmark)
 
     def recover(self) -> None:
         for run in range(len(self.plan.seeds)):

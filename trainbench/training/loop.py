@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from trainbench.config.benchmark import BuiltIn
 from trainbench.config.built_in import check_rules, logged_settings
+from trainbench.config.revision import refuse_outdated
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
 from trainbench.core.importing import TARGET, resolve
@@ -48,6 +49,7 @@ def train(spec: TrainSpec) -> None:
         _seed(clock.seed)
         trainer = Trainer(workload, config, device, data_folder)
         _check_parameter_count(benchmark, trainer.parameters)
+        workload.index(data_folder, clock.seed)
         trainer.warm_up()
         _seed(clock.seed + 1 + trainer.replica)  # dropout differs between replicas
         _log_settings(clock, config, trainer)
@@ -121,6 +123,7 @@ def check_files(spec: TrainSpec) -> None:
 
 
 def build_workload(config: Config) -> Workload:
+    refuse_outdated(config.built_in)
     name = config.built_in.workload[TARGET]
     workload_class, options = resolve(config.built_in.workload)
     if not (isinstance(workload_class, type) and issubclass(workload_class, Workload)):

@@ -83,6 +83,12 @@ class Workload(Frozen, ABC):
     def load(self, model: torch.nn.Module, folder: Path) -> None:
         """Put pretrained weights into the new model. This is not timed, so read no samples."""
 
+    def index(self, folder: Path, seed: int) -> None:
+        """Work out the order of the samples, before `open`. This is not timed.
+
+        MLPerf's rules let it read metadata, such as the lengths of documents, but no samples.
+        """
+
     def save(self, weights: dict[str, torch.Tensor], to: Path, folder: Path) -> None:
         """Write the trained model's state into `to`. `folder` has the prepared data."""
         torch.save(weights, to / "model.pt")

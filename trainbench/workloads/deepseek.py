@@ -134,6 +134,8 @@ class TwoTokens(NextToken):
         next_tokens = tokens.roll(-1, 1)
         targets = (next_tokens if labels is None else labels).roll(-1, 1)
         targets[:, -2 if labels is None else -1 :] = IGNORED
+        if labels is not None:  # as in Megatron. It has no label, but it counts in the balance loss
+            next_tokens[:, -1] = 0
         states = transformers_internals.second_token_states(self.lm.model, hidden, next_tokens)
         return self.losses(self.lm.lm_head(states), tokens, targets)
 

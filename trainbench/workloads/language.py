@@ -3,7 +3,8 @@
 import math
 import shutil
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
@@ -11,10 +12,12 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch.nn.functional import cross_entropy
 
+from trainbench.data.arrays import problems_of
 from trainbench.workloads.base import Batch, Splits, Workload
+from trainbench.workloads.indexed import Indexed, IndexedFile
 from trainbench.workloads.partitions import Checkpoint, gathered_parameters
 from trainbench.workloads.synthetic import zipf_ids
-from trainbench.workloads.tokens import IGNORED, Indexed, token_splits
+from trainbench.workloads.tokens import IGNORED, token_splits
 from trainbench.workloads.transformers_internals import (
     build_and_initialise,
     unpacked_sequences,
@@ -178,6 +181,12 @@ class LanguageModel(TokenModel):
             "use_cache": False,
         }
 
+    def file_problems(self, folder: Path) -> Iterator[str]:
+        if self.checkpoint:
+            with torch.device("meta"):
+                model: Any = self.model()
+            yield from Checkpoint(folder / self.checkpoint).problems(self.pretrained(model.lm))
+
     def load(self, model: Any, folder: Path) -> None:
         if self.checkpoint:
             Checkpoint(folder / self.checkpoint).load(self.pretrained(model.lm))
@@ -203,16 +212,28 @@ class Pretraining(LanguageModel):
         default_factory=list, description="Megatron's indexed files, without their suffixes."
     )
     eval_file: str | None = Field(None, description="The indexed file for evaluation.")
+    shuffle_eval: bool = Field(
+        False, description="Whether the seed picks the evaluation sequences, or they are the first."
+    )
     scaled_init: bool = Field(
         False, description="Scale each block's initial output weights by depth, as Megatron does."
     )
     separator: int | None = Field(None, description="The token after which no loss is taken.")
+    _indexed: Splits | None = None
 
     @model_validator(mode="after")
     def _has_both_splits(self) -> Self:
         if bool(self.train_files) != bool(self.eval_file):
             raise ValueError("train_files and eval_file go together")
         return self
+
+    @property
+    def in_order(self) -> bool:  # type: ignore[override]
+        return bool(self.train_files)  # `index` has shuffled them
+
+    @property
+    def read_ahead(self) -> bool:  # type: ignore[override]
+        return bool(self.train_files)  # a sample is made of documents from all over a file
 
     def new_decoder(self, build: Callable[[], Any]) -> Any:
         lm = build_and_initialise(build)
@@ -229,14 +250,34 @@ class Pretraining(LanguageModel):
         batch = super().synthetic(size)
         return batch if self.eval_file else {"tokens": batch["tokens"]}
 
+    def file_problems(self, folder: Path) -> Iterator[str]:
+        def check(name: str, sequences: int) -> None:
+            file = IndexedFile(folder / name)
+            file.require_sequences(self.sequence, sequences)
+            file.check_tokenizer(self.vocabulary)
+
+        if self.eval_file:
+            needed = dict.fromkeys(self.train_files, 1) | {self.eval_file: self.eval_sequences}
+            yield from problems_of(*(partial(check, *pair) for pair in needed.items()))
+        yield from super().file_problems(folder)
+
+    def index(self, folder: Path, seed: int) -> None:
+        if not self.eval_file:
+            return
+        samples = partial(
+            Indexed, sequence=self.sequence, vocabulary=self.vocabulary, separator=self.separator
+        )
+        eval_seed = seed if self.shuffle_eval else None
+        self._indexed = Splits(
+            samples([folder / name for name in self.train_files], seed=seed),
+            samples([folder / self.eval_file], seed=eval_seed, first=self.eval_sequences),
+        )
+
     def open(self, folder: Path) -> Splits:
         if not self.eval_file:
             return token_splits(folder / "tokens.bin", "u1", self.sequence, self.eval_sequences)
-        options = self.sequence, self.vocabulary, self.separator
-        return Splits(
-            Indexed([folder / name for name in self.train_files], *options),
-            Indexed([folder / self.eval_file], *options, first=self.eval_sequences),
-        )
+        assert self._indexed, "index() comes first"
+        return self._indexed
 
 
 def byte_tokenizer() -> Any:

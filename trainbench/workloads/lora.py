@@ -1,5 +1,6 @@
 """LoRA fine-tuning of a Llama on packed sequences."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from pydantic import Field, PositiveInt
 
 from trainbench.core.errors import BadInput
 from trainbench.core.importing import needing
+from trainbench.data.arrays import problems_of
 from trainbench.workloads.base import Batch, Indices, Splits
 from trainbench.workloads.language import LanguageModel, NextToken
 from trainbench.workloads.partitions import whole
@@ -96,6 +98,11 @@ class Lora(LanguageModel):
                 weight = (weight + self.alpha / self.rank * b @ a).to(weight.dtype)
             merged[name.replace(".base_layer", "")] = weight
         return super().exportable_model(merged)
+
+    def file_problems(self, folder: Path) -> Iterator[str]:
+        # Parquet's headers do not give the length of a row, and the files are small.
+        yield from problems_of(lambda: self.open(folder))
+        yield from super().file_problems(folder)
 
     def open(self, folder: Path) -> Splits:
         train, held_out = (self._read(folder / "data", name) for name in ("train", "validation"))

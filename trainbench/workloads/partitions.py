@@ -6,6 +6,7 @@ Under `benchmark.deepspeed.partitioned`, a parameter is empty until it is gather
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 
 from trainbench.core.errors import BadInput
+from trainbench.data.arrays import problems_of
 from trainbench.training.deepspeed_internals import (
     deepspeed,
     full_shape,
@@ -21,10 +23,11 @@ from trainbench.training.deepspeed_internals import (
     local_partition,
 )
 
-FLOAT_TYPES = ("F32", "F16", "BF16")
+FLOAT_TYPES = {"F32", "F16", "BF16"}
 # Fused parameters that a checkpoint may store as separate tensors, in this order.
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 VOCABULARY_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
+MAX_LISTED = 5  # problems of a checkpoint, since one missing file can cause hundreds
 
 
 def whole(module: torch.nn.Module) -> AbstractContextManager[None]:
@@ -54,6 +57,14 @@ class Checkpoint:
                 raise BadInput(f"Cannot read {path}: {error}. Download it again.") from error
             self.slices |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
 
+    def problems(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[str]:
+        """What would keep these tensors from being loaded, as the files' headers show it."""
+        checks = (partial(self._parts, name, full_shape(tensor)) for name, tensor in tensors)
+        found = list(dict.fromkeys(problems_of(*checks)))
+        yield from found[:MAX_LISTED]
+        if more := len(found[MAX_LISTED:]):
+            yield f"The checkpoint in {self.folder} has {more:,} more such problems."
+
     @torch.no_grad()
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         for name, tensor in tensors:
@@ -74,8 +85,8 @@ class Checkpoint:
                 "Transformers' .safetensors files."
             )
         parts = [self.slices[part] for part in names]
-        if (kind := parts[0].get_dtype()) not in FLOAT_TYPES:
-            raise BadInput(f"{self.folder} has {kind} weights. Use the checkpoint in BF16.")
+        if others := {part.get_dtype() for part in parts} - FLOAT_TYPES:
+            raise BadInput(f"{self.folder} has {min(others)} weights. Use the checkpoint in BF16.")
         shapes = [part.get_shape() for part in parts]
         extra_elements = sum(map(math.prod, shapes)) - shape.numel()
         # A smaller vocabulary takes the first rows, as the references do.

@@ -6,7 +6,7 @@ defaults:
 
 name: gpt_oss_20b
 ruleset: 6.0.0
-parameters: 20495244864
+parameters: 20488418112
 workload:
   _target_: trainbench.workloads.gpt_oss.GptOss
   vocabulary: 128256
@@ -16,18 +16,19 @@ workload:
   heads: 64
   kv_heads: 8
   head_dim: 64
-  window: 128
+  window: 129  # the query's own position and the 128 before it
   experts: 32
   top_k: 4
   attention: flex_attention
   rope: {rope_type: default, rope_theta: 150000}
-  norm_eps: 1e-5
+  norm_eps: 1e-6
   init_std: 0.008
   scaled_init: true
   sequence: 8192
   eval_sequences: 1024
   train_files: [c4-train.en_6_text_document]
   eval_file: c4-validation-91205-samples.en_text_document
+  shuffle_eval: true
   separator: 128001
 
 target: {metric: log perplexity, value: 3.34, direction: min}

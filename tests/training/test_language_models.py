@@ -13,6 +13,7 @@ from trainbench.config.built_in import check_built_in
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
 from trainbench.rules import official
+from trainbench.series.plan import draw_seeds
 from trainbench.series.rcp_choice import choose_rcp_offline
 
 NODES = {
@@ -33,6 +34,12 @@ SMALL_PARTS = {
 }
 # With so large an epsilon Adam no longer hides a gradient of the wrong scale, nor wrong clipping.
 SENSITIVE = {"eps": 1, "lr": 0.5, "clip": 0.2, "warmup_steps": 0, "weight_decay": 0.01}
+PLAIN = ["procs_per_node=1", "benchmark.deepspeed.recompute=false", "deepspeed=zero0"]
+SEED = draw_seeds(1, fixed=1)[0]  # of the run that `agent` makes
+# From the reference's config: in each layer two norms, attention with its two norms of a head, a
+# router and 32 experts, none with a bias. Then the last norm, the embedding and the output layer.
+GPT_OSS_LAYER = 2 * 2880 + 2880 * 64 * (2 * 64 + 2 * 8) + 2 * 64 + 32 * (2880 + 3 * 2880 * 2880)
+GPT_OSS_PARAMETERS = 24 * GPT_OSS_LAYER + 2880 + 2 * 128_256 * 2880
 
 
 def under(prefix, **values):
@@ -88,7 +95,7 @@ def saved(folder):
         ("llama31_8b", 128_256, 8_030_261_248),
         ("llama31_405b", 128_256, 405_853_388_800),
         ("llama2_70b_lora", 32_000, 68_976_648_192),
-        ("gpt_oss_20b", 201_088, 20_914_757_184),
+        ("gpt_oss_20b", 128_256, GPT_OSS_PARAMETERS),
         ("deepseekv3_671b", 129_280, 671_026_404_352),
     ],
 )
@@ -134,7 +141,7 @@ def test_the_first_evaluations_are_left_out_as_the_rules_say():
         ("llama31_405b", "benchmark.ruleset=6.1", "not a benchmark of ruleset"),
         ("llama31_405b", "benchmark.deepspeed.tensor_parallel=16", "a divisor of 8"),
         ("llama2_70b_lora", "benchmark.workload.rank=8", "lora_rank"),
-        ("gpt_oss_20b", "benchmark.deepspeed.expert_parallel=8", "this model needs 1"),
+        ("gpt_oss_20b", "benchmark.deepspeed.tensor_parallel=8", "this model needs 1"),
         ("deepseekv3_671b", "nodes=1", "must be a multiple"),
         ("deepseekv3_671b", "benchmark.save=anywhere", "cannot gather experts"),
     ],
@@ -186,21 +193,23 @@ def shrunk_with_files(name, folder):
         ("llama31_405b", ["benchmark.deepspeed.tensor_parallel=2", "procs_per_node=4"]),
         ("llama2_70b_lora", ["benchmark.deepspeed.offload=all"]),
         ("gpt_oss_20b", []),
+        ("gpt_oss_20b", ["benchmark.deepspeed.expert_parallel=2"]),
         ("deepseekv3_671b", ["benchmark.deepspeed.expert_parallel=2", "procs_per_node=4"]),
     ],
 )
 def test_a_shrunk_full_size_trains_as_it_does_unsharded(agent, tmp_path, name, split):
     words, workload, original = shrunk_with_files(name, tmp_path)
+    workload.index(tmp_path, SEED)
     held_out = workload.open(tmp_path).eval
-    plain = ["procs_per_node=1", "benchmark.deepspeed.recompute=false", "deepspeed=zero0"]
     if original:
         still = under("optimizer.", lr=0, end_lr=0)
         still += under("workload.", bias_rate=0) if name == "deepseekv3_671b" else []
-        frozen = agent.curve(*words, *plain, *still)
+        frozen = agent.curve(*words, *PLAIN, *still)
         assert frozen[0] == pytest.approx(loss_by_transformers(original, held_out), rel=1e-5)
     saving = [f"benchmark.save={tmp_path / 'saved'}"]
-    alone = agent.curve(*words, *plain, *(saving if name == "deepseekv3_671b" else []))
-    sharded = agent.curve(*words, *split, *([] if name == "deepseekv3_671b" else saving))
+    splits_experts = "expert_parallel" in str(split)  # such a model cannot be saved
+    alone = agent.curve(*words, *PLAIN, *(saving if splits_experts else []))
+    sharded = agent.curve(*words, *split, *([] if splits_experts else saving))
     assert sharded == pytest.approx(alone, rel=2e-6)
     assert abs(alone[0] - alone[1]) > 1e-3
     by_transformers = loss_by_transformers(saved(tmp_path / "saved"), held_out)
@@ -256,14 +265,125 @@ def test_the_closed_division_refuses_another_model_and_other_data(agent, tmp_pat
         agent.log(*words, *under("", parameters="null", samples="[9,7]"))
 
 
-@pytest.mark.parametrize("name", ["llama31_8b", "gpt_oss_20b"])
-def test_what_ends_a_block_starts_smaller(name, tmp_path):
+@pytest.mark.parametrize(("name", "std"), [("llama31_8b", 0.02), ("gpt_oss_20b", 0.008)])
+def test_initial_weights_are_megatrons(name, std, tmp_path):
+    import torch
+
+    torch.manual_seed(0)
     workload = workload_for(shrunk(name, tmp_path)).replace(hidden=256, ffn=256)
-    for part, weight in workload.model().lm.model.layers[0].named_parameters():
-        if weight.numel() > 2000:
-            scale = 0.5 if "o_proj" in part or "down_proj" in part else 1
-            expected = 0 if "bias" in part else scale * workload.init_std
-            assert weight.std().item() == pytest.approx(expected, rel=0.1), part
+    for part, weight in workload.model().named_parameters():
+        if "norm" in part:
+            assert weight.eq(1).all(), part
+            continue
+        ends_a_block = "o_proj" in part or "down_proj" in part
+        expected = std / (2 * workload.layers) ** 0.5 if ends_a_block else std
+        assert weight.square().mean().sqrt().item() == pytest.approx(expected, rel=0.1), part
+        assert weight.abs().max() > 2.5 * expected, part  # neither uniform nor truncated at two
+
+
+LLAMA_31 = {"eps": 1e-5, "base": 500_000, "scales_rope": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [
+        ("llama31_8b", LLAMA_31),
+        ("llama31_405b", LLAMA_31),
+        ("gpt_oss_20b", {"eps": 1e-6, "base": 150_000, "qk_norm": True, "left": 128, "top_k": 4}),
+    ],
+)
+def test_the_network_and_its_loss_are_megatrons(name, reference):
+    """Only sizes are shrunk, so the shipped window, epsilon and RoPE are what is compared."""
+    import torch
+    from support.megatron_layers import sequence_losses
+
+    torch.manual_seed(0)
+    sizes = SMALL | {"hidden": 64}
+    if name == "gpt_oss_20b":
+        sizes |= {"attention": "sdpa", "head_dim": 16}
+    model = workload_for([f"benchmark={name}"]).replace(**sizes).model()
+    for part, weight in model.named_parameters():
+        if "embed" not in part:  # a small embedding makes the norms' epsilon matter
+            torch.nn.init.normal_(weight, std=0.3)
+    rows = torch.randint(256, (2, 161))
+    tokens, labels = rows[:, :-1], rows[:, 1:]
+    weights = {part: weight.double() for part, weight in model.lm.state_dict().items()}
+    expected = sequence_losses(weights, tokens, labels, head_dim=16, **reference)
+    assert model(tokens, labels).tolist() == pytest.approx(expected.tolist(), rel=2e-6)
+
+
+def test_lora_adapts_what_the_reference_does_and_starts_as_the_base_model(tmp_path):
+    import torch
+
+    torch.manual_seed(0)
+    workload = workload_for(["benchmark=llama2_70b_lora"]).replace(**SMALL | {"hidden": 256})
+    model = workload.model()
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    assert {name.split(".")[5] for name in trained} == {"qkv_proj", "o_proj"}
+    for name, weight in trained.items():
+        bound = 256**-0.5 if "lora_A" in name else 0  # Kaiming's uniform distribution, as in PEFT
+        assert 0.99 * bound <= weight.abs().max() <= bound, name
+    adapter = model.lm.model.layers[0].self_attn.qkv_proj
+    assert (adapter.scaling["default"], adapter.lora_dropout["default"].p) == (32 / 16, 0.1)
+    write_govreport(tmp_path, SMALL["sequence"])
+    held_out, stored = workload.open(tmp_path).eval, parquet_rows(tmp_path, "validation")
+    ours = workload.evaluate(model.eval(), held_out[np.arange(7)])
+    for loss, row in zip(ours, stored[:7], strict=True):
+        theirs = model.lm(**{key: torch.tensor([ids]) for key, ids in row.items()}).loss
+        assert loss.item() == pytest.approx(theirs.item(), rel=1e-5)
+
+
+def parquet_rows(folder, split):
+    from pyarrow import parquet
+
+    return parquet.read_table(folder / f"data/{split}-00000-of-00001.parquet").to_pylist()
+
+
+@pytest.mark.parametrize("name", NODES)
+def test_a_step_is_torchs_adamw_after_clipping_and_norms_are_not_decayed(
+    agent, tmp_path, monkeypatch, name
+):
+    import torch
+
+    from trainbench.training.order import global_batches
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda _: None)
+    words, workload, _ = shrunk_with_files(name, tmp_path)
+    chosen = compose(words).built_in.optimizer
+    torch.manual_seed(SEED)
+    workload.load(model := workload.model(), tmp_path)
+    workload.index(tmp_path, SEED)
+    data, curve = workload.open(tmp_path), []
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    groups = [
+        {"params": [weight for weight in trained if weight.dim() > 1], "weight_decay": 0.01},
+        {"params": [weight for weight in trained if weight.dim() == 1], "weight_decay": 0},
+    ]
+    betas = (0.9, 0.999) if name == "llama2_70b_lora" else (0.9, 0.95)
+    adamw = torch.optim.AdamW(groups, betas=betas, eps=SENSITIVE["eps"])
+    order = global_batches(len(data.train), 8, SEED, in_order=name != "llama2_70b_lora")
+    for step, indices in enumerate(islice(order, 4), start=1):
+        workload.loss(model.train(), data.train[indices]).backward()
+        torch.nn.utils.clip_grad_norm_(trained, SENSITIVE["clip"])
+        for group in adamw.param_groups:
+            group["lr"] = chosen.lr_at(step)
+        adamw.step()
+        adamw.zero_grad()
+        workload.after_step(model)
+        curve.append(workload.loss(model.eval(), data.eval[np.arange(7)]).item())
+    assert agent.curve(*words, *PLAIN) == pytest.approx(curve[1::2], rel=2e-6)
+
+
+@pytest.mark.parametrize("name", ["llama31_405b", "llama2_70b_lora", "deepseekv3_671b"])
+def test_missing_and_unfit_files_are_all_named_without_loading_them(tmp_path, name):
+    _, workload, _ = shrunk_with_files(name, tmp_path)
+    assert not list(workload.file_problems(tmp_path))
+    assert "has the shape [" in next(workload.replace(ffn=32).file_problems(tmp_path))
+    for pattern in ("checkpoint/model-00001-*", "c4-train.en_6*.bin", "data/train*"):
+        next(tmp_path.glob(pattern)).unlink()
+    data, *tensors = workload.file_problems(tmp_path)
+    assert ("train*.parquet" if "lora" in name else "en_6_text_document.bin") in data
+    assert " lacks " in tensors[0] and len(tensors) <= 6
 
 
 def test_deepseek_trains_on_a_second_token_and_on_balance(monkeypatch):

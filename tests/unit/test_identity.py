@@ -16,6 +16,7 @@ from trainbench.audit.export import NotSubmittable, export
 from trainbench.config.closed_division import TUNABLE, forbidden_changes
 from trainbench.config.compose import compose
 from trainbench.config.identity import identity_of, is_under
+from trainbench.core.errors import BadInput
 from trainbench.jobs.plan import Request
 from trainbench.rules.rcp_table import RcpPoint, RcpTable, VersionedTable
 from trainbench.series import plan as planning
@@ -321,10 +322,42 @@ def test_an_open_series_that_cannot_be_valid_is_refused_before_the_queue(name, o
 @pytest.mark.parametrize("name", TUNABLE)
 def test_a_benchmark_that_departs_from_its_reference_is_provisional_and_says_why(name):
     plan = planned(name)
-    departs = name in ("gpt_oss_20b", "flux1", "rgat", "dlrm_dcnv2")
+    departs = name in ("flux1", "rgat", "dlrm_dcnv2")
     assert any("cannot be exported as closed" in text for text in plan.warnings()) == departs
     stored_by_0_2_0 = plan.replace(format=1, findings=[])
     assert ("departure" in codes(judge_series(stored_by_0_2_0, Evidence({})))) == departs
+
+
+def as_0_2_0_planned(plan):
+    """Without the revision that our changed workloads have had since."""
+    benchmark = plan.config.benchmark.replace(revision=None)
+    return plan.replace(format=1, findings=[], config=plan.config.replace(benchmark=benchmark))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss_20b", "llama31_8b", "llama31_405b", "deepseekv3_671b"])
+def test_a_closed_result_from_before_its_workload_changed_is_provisional(name):
+    old = judge_series(as_0_2_0_planned(planned(name)), Evidence({}))
+    (finding,) = (one for one in old.findings if one.code == "departure")
+    assert "benchmark.revision is not set against" in finding.message
+
+
+def test_the_old_gpt_oss_keeps_its_subject_and_is_never_mixed_with_the_new(tmp_path):
+    from trainbench.jobs.lifecycle import amend_and_reopen
+    from trainbench.series.job import Series
+    from trainbench.training.loop import build_workload
+
+    new = planned("gpt_oss_tiny")
+    old = as_0_2_0_planned(new)
+    assert identity_of(old.config).subject == "3f81463cd774fb62"  # that of 0.2.0's table
+    for plan in (new, planned("gpt_oss_tiny", "revision=mine")):
+        assert not identity_of(plan.config).has_subject("3f81463cd774fb62")
+        assert "reference-network" in identity_of(plan.config).task["benchmark.revision"]
+    Series(tmp_path / "old", old).create()
+    assert Series(tmp_path / "old").result().benchmark == "gpt_oss_tiny"
+    with pytest.raises(BadInput, match="has changed since this job was planned"):
+        amend_and_reopen(Series(tmp_path / "old"), [])
+    with pytest.raises(BadInput, match="reference-network"):  # a requeued job, a study or `bench`
+        build_workload(old.config)
 
 
 def test_every_official_benchmark_has_an_allow_list():

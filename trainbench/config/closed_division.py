@@ -55,8 +55,6 @@ DEPARTURES = {
     "dlrm_dcnv2": "it may train for two epochs where the rules allow one, and its evaluation "
     "interval is not rounded down as the reference's is",
     "flux1": "it shuffles the training samples, which the reference reads in their stored order",
-    "gpt_oss_20b": "its network has attention sinks, biases and a clamped activation, and lacks "
-    "the reference's RMSNorm of queries and keys",
     "rgat": "every node reads all features from disk, where the rules let only one node read each",
 }
 

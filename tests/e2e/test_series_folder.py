@@ -187,10 +187,10 @@ def test_output_files_do_not_hide_a_difference_in_the_stated_revision(tmp_path, 
 
 def parents(cli):
     with closing(sqlite3.connect(cli.cwd / "results/mlflow.db")) as database:
-        query = """SELECT name, (SELECT count(*) FROM tags JOIN runs AS child USING (run_uuid)
+        query = """SELECT value, (SELECT count(*) FROM tags JOIN runs AS child USING (run_uuid)
             WHERE value = parent.run_uuid AND child.lifecycle_stage = 'active')
             FROM runs AS parent JOIN tags USING (run_uuid)
-            WHERE key = 'kind' AND lifecycle_stage = 'active'"""
+            WHERE key = 'name' AND lifecycle_stage = 'active'"""
         return sorted(database.execute(query))
 
 
@@ -209,7 +209,7 @@ def test_a_copy_is_published_apart_a_moved_folder_is_not_and_deleted_runs_come_b
 
     client = MlflowClient(f"sqlite:///{cli.cwd}/results/mlflow.db")
     experiment = client.get_experiment_by_name("trainbench").experiment_id
-    client.delete_run(client.search_runs([experiment], "run_name = 'out'")[0].info.run_id)
+    client.delete_run(client.search_runs([experiment], "tags.name = 'out'")[0].info.run_id)
     cli("publish", "moved")
     assert parents(cli) == [("copy", 3), ("moved", 3)]
 

@@ -42,7 +42,7 @@ def test_four_series_at_once_against_a_new_store(cli):
     for process in [cli.start("run", *CLOSED, f"out=s{index}") for index in range(4)]:
         assert "Published to" in finish(process).stderr
     parents, runs = published(cli)
-    assert sorted(run.info.run_name for run in parents) == ["s0", "s1", "s2", "s3"]
+    assert sorted(run.data.tags["name"] for run in parents) == ["s0", "s1", "s2", "s3"]
     assert len(runs) == 16
 
 

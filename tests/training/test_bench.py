@@ -78,7 +78,8 @@ def test_a_model_is_measured_at_each_point_and_published(cli, shared_store):
 
     with open_store(shared_store) as client:
         runs = {
-            run.info.run_name: run for run in runs_in(client, experiment_id(client, "trainbench"))
+            run.data.tags.get("name", run.info.run_name): run
+            for run in runs_in(client, experiment_id(client, "trainbench"))
         }
     assert runs.keys() == {"out", "micro_batch=1", "micro_batch=8"}
     assert runs["out"].data.metrics["tokens_per_s"] == winner["performance"]["tokens_per_s"]

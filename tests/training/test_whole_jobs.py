@@ -97,7 +97,8 @@ def test_a_slow_rank_is_a_straggler_and_a_failed_point_ends_nothing(cli):
     cli("publish", "out")
     with open_store(f"sqlite:///{cli.cwd}/results/mlflow.db") as client:
         runs = {
-            run.info.run_name: run for run in runs_in(client, experiment_id(client, "trainbench"))
+            run.data.tags.get("name", run.info.run_name): run
+            for run in runs_in(client, experiment_id(client, "trainbench"))
         }
         files = {file.path for file in client.list_artifacts(runs["out"].info.run_id)}
     assert runs.keys() == {"out", "LAG_S=0", "LAG_S=0.4", "LAG_S=-1"}

@@ -78,6 +78,11 @@ GROUPS = {
     "system": ("embedding", "Or `language`, `vision`, `speech`, `endpoint`, or a file of yours."),
     "preset": ("", "The SLO of an official inference benchmark, such as `llama3.1-8b`."),
 }
+# Every command that starts a job takes these, although they are no part of its config.
+LABELS = {
+    "name": "The job's name in MLflow and in `history`, by default that of its folder.",
+    "tags.KEY": "A tag by which to find the job, such as `tags.branch=main`.",
+}
 HELP_PATTERNS = {
     "run": "benchmark deepspeed runs seed rcp benchmark.global_batch_size nodes procs_per_node out",
     "generate": "benchmark benchmark.global_batch_size runs nodes procs_per_node out",
@@ -90,6 +95,7 @@ HELP_PATTERNS = {
     "system.serve system.max_batch price.hourly out",
 }
 COMMON_PATTERNS = "device tracking launcher launcher.partition launcher.gpus_per_node launcher.env"
+COMMON_PATTERNS += " name tags.KEY"
 NOT_SET_BY_USERS = {"user_files"}
 TYPE_NAMES: list[tuple[Any, str]] = [
     *[(bool, "boolean"), (int, "integer"), (float, "number"), (str, "text"), (Path, "path")],
@@ -132,12 +138,17 @@ def keys_in_help(command: str) -> list[Key]:
         if model is not other_config:
             for key in keys_of(model, prefix):
                 keys.setdefault(key.name, key)
+    keys = {key.name: key for key in _label_keys()} | keys
     patterns = f"{HELP_PATTERNS[command]} {COMMON_PATTERNS}".split()
     return [keys[name] for pattern in patterns for name in fnmatch.filter(keys, pattern)]
 
 
 def _group_keys() -> list[Key]:
     return [Key(name, "name", *columns) for name, columns in GROUPS.items()]
+
+
+def _label_keys() -> list[Key]:
+    return [Key(name, "text", "", description) for name, description in LABELS.items()]
 
 
 def _fields_of(owner: Any) -> Iterator[tuple[str, Any, FieldInfo]]:
@@ -188,6 +199,7 @@ def _default_of(field: FieldInfo) -> str:
 def page() -> str:
     """The manual's page. It imports every bundled workload and inference system."""
     parts = [INTRODUCTION, _table("## Choosing files", _group_keys())]
+    parts.append(_table("## Labels", _label_keys()))
     for model, (title, prefix) in SECTIONS.items():
         parts.append(_table(f"## {title}", list(keys_of(model, prefix))))
     names = [file.split("/") for file in config_files([])]

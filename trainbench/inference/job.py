@@ -68,7 +68,10 @@ class InferenceJob(Job[Plan]):
 
         if not all(map(importlib.util.find_spec, ("mlperf_loadgen", "aiohttp"))):
             raise BadInput("LoadGen is not installed. In the checkout, run: pip install '.[infer]'")
-        axes = axes_of(request.overrides, "infer")
+        # Rankings and price lists use the name too, so here it is a key of the config.
+        name = [f"name={request.labels.name}"] if request.labels.name else []
+        request = replace(request, labels=request.labels.replace(name=None))
+        axes = axes_of([*request.overrides, *name], "infer")
         if axes.options:
             raise BadInput(f"Write {next(iter(axes.options))} without `infer.` before it.")
         jobs, out = [], None

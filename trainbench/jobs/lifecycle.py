@@ -62,7 +62,8 @@ def _start_or_continue_script(job: AnyJob) -> str:
     """Shell code that starts the job the first time it runs, and continues it after a requeue."""
     origin = cast(Origin, job.plan)
     folders = [word for folder in origin.config_dirs for word in ("--config-dir", str(folder))]
-    words = [job.command, *folders, *without(origin.overrides, "out"), f"out={job.path}"]
+    overrides = [*without(origin.overrides, "out"), *origin.labels.overrides]
+    words = [job.command, *folders, *overrides, f"out={job.path}"]
     return (
         f"if [ -e {shlex.quote(str(job.plan_file))} ]; then\n"
         f'    [ -n "$SLURM_RESTART_COUNT" ] || rm -f {shlex.quote(str(job.cancel_file))}\n'

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded
 from trainbench.core.models import Stored
 from trainbench.core.redaction import redact
+from trainbench.tracking.labels import Labels, commit_of, is_label
 from trainbench.tracking.store import store_uri
 
 # The launcher settings that `resume` may change, because no measurement depends on them.
@@ -34,9 +35,10 @@ class Request:
     """The command line that asks for a job."""
 
     command: str
-    overrides: list[str]
+    overrides: list[str]  # without the labels
     config_dirs: list[Path]
     dry_run: bool = False
+    labels: Labels = field(default_factory=Labels)
 
     @classmethod
     def of(
@@ -48,17 +50,28 @@ class Request:
         dry_run: bool = False,
     ) -> Self:
         folders = [expanded(folder).absolute() for folder in config_dirs or []]
-        return cls(command, list(overrides or []), folders, dry_run)
+        settings = [word for word in overrides or [] if not is_label(word)]
+        return cls(command, settings, folders, dry_run, Labels.from_overrides(overrides or []))
 
     @cached_property
     def sources(self) -> dict[str, str]:
         """The user's Python files, which are frozen into the plan."""
         return python_sources(self.config_dirs)
 
-    def origin(self, *, tracking: bool) -> dict[str, Any]:
-        """The fields of `Origin` that come from the command line."""
+    def origin(self, *, tracking: bool, workdir: Path | None = None) -> dict[str, Any]:
+        """The fields of `Origin` that come from the command line.
+
+        The commit is that of a wrapped command's `workdir`, a config folder or the current folder.
+        """
+        code = filter(None, [workdir, *self.config_dirs, Path()])
+        labels = self.labels.replace(commit=None if self.dry_run else commit_of(code))
         store = redact(store_uri(), []) if tracking else None
-        return {"overrides": self.overrides, "config_dirs": self.config_dirs, "store": store}
+        return {
+            "overrides": self.overrides,
+            "config_dirs": self.config_dirs,
+            "store": store,
+            "labels": labels,
+        }
 
 
 class Origin(Stored):
@@ -70,6 +83,7 @@ class Origin(Stored):
     overrides: list[str] = Field(default_factory=list)
     config_dirs: list[Path] = Field(default_factory=list)
     store: str | None = None  # the tracking URI without its password, or None if not tracked
+    labels: Labels = Field(default_factory=Labels)
 
 
 class JobPlan(Origin):

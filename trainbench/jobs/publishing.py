@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from os import W_OK, access
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from trainbench.jobs.job import Job
 from trainbench.report.document import Document
 from trainbench.report.terminal import console
 from trainbench.tracking import record
-from trainbench.tracking.record import Record
+from trainbench.tracking.record import Record, outcome_text
 from trainbench.tracking.store import (
     StoreUnavailable,
     exists,
@@ -40,7 +41,16 @@ def publish(job: Job[Any]) -> list[str]:
     # Take a lock, because a driver and the process that follows it may publish at once.
     is_writable = access(job.path, W_OK)
     with owning(job.path / ".lock.publish") if is_writable else nullcontext():
-        return publish_records(store_uri(job.store), [job.record()])
+        return publish_records(store_uri(job.store), [record_of(job)])
+
+
+def record_of(job: Job[Any]) -> Record:
+    """The job's record, with its labels and its outcome."""
+    found = job.record().labelled(job.plan.labels)
+    if found.outcome:
+        return found
+    document = job.document()
+    return replace(found, outcome=outcome_text(document.verdict, document.score, document.findings))
 
 
 def publish_records(uri: str, records: Sequence[Record]) -> list[str]:

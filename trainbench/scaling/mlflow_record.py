@@ -1,6 +1,7 @@
 """The tracking record of a study: its curves and files, and a child for each point."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from trainbench.core.files import REPORT
@@ -40,11 +41,8 @@ def study_record(
             children=[series_records[index]] if index in series_records else [],
         )
 
-    tags = {
-        "kind": kind,
-        "overrides": " ".join(result.overrides),
-        "findings": findings_tag(result.findings),
-    }
+    job = job_record(path, result, DESCRIPTIONS[kind], RESULTS)
+    tags = dict(job.tags)
     points, curves_by_ranks = [], []
     if isinstance(result, NetResult):
         for index, net_point in enumerate(result.points):
@@ -58,19 +56,29 @@ def study_record(
             points.append(point_record(index, point, metrics, bool(point.samples_per_s)))
             prefix = f"{point.line} " if point.line else ""
             curves_by_ranks += [Metric(prefix + m.key, m.value, point.ranks) for m in metrics]
-    files = [path / name for name in (*RESULTS, REPORT) if name != result.file_name]
+    return replace(
+        job, tags=tags, timeline=timeline._replace(curves=curves_by_ranks), children=points
+    )
+
+
+def job_record(path: Path, result: StudyResult, description: str, files: Sequence[str]) -> Record:
+    """What the records of a study and of `bench` have in common. `files` are names in `path`."""
+    others = (path / name for name in (*files, REPORT) if name != result.file_name)
     return Record(
         result.id,
         path.name,
         result.experiment,
         folder=path,
-        status=status_of(result),
-        description=DESCRIPTIONS[kind],
-        tags=tags,
-        timeline=timeline._replace(curves=curves_by_ranks),
-        files=[file for file in files if file.exists()],
+        status=_status_of(result),
+        description=description,
+        tags={
+            "kind": Path(result.file_name).stem,
+            "overrides": " ".join(result.overrides),
+            "findings": findings_tag(result.findings),
+        },
+        timeline=timeline_of(result, path),
+        files=[file for file in others if file.exists()],
         texts={result.file_name: result.model_dump_json(indent=2)},
-        children=points,
     )
 
 
@@ -81,7 +89,7 @@ def timeline_of(result: StudyResult, folder: Path) -> Timeline:
     return Timeline(start_ms, end_ms)
 
 
-def status_of(result: StudyResult) -> Status:
+def _status_of(result: StudyResult) -> Status:
     if result.failure_code:
         return "failed"
     return "finished" if result.complete else "unfinished"

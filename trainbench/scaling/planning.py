@@ -162,6 +162,7 @@ def with_data_and_rcps(draft: StudyPlan) -> tuple[StudyPlan, list[Plan]]:
             config,
             overrides=_overrides_for_run(draft, point),
             config_dirs=draft.config_dirs,
+            labels=draft.labels.replace(name=None),
             rcp=rcp,
             findings=findings,
             data=datasets[data.digest] if data else None,
@@ -219,11 +220,8 @@ def derive(
     config: JobConfig = compose_job(axes.shared)
     out = out_folder(config.out, request.command)
     ImportedNet(out).check_unused()  # before the files are read, which may take a while
-    origin = StudyOrigin(
-        overrides=[*overrides, *(f"--from={path}" for path in paths)],
-        experiment=config.experiment,
-        store=request.origin(tracking=config.tracking)["store"],
-    )
+    origin = StudyOrigin(experiment=config.experiment, **request.origin(tracking=config.tracking))
+    origin = origin.replace(overrides=[*overrides, *(f"--from={path}" for path in paths)])
     if options.scale:
         return ImportedScale(out, combine_results(origin, options.scale, paths, ruleset))
     collectives = options.net.collectives if options.net and "collectives" in axes.options else []

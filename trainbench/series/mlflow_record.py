@@ -7,12 +7,13 @@ from pathlib import Path
 
 from trainbench.config.identity import FOUND_FILES, identity_of
 from trainbench.core.files import REPORT
+from trainbench.report.text import seconds_text
 from trainbench.rules.mllog import Log
 from trainbench.rules.result import Result
 from trainbench.rules.run import first, quality_curve
 from trainbench.series.attempt import facts_of
 from trainbench.series.job import Series
-from trainbench.tracking.record import Metric, Record, Timeline, findings_tag
+from trainbench.tracking.record import Metric, Record, Timeline, findings_tag, outcome_text
 
 
 def series_record(series: Series) -> Record:
@@ -37,12 +38,13 @@ def series_record(series: Series) -> Record:
     return replace(
         record,
         experiment=config.experiment,
+        outcome="unfinished" if series.remaining() else record.outcome,
         folder=series.path,
         status="unfinished" if series.remaining() else "finished",
         parameters=config.model_dump(mode="json", exclude=FOUND_FILES) | {"ranks": config.ranks},
         tags={**record.tags, **tags},
         files=[path for path in (series.plan_file, series.path / REPORT) if path.exists()],
-    )
+    ).labelled(plan.labels)
 
 
 def result_record(
@@ -90,9 +92,11 @@ def result_record(
     }
     if result.performance:
         metrics |= result.performance.model_dump(exclude={"gpu_throttled_by"})
+    score = seconds_text(result.score_seconds) if result.score_seconds else ""
     return Record(
         id,
         name,
+        outcome=outcome_text(result.verdict, score, result.findings),
         description=_description(result),
         tags={
             "benchmark": result.benchmark,

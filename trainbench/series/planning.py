@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Mapping, Sequence
 
+from trainbench.config.benchmark import Wrapped
 from trainbench.config.compose import compose
 from trainbench.config.launcher import Local
 from trainbench.config.schema import Config
@@ -30,7 +31,8 @@ def checked_config(request: Request) -> Config:
 
 def draft_plan(request: Request, config: Config, *, is_reference: bool = False) -> Plan:
     """A plan without its data and RCP table. A dry run shows the table that is cached here."""
-    origin, rcp = request.origin(tracking=config.tracking), None
+    workdir = config.benchmark.command.workdir if isinstance(config.benchmark, Wrapped) else None
+    origin, rcp = request.origin(tracking=config.tracking, workdir=workdir), None
     if request.dry_run and not is_reference:
         rcp = choose_rcp_offline(config, store_uri() if config.tracking else None)
     return make_plan(

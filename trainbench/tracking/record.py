@@ -10,16 +10,18 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trainbench.core.errors import BadInput
-from trainbench.core.findings import Finding
+from trainbench.core.findings import Finding, disturbances
 from trainbench.core.models import digest, flattened
 from trainbench.core.redaction import redact
+from trainbench.tracking.labels import NAME, Labels
 from trainbench.tracking.store import (
     DESCRIPTION_TAG,
+    MAX_KEY_LENGTH,
     MAX_VALUE_LENGTH,
     experiment_id,
     open_store,
@@ -31,11 +33,11 @@ if TYPE_CHECKING:
     from mlflow.entities import Metric as MlflowMetric
     from mlflow.entities import Run
 
-MAX_KEY_LENGTH = 250
 JOB_TAG = "trainbench.id"  # on the run of a job and on the runs of its parts
 PART_TAG = "trainbench.log"  # which part of the job a child run is
 CONTENT_TAG = "trainbench.done"  # a hash of the record that the run was written from
 PARENT_TAG = "mlflow.parentRunId"
+RUN_NAME_TAG = "mlflow.runName"
 MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "unfinished": "KILLED"}
 
 Status = Literal["finished", "failed", "unfinished"]
@@ -73,6 +75,8 @@ class Record:
     # A JSON file in the folder must contain the id, so that a copy can be told from a moved folder.
     folder: Path | None = None
     status: Status = "finished"
+    # The verdict and the score. By default, publishing takes them from the job's document.
+    outcome: str = ""
     description: str | None = None  # Markdown
     # Nested mappings become dotted keys. MLflow keeps the first value that a parameter was given.
     parameters: Mapping[str, Any] = field(default_factory=dict)
@@ -88,6 +92,21 @@ class Record:
     # Set on a part whose metrics can never change. If other values have been published for it,
     # they came from another copy of the folder.
     is_immutable: bool = False
+
+    def labelled(self, labels: Labels) -> "Record":
+        return replace(self, name=labels.name or self.name, tags=labels.mlflow_tags | {**self.tags})
+
+    @property
+    def run_name(self) -> str:
+        """The outcome comes first, since MLflow's run list shows no tags or metrics by default."""
+        return " | ".join(filter(None, [self.outcome, self.name]))[:MAX_KEY_LENGTH]
+
+
+def outcome_text(verdict: str, score: str, findings: Iterable[Finding]) -> str:
+    """Return text such as "valid, 2.81 s", or "valid but disturbed, 5.9 s"."""
+    if disturbances(findings):
+        verdict += " but disturbed" if verdict in ("valid", "complete") else " and disturbed"
+    return ", ".join(filter(None, [verdict, score]))
 
 
 def findings_tag(findings: Iterable[Finding]) -> str:
@@ -186,8 +205,9 @@ class _JobRuns:
         if run is None:
             # A new run is RUNNING until it is complete, so it can have its hash from the start.
             tags = {JOB_TAG: self.job_id, PART_TAG: part, PARENT_TAG: parent, CONTENT_TAG: content}
-            name = record.name[:MAX_KEY_LENGTH]
-            run = client.create_run(self.experiment, timeline.start_ms, _as_text(tags), name)
+            run = client.create_run(
+                self.experiment, timeline.start_ms, _as_text(tags), record.run_name
+            )
         run_id = str(run.info.run_id)
         self._write_children(record, part, run_id)
         self._write_content(run, record, timeline)
@@ -273,7 +293,8 @@ def _content_hash(record: Record) -> str:
 
 def _tags_of(record: Record) -> dict[str, str]:
     folder = record.folder.absolute() if record.folder else None
-    return _as_text({"folder": folder, DESCRIPTION_TAG: record.description, **record.tags})
+    names = {NAME: record.name, RUN_NAME_TAG: record.run_name} if record.outcome else {}
+    return _as_text({"folder": folder, DESCRIPTION_TAG: record.description, **record.tags, **names})
 
 
 def _as_text(tree: Mapping[str, Any]) -> dict[str, str]:

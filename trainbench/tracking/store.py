@@ -29,6 +29,7 @@ SQLITE = "sqlite:///"
 CONNECT_TIMEOUT_S = 4
 LOCK_TIMEOUT_S = 120
 PAGE_SIZE = 1000
+MAX_KEY_LENGTH = 250
 MAX_VALUE_LENGTH = 6000  # of a parameter or a tag
 DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
 DESCRIPTION_TAG = "mlflow.note.content"  # a tag that the UI shows as Markdown

@@ -1,14 +1,14 @@
 """The tracking record of `bench`: the winner's figures and, if there are several, every point's."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from trainbench.config.identity import FOUND_FILES
-from trainbench.core.files import REPORT
 from trainbench.scaling.bench.job import CSV_FILE
 from trainbench.scaling.bench.point import BenchPoint
 from trainbench.scaling.bench.result import BenchResult
-from trainbench.scaling.mlflow_record import status_of, timeline_of
-from trainbench.tracking.record import Record, Status, findings_tag
+from trainbench.scaling.mlflow_record import job_record, timeline_of
+from trainbench.tracking.record import Record, Status
 
 DESCRIPTION = (
     "Throughput on synthetic batches, which is not a time to train. The metrics are those of the "
@@ -35,27 +35,18 @@ def bench_record(path: Path, result: BenchResult) -> Record:
     ]
     # MLflow keeps a parameter's first value, and the winner may change until the job is complete.
     config = shown.config.model_dump(mode="json", exclude=FOUND_FILES) if result.complete else {}
-    return Record(
-        result.id,
-        path.name,
-        result.experiment,
-        folder=path,
-        status=status_of(result),
-        description=DESCRIPTION,
+    job = job_record(path, result, DESCRIPTION, [CSV_FILE])
+    tags = {
+        "measure": result.measure,
+        "benchmark": shown.config.benchmark.name,
+        "winner": " ".join(shown.overrides) if result.winner else None,
+        "system": shown.system.facts if shown.system else {},
+    }
+    return replace(
+        job,
         parameters=config,
-        tags={
-            "kind": "bench",
-            "measure": result.measure,
-            "benchmark": shown.config.benchmark.name,
-            "overrides": " ".join(result.overrides),
-            "winner": " ".join(shown.overrides) if result.winner else None,
-            "findings": findings_tag(result.findings),
-            "system": shown.system.facts if shown.system else {},
-        },
+        tags={**job.tags, **tags},
         metrics=_metrics(shown),
-        timeline=timeline,
-        files=[file for name in (CSV_FILE, REPORT) if (file := path / name).exists()],
-        texts={result.file_name: result.model_dump_json(indent=2)},
         children=children if len(children) > 1 else [],
     )
 

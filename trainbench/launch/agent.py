@@ -28,7 +28,7 @@ from trainbench.launch import nccl, stacks
 from trainbench.launch.child import Child, build_validators, spawn
 from trainbench.launch.hardware import usable_cores, without_mig_names
 from trainbench.launch.limits import raise_soft_limits
-from trainbench.launch.meter import AmdMeter, NvidiaMeter, meter_of
+from trainbench.launch.meter import NodeMeter
 from trainbench.launch.protocol import (
     ORDERS,
     SCRATCH,
@@ -38,6 +38,7 @@ from trainbench.launch.protocol import (
     Order,
     Output,
     Phase,
+    Reading,
     Ready,
     Report,
     Setup,
@@ -72,7 +73,7 @@ class Agent:
         self.last_order = self.last_heartbeat = time.monotonic()
         self.cpu_seconds: dict[int, float] = {}
         self.working = False
-        self.meter: NvidiaMeter | AmdMeter | None = None
+        self.meter: NodeMeter | None = None
         self.driver_fd = os.dup(1)
         os.dup2(2, 1)  # keep what libraries print out of the stream of reports
         os.set_blocking(self.driver_fd, False)
@@ -138,14 +139,18 @@ class Agent:
         elif isinstance(order, Task):
             self.start(order)
         elif isinstance(order, Measure):
-            is_stop = order.gpus == 0
-            if self.meter and (reading := self.meter.stop()) and is_stop:
-                self.report(reading)
-            self.meter = None if is_stop else meter_of(order.gpus)
+            self.measure(order.gpus)
         elif order.kind == "kill":
             kill_descendants(self.spared)
         elif order.kind == "print_stacks":
             self.print_stacks()
+
+    def measure(self, gpus: int | None) -> None:
+        reading, self.meter = self.meter.stop() if self.meter else Reading(), None
+        if gpus is None:
+            self.report(reading)
+        else:
+            self.meter = NodeMeter(gpus, has_one_process_per_gpu=bool(self.task.function))
 
     def start(self, task: Task) -> None:
         if task.workdir and not Path(task.workdir).is_dir():
@@ -207,6 +212,8 @@ class Agent:
             self.report(Output(task=self.task.id, rank=rank, text=text))
 
     def reap(self) -> None:
+        if self.meter:  # the counters of a rank that has exited can be read until it is reaped
+            self.meter.cores.sample_ranks()
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if child := self.children.get(ended[0]):

@@ -1,15 +1,22 @@
-"""Energy, power, clocks and throttling of a node's GPUs, read by the agent and not by the ranks."""
+"""Meters a node while the clock runs: its GPUs' power and clocks, and what else runs on it.
 
+The agent does this, and not the ranks.
+"""
+
+import os
+import socket
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import pynvml
 
 from trainbench.launch import amd
+from trainbench.launch.cores import CoreMeter
 from trainbench.launch.hardware import visible_handles
-from trainbench.launch.protocol import Metered
+from trainbench.launch.protocol import Load, Metered, Reading, SharedGpu
 
 INTERVAL_S = 1
 # NVML's throttle reasons, without those for an idle GPU and for clocks that were set on purpose.
@@ -25,10 +32,14 @@ class NvidiaMeter:
         self._watts: list[float] = []
         self._clocks: list[int] = []
         self._reasons: set[str] = set()
+        # How long each process's kernels ran, by the GPU's index and then by the process id.
+        self.compute_seconds = defaultdict[int, dict[int, float]](dict)
+        self._sampled_at = time.time()  # NVML stamps its samples with the wall clock
         self.due = time.monotonic() + INTERVAL_S
 
     def sample(self) -> None:
         self.due = time.monotonic() + INTERVAL_S
+        self._sample_processes()
         self._watts += [
             milliwatts / 1000 for milliwatts in self._read(pynvml.nvmlDeviceGetPowerUsage)
         ]
@@ -48,6 +59,18 @@ class NvidiaMeter:
             lowest_mhz=min(self._clocks, default=None),
             throttled_by=sorted(self._reasons),
         )
+
+    def _sample_processes(self) -> None:
+        since, self._sampled_at = self._sampled_at, time.time()
+        for handle in self._handles:
+            with suppress(pynvml.NVMLError):  # NVML also raises it if no process has computed
+                percents = defaultdict(list)
+                for sample in pynvml.nvmlDeviceGetProcessUtilization(handle, int(since * 10**6)):
+                    percents[sample.pid].append(sample.smUtil)
+                seconds = self.compute_seconds[pynvml.nvmlDeviceGetIndex(handle)]
+                for pid in filter(None, percents):
+                    share = sum(percents[pid]) / len(percents[pid]) / 100
+                    seconds[pid] = seconds.get(pid, 0) + share * max(self._sampled_at - since, 0)
 
     def _read(self, query: Callable[..., int], *arguments: Any) -> list[int]:
         try:
@@ -86,7 +109,7 @@ class AmdMeter:
         return Metered(joules=self._joules, peak_watts=peak_watts, lowest_mhz=lowest_mhz)
 
 
-def meter_of(count: int) -> NvidiaMeter | AmdMeter | None:
+def _gpu_meter(count: int) -> NvidiaMeter | AmdMeter | None:
     """Start a meter, or return None if NVML fails, because metering must never fail a run."""
     if devices := amd.visible_devices()[:count]:
         return AmdMeter(devices)
@@ -94,3 +117,46 @@ def meter_of(count: int) -> NvidiaMeter | AmdMeter | None:
         return NvidiaMeter(count)
     except pynvml.NVMLError:
         return None
+
+
+class NodeMeter:
+    """Meters the cores and the first `gpus` GPUs, from its creation until `stop`.
+
+    `has_one_process_per_gpu` says that the ranks are ours, and not those of a user's command.
+    """
+
+    def __init__(self, gpus: int, *, has_one_process_per_gpu: bool) -> None:
+        self._started, self._has_one_process_per_gpu = time.monotonic(), has_one_process_per_gpu
+        self.cores = CoreMeter(os.getpid(), os.sched_getaffinity(0))
+        self._gpus = _gpu_meter(gpus) if gpus else None
+        self._meters = [self.cores, self._gpus] if self._gpus else [self.cores]
+
+    @property
+    def due(self) -> float:
+        return min(meter.due for meter in self._meters)
+
+    def sample(self) -> None:
+        for meter in self._meters:
+            if time.monotonic() >= meter.due:
+                meter.sample()
+
+    def stop(self) -> Reading:
+        seconds, power = time.monotonic() - self._started, self._gpus.stop() if self._gpus else None
+        cores, shared = self.cores.stop(), list(self._shared_gpus())
+        load = Load(host=socket.gethostname(), seconds=seconds, cores=cores, shared_gpus=shared)
+        return Reading(load=load, power=power)
+
+    def _shared_gpus(self) -> Iterator[SharedGpu]:
+        by_gpu = self._gpus.compute_seconds if isinstance(self._gpus, NvidiaMeter) else {}
+        for index, seconds in by_gpu.items():
+            programs, times = set[str](), list[float]()
+            if seconds.keys() & self.cores.ranks:
+                others = seconds.keys() - self.cores.ranks
+                programs = {self.cores.names[pid] for pid in others if pid in self.cores.names}
+                times = [seconds[pid] for pid in others]
+            elif self._has_one_process_per_gpu:
+                # In a container NVML may give the host's process ids. One of them is ours, and
+                # taking it for the busiest one can only understate the others.
+                times = sorted(seconds.values())[:-1]
+            if sum(times):
+                yield SharedGpu(index=index, others_s=sum(times), programs=sorted(programs))

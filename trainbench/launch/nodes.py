@@ -20,7 +20,7 @@ from trainbench.launch.protocol import (
     Frames,
     Gone,
     Measure,
-    Metered,
+    Reading,
     Output,
     Ready,
     Report,
@@ -73,7 +73,7 @@ class Nodes:
         self._frames = Frames()
         self._hosts: dict[int, str] = {}
         self._last_task_id = 0
-        self._readings: dict[int, Metered] = {}
+        self._readings: dict[int, Reading] = {}
         self.in_use = setup.nodes  # tasks run only on this many nodes, counted from the first
         self.last_task_ended_everywhere = True
         self.exit_times: dict[int, float] = {}  # by rank of the last task, on the monotonic clock
@@ -108,15 +108,19 @@ class Nodes:
                 )
         return [self._hosts[node] for node in range(self.in_use)]
 
-    def meter(self, gpus: int) -> None:
-        """Start measuring the power of this many GPUs on each node, or with 0 stop."""
+    def meter(self, gpus: int | None) -> None:
+        """Start metering each node's cores and this many of its GPUs, or with None stop."""
         self._readings.clear()
         self._link.send(encode_order(Measure(gpus=gpus)))
 
-    def readings(self) -> list[Metered]:
-        """The power readings of the nodes that have one. Stop the meter first."""
-        self.call("os:getpid")  # agents answer in order, so this comes after every reading
-        return [reading for node, reading in self._readings.items() if node < self.in_use]
+    def readings(self) -> list[Reading]:
+        """Wait for the readings of the nodes in use. Stop the meters first."""
+        nodes, deadline = range(self.in_use), time.monotonic() + self._limits.silence_s
+        for node in nodes:
+            while node not in self._readings and time.monotonic() < deadline:
+                self._poll()
+                self._receive()
+        return [self._readings[node] for node in nodes if node in self._readings]
 
     def call(self, function: str, argument: Any = None) -> list[Any]:
         """Call `module:function` once on each node, and return the results in node order."""
@@ -214,7 +218,7 @@ class Nodes:
         received = self._frames.add(item) if FRAME_MARK in item else None
         if received and isinstance(received[1], Gone):
             raise Failure(redact(f"Lost {self._name(received[0])}: {received[1].reason}"))
-        if received and isinstance(received[1], Metered):
+        if received and isinstance(received[1], Reading):
             self._readings[received[0]] = received[1]
         return received
 

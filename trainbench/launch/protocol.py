@@ -66,18 +66,58 @@ class Signal(Frozen):
 
 
 class Measure(Frozen):
-    """Start measuring the power of this many GPUs on each node, or with 0 stop and report."""
+    """Start metering each node's cores and this many of its GPUs, or with None stop and report."""
 
     kind: Literal["measure"] = "measure"
-    gpus: int
+    gpus: int | None
+
+
+class CoreUse(Frozen):
+    """How the CPUs that a node's ranks may run on were used."""
+
+    kernel: str  # its boot id, which containers on one machine share
+    cpus: str  # such as 0-55
+    busy_s: float  # the CPU time of all processes, whether or not the node can see them
+    own_s: float  # that of the job, of its scheduler and of the kernel's threads
+    stolen_s: float  # what the hypervisor gave to other virtual machines
+    waited_s: float  # how long the ranks' busy threads waited for a core, added up
+    longest_wait_s: float  # the same for the one thread that waited most
+    others: dict[str, float]  # the CPU time of the busiest other programs that the node can see
+
+
+class SharedGpu(Frozen):
+    """A GPU of the job on which other processes computed too."""
+
+    index: int  # its number in nvidia-smi
+    others_s: float  # how long their kernels ran
+    programs: list[str]  # those whose names the node can see
+
+
+class Load(Frozen):
+    """What else ran on a node while it was metered."""
+
+    host: str
+    seconds: float
+    cores: CoreUse | None = None
+    shared_gpus: list[SharedGpu] = Field(default_factory=list)
 
 
 class Metered(Frozen):
+    """The power readings of a node's GPUs."""
+
     kind: Literal["metered"] = "metered"
     joules: float | None = None
     peak_watts: float | None = None  # of one GPU
     lowest_mhz: int | None = None
     throttled_by: list[str] = Field(default_factory=list)
+
+
+class Reading(Frozen):
+    """An agent's answer to the order to stop metering. It is empty if there was no start."""
+
+    kind: Literal["reading"] = "reading"
+    load: Load | None = None
+    power: Metered | None = None
 
 
 class Ready(Frozen):
@@ -115,7 +155,7 @@ class Gone(Frozen):
 
 
 Order = Setup | Task | Signal | Measure
-Report = Ready | NodeHeartbeat | Output | Exit | Gone | Metered
+Report = Ready | NodeHeartbeat | Output | Exit | Gone | Reading
 LAZY = ConfigDict(defer_build=True)  # build on first use, so that other commands start faster
 ORDERS: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")], config=LAZY)
 REPORTS: TypeAdapter[Report] = TypeAdapter(

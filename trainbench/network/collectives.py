@@ -20,6 +20,7 @@ from trainbench.launch.heartbeat import Heartbeat
 from trainbench.network.fabric import MIN_BANDWIDTH_BYTES
 from trainbench.network.spec import ROW_MARK, VALUE_BYTES, Row, SweepSpec, aligned_size, row_of
 from trainbench.training.group import join
+from trainbench.training.stopwatch import Stopwatch
 from trainbench.training.torch_internals import spin_gpu
 
 PERIOD = 127  # test values repeat with this period, so sums over 65,536 ranks are exact in fp32
@@ -34,31 +35,6 @@ BUFFERS_PER_MESSAGE = 8  # how many buffers of a message's size are needed to ru
 CHECKED_AT_ONCE = 2**24  # counting wrong values needs eight bytes of memory for each
 QUEUED_CALLS = 50  # few enough for a GPU's launch queue, which would otherwise block the host
 HOLD_CYCLES_PER_CALL = 10**6  # about 0.5 ms, several times what Python needs to queue a call
-
-
-class Stopwatch:
-    """Times work on a device. On a GPU its marks are CUDA events, which do not block the host."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
-        self._events: list[torch.cuda.Event] = []
-        self._times: list[float] = []
-
-    def mark(self) -> None:
-        if self._on_gpu:
-            self._events.append(torch.cuda.Event(enable_timing=True))
-            self._events[-1].record()
-        else:
-            self._times.append(time.perf_counter())
-
-    def laps(self) -> list[float]:
-        """The seconds between the marks so far, which are then forgotten."""
-        if self._events:
-            self._events[-1].synchronize()
-        laps = [start.elapsed_time(end) / 1000 for start, end in pairwise(self._events)]
-        laps += [end - start for start, end in pairwise(self._times)]
-        self._events, self._times = [], []
-        return laps
 
 
 class Operation(NamedTuple):

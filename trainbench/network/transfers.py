@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from trainbench.launch.heartbeat import Heartbeat
-from trainbench.network.collectives import Stopwatch
+from trainbench.training.stopwatch import Stopwatch
 from trainbench.network.links import Round, has_slow_link, schedule
 from trainbench.network.spec import Link, PairsSpec
 from trainbench.training.group import join

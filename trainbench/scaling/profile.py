@@ -44,6 +44,7 @@ class Profile(Frozen):
     evaluation_interval: int  # the samples between evaluations
     slowest_rank: int
     slowest_excess: float  # how much longer that rank's step is than the mean rank's
+    by_rank: list[float] | None = None  # each rank's compute and input; 0.2.0 did not record it
     accumulation: int  # gradient accumulation steps
     traffic: list[Traffic]
     exposed: float | None = None  # communication that no compute hid, from a GPU's timeline
@@ -61,6 +62,15 @@ class Profile(Frozen):
             traffic.bytes * bus_factor(traffic.collective, traffic.ranks)
             for traffic in self.traffic
         )
+
+    def own_seconds(self, ranks: int) -> list[float]:
+        """Each rank's compute and input. Without `by_rank`, all but the slowest count as equal."""
+        if self.by_rank:
+            return self.by_rank
+        mean = self.compute + self.input
+        others = mean - self.slowest_excess / max(ranks - 1, 1)
+        slowest = mean + self.slowest_excess
+        return [slowest if rank == self.slowest_rank else others for rank in range(ranks)]
 
     def measured_parts(self) -> dict[str, float]:
         """The parts of a step as they were measured. Communication counts only if exposed."""

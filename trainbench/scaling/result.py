@@ -10,6 +10,7 @@ from trainbench.config.schema import Config
 from trainbench.config.study import Scale
 from trainbench.core.findings import Finding, error, has_error, note, warning
 from trainbench.core.models import digest
+from trainbench.disturbance.stragglers import lags_in_mean_step, stragglers
 from trainbench.network.fabric import fabric_of
 from trainbench.rules.mllog import Log
 from trainbench.rules.official import MAX_EPOCHS
@@ -22,8 +23,6 @@ from trainbench.scaling.profile import Profile
 from trainbench.series.changes import changed_files
 from trainbench.series.job import Series
 
-# A rank is reported if it is slower than the mean by this share of a step.
-STRAGGLER_THRESHOLD = 0.1
 
 
 class StudyResult(StudyOrigin):
@@ -134,7 +133,8 @@ def from_study(
         elif outcome.profile and not all_series:
             point = _with_throughput(point, outcome.profile)
         points.append(point)
-        findings += _straggler_findings(point)
+        if not any(found.code == "straggler" and found.file == point.name for found in findings):
+            findings += _profiled_stragglers(point)
         findings += outcome.profile.findings(point.name) if outcome.profile else []
     if all_series:
         points, unlike = separate_series(points, finished, is_study=True)
@@ -251,12 +251,8 @@ def findings_of_series(point: ScalePoint, result: Result) -> Iterator[Finding]:
         yield warning("left_out", message, point.name)
 
 
-def _straggler_findings(point: ScalePoint) -> Iterator[Finding]:
-    if (profile := point.profile) and profile.slowest_excess > STRAGGLER_THRESHOLD * profile.step:
-        host = point.hosts[profile.slowest_rank * point.nodes // point.ranks]
-        excess = profile.slowest_excess
-        message = (
-            f"Rank {profile.slowest_rank} on {host} takes {1000 * excess:,.1f} ms a step longer "
-            f"than the mean rank, which is {excess / profile.step:.0%} of the step."
-        )
-        yield warning("straggler", message, point.name)
+def _profiled_stragglers(point: ScalePoint) -> Iterator[Finding]:
+    if (profile := point.profile) and point.hosts:
+        lags = lags_in_mean_step(profile.own_seconds(point.ranks), profile.step, point.hosts)
+        for finding in stragglers([lags], on_gpus=point.backend == "nccl"):
+            yield finding.replace(file=point.name)

@@ -1,7 +1,7 @@
 """Training steps and evaluations whose outcome does not depend on the number of ranks."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -34,6 +34,7 @@ class Trainer:
         self.rank, self.ranks = dist.get_rank(), config.ranks
         self.micro, self.accumulation = config.batches()
         self.micro_step = 0  # the index of the micro-batch in progress, for the profiler
+        self.after_forward: Callable[[], None] = lambda: None
         self.precision = DTYPES[config.built_in.deepspeed.dtype]
         self.uses_tf32 = tune_gpu_kernels(self.precision, device, workload.steady_shapes)
         self.replicas, self.ranks_per_replica = config.replicas, config.ranks // config.replicas
@@ -90,6 +91,7 @@ class Trainer:
         for index, batch in enumerate(batches):
             self.micro_step = index
             loss = self.workload.loss(self.engine, self._to_device(batch))
+            self.after_forward()
             self.engine.backward(loss if weight == 1 else loss * weight)
             self.engine.step()
             total += loss.detach()

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from trainbench.config.model import WORKLOAD
 from trainbench.config.units import size_text
 from trainbench.core.importing import TARGET
+from trainbench.disturbance.document import step_time_blocks
+from trainbench.disturbance.monitoring import Monitored
 from trainbench.network.document import system_facts
 from trainbench.report.document import (
     Block,
@@ -28,7 +30,8 @@ LABEL = "Throughput on synthetic batches. This is not a time to train."
 STATUS_TEXTS = {"oom": "OOM", "failed": "failed", "pending": "pending"}
 
 
-def bench_document(result: BenchResult) -> Document:
+def bench_document(result: BenchResult, monitored: Monitored | None = None) -> Document:
+    """`monitored` is what was observed of the winner's launches."""
     winner = result.winner
     points = [point for point in result.points if not point.is_trial]
     trials = [point for point in result.points if point.is_trial]
@@ -54,6 +57,7 @@ def bench_document(result: BenchResult) -> Document:
         findings=result.findings,
         sections=sections,
         details=lambda: {
+            "Step times": step_time_blocks(monitored) if monitored else [],
             "System": [system_facts(winner.system, winner.hosts)] if winner else [],
             "To reproduce it": [rerun_command("bench", result.overrides, result.config_dirs)],
         },

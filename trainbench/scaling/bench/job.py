@@ -1,8 +1,9 @@
 """The `bench` job. Each unit is one launch of a point or, with `tune=true`, a point's search.
 
-bench_plan.json    the plan, frozen before the first launch
-points/N.json      what has been measured at a point
-bench.json         the result, derived from the above, and bench.csv
+bench_plan.json        the plan, frozen before the first launch
+points/N.json          what has been measured at a point
+monitoring/N.K.json    the ranks' step times and the nodes' load in launch K of that point
+bench.json             the result, derived from the above, and bench.csv
 """
 
 from functools import cached_property
@@ -12,6 +13,8 @@ from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
 from trainbench.core.errors import TrainbenchError
 from trainbench.core.files import write_atomically
+from trainbench.core.findings import Finding
+from trainbench.disturbance.monitoring import Monitored, load_all
 from trainbench.jobs.job import Job
 from trainbench.jobs.plan import Request
 from trainbench.report.document import Document
@@ -32,7 +35,7 @@ CSV_FILE = "bench.csv"
 class Bench(Job[BenchPlan]):
     kind, unit = "bench", "measurement"
     plan_name, plan_type = "bench_plan.json", BenchPlan
-    own_files = ("points", BenchResult.file_name, CSV_FILE)
+    own_files = ("points", "monitoring", BenchResult.file_name, CSV_FILE)
     _trial_pool: TrainingPool | None = None
 
     @classmethod
@@ -90,6 +93,9 @@ class Bench(Job[BenchPlan]):
     def point_file(self, point: int) -> Path:
         return self.path / "points" / f"{point}.json"
 
+    def monitoring_file(self, point: int, repeat: int) -> Path:
+        return self.path / "monitoring" / f"{point}.{repeat}.json"
+
     def measurements(self, point: int) -> Measurements:
         path = self.point_file(point)
         return Measurements.load(path) if path.exists() else Measurements()
@@ -142,8 +148,10 @@ class Bench(Job[BenchPlan]):
         repeat = self._launch(point, found.winner or {}, is_trial=False)
         if is_tuned and repeat.is_oom:  # the winner fitted only by luck, so the search goes on
             self._update(point, trials=[*found.trials, repeat], winner=None, repeats=[])
-        else:
-            self._update(point, repeats=[*found.repeats, repeat])
+            return
+        if repeat.monitoring:
+            repeat.monitoring.save(self.monitoring_file(point, len(found.repeats)))
+        self._update(point, repeats=[*found.repeats, repeat])
 
     def _launch(self, point: int, settings: Settings, *, is_trial: bool) -> Measurement:
         found = self.measurements(point)
@@ -194,7 +202,12 @@ class Bench(Job[BenchPlan]):
 
     def result(self) -> BenchResult:
         measurements = [self.measurements(point) for point in range(len(self.plan.points))]
-        return bench_result(self.plan, measurements, is_complete=not self.remaining())
+        disturbed = [self.monitored(point).findings() for point in range(len(measurements))]
+        return bench_result(self.plan, measurements, disturbed, is_complete=not self.remaining())
+
+    def monitored(self, point: int) -> Monitored:
+        repeats = range(len(self.measurements(point).repeats))
+        return load_all({f"launch {k + 1}": self.monitoring_file(point, k) for k in repeats})
 
     def save_result(self) -> BenchResult:
         result = self.result()
@@ -210,7 +223,8 @@ class Bench(Job[BenchPlan]):
     def document(self) -> Document:
         from trainbench.scaling.bench.document import bench_document
 
-        return bench_document(self.result())
+        result = self.result()
+        return bench_document(result, None if result.best is None else self.monitored(result.best))
 
     def record(self) -> Record:
         from trainbench.scaling.bench.mlflow_record import bench_record

@@ -4,6 +4,7 @@ import signal
 
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
+from trainbench.disturbance.monitoring import Monitoring
 from trainbench.launch.nodes import Failure
 from trainbench.network.probe import check_network
 from trainbench.scaling.bench.memory import bytes_per_rank, why_too_large
@@ -14,8 +15,8 @@ from trainbench.scaling.bench.spec import (
     OOM_MARK,
     START_MARK,
     STOP_MARK,
-    Launch,
     LaunchSpec,
+    Measured,
 )
 from trainbench.series.pool import TrainingPool
 
@@ -49,12 +50,14 @@ def _run_ranks(pool: TrainingPool, spec: LaunchSpec, found: Measurement) -> Meas
     def listen(rank: int, line: str) -> None:
         if line.endswith(OOM_MARK):
             oom_ranks.append(rank)
-        elif has_gpus and line.endswith((START_MARK, STOP_MARK)):
-            nodes.meter(config.local_ranks if line.endswith(START_MARK) else 0)
+        elif line.endswith(START_MARK):
+            nodes.meter(config.local_ranks if has_gpus else 0)
+        elif line.endswith(STOP_MARK):
+            nodes.meter(None)
 
     kills_before = nodes.call(OOM_KILLS)
     try:
-        launch = Launch.model_validate(pool.on_ranks(MEASURE, spec, listen)[0])
+        ranks = [Measured.model_validate(rank) for rank in pool.on_ranks(MEASURE, spec, listen)]
     except (BadInput, Failure) as error:
         # The other ranks fail too when one of them does, and their errors may arrive first.
         if oom_ranks:
@@ -64,7 +67,15 @@ def _run_ranks(pool: TrainingPool, spec: LaunchSpec, found: Measurement) -> Meas
         else:
             raise
         return found.replace(is_oom=True, message=f"{cause} {config.memory_advice()}")
-    return found.replace(launch=launch, power=nodes.readings() if has_gpus else [])
+    readings = nodes.readings()
+    monitoring = Monitoring(
+        on_gpus=has_gpus,
+        hosts=found.hosts,
+        loads=[node.load for node in readings if node.load],
+        ranks=[rank.steps for rank in ranks],
+    )
+    power = [node.power for node in readings if node.power]
+    return found.replace(launch=ranks[0].launch, power=power, monitoring=monitoring)
 
 
 def _is_sigkill(error: Exception) -> bool:

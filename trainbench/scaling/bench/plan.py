@@ -9,6 +9,7 @@ from pydantic import Field
 from trainbench.config.bench import SHORT_KEYS, Procedure
 from trainbench.config.schema import Config
 from trainbench.core.models import Frozen, Stored, deep_merge
+from trainbench.disturbance.monitoring import Monitoring
 from trainbench.launch.protocol import Metered
 from trainbench.launch.system import System
 from trainbench.scaling.bench.search import Settings
@@ -39,6 +40,8 @@ class Measurement(Frozen):
     hosts: list[str] = Field(default_factory=list)
     system: System | None = None
     power: list[Metered] = Field(default_factory=list)  # of each node's GPUs, in the timed steps
+    # This can be large, so it is stored in a file of its own.
+    monitoring: Monitoring | None = Field(default=None, exclude=True)
 
 
 class Measurements(Stored):

@@ -47,11 +47,14 @@ class BenchResult(StudyResult):
 
 
 def bench_result(
-    plan: BenchPlan, measured: Sequence[Measurements], *, is_complete: bool
+    plan: BenchPlan, measured: Sequence[Measurements], disturbed: Sequence[Sequence[Finding]], *, is_complete: bool
 ) -> BenchResult:
-    """The planned points come first, in their order, and then the trials of `tune=true`."""
+    """The planned points come first, in their order, and then the trials of `tune=true`.
+
+    `disturbed` has the findings on what disturbed each planned point.
+    """
     points, trials, findings = [], [], list[Finding]()
-    for planned, found in zip(plan.points, measured, strict=True):
+    for planned, found, disturbances in zip(plan.points, measured, disturbed, strict=True):
         launches = (one.launch for one in (*found.trials, *found.repeats) if one.launch)
         flops = next(filter(None, (launch.flops_per_sample for launch in launches)), None)
         point = _point(planned, found.winner or {}, [] if found.failure else found.repeats, flops)
@@ -59,6 +62,8 @@ def bench_result(
             point = point.replace(status="failed", message=found.failure.message)
         points.append(point)
         findings += _findings_at(point, found.repeats)
+        if point.performance:
+            findings += [finding.replace(file=point.name or None) for finding in disturbances]
         tried = {tuple(trial.settings.items()): trial.settings for trial in found.trials}
         for settings in (settings for settings in tried.values() if settings != found.winner):
             repeats = [trial for trial in found.trials if trial.settings == settings]

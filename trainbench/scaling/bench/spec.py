@@ -7,12 +7,13 @@ from statistics import fmean
 from trainbench.config.schema import Config
 from trainbench.core.models import Frozen
 from trainbench.launch.sysfs import text_of
+from trainbench.training.spec import RankSteps
 
 MEASURE = "trainbench.scaling.bench.timing:measure"
 COUNT_PARAMETERS = "trainbench.scaling.bench.timing:count_parameters"
 OOM_KILLS = "trainbench.scaling.bench.spec:oom_kills"
 VMSTAT = Path("/proc/vmstat")
-# Ranks print these lines for the driver, which meters the GPUs' energy between the first two.
+# Ranks print these lines for the driver, which meters the nodes between the first two.
 START_MARK, STOP_MARK, OOM_MARK = "@bench start", "@bench stop", "@bench oom"
 
 
@@ -39,6 +40,13 @@ class Launch(Frozen):
     @property
     def step_seconds(self) -> float:
         return fmean(self.seconds)
+
+
+class Measured(Frozen):
+    """What one rank returns."""
+
+    launch: Launch | None  # only from rank 0
+    steps: RankSteps  # all after the warm-up, including any that were timed and then discarded
 
 
 def oom_kills() -> int:

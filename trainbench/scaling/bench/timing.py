@@ -3,18 +3,18 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count, cycle
+from itertools import accumulate, count, cycle
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from trainbench.config.schema import Config
-from trainbench.network.collectives import Stopwatch
 from trainbench.scaling.bench import settling
-from trainbench.scaling.bench.spec import OOM_MARK, START_MARK, STOP_MARK, Launch, LaunchSpec
+from trainbench.scaling.bench.spec import OOM_MARK, START_MARK, STOP_MARK, Launch, LaunchSpec, Measured
+from trainbench.training.step_times import StepRecorder
 from trainbench.training.group import join
 from trainbench.training.loop import build_workload, check, is_oom, peak_bytes
 from trainbench.training.trainer import Trainer
@@ -38,40 +38,36 @@ class StepTimer:
     """Takes the same steps as a series does. All ranks must call the same methods in turn."""
 
     def __init__(
-        self, trainer: Trainer, batches: Iterator[list[Batch]], learning_rates: Iterator[float]
+        self, trainer: Trainer, config: Config, batches: Iterator[list[Batch]], learning_rates: Iterator[float]
     ) -> None:
         self._trainer, self._batches, self._learning_rates = trainer, batches, learning_rates
+        self.recorder = StepRecorder(trainer, config)
         self._loss = torch.zeros((), device=trainer.device)
         self._steps_taken = 0
         self._skipped = 0  # the updates that were skipped in the steps that were timed last
         self.last_warm_up_block: list[float] = []
 
-    def step(self, watch: Stopwatch | None = None) -> None:
-        batches = next(self._batches)
-        if watch:
-            watch.mark()
-        self._steps_taken += 1
-        self._loss = self._trainer.train_on(batches, next(self._learning_rates))
-
     def warm_up(self) -> float:
         """Take steps until their time settles, and return that time."""
         self.last_warm_up_block = settling.warm_up(lambda steps: self.time(steps).seconds)
+        self.recorder.forget()
         return median(self.last_warm_up_block)
 
     def time(self, steps: int) -> Timed:
         """Time consecutive steps. Nothing between them waits for the device or for other ranks."""
-        watch, skipped = Stopwatch(self._trainer.device), skipped_steps(self._trainer.engine)
+        skipped = skipped_steps(self._trainer.engine)
         self._highest([0.0])  # a barrier, so that the ranks start together
-        watch.mark()
+        self.recorder.start()
         for _ in range(steps):
-            self.step(watch)
-            watch.mark()
-        waiting, training = torch.tensor(watch.laps(), dtype=torch.float64).view(steps, 2).T
+            self._loss = self.recorder.step(self._batches, next(self._learning_rates))
+        taken = self.recorder.read()
+        self._steps_taken += steps
         self._skipped = int(skipped_steps(self._trainer.engine) - skipped)
         # A step ends when its last rank does. Taking each step's longest time instead would count
         # a delay twice: on the rank that had it, and in the next step on those that waited.
-        ends = self._highest((waiting + training).cumsum(0).tolist())
-        return Timed(ends.diff(prepend=ends.new_zeros(1)).tolist(), waiting.mean().item())
+        ends = self._highest(list(accumulate(step.whole for step in taken)))
+        seconds = ends.diff(prepend=ends.new_zeros(1)).tolist()
+        return Timed(seconds, fmean(step.input for step in taken))
 
     def summary(self, seconds: list[float], *, counts_flops: bool = True) -> Launch:
         """Describe the launch, given the times of its last steps. Only rank 0 counts FLOPs."""
@@ -99,8 +95,8 @@ class StepTimer:
         return tensor.cpu()
 
 
-def measure(spec: LaunchSpec) -> Launch | None:
-    """What each rank of `bench` runs. Rank 0 returns the result."""
+def measure(spec: LaunchSpec) -> Measured:
+    """What each rank of `bench` runs."""
     config, benchmark = spec.config, spec.config.built_in
     device = join(config)
     check(config)
@@ -110,7 +106,7 @@ def measure(spec: LaunchSpec) -> Launch | None:
         torch.manual_seed(SEED + 1 + trainer.replica)  # each replica has its own batches
         # Without the data, the length of an epoch is unknown. It only shapes the learning rate.
         optimizer = benchmark.optimizer.with_warmup_in_steps(benchmark.max_steps)
-        timer = StepTimer(trainer, _synthetic_steps(trainer), map(optimizer.lr_at, count(1)))
+        timer = StepTimer(trainer, config, _synthetic_steps(trainer), map(optimizer.lr_at, count(1)))
         step_s = timer.warm_up()
 
         def take_metered_steps(steps: int) -> list[float]:
@@ -125,7 +121,10 @@ def measure(spec: LaunchSpec) -> Launch | None:
             take_metered_steps, steps, timer.last_warm_up_block
         )
         launch = timer.summary(seconds, counts_flops=spec.counts_flops)
-    return launch.replace(is_settled=is_settled) if trainer.rank == 0 else None
+    return Measured(
+        launch=launch.replace(is_settled=is_settled) if trainer.rank == 0 else None,
+        steps=timer.recorder.summary(),
+    )
 
 
 def _synthetic_steps(trainer: Trainer) -> Iterator[list[Batch]]:

@@ -127,7 +127,9 @@ def _within_runs(paces: Sequence[Pace], min_slowdown: float, min_cost_s: float) 
         if not stretch or (slowdown := stretch.slowdown(segments)) < min_slowdown:
             continue
         if _stands_out(stretch._replace(candidates=stretch.candidates * len(paces)), segments):
-            slow_share = sum(map(math.exp, stretch.split(segments)[0])) / sum(map(math.exp, segments))
+            slow_share = sum(map(math.exp, stretch.split(segments)[0])) / sum(
+                map(math.exp, segments)
+            )
             start = WARM_UP_SHARE + (1 - WARM_UP_SHARE) * stretch.start / len(segments)
             cost_s = _lost_share(slowdown) * slow_share * pace.total_s
             found.append((cost_s, pace.name, slowdown, start))

@@ -68,7 +68,7 @@ class Monitored:
         ]
 
 
-def load_all(paths: Mapping[str, Path]) -> Monitored:
+def load_all(paths: Mapping[str, Path], logs: Mapping[str, Log] | None = None) -> Monitored:
     """Load the files that exist. Earlier releases wrote none, and neither does a killed driver."""
     runs, damaged = {}, []
     for name, path in paths.items():
@@ -82,7 +82,7 @@ def load_all(paths: Mapping[str, Path]) -> Monitored:
         except BadInput:
             message = f"It is not known whether {name} was disturbed: its {path.name} is damaged."
             damaged.append(warning("unmonitored", message))
-    return Monitored(runs, damaged)
+    return Monitored(runs, damaged, logs or {})
 
 
 @lru_cache(CACHED_FILES)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, variance
 
 FALSE_ALARMS = 0.005  # for one test, shared among all the candidates that it could have picked
-MIN_LOST_S = 0.3  # in all runs together; the kernel's counters and short runs are too coarse for less
+MIN_LOST_S = 0.3  # in all runs together; a shorter loss cannot be measured well
 
 
 def is_above_zero(values: Sequence[float], candidates: int) -> bool:

@@ -64,7 +64,9 @@ def lags_of(ranks: Sequence[RankSteps], hosts: Sequence[str]) -> list[Lag]:
             own_s=own[index],
             healthy_s=own[healthy],
             extra_input_s=inputs[index] - inputs[healthy],
-            differences=[a - b for a, b in zip(_measured_blocks(rank), healthy_blocks, strict=True)],
+            differences=[
+                a - b for a, b in zip(_measured_blocks(rank), healthy_blocks, strict=True)
+            ],
         )
         for index, rank in enumerate(ranks)
     ]

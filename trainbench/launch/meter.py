@@ -109,7 +109,7 @@ class AmdMeter:
         return Metered(joules=self._joules, peak_watts=peak_watts, lowest_mhz=lowest_mhz)
 
 
-def _gpu_meter(count: int) -> NvidiaMeter | AmdMeter | None:
+def meter_of(count: int) -> NvidiaMeter | AmdMeter | None:
     """Start a meter, or return None if NVML fails, because metering must never fail a run."""
     if devices := amd.visible_devices()[:count]:
         return AmdMeter(devices)
@@ -128,7 +128,7 @@ class NodeMeter:
     def __init__(self, gpus: int, *, has_one_process_per_gpu: bool) -> None:
         self._started, self._has_one_process_per_gpu = time.monotonic(), has_one_process_per_gpu
         self.cores = CoreMeter(os.getpid(), os.sched_getaffinity(0))
-        self._gpus = _gpu_meter(gpus) if gpus else None
+        self._gpus = meter_of(gpus) if gpus else None
         self._meters = [self.cores, self._gpus] if self._gpus else [self.cores]
 
     @property

@@ -1,10 +1,8 @@
 """What the ranks of a network benchmark run: collectives, timed at each message size."""
 
 import os
-import time
 import warnings
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np

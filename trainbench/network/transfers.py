@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from trainbench.launch.heartbeat import Heartbeat
-from trainbench.training.stopwatch import Stopwatch
 from trainbench.network.links import Round, has_slow_link, schedule
 from trainbench.network.spec import Link, PairsSpec
 from trainbench.training.group import join
+from trainbench.training.stopwatch import Stopwatch
 
 PAIR_BYTES = {"cpu": 2**22, "cuda": 2**28}  # the default message size between two nodes
 PAIR_MESSAGES = 3  # timed messages per link and repeat

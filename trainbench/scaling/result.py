@@ -24,7 +24,6 @@ from trainbench.series.changes import changed_files
 from trainbench.series.job import Series
 
 
-
 class StudyResult(StudyOrigin):
     file_name: ClassVar[str]
     findings: list[Finding]

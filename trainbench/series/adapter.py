@@ -27,6 +27,7 @@ from trainbench.series.plan import Plan, code_digest
 
 if TYPE_CHECKING:
     from trainbench.series.command import Launch
+    from trainbench.training.spec import RankSteps
 
 
 class LogChecks:
@@ -98,8 +99,8 @@ class BenchmarkAdapter(ABC):
         return []
 
     @abstractmethod
-    def run(self, plan: Plan, launch: "Launch") -> None:
-        """Make one timed run on nodes that are ready for it."""
+    def run(self, plan: Plan, launch: "Launch") -> list["RankSteps"]:
+        """Make one timed run on nodes that are ready for it, and return any step times."""
 
     def log_checks(self, logs: Mapping[str, Log], abandoned: Mapping[str, list[Log]]) -> LogChecks:
         """`abandoned` has the logs of the failed attempts at each run."""
@@ -163,13 +164,14 @@ class BuiltInAdapter(BenchmarkAdapter):
                 software["workload"] = sha256_of(Path(module.origin))[:16]
         return software
 
-    def run(self, plan: Plan, launch: "Launch") -> None:
-        from trainbench.training.spec import TRAIN, TrainSpec
+    def run(self, plan: Plan, launch: "Launch") -> list["RankSteps"]:
+        from trainbench.training.spec import TRAIN, RankSteps, TrainSpec
 
         assert plan.data
         spec = TrainSpec(config=plan.config, data=plan.data)
         task = launch.task.replace(function=TRAIN, argument=spec)
-        launch.pool.nodes().run(*launch.pool.prepare_ranks(task, launch.recorder))
+        ranks = launch.pool.nodes().run(*launch.pool.prepare_ranks(task, launch.recorder))
+        return [RankSteps.model_validate(rank) for rank in ranks]
 
     def _workload_module(self) -> str:
         return self.config.built_in.workload_class.rpartition(".")[0]
@@ -233,10 +235,11 @@ class WrappedAdapter(BenchmarkAdapter):
     def files_on_every_node(self) -> Sequence[str]:
         return self._command.run
 
-    def run(self, plan: Plan, launch: "Launch") -> None:
+    def run(self, plan: Plan, launch: "Launch") -> list["RankSteps"]:
         from trainbench.series.command import run_command
 
         run_command(self._benchmark, launch)
+        return []
 
     def log_checks(self, logs: Mapping[str, Log], abandoned: Mapping[str, list[Log]]) -> LogChecks:
         from trainbench.series.wrapped_logs import WrappedLogChecks

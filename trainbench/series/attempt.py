@@ -140,6 +140,9 @@ class Records:
     def folder_of(self, attempt: Attempt) -> Path:
         return self._path / "attempts" / attempt.name
 
+    def monitoring_file(self, attempt: Attempt) -> Path:
+        return self.folder_of(attempt) / "monitoring.json"
+
     def log_of(self, attempt: Attempt) -> Log:
         path = self.folder_of(attempt) / "mllog.txt"
         return read_log(path) if path.exists() else Log()

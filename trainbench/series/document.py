@@ -45,12 +45,15 @@ def series_document(series: "Series", result: Result | None = None) -> Document:
     target = config.benchmark.target
 
     def details() -> Sections:
+        from trainbench.disturbance.document import step_time_blocks
+
         logs = {series.log_file(run).name: log for run, log in series.logs().items()}
         table = plan.rcp.table if plan.rcp else None
         start = {"launcher": config.launcher.kind, "started": f"{plan.created:%Y-%m-%d %H:%M} UTC"}
         command = rerun_command("run", plan.overrides, plan.config_dirs)
         return {
             **log_sections(scored, logs, target or official_target(scored), table, plan.rules),
+            "Step times": step_time_blocks(series.monitored()),
             "System": [Facts(start | facts_of(series.attempts()))],
             "Nodes": [
                 Facts(last.summary())

@@ -1,7 +1,7 @@
 """A series: the runs behind one score. Its state is read from these files.
 
 plan.json                 frozen before the first run
-attempts/RUN.TRY/         attempt.json, output.log (all ranks) and mllog.txt
+attempts/RUN.TRY/         attempt.json, output.log (all ranks), mllog.txt and monitoring.json
 records/RUN.TRY.json      a second copy of attempt.json
 result_RUN.txt            the MLLOG of the attempt that finished the run
 result.json               derived from the above
@@ -37,6 +37,7 @@ from trainbench.series.verdict import Evidence, is_lost, judge_series
 from trainbench.tracking.record import Record
 
 if TYPE_CHECKING:
+    from trainbench.disturbance.monitoring import Monitored
     from trainbench.series.pool import TrainingPool
 
 
@@ -275,7 +276,20 @@ class Series(Job[Plan]):
         result = judge_series(self.plan, evidence)
         peak = peak_flops(self.config, systems_of(evidence.attempts))
         result = with_performance(result, evidence.logs, peak)
-        return result.with_findings(throttling(result.performance))
+        disturbed = monitored.findings() if (monitored := self.monitored()) else []
+        return result.with_findings([*throttling(result.performance), *disturbed])
+
+    def monitored(self) -> "Monitored | None":
+        """What was observed during the scored runs, if anything was."""
+        logs, records = self.logs(), self.records
+        latest = {one.run: one for one in finished(self.attempts()) if one.run in logs}
+        attempts = sorted(latest.values(), key=lambda attempt: attempt.started)
+        files = {f"run {one.run}": records.monitoring_file(one) for one in attempts}
+        if not any(map(Path.exists, files.values())):
+            return None
+        from trainbench.disturbance.monitoring import load_all
+
+        return load_all(files, {f"run {run}": log for run, log in logs.items()})
 
 
 def peak_flops(config: Config, systems: Iterable[System]) -> float | None:

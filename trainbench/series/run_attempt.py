@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from trainbench.config.benchmark import RUN_VARIABLE
 from trainbench.config.file_kinds import is_script, is_script_or_settings
 from trainbench.config.identity import differences
-from trainbench.config.launcher import MAX_PROCS_PER_NODE
 from trainbench.core.errors import BadInput, InfrastructureError, Stopped, TrainbenchError
 from trainbench.core.locks import owning
 from trainbench.data.cache import Prepared
@@ -17,7 +16,6 @@ from trainbench.jobs.driver import stop_that_caused
 from trainbench.launch.nodes import Failure
 from trainbench.launch.protocol import Rendezvous, Task
 from trainbench.network.probe import check_network
-from trainbench.rules.performance import GPU_ENERGY_KEY
 from trainbench.series import file_watch
 from trainbench.series.attempt import Attempt, Outcome, Reads, finished
 from trainbench.series.carried_state import (
@@ -29,6 +27,7 @@ from trainbench.series.carried_state import (
 from trainbench.series.changes import ACCEPT, FileChanges, SeriesInputs, refuse_changes
 from trainbench.series.command import Launch
 from trainbench.series.file_watch import NodeReport, WatchRequest
+from trainbench.series.metering import metering
 from trainbench.series.node import PreparedNode, PrepareRequest
 from trainbench.series.plan import Plan
 from trainbench.series.pool import TrainingPool
@@ -63,7 +62,7 @@ def attempt_run(series: "Series", run: int) -> None:
             records.save(attempt)
         pool.has_run = True
         with Recorder(records.folder_of(attempt)) as recorder, watch.watching():
-            _timed_run(series.plan, run, pool, recorder)
+            _timed_run(series.plan, run, pool, recorder, records.monitoring_file(attempt))
         if not recorder.is_over:
             raise InfrastructureError("The ranks exited without logging run_stop.")
     except (TrainbenchError, OSError) as error:
@@ -119,7 +118,9 @@ def _refuse_changes(
     refuse_changes(series.plan, series.attempts(), attempt, input_changes, resuming=resuming)
 
 
-def _timed_run(plan: Plan, run: int, pool: TrainingPool, recorder: Recorder) -> None:
+def _timed_run(
+    plan: Plan, run: int, pool: TrainingPool, recorder: Recorder, monitoring_file: Path
+) -> None:
     """Run the hooks, clear the page cache, and start the ranks."""
     spec, settings = plan.spec_of(run), plan.config.launcher
     env = {
@@ -128,7 +129,7 @@ def _timed_run(plan: Plan, run: int, pool: TrainingPool, recorder: Recorder) -> 
         "TRAINBENCH_SEED": str(spec.seed),
         **plan.config.submission.variables(),
     }
-    with pool.between_hooks(env, recorder), _gpu_telemetry(pool, recorder):
+    with pool.between_hooks(env, recorder), metering(pool, recorder, monitoring_file) as ranks:
         method = "fadvise" if plan.data else "none"
         if settings.clear_cache:
             method = "command"
@@ -147,31 +148,7 @@ def _timed_run(plan: Plan, run: int, pool: TrainingPool, recorder: Recorder) -> 
             env=env,
             rendezvous=Rendezvous(address=pool.address(), port=nodes[0].port),
         )
-        pool.adapter.run(plan, Launch(pool, task, recorder, nodes, asked_at))
-
-
-@contextmanager
-def _gpu_telemetry(pool: TrainingPool, recorder: Recorder) -> Iterator[None]:
-    """Have the agents read their GPUs' energy, power and clocks from run_start to run_stop."""
-    if "gpu" not in pool.known_hardware():
-        yield
-        return
-    config, nodes = pool.config, pool.nodes()
-    gpus = config.local_ranks if config.device == "cuda" else MAX_PROCS_PER_NODE
-    recorder.on_clock = lambda running: nodes.meter(gpus if running else 0)
-    yield
-    if recorder.stopped_ms is None or not (readings := nodes.readings()):
-        return
-    joules = [node.joules for node in readings if node.joules is not None]
-    recorder.add(
-        GPU_ENERGY_KEY,
-        sum(joules) if len(joules) == config.nodes else None,
-        recorder.stopped_ms,
-        peak_watts=max((node.peak_watts or 0 for node in readings), default=0) or None,
-        lowest_mhz=min(filter(None, (node.lowest_mhz for node in readings)), default=None),
-        throttled_by=" ".join(sorted({why for node in readings for why in node.throttled_by})),
-        note="from the GPUs' own sensors; not an official power measurement",
-    )
+        ranks += pool.adapter.run(plan, Launch(pool, task, recorder, nodes, asked_at))
 
 
 class InputWatch:

@@ -26,7 +26,8 @@ from trainbench.training.clock import Clock
 from trainbench.training.deepspeed_internals import full_state_dict
 from trainbench.training.engine import check_settings
 from trainbench.training.group import join
-from trainbench.training.spec import TrainSpec
+from trainbench.training.spec import RankSteps, TrainSpec
+from trainbench.training.step_times import StepRecorder
 from trainbench.training.trainer import Trainer, feed, read_batch
 from trainbench.workloads import Splits, Workload
 from trainbench.workloads.flops import flops_per_sample
@@ -36,7 +37,7 @@ OOM_MESSAGES = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
 MAX_LISTED_PROBLEMS = 100
 
 
-def train(spec: TrainSpec) -> None:
+def train(spec: TrainSpec) -> RankSteps:
     """What each rank runs. The time to train starts at `clock.start()`."""
     config, benchmark, data_folder = spec.config, spec.config.built_in, locate(spec.data)
     save_to = benchmark.save if os.environ["TRAINBENCH_RUN_INDEX"] == "0" else None
@@ -53,19 +54,23 @@ def train(spec: TrainSpec) -> None:
         trainer.warm_up()
         _seed(clock.seed + 1 + trainer.replica)  # dropout differs between replicas
         _log_settings(clock, config, trainer)
+        recorder = StepRecorder(trainer, config)
         clock.start()
         data = workload.open(data_folder)
         _check_data(benchmark, len(data.train), len(data.eval))
-        _train_to_target(trainer, data, benchmark, clock)
+        _train_to_target(trainer, data, benchmark, clock, recorder)
     clock.log("peak_memory_bytes", peak_bytes(device))
     if save_to:
         _save(trainer, save_to, data_folder)
     if trainer.rank == 0:  # counted last, as no real batch may be read before the clock starts
         batch = read_batch(data.train, np.arange(trainer.micro) % len(data.train))
         clock.log("flops_per_sample", flops_per_sample(workload, batch, trainer.micro))
+    return recorder.summary()
 
 
-def _train_to_target(trainer: Trainer, data: Splits, benchmark: BuiltIn, clock: Clock) -> None:
+def _train_to_target(
+    trainer: Trainer, data: Splits, benchmark: BuiltIn, clock: Clock, recorder: StepRecorder
+) -> None:
     train_samples, batch_size = len(data.train), benchmark.global_batch_size
     clock.log("train_samples", train_samples)
     clock.log("eval_samples", len(data.eval))
@@ -73,8 +78,10 @@ def _train_to_target(trainer: Trainer, data: Splits, benchmark: BuiltIn, clock: 
     optimizer = benchmark.optimizer.with_warmup_in_steps(train_samples / batch_size)
     for last_eval_step, eval_step in pairwise(chain([0], benchmark.evaluated_steps(train_samples))):
         losses = torch.zeros((), device=trainer.device)
+        recorder.start()
         for step in range(last_eval_step + 1, min(eval_step, benchmark.max_steps) + 1):
-            losses += trainer.train_on(next(steps), optimizer.lr_at(step))
+            losses += recorder.step(steps, optimizer.lr_at(step))
+            recorder.read_old_marks()
         if eval_step > benchmark.max_steps:
             reason = f"the limit of {benchmark.max_steps} steps was reached"
             clock.give_up(benchmark.max_steps * batch_size, reason)

@@ -55,7 +55,7 @@ class StepRecorder:
         self.forget()
 
     def start(self) -> None:
-        """Begin consecutive steps. The time since the last step, as for an evaluation, is left out."""
+        """Begin consecutive steps. What came between, such as an evaluation, is left out."""
         self._watches.append((watch := Stopwatch(self._trainer.device), []))
         watch.mark()
 

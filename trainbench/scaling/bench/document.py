@@ -57,7 +57,7 @@ def bench_document(result: BenchResult, monitored: Monitored | None = None) -> D
         findings=result.findings,
         sections=sections,
         details=lambda: {
-            "Step times": step_time_blocks(monitored) if monitored else [],
+            "Step times": step_time_blocks(monitored),
             "System": [system_facts(winner.system, winner.hosts)] if winner else [],
             "To reproduce it": [rerun_command("bench", result.overrides, result.config_dirs)],
         },

@@ -13,7 +13,6 @@ from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
 from trainbench.core.errors import TrainbenchError
 from trainbench.core.files import write_atomically
-from trainbench.core.findings import Finding
 from trainbench.disturbance.monitoring import Monitored, load_all
 from trainbench.jobs.job import Job
 from trainbench.jobs.plan import Request

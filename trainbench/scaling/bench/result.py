@@ -47,7 +47,11 @@ class BenchResult(StudyResult):
 
 
 def bench_result(
-    plan: BenchPlan, measured: Sequence[Measurements], disturbed: Sequence[Sequence[Finding]], *, is_complete: bool
+    plan: BenchPlan,
+    measured: Sequence[Measurements],
+    disturbed: Sequence[Sequence[Finding]],
+    *,
+    is_complete: bool,
 ) -> BenchResult:
     """The planned points come first, in their order, and then the trials of `tune=true`.
 

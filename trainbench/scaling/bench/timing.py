@@ -13,10 +13,17 @@ import torch.distributed as dist
 
 from trainbench.config.schema import Config
 from trainbench.scaling.bench import settling
-from trainbench.scaling.bench.spec import OOM_MARK, START_MARK, STOP_MARK, Launch, LaunchSpec, Measured
-from trainbench.training.step_times import StepRecorder
+from trainbench.scaling.bench.spec import (
+    OOM_MARK,
+    START_MARK,
+    STOP_MARK,
+    Launch,
+    LaunchSpec,
+    Measured,
+)
 from trainbench.training.group import join
 from trainbench.training.loop import build_workload, check, is_oom, peak_bytes
+from trainbench.training.step_times import StepRecorder
 from trainbench.training.trainer import Trainer
 from trainbench.training.zero_internals import skipped_steps
 from trainbench.workloads import Batch
@@ -38,7 +45,11 @@ class StepTimer:
     """Takes the same steps as a series does. All ranks must call the same methods in turn."""
 
     def __init__(
-        self, trainer: Trainer, config: Config, batches: Iterator[list[Batch]], learning_rates: Iterator[float]
+        self,
+        trainer: Trainer,
+        config: Config,
+        batches: Iterator[list[Batch]],
+        learning_rates: Iterator[float],
     ) -> None:
         self._trainer, self._batches, self._learning_rates = trainer, batches, learning_rates
         self.recorder = StepRecorder(trainer, config)
@@ -106,7 +117,9 @@ def measure(spec: LaunchSpec) -> Measured:
         torch.manual_seed(SEED + 1 + trainer.replica)  # each replica has its own batches
         # Without the data, the length of an epoch is unknown. It only shapes the learning rate.
         optimizer = benchmark.optimizer.with_warmup_in_steps(benchmark.max_steps)
-        timer = StepTimer(trainer, config, _synthetic_steps(trainer), map(optimizer.lr_at, count(1)))
+        timer = StepTimer(
+            trainer, config, _synthetic_steps(trainer), map(optimizer.lr_at, count(1))
+        )
         step_s = timer.warm_up()
 
         def take_metered_steps(steps: int) -> list[float]:

@@ -37,10 +37,12 @@ def prepared(job: TrainSpec):
 def ours(trainer, data, benchmark, seed: int) -> None:
     from trainbench.training.clock import Clock
     from trainbench.training.loop import _train_to_target
+    from trainbench.training.step_times import StepRecorder
 
     never = benchmark.target.replace(value=0, direction="min")
     fields = {"benchmark": "b", "division": "open", "global_batch_size": None, "init_limit_s": 1e9}
-    _train_to_target(trainer, data, benchmark, Clock(RunSpec(target=never, seed=seed, **fields)))
+    clock = Clock(RunSpec(target=never, seed=seed, **fields))
+    _train_to_target(trainer, data, benchmark, clock, StepRecorder(trainer))
 
 
 def in_turns(job: TrainSpec) -> list[list[float]]:

@@ -3,6 +3,7 @@
 import io
 from contextlib import redirect_stdout
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 from mlperf_logging.compliance_checker import mlp_compliance
 
@@ -32,7 +33,6 @@ def check_official_log(config, eval_samples, folder):
         device="cpu",
         uses_tf32=False,
         read=lambda *_: [],
-        train_on=lambda *_: 1,
         mean_over_ranks=float,
         quality=lambda _: next(qualities),
     )
@@ -42,7 +42,7 @@ def check_official_log(config, eval_samples, folder):
         loop._log_settings(clock, config, trainer)
         clock.start()
         data = SimpleNamespace(train=range(200 * size), eval=range(eval_samples))
-        loop._train_to_target(trainer, data, benchmark, clock)
+        loop._train_to_target(trainer, data, benchmark, clock, Mock(step=lambda *_: 1))
     path = folder / "result_0.txt"
     path.write_text(format_line("cache_clear", True, {}, 0) + printed.getvalue())
     checker = mlp_compliance.make_checker("training", ruleset, quiet=True, werror=True)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from trainbench import api
+from trainbench.core.findings import DISTURBED
 
 BENCHMARK = """
 command: {run: bash train.sh}
@@ -50,7 +51,8 @@ class Project:
 
 
 def codes(result):
-    return {finding.code for finding in result.findings}
+    """Without the disturbances, which the tests that run beside this one really cause."""
+    return {finding.code for finding in result.findings} - set(DISTURBED)
 
 
 def message_of(result, code):

@@ -39,7 +39,7 @@ def losses_of(loads: Sequence[Load]) -> list[Loss]:
     for load in loads:
         if load.cores:
             by_kernel[load.cores.kernel or load.host].append(load.cores)
-    losses = []
+    losses: list[Loss] = []
     for load in loads:
         if cores := load.cores:
             losses += _core_losses(load, cores, by_kernel[cores.kernel or load.host])

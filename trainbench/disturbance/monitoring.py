@@ -80,8 +80,8 @@ def load_all(paths: Mapping[str, Path], logs: Mapping[str, Log] | None = None) -
         except NewerFormat:
             raise
         except BadInput:
-            message = f"It is not known whether {name} was disturbed: its {path.name} is damaged."
-            damaged.append(warning("unmonitored", message))
+            message = f"It is not known whether {name} was disturbed: the file is damaged."
+            damaged.append(warning("unmonitored", message, f"{path.parent.name}/{path.name}"))
     return Monitored(runs, damaged, logs or {})
 
 

@@ -70,7 +70,7 @@ class _Profiler:
         self.learning_rates = map(optimizer.lr_at, count(1))
         first, second = islice(benchmark.evaluated_steps(size), 2)
         self.evaluation_interval = (second - first) * batch_size
-        self.timer = StepTimer(self.trainer, config, self.steps, self.learning_rates)
+        self.timer = StepTimer(self.trainer, self.steps, self.learning_rates)
 
     def run(self) -> tuple[Profile, dict[str, Any]]:
         """The profile, and this rank's Chrome trace."""

@@ -141,7 +141,7 @@ class Records:
         return self._path / "attempts" / attempt.name
 
     def monitoring_file(self, attempt: Attempt) -> Path:
-        return self.folder_of(attempt) / "monitoring.json"
+        return self._path / "monitoring" / f"{attempt.name}.json"
 
     def log_of(self, attempt: Attempt) -> Log:
         path = self.folder_of(attempt) / "mllog.txt"

@@ -1,8 +1,9 @@
 """A series: the runs behind one score. Its state is read from these files.
 
 plan.json                 frozen before the first run
-attempts/RUN.TRY/         attempt.json, output.log (all ranks), mllog.txt and monitoring.json
+attempts/RUN.TRY/         attempt.json, output.log (all ranks) and mllog.txt
 records/RUN.TRY.json      a second copy of attempt.json
+monitoring/RUN.TRY.json   the ranks' step times and the nodes' load
 result_RUN.txt            the MLLOG of the attempt that finished the run
 result.json               derived from the above
 """
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
 class Series(Job[Plan]):
     kind, unit, command = "series", "run", "run"  # as messages name them
     plan_name, plan_type = "plan.json", Plan
-    own_files = ("result.json", "result_*.txt", "attempts", "records", SET_ASIDE)
+    own_files = ("result.json", "result_*.txt", "attempts", "records", "monitoring", SET_ASIDE)
     has_independent_units = True
 
     def __init__(self, path: Path, draft: Plan | None = None) -> None:

@@ -54,7 +54,7 @@ def train(spec: TrainSpec) -> RankSteps:
         trainer.warm_up()
         _seed(clock.seed + 1 + trainer.replica)  # dropout differs between replicas
         _log_settings(clock, config, trainer)
-        recorder = StepRecorder(trainer, config)
+        recorder = StepRecorder(trainer)
         clock.start()
         data = workload.open(data_folder)
         _check_data(benchmark, len(data.train), len(data.eval))

@@ -13,7 +13,6 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from trainbench.config.schema import Config
 from trainbench.training.deepspeed_internals import full_shape
 from trainbench.training.spec import RankSteps
 from trainbench.training.stopwatch import Stopwatch
@@ -42,13 +41,14 @@ class Steps(NamedTuple):
 
 
 class StepRecorder:
-    def __init__(self, trainer: Trainer, config: Config) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._watches: list[tuple[Stopwatch, list[Lap]]] = []
         self._unread = 0
         self._is_in_first_forward = False
-        self._max_blocks = max(min(MAX_BLOCKS_OF_ALL_RANKS // config.ranks, MAX_BLOCKS), MIN_BLOCKS)
-        self._times_layers = _forward_has_collectives(trainer, config)
+        blocks_per_rank = MAX_BLOCKS_OF_ALL_RANKS // trainer.ranks
+        self._max_blocks = max(min(blocks_per_rank, MAX_BLOCKS), MIN_BLOCKS)
+        self._times_layers = trainer.forward_has_collectives
         timed_share = self._time_layers() if self._times_layers else 1
         self._work_per_forward = WORK_PER_FORWARD * trainer.accumulation / timed_share
         trainer.after_forward = self._after_forward
@@ -153,13 +153,6 @@ class StepRecorder:
                 lambda *_: self._mark_in_first_forward("forward"), prepend=True
             )
         return _weights(timed) / _weights(layers) if timed else 1
-
-
-def _forward_has_collectives(trainer: Trainer, config: Config) -> bool:
-    settings = config.built_in.deepspeed
-    is_model_parallel = settings.expert_parallel > 1 or config.replicas < config.ranks
-    is_sharded = settings.zero == 3 or bool(trainer.shard_optimizers)
-    return config.ranks > 1 and (is_model_parallel or is_sharded)
 
 
 def _weights(layers: list[torch.nn.Linear]) -> int:

@@ -49,6 +49,10 @@ class Trainer:
             convert_to_fp8(workload.compiled_parts(model), device)
         sharded = workload.sharded_parameters(model)
         self.shard_optimizers = [_shard_optimizer(sharded, config)] if sharded else []
+        settings = config.built_in.deepspeed
+        is_model_parallel = settings.expert_parallel > 1 or self.ranks_per_replica > 1
+        is_sharded = settings.zero == 3 or bool(sharded)
+        self.forward_has_collectives = self.ranks > 1 and (is_model_parallel or is_sharded)
         sharded_count = torch.tensor(sum(map(torch.numel, sharded)), device=device)
         dist.all_reduce(sharded_count)
         shared_count = sum(full_shape(parameter).numel() for parameter in model.parameters())

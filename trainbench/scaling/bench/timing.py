@@ -45,14 +45,10 @@ class StepTimer:
     """Takes the same steps as a series does. All ranks must call the same methods in turn."""
 
     def __init__(
-        self,
-        trainer: Trainer,
-        config: Config,
-        batches: Iterator[list[Batch]],
-        learning_rates: Iterator[float],
+        self, trainer: Trainer, batches: Iterator[list[Batch]], learning_rates: Iterator[float]
     ) -> None:
         self._trainer, self._batches, self._learning_rates = trainer, batches, learning_rates
-        self.recorder = StepRecorder(trainer, config)
+        self.recorder = StepRecorder(trainer)
         self._loss = torch.zeros((), device=trainer.device)
         self._steps_taken = 0
         self._skipped = 0  # the updates that were skipped in the steps that were timed last
@@ -117,9 +113,7 @@ def measure(spec: LaunchSpec) -> Measured:
         torch.manual_seed(SEED + 1 + trainer.replica)  # each replica has its own batches
         # Without the data, the length of an epoch is unknown. It only shapes the learning rate.
         optimizer = benchmark.optimizer.with_warmup_in_steps(benchmark.max_steps)
-        timer = StepTimer(
-            trainer, config, _synthetic_steps(trainer), map(optimizer.lr_at, count(1))
-        )
+        timer = StepTimer(trainer, _synthetic_steps(trainer), map(optimizer.lr_at, count(1)))
         step_s = timer.warm_up()
 
         def take_metered_steps(steps: int) -> list[float]:

@@ -177,10 +177,10 @@ def trained(draw, slow=None, *, ranks=8, steps=60, noise=0.05, input_ms=None, wa
 def test_every_slow_rank_is_named_by_host_with_its_cost():
     run = trained(Random(0), {1: 1.5, 4: 2, 5: 2, 7: 2}, noise=0)
     assert said(run) == [
-        "straggler: Ranks 4-5,7 on n1 are slow. The other ranks wait about 30 ms in each step, "
-        "which is 48% of the step time.",
-        "straggler: Rank 1 on n0 is slow. The other ranks wait about 15 ms in each step, which is "
-        "24% of the step time.",
+        "straggler: Ranks 4-5,7 on n1 are slow. The other ranks wait about 30 ms in each step (48% "
+        "of it), judging by the 10 ms lost in the timed part of the forward pass.",
+        "straggler: Rank 1 on n0 is slow. The other ranks wait about 15 ms in each step (24% of "
+        "it), judging by the 5 ms lost in the timed part of the forward pass.",
     ]
     (reading,) = said(trained(Random(0), input_ms={6: 20}))
     assert "Rank 6 on n1 is slow to read input" in reading

@@ -11,6 +11,7 @@ from support.shell_runs import codes, message_of
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
 from trainbench.data.cache import folder_of
+from trainbench.disturbance.monitoring import Monitoring
 from trainbench.inference.job import Plan as InferencePlan
 from trainbench.inference.loadgen.accuracy import Answers
 from trainbench.inference.result import InferenceResult
@@ -56,6 +57,7 @@ SAMPLES = {
     "study_1/scale/scale.json": ScaleResult,
     "bench_1/bench_plan.json": BenchPlan,
     "bench_1/points/0.json": Measurements,
+    "monitoring_1/0.1.json": Monitoring,
     "bench_1/bench.json": BenchResult,
     "inference_1/inference.json": InferencePlan,
     "inference_1/answers.json": Answers,

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import mul
+from statistics import fmean
 from typing import NamedTuple
 
 from trainbench.core.findings import Finding, warning
@@ -27,7 +28,7 @@ class Lag(NamedTuple):
     own_s: float  # for its input and its compute, without waiting for its peers
     healthy_s: float  # the same for the healthy rank
     extra_input_s: float = 0  # the part of the difference that it spent on input
-    # The difference in each block of steps as it was measured, if the steps were timed in blocks.
+    # The measured difference in each block of steps, in microseconds. The profiler has no blocks.
     differences: Sequence[float] = ()
 
     @property
@@ -135,8 +136,9 @@ def _message(lags: list[Lag]) -> str:
         who = f"Ranks {slow} on {worst.host} are"
     is_input = worst.extra_input_s > (worst.own_s - worst.healthy_s) / 2
     what = "slow to read input" if is_input else "slow"
-    cost, share = worst.cost_s / worst.steps, worst.cost_s / worst.step_s
-    return (
-        f"{who} {what}. The other ranks wait about {seconds_text(cost)} in each step, which is "
-        f"{share:.0%} of the step time."
-    )
+    cost, share = seconds_text(worst.cost_s / worst.steps), worst.cost_s / worst.step_s
+    message = f"{who} {what}. The other ranks wait about {cost} in each step ({share:.0%} of it)"
+    if worst.differences and not is_input:
+        measured = seconds_text(fmean(worst.differences) / 1e6)
+        message += f", judging by the {measured} lost in the timed part of the forward pass"
+    return f"{message}."

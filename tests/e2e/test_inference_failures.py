@@ -34,7 +34,7 @@ def runner_for(bench, tmp_path):
             trial = LoadTest(
                 kind="server", system=system, traffic=config.traffic, limit=config.limit
             )
-            return ScenarioRunner(bench, trial, tmp_path)
+            return ScenarioRunner(bench, trial, tmp_path, final_s=1)
 
         yield make
 

@@ -36,6 +36,11 @@ KINDS = {
     "bench": Kind(("bench", "procs_per_node=1", "steps=1", "repeats=2"), "bench", 2),
     "inference": Kind(("infer", *DOUBLER), "inference", 1),
     "sweep": Kind(("infer", *DOUBLER, "system.max_batch=4,8"), "sweep", 2),
+    "quick": Kind(
+        ("infer", "quick", *DOUBLER[:3], "system.max_batch=4,8", "concurrency=2", "duration_s=0.1"),
+        "quick sweep",
+        2,
+    ),
     "rcp": Kind(
         ("rcp", "generate", *SCRIPTED, "benchmark=scripted", "benchmark.global_batch_size=8,16"),
         "RCP generation",
@@ -47,7 +52,7 @@ KINDS = {
 # On a cluster each takes up to a minute, so CI runs only one kind of study and one kind of group.
 ON_CLUSTERS = ["series", "suite", "scale", "inference"]
 ON_CLUSTERS += [
-    pytest.param(name, marks=pytest.mark.slow) for name in ("net", "bench", "sweep", "rcp")
+    pytest.param(name, marks=pytest.mark.slow) for name in ("net", "bench", "sweep", "quick", "rcp")
 ]
 
 

@@ -14,6 +14,8 @@ from trainbench.data.cache import folder_of
 from trainbench.disturbance.monitoring import Monitoring
 from trainbench.inference.job import Plan as InferencePlan
 from trainbench.inference.loadgen.accuracy import Answers
+from trainbench.inference.quick.job import QuickPlan
+from trainbench.inference.quick.result import QuickResult, StoredCurve
 from trainbench.inference.result import InferenceResult
 from trainbench.jobs.job import Stop
 from trainbench.jobs.plan import Amendment
@@ -62,6 +64,9 @@ SAMPLES = {
     "inference_1/inference.json": InferencePlan,
     "inference_1/answers.json": Answers,
     "inference_1/result.json": InferenceResult,
+    "quick_1/quick_plan.json": QuickPlan,
+    "quick_1/curves/0/curve.json": StoredCurve,
+    "quick_1/quick.json": QuickResult,
     "jobs_1/job.json": Submission,
     "jobs_1/stop.json": Stop,
     "jobs_1/amendment.json": Amendment,

@@ -57,6 +57,24 @@ def run(
     start_job(InferenceJob.draft, "infer", overrides, config_dir, dry_run, detach, json)
 
 
+@app.command(cls=CommandWithKeys)
+def quick(
+    overrides: Overrides = None,
+    config_dir: ConfigDirs = None,
+    dry_run: DryRun = False,
+    detach: Detach = False,
+    json: Json = False,
+) -> None:
+    """Measure latency and throughput at fixed loads, for seconds each. It is no MLPerf scenario.
+
+    Example: trainbench infer quick system=endpoint system.url=http://gpu1:8000/v1
+    concurrency=1,8,32
+    """
+    from trainbench.inference.quick.job import QuickSweep
+
+    start_job(QuickSweep.draft, "infer", overrides, config_dir, dry_run, detach, json)
+
+
 @app.command()
 def rank(
     words: Annotated[list[str], typer.Argument(metavar="DIR... [price.KEY=VALUE]...")],

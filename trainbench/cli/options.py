@@ -60,7 +60,7 @@ def write_keys(command: str, formatter: Any) -> None:
 
 class CommandWithKeys(TyperCommand):
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        is_infer_run = ctx.parent.info_name == "infer"
+        is_infer_run = (ctx.parent.info_name, ctx.info_name) == ("infer", "run")
         write_keys("infer" if is_infer_run else ctx.info_name, formatter)
 
 

@@ -210,9 +210,9 @@ def _check_work(figures: Sequence[Figure], refuse_unlike: bool) -> Iterator[Find
         yield warning("unlike_work", f"A and B did not do the same work. They differ in {named}.")
     if not (results := _inference_results(figures)):
         return
-    from trainbench.inference.result import unequal_answers
+    from trainbench.inference.result import unequal_lengths
 
-    if problem := unequal_answers(results):
+    if problem := unequal_lengths(results):
         if refuse_unlike:
             raise BadInput(f"These results cannot be compared: {problem}")
         yield warning("unlike_work", f"A and B cannot be compared: {problem}")

@@ -86,7 +86,9 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
     return with_revisions(config, python_sources(user_folders), user_folders)
 
 
-def compose_inference(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Inference:
+def compose_inference(
+    overrides: Sequence[str], user_folders: Sequence[Path] = (), model: type[Inference] = Inference
+) -> Inference:
     """The config of an inference benchmark."""
     files = config_files(user_folders)
     given = parse_overrides(overrides, files, INFERENCE_CHOICES)
@@ -103,7 +105,7 @@ def compose_inference(overrides: Sequence[str], user_folders: Sequence[Path] = (
         limit.setdefault("percentile", 90)
     defaults = {"name": name, "limit": limit}
     defaults |= {k: system.pop(k) for k in ("duration_s", "traffic", "accuracy") if k in system}
-    config = validated(Inference, deep_merge(defaults, tree))
+    config = validated(model, deep_merge(defaults, tree))
     if config.system.reference is not None:
         reference = dict(config.system.reference)
         validated(type(config.system), {"_target_": ""} | reference)

@@ -24,12 +24,14 @@ OFFICIAL_DURATION_S = 600
 MAX_SAMPLES = 1_000_000
 MAX_TOKENS = 2**21
 MAX_PARALLEL = 65_536
+MAX_QUICK_QPS = 100_000
 
 Scenario = Literal["offline", "server", "interactive", "single_stream", "multi_stream"]
 Bound = Literal["latency", "ttft", "tpot"]
 BOUNDS: tuple[Bound, ...] = ("latency", "ttft", "tpot")
 Positive = Annotated[FiniteFloat, Field(gt=0, le=1e12)]
 Parallel = Annotated[int, Field(ge=1, le=MAX_PARALLEL)]
+Rate = Annotated[float, Field(ge=0.001, le=MAX_QUICK_QPS)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -121,7 +123,9 @@ class System(Frozen):
     concurrency: Parallel = Field(
         256, description="The cap on open requests, except in Server, Interactive and traces."
     )
-    timeout_s: Positive = Field(300, description="The timeout of a request.")
+    timeout_s: Positive = Field(
+        300, description="How long a request may go without a token, or wait for a whole answer."
+    )
     loaded_samples: PositiveInt | None = Field(
         None, description="How many samples to keep in memory and use in timed runs, if not all."
     )
@@ -249,6 +253,46 @@ class Inference(Frozen):
         if self.qps and self.traffic.trace:
             raise ValueError("a trace has its own rate. Drop qps, and scale traffic.trace_speed")
         return self
+
+
+class Quick(Inference):
+    """One system of a quick sweep. The SLO is optional, and `scenario` only chooses it."""
+
+    @model_validator(mode="after")
+    def _fits_the_scenario(self) -> Self:
+        if not self.has_arrivals:
+            raise ValueError(
+                f"a quick sweep has no scenario={self.scenario}. Give concurrency= or qps="
+            )
+        return self
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+class Loads(Frozen):
+    """The loads of a quick sweep."""
+
+    concurrency: Annotated[list[Parallel], BeforeValidator(_as_list)] = Field(
+        [1, 4, 16, 64], min_length=1, description="How many requests to keep in flight."
+    )
+    qps: Annotated[list[Rate], BeforeValidator(_as_list)] = Field(
+        default_factory=list, description="Rates of Poisson arrivals to test instead."
+    )
+    duration_s: float = Field(10, ge=0.1, le=3600, description="How long each load is measured.")
+
+    @model_validator(mode="after")
+    def _has_one_kind(self) -> Self:
+        if self.qps and self.concurrency != Loads().concurrency:
+            raise ValueError("give concurrency or qps, not both")
+        return self
+
+    def each(self) -> list[tuple[int | None, float | None]]:
+        """The concurrency and the rate of each load, from the lightest up."""
+        if self.qps:
+            return [(None, qps) for qps in sorted(set(self.qps))]
+        return [(concurrency, None) for concurrency in sorted(set(self.concurrency))]
 
 
 class WhatIf(Frozen):

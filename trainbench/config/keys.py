@@ -67,6 +67,7 @@ SECTIONS: dict[type, tuple[str, str]] = {
     inference.System: ("Every inference system", "system."),
     inference.Limit: ("The SLO", "limit."),
     inference.Price: ("Prices", "price."),
+    inference.Loads: ("`infer quick`", ""),
     inference.WhatIf: ("`infer what-if`", ""),
     predict.Question: ("`predict`", ""),
 }
@@ -93,6 +94,8 @@ HELP_PATTERNS = {
     "doctor": "benchmark nodes procs_per_node",
     "infer": "system preset scenario limit.* qps duration_s traffic.data traffic.trace "
     "system.serve system.max_batch price.hourly out",
+    "quick": "concurrency qps duration_s system system.serve preset limit.* traffic.data "
+    "traffic.prompt_tokens traffic.output_tokens price.hourly out",
 }
 COMMON_PATTERNS = "device tracking launcher launcher.partition launcher.gpus_per_node launcher.env"
 COMMON_PATTERNS += " name tags.KEY"
@@ -132,8 +135,9 @@ def keys_in_help(command: str) -> list[Key]:
     """The keys that a command's `--help` shows."""
     if command == "predict":
         return list(keys_of(predict.Question, ""))
-    other_config = schema.Config if command == "infer" else inference.Inference
-    keys = {key.name: key for key in _group_keys()}
+    other_config = schema.Config if command in ("infer", "quick") else inference.Inference
+    own_keys = keys_of(inference.Loads, "") if command == "quick" else ()
+    keys = {key.name: key for key in (*_group_keys(), *own_keys)}
     for model, (_, prefix) in SECTIONS.items():
         if model is not other_config:
             for key in keys_of(model, prefix):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
@@ -79,13 +79,12 @@ class InferenceJob(Job[Plan]):
             config = compose_inference(axes.overrides(values), request.config_dirs)
             folder = out = out or out_folder(config.out, "infer")
             if values:
-                varied = [f"{k.rpartition('.')[2]}={v}" for k, v in values.items() if k != "system"]
-                config = config.replace(name=" ".join([config.name, *varied])[:200])
+                config = config.replace(name=varied_name(config.name, values))
                 folder /= f"{number}-" + re.sub(r"[^\w.=-]+", "-", config.name)[:100]
             origin = request.origin(tracking=config.tracking) | {
                 "overrides": axes.overrides(values)
             }
-            resources = _one_node(config, ask=not request.dry_run)
+            resources = one_node(config, ask=not request.dry_run)
             plan = Plan(config=config, sources=request.sources, resources=resources, **origin)
             jobs.append(cls(folder, plan))
             jobs[-1].check_unused()
@@ -106,14 +105,14 @@ class InferenceJob(Job[Plan]):
 
     @property
     def resources(self) -> Resources:
-        planned = self.plan.resources or _one_node(self.plan.config, ask=False)
+        planned = self.plan.resources or one_node(self.plan.config, ask=False)
         return self.amendment().applied_to(planned)
 
     @cached_property
     def pool(self) -> "InferencePool":
         from trainbench.inference.pool import InferencePool
 
-        return InferencePool(self.resources, self.plan.sources, self.plan.config, self.path)
+        return InferencePool(self.resources, self.plan.sources, [self.plan.config], self.path)
 
     def new_procedure(self) -> "Procedure":
         from trainbench.inference.procedure import Procedure
@@ -218,7 +217,7 @@ class InferenceJob(Job[Plan]):
 class DriverLog(Display):
     """Relays the line that a submitted driver prints for each test."""
 
-    def __init__(self, job: InferenceJob) -> None:
+    def __init__(self, job: Job[Any]) -> None:
         super().__init__()
         self._job, self._offset = job, 0
         if job.driver_log.exists() and job.is_begun():  # leave out what earlier drivers printed
@@ -228,7 +227,7 @@ class DriverLog(Display):
         if not (self._job.submission_file.exists() and self._job.driver_log.exists()):
             return
         new = self._job.driver_log.read_bytes()[self._offset :].rpartition(b"\n")[0]
-        if new and not self._job.has_result():  # then the driver prints the result, as we do
+        if new and self._job.remaining():  # then the driver prints the result, as we do
             self._offset += len(new) + 1
             for line in new.decode(errors="replace").split("\n"):
                 self._say(line)
@@ -290,7 +289,13 @@ class InferenceSweep(Group[SweepPlan, InferenceJob]):
         return replace(ranking, findings=[*ranking.findings, *findings])
 
 
-def _one_node(config: Inference, *, ask: bool) -> Resources:
+def varied_name(name: str, values: dict[str, str]) -> str:
+    """The name of one combination of the axes' values, as in "llama max_batch=8"."""
+    varied = [f"{key.rpartition('.')[2]}={values[key]}" for key in values if key != "system"]
+    return " ".join([name, *varied])[:200]
+
+
+def one_node(config: Inference, *, ask: bool) -> Resources:
     resources = Resources(launcher=config.launcher, device=config.device)
     launcher = launcher_of(resources)
     gpus = launcher.count_gpus(ask=ask)

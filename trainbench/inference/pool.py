@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -28,12 +28,18 @@ MAX_LOG_BYTES = 2**26
 
 class InferencePool(NodePool):
     def __init__(
-        self, resources: Resources, sources: Mapping[str, str], config: Inference, folder: Path
+        self,
+        resources: Resources,
+        sources: Mapping[str, str],
+        configs: Sequence[Inference],
+        folder: Path,
     ) -> None:
-        super().__init__(resources, sources, [HARNESS, config.system.target.rpartition(".")[0]])
-        self._folder, self._system = folder, config.system
-        self._may_use_gpus = config.device != "cpu"
-        systems = [self._system, self._system.as_reference()]
+        systems = [config.system for config in configs]
+        modules = dict.fromkeys(system.target.rpartition(".")[0] for system in systems)
+        super().__init__(resources, sources, [HARNESS, *modules])
+        self.folder = folder  # for the logs of the system and its server
+        self._may_use_gpus = configs[0].device != "cpu"
+        systems += [system.as_reference() for system in systems]
         names = filter(None, (system.options.get("api_key_env") for system in systems))
         self._api_keys = {
             name: os.environ[name] for name in map(str, names) if os.environ.get(name)
@@ -54,7 +60,7 @@ class InferencePool(NodePool):
     def run(self, test: LoadTest, progress: Callable[[int], None]) -> Outcome:
         last_progress, timeout_s = float("inf"), test.system.timeout_s + FREEZE_MARGIN_S
         task = Task(function=f"{HARNESS}:run", argument=test, prefix=self.resources.launcher.bind)
-        with (self._folder / SYSTEM_LOG).open("a", encoding="utf-8") as log:
+        with (self.folder / SYSTEM_LOG).open("a", encoding="utf-8") as log:
 
             def listen(_: int, line: str) -> None:
                 nonlocal last_progress
@@ -101,7 +107,7 @@ class InferencePool(NodePool):
             poll, self.poll = self.poll, lambda: None  # stop it gracefully, even after Ctrl-C
             with suppress(TrainbenchError):
                 printed = self.nodes().call(f"{server.__name__}:stop", running)[0]
-                write_atomically(self._folder / SERVER_LOG, self._masked(printed))
+                write_atomically(self.folder / SERVER_LOG, self._masked(printed))
             self.poll = poll
 
     def _raise_if_failed(self, value: Any) -> Any:

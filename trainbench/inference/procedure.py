@@ -74,8 +74,8 @@ class Procedure:
             require_checks_passed(load_result(path.parent), "be a reference")
             self._reference = Answers.load(path)
         self._probe_s = min(max(config.duration_s * PROBE_SHARE, MIN_PROBE_S), config.duration_s)
-        length_s = self._trace.arrivals[-1] if self._trace else config.duration_s
-        self._is_shortened = length_s < OFFICIAL_DURATION_S
+        self._final_s = self._trace.arrivals[-1] if self._trace else config.duration_s
+        self._is_shortened = self._final_s < OFFICIAL_DURATION_S
         self._basis = self._basis_from_config()
         self._fields: dict[str, Any] = {}  # the fields of the result that are known so far
         self._runner: ScenarioRunner | None = None
@@ -130,7 +130,7 @@ class Procedure:
             seed=config.seed,
             measure_energy=bool(system.serve) or not system.options.get("url"),
         )
-        self._runner = runner = ScenarioRunner(pool, base, self.folder / TESTS)
+        self._runner = runner = ScenarioRunner(pool, base, self.folder / TESTS, self._final_s)
         self._fields["node"] = node = pool.describe()
         self._basis["version"] = "LoadGen " + node["loadgen"].rpartition(".")[0]
         has_reference = self._reference or config.accuracy.reference_score

@@ -109,15 +109,20 @@ def require_checks_passed(result: InferenceResult, purpose: str) -> None:
             raise BadInput(f"{result.name} cannot {purpose}. {finding.message}")
 
 
-def unequal_answers(results: Sequence[InferenceResult]) -> str | None:
-    """Say so if the answers differ too much in length for the results to be ranked or compared."""
-    lengths = [tokens for result in results if (tokens := result.output_tokens)]
-    if not lengths or min(lengths) >= MIN_LENGTH_RATIO * max(lengths):
-        return None
-    return (
-        f"their answers have from {min(lengths):.1f} to {max(lengths):.1f} tokens on average, so "
-        "a request is not the same work."
-    )
+def unequal_lengths(results: Sequence[InferenceResult]) -> str | None:
+    """Say so if answers or synthetic prompts differ too much in length to be the same work."""
+    finals = [result.final.measurement for result in results if result.final]
+    for what, counts in (
+        ("answers", [final.output_tokens for final in finals]),
+        ("prompts", [final.prompt_tokens for final in finals if final.asked_prompt_tokens]),
+    ):
+        lengths = list(filter(None, counts))
+        if lengths and min(lengths) < MIN_LENGTH_RATIO * max(lengths):
+            return (
+                f"their {what} have from {min(lengths):.1f} to {max(lengths):.1f} tokens on "
+                "average, so a request is not the same work."
+            )
+    return None
 
 
 def edited_files(files: Mapping[str, str], others: Sequence[InferenceResult]) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 import random
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainbench.config.inference import Traffic
 
@@ -21,6 +21,8 @@ keep tree never start city earth eye light thought head under story saw left few
 close seem next hard open example begin life always both paper together got group often run"""
 WORDS = _COMMON.split()
 SALT_WORDS = 3
+MIN_WORDS = 4  # shorter prompts would repeat, and come from a cache
+_UNSEEDED = random.SystemRandom()
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,13 +75,36 @@ def as_chat(prompt: Any) -> Any:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
-def salted(sample: Sample) -> Sample:
+def salted(sample: Sample, *, keep_system_prompt: bool = False) -> Sample:
     """Put random words before the prompt, so that no cache can have seen it."""
-    salt = _random_words(SALT_WORDS, random.SystemRandom())
+    salt = _random_words(SALT_WORDS, _UNSEEDED)
     if isinstance(sample.input, str):
         return replace(sample, input=f"{salt} {sample.input}")
-    first, *rest = sample.input
-    return replace(sample, input=[first | {"content": f"{salt} {first['content']}"}, *rest])
+    turns = list(sample.input)
+    is_kept = keep_system_prompt and turns[0].get("role") == "system" and is_prompt(turns[1:])
+    turns[is_kept] = turns[is_kept] | {"content": f"{salt} {turns[is_kept]['content']}"}
+    return replace(sample, input=turns)
+
+
+class PromptScale(NamedTuple):
+    """How a server counts the tokens of a synthetic prompt."""
+
+    template_tokens: float  # those that it adds to every prompt
+    tokens_per_word: float
+
+    @classmethod
+    def measured(cls, of_one_word: int, words: int, of_words: int) -> "PromptScale":
+        # A server that truncates prompts would seem to need less than a token for a word.
+        per_word = max((of_words - of_one_word) / max(words - 1, 1), 1)
+        return cls(max(of_one_word - per_word, 0), per_word)
+
+    def fitted(self, sample: Sample) -> Sample:
+        """Cut a synthetic prompt, so that the server counts the tokens that were asked for."""
+        if not sample.prompt_tokens:
+            return sample
+        words = round((sample.prompt_tokens - self.template_tokens) / self.tokens_per_word)
+        kept = max(words, min(sample.prompt_tokens, MIN_WORDS))
+        return replace(sample, input=" ".join(sample.input.split(" ", kept)[:kept]))
 
 
 def _random_words(count: int, rng: random.Random) -> str:

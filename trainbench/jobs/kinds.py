@@ -18,6 +18,7 @@ KINDS = {
     "study.json": "trainbench.scaling.study:Study",
     "bench_plan.json": "trainbench.scaling.bench.job:Bench",
     "inference.json": "trainbench.inference.job:InferenceJob",
+    "quick_plan.json": "trainbench.inference.quick.job:QuickSweep",
     "suite.json": "trainbench.series.suite:Suite",
     "generation.json": "trainbench.series.rcp_generation:RcpGeneration",
     "sweep.json": "trainbench.inference.job:InferenceSweep",

@@ -63,7 +63,7 @@ def _start_or_continue_script(job: AnyJob) -> str:
     origin = cast(Origin, job.plan)
     folders = [word for folder in origin.config_dirs for word in ("--config-dir", str(folder))]
     overrides = [*without(origin.overrides, "out"), *origin.labels.overrides]
-    words = [job.command, *folders, *overrides, f"out={job.path}"]
+    words = [*job.command.split(), *folders, *overrides, f"out={job.path}"]
     return (
         f"if [ -e {shlex.quote(str(job.plan_file))} ]; then\n"
         f'    [ -n "$SLURM_RESTART_COUNT" ] || rm -f {shlex.quote(str(job.cancel_file))}\n'

@@ -127,9 +127,9 @@ def _aligned_rows(table: Table, width: int) -> list[RichText] | None:
     if cell_len(COLUMN_GAP.join(heading)) > width:
         return None
     lines = [RichText(COLUMN_GAP.join(heading), "bold")]
-    for index, (texts, cells) in enumerate(zip(rows, table.cells_by_row, strict=True)):
+    for index, (row, cells) in enumerate(zip(rows, table.cells_by_row, strict=True)):
         line = RichText(style="dim" if index in table.dimmed else "")
-        for text, cell in zip(texts, cells, strict=True):
+        for text, cell in zip(row, cells, strict=True):
             line.append(COLUMN_GAP + text if line else text, STYLES[cell.tone])
         lines.append(line)
     return lines

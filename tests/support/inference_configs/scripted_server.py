@@ -65,11 +65,12 @@ class Server:
         ttft = 0 if options.cache and is_seen else options.ttft
         if options.cache or options.reports_cache:
             self.seen.add(prompt)
-        first = max(min(self.free), clock()) + ttft
-        self.free[self.free.index(min(self.free))] = first + options.tpot * (tokens - 1)
+        slowness = 2 if options.slow_every and number % options.slow_every == 0 else 1
+        first, tpot = max(min(self.free), clock()) + slowness * ttft, slowness * options.tpot
+        self.free[self.free.index(min(self.free))] = first + tpot * (tokens - 1)
         step, held = options.tokens_per_chunk, b""
         for token in range(0, 1 if fault == "one_token" else tokens, step):
-            due = first + options.tpot * (token + step - 1 if token else 0)
+            due = first + tpot * (token + step - 1 if token else 0)
             await asyncio.sleep(max(due - clock(), 0))
             if options.buffer and token + step < tokens:
                 held += delta(content=f" w{len(prompt) + token}")
@@ -83,7 +84,7 @@ class Server:
                 return writer.write(delta("abort") + chunk(b"[DONE]") + b"0\r\n\r\n")
         count = 1 if fault == "one_token" else tokens + options.hidden
         usage = {
-            "prompt_tokens": min(len(prompt.split()), options.context),
+            "prompt_tokens": min(options.template + len(prompt.split()), options.context),
             "completion_tokens": count,
         }
         if options.reports_cache:
@@ -106,6 +107,8 @@ async def main():
     parser.add_argument("--buffer", action="store_true", help="Send each answer at its end.")
     parser.add_argument("--most", type=int, default=10**9, help="The longest answer.")
     parser.add_argument("--context", type=int, default=10**9, help="The longest prompt.")
+    parser.add_argument("--template", type=int, default=0, help="Tokens added to each prompt.")
+    parser.add_argument("--slow-every", type=int, default=0, help="These take twice as long.")
     parser.add_argument("--one-use", action="store_true", help="Drop a reused connection.")
     parser.add_argument("--fault", choices=["refuse", "hang", "cut", "error", "abort", "one_token"])
     parser.add_argument("--every", type=int, default=1)

@@ -17,7 +17,7 @@ from trainbench.inference.result import (
     InferenceResult,
     is_inference,
     load_result,
-    unequal_answers,
+    unequal_lengths,
 )
 from trainbench.inference.tables import read_table
 from trainbench.report.terminal import print_finding
@@ -110,7 +110,7 @@ def ranked(results: Sequence[InferenceResult]) -> list[InferenceResult]:
     """Sort by cost per request, or by QPS if there are no prices. Invalid results come last."""
     rated = [result for result in results if result.qps]
     require_comparable([result.basis for result in rated], "Rank only comparable results.")
-    if problem := unequal_answers(rated):
+    if problem := unequal_lengths(rated):
         raise BadInput(f"These results cannot be ranked: {problem}")
     unpriced = [result.name for result in rated if not _per_request(result)]
     if 0 < len(unpriced) < len(rated):

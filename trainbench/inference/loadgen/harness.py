@@ -12,8 +12,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from itertools import cycle, islice
@@ -31,6 +32,7 @@ from trainbench.inference.loadgen.bindings import LoadGen
 from trainbench.inference.loadgen.energy import Meter
 from trainbench.inference.loadgen.protocol import PROGRESS, Answer, LoadTest, Outcome
 from trainbench.inference.loadgen.request_log import Listener, RequestLog, Timings
+from trainbench.inference.loadgen.steady_load import SteadyLoad
 from trainbench.inference.loadgen.sut import (
     SUT,
     BatchingSUT,
@@ -39,7 +41,7 @@ from trainbench.inference.loadgen.sut import (
     style_of,
     timeout_reason,
 )
-from trainbench.inference.samples import Sample, is_prompt, salted, with_defaults
+from trainbench.inference.samples import PromptScale, Sample, is_prompt, salted, with_defaults
 from trainbench.launch.hardware import describe_gpus, inventory, usable_cores
 
 POLL_S = 0.05
@@ -48,6 +50,7 @@ GRACE_S = 1  # lets LoadGen end by itself and write its summary
 SWITCH_INTERVAL_S = 0.0005  # how long a busy Python thread can delay an arrival
 MAX_TIMED_ANSWERS = 400  # kept from a timed run, to be compared with the accuracy run
 CACHING_TEST_SAMPLES = 16
+WARM_UP_TOKENS = 4
 
 
 def run(test: LoadTest) -> Outcome | str:
@@ -113,8 +116,8 @@ class _Harness:
                 "This system gives whole answers, so it has no TTFT or TPOT. Set "
                 "limit.latency_ms instead."
             )
-        is_open_loop = test.kind in ("server", "trace")
-        concurrency = None if is_open_loop else test.system.concurrency
+        sets_its_own_load = test.kind in ("server", "trace", "steady")
+        concurrency = None if sets_its_own_load else test.system.concurrency
         self.sut: SUT = (
             StreamingSUT(system, test.system, list(self.samples), concurrency)
             if self.style == "stream"
@@ -127,24 +130,29 @@ class _Harness:
         test, sut, is_accuracy_run = self.test, self.sut, self.test.kind == "accuracy"
         self._warm_up()
         gc.freeze()
-        loadgen = None
+        loadgen = steady = None
         traffic: Callable[[], None]
         if test.kind == "repeats":
             traffic = self._send_each_twice
         elif test.kind == "trace":
             traffic = self._replay_trace
+        elif test.kind == "steady":
+            steady = self._steady_load()
+            traffic = steady.run
         else:
             loadgen = LoadGen(test, len(self.samples), has_tokens=self.style != "predict")
             traffic = partial(loadgen.run, self._issue, self._load, log_folder)
         sut.log = log = RequestLog(
-            loadgen or Listener(),
+            loadgen or steady or Listener(),
             max_answers=math.inf if is_accuracy_run else MAX_TIMED_ANSWERS,
-            failure_delay_s=1.05 * max(test.limit.seconds.values(), default=0),  # misses the SLO
+            # LoadGen must see a failed request miss the SLO.
+            failure_delay_s=0 if steady else 1.05 * max(test.limit.seconds.values(), default=0),
         )
         cpu_before = sut.client_cpu_seconds() or 0
         finished = self._supervise(traffic, test.max_failures)
         cpu, joules = sut.client_cpu_seconds(), self.meter.read() if self.meter else {}
 
+        point = steady.point(log, is_client=self.style == "stream") if steady else None
         timings, schedule = Timings(log), None
         if test.kind == "trace":
             schedule = np.array(test.arrivals[: timings.count])
@@ -154,14 +162,16 @@ class _Harness:
         answered = map(sut.sample_at, list(log.tokens))
         lengths = [(s.prompt_tokens, s.output_tokens or 0) for s in answered if s.prompt_tokens]
         asked_prompt, asked_output = np.mean(lengths, axis=0).tolist() if lengths else (None, None)
+        of_whole_test = {
+            "given_up": not finished,
+            "joules": joules,
+            "client_cpu": None if cpu is None else (cpu - cpu_before) / measurement.seconds,
+            "asked_tokens": asked_output,
+            "asked_prompt_tokens": asked_prompt,
+        }
         return Outcome(
-            measurement=measurement.replace(
-                given_up=not finished,
-                joules=joules,
-                client_cpu=None if cpu is None else (cpu - cpu_before) / measurement.seconds,
-                asked_tokens=asked_output,
-                asked_prompt_tokens=asked_prompt,
-            ),
+            measurement=measurement.replace(**of_whole_test),
+            point=point and point.replace(measurement=point.measurement.replace(**of_whole_test)),
             style=self.style,
             sample_count=len(self.samples),
             samples_digest=self._samples_digest() if is_accuracy_run else "",
@@ -184,16 +194,29 @@ class _Harness:
         return digest(digests)
 
     def _warm_up(self) -> None:
-        """Send two single requests and a full batch. Raise if the SUT does not work at all."""
-        sut, settings, last = self.sut, self.test.system, len(self.samples) - 1
+        """Send two single requests and a full batch. Raise if the SUT does not work at all.
+
+        A server's counts of a long and a short prompt show how it tokenises synthetic ones.
+        """
+        sut, settings, sample = self.sut, self.test.system, self.samples[-1]
+        if self.test.kind == "steady":  # it has a ramp-up of its own, so these can be short
+            sample = replace(sample, output_tokens=WARM_UP_TOKENS)
+        words = sample.prompt_tokens if self.style == "stream" else None
+        short = replace(sample, input=sample.input.partition(" ")[0]) if words else sample
+        whole_index, short_index = len(sut.samples), len(sut.samples) + 1
+        sut.samples += [sample, short]
         sut.log = log = RequestLog(Listener())
         timeout = timeout_reason(settings)
 
         def traffic() -> None:
-            self._load([last])
-            for count in (1, 1, settings.max_batch * settings.workers):
+            self._load([whole_index, short_index])
+            batch = [whole_index] * settings.max_batch * settings.workers
+            for indices in ([whole_index], [short_index], batch):
                 if timeout not in log.reasons:
-                    self._send_and_wait([last] * count)
+                    self._send_and_wait(indices)
+            if words and len(log.prompt_tokens) > 2 and not log.failed:
+                of_words, of_one_word = log.prompt_tokens[:2]
+                sut.prompt_scale = PromptScale.measured(of_one_word, words, of_words)
             if self.test.kind == "repeats" and self._has_prompts and self.style != "stream":
                 # The first input of each length is slow, which would look like a cache miss.
                 self._load(same_lengths := self._unseen_samples())
@@ -210,9 +233,14 @@ class _Harness:
             raise kind(f"The warm-up failed: {next(iter(log.reasons))}.") from sut.first_error
 
     def _load(self, indices: Sequence[int]) -> None:
-        try:
+        with self._reporting_load_errors():
             self.sut.load(indices)
             self.meter = Meter(self.test.device != "cpu") if self.test.measure_energy else None
+
+    @contextmanager
+    def _reporting_load_errors(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
             # An exception would abort the process in LoadGen, so leave it to the watchdog.
             self.load_error = error
@@ -241,7 +269,7 @@ class _Harness:
         """Choose samples that no cache has seen. Prompts are copied with a random prefix."""
         samples = self.sut.samples
         if not self._has_prompts:
-            return range(min(CACHING_TEST_SAMPLES, len(samples) - 1))  # the warm-up used the last
+            return range(min(CACHING_TEST_SAMPLES, len(self.samples) - 1))  # warm-up used the last
         samples.extend(map(salted, islice(cycle(self.samples), CACHING_TEST_SAMPLES)))
         return range(len(samples) - CACHING_TEST_SAMPLES, len(samples))
 
@@ -251,6 +279,28 @@ class _Harness:
         # A single word given to predict() may be a lookup key, which a prefix would break.
         is_prose = self.style != "predict" or " " in str(first.input)
         return bool(first.prompt_tokens) or (is_prose and is_prompt(first.input))
+
+    def _steady_load(self) -> SteadyLoad:
+        """Every prompt gets a random start, since a server's prefix cache would know a repeat."""
+        sut, count, has_prompts = self.sut, len(self.samples), self._has_prompts
+        if not has_prompts:
+            count = self.test.loaded_samples(count)
+            self._supervise(partial(self._load, range(count)), max_failures=0)
+        first_index = len(sut.samples)
+
+        def send(position: int) -> None:
+            index = position % count
+            if has_prompts:
+                sample, index = self.samples[index], first_index + position
+                sut.samples.append(sample)
+                with self._reporting_load_errors():
+                    sut.inputs[index] = sut.prepare(salted(sample, keep_system_prompt=True))
+            self._issue([position], [index])
+
+        def forget(position: int) -> None:
+            sut.inputs.pop(first_index + position, None)
+
+        return SteadyLoad(self.test, send, forget)
 
     def _replay_trace(self) -> None:
         self._load(range(len(self.samples)))
@@ -277,7 +327,7 @@ class _Harness:
                 raise InfrastructureError(f"Cannot prepare a sample: {timeout}.")
             if not log.pending:
                 last_idle = now
-            elif now - max(last_idle, log.last_ended_at) > stall_s:
+            elif now - max(last_idle, log.last_ended_at, log.last_token_at) > stall_s:
                 log.fail(list(log.pending), timeout)
                 stalls += 1
             if len(log.failed) > max_failures or stalls > 1:

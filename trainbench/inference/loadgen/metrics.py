@@ -57,7 +57,7 @@ def caveats(config: Inference, final: TestRun, runs: Sequence[TestRun]) -> Itera
             break
     if not final.problem:
         yield from _qps_caveats(config, final, runs, is_at_ceiling=not failed_above)
-    yield from _token_caveats(final.measurement)
+    yield from token_caveats(final.measurement)
 
 
 def _offered_qps(run: TestRun) -> float:
@@ -104,7 +104,7 @@ def _qps_caveats(
         yield warning("failed_requests", message)
 
 
-def _token_caveats(measured: Measurement) -> Iterator[Finding]:
+def token_caveats(measured: Measurement) -> Iterator[Finding]:
     tokens, asked = measured.output_tokens, measured.asked_tokens
     if tokens and asked and tokens < MIN_LENGTH_RATIO * asked:
         message = (
@@ -119,6 +119,12 @@ def _token_caveats(measured: Measurement) -> Iterator[Finding]:
             "sent. It seems to truncate prompts, so raise its context length."
         )
         yield warning("short_prompts", message)
+    if seen and sent and MIN_LENGTH_RATIO * seen > sent:
+        message = (
+            f"The server counts {seen:.1f} tokens in a prompt on average, but the traffic asks for "
+            f"{sent:.1f}. Its chat template leaves no room: try system.api=completions."
+        )
+        yield warning("long_prompts", message)
     if measured.buffered_answers:
         message = (
             f"{measured.buffered_answers:,} of {measured.requests:,} answers arrived all at once, "

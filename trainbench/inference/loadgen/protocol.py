@@ -10,8 +10,14 @@ from trainbench.inference.samples import Sample
 
 PROGRESS = "@progress "  # starts a heartbeat line, and is followed by the count of ended requests
 
-# "repeats" is the compliance test for caching. It and "trace" run without LoadGen.
-Kind = Literal["accuracy", "repeats", "offline", "server", "single_stream", "multi_stream", "trace"]
+PERCENTILES = (50, 90, 95, 99)
+
+# The last three run without LoadGen. "repeats" is the compliance test for caching, and "steady" is
+# one load of a quick sweep.
+Kind = Literal[
+    "accuracy", "offline", "server", "single_stream", "multi_stream", "repeats", "trace", "steady"
+]
+Timing = Bound | Literal["itl"]  # inter-token latency is the time between two chunks of a stream
 Style = Literal["predict", "generate", "stream"]  # the method that the SUT implements
 
 
@@ -26,6 +32,7 @@ class LoadTest(Frozen):
     limit: Limit = Limit()  # the SLO
     duration_s: float = 0
     qps: float = 1  # the target QPS in Server, and the expected QPS in the other scenarios
+    concurrency: int | None = None  # in a steady test, the requests in flight in place of a rate
     min_queries: int = 1
     whole_passes: bool = False  # whether each sample is sent equally often
     samples_per_query: int = 8
@@ -81,6 +88,18 @@ class Measurement(Frozen):
         return self.buffered_answers > self.requests / 2
 
 
+class LoadPoint(Frozen):
+    """What was measured under one load of a quick sweep."""
+
+    concurrency: int | None
+    qps: float | None
+    measurement: Measurement
+    unanswered: int  # requests that were still waiting when the test gave up
+    requests_per_s: float
+    share_within_slo: float | None
+    percentiles: dict[Timing, dict[str, float]]  # in seconds, by names such as "p99"
+
+
 class ServiceTime(NamedTuple):
     """How long the SUT worked on one request, without the time in the harness's queue."""
 
@@ -100,6 +119,7 @@ class Outcome(Frozen):
     """Everything that a test run sends back to the driver."""
 
     measurement: Measurement
+    point: LoadPoint | None = None  # of a steady test
     style: Style
     sample_count: int
     samples_digest: str = ""  # only an accuracy run has this and the labels

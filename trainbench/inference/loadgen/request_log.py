@@ -25,6 +25,7 @@ MIN_REQUESTS_FOR_GROWTH = 30
 class Tokens(NamedTuple):
     generated: int
     streamed: int  # the first token, and those that were generated after it arrived
+    times: Sequence[float] = ()  # when each chunk arrived
 
 
 class Listener:
@@ -76,7 +77,7 @@ class RequestLog:
         self.failed: list[int] = []
         self.reasons: Counter[str] = Counter()
         self.ended = 0
-        self.last_ended_at = 0.0
+        self.last_ended_at = self.last_token_at = 0.0
 
     def issue(self, ids: Sequence[int], samples: Sequence[int]) -> range:
         """Record the arrival of requests, and return their positions."""
@@ -159,45 +160,52 @@ def _jsonable(answer: Any) -> Any:
 class Timings:
     """A request log as arrays by position, with NaN for an event that never happened."""
 
-    def __init__(self, log: RequestLog) -> None:
+    def __init__(self, log: RequestLog, window: range | None = None) -> None:
+        """`window` has the positions to keep, if not all."""
         # Work on copies, because the threads of an aborted test may still be writing.
         batches, arrivals = list(log.batches), list(log.arrivals)
         self._log = log
-        self.issued = np.repeat([when for when, _ in arrivals], [count for _, count in arrivals])
-        self.count = len(self.issued)
-        self.started, self.done, self.load = np.full((3, self.count), np.nan)
+        issued = np.repeat([when for when, _ in arrivals], [count for _, count in arrivals])
+        self._window = slice(window.start, window.stop) if window else slice(len(issued))
+        started, done, load = served = np.full((3, len(issued)), np.nan)
         sizes = [len(batch.positions) for batch in batches]
         positions = np.fromiter(chain.from_iterable(b.positions for b in batches), int, sum(sizes))
-        self.started[positions] = np.repeat([batch.started for batch in batches], sizes)
-        self.done[positions] = np.repeat([batch.done for batch in batches], sizes)
-        self.load[positions] = np.repeat([batch.load for batch in batches], sizes)
+        started[positions] = np.repeat([batch.started for batch in batches], sizes)
+        done[positions] = np.repeat([batch.done for batch in batches], sizes)
+        load[positions] = np.repeat([batch.load for batch in batches], sizes)
+        self.issued = issued[self._window]
+        self.started, self.done, self.load = served[:, self._window]
+        self.count = len(self.issued)
         self.first_token = self._by_position(log.first_token_at.copy())
         self.tokens = self._by_position(log.tokens.copy())
         self.streamed = self._by_position(log.streamed_tokens.copy())
         self.succeeded = ~np.isnan(self.done)
+        self.is_buffered = (self.streamed == 1) & (self.tokens > 1)
 
     def _by_position(self, values: Mapping[int, float]) -> Times:
         array = np.full(len(self._log.samples), np.nan)
         array[list(values)] = list(values.values())
-        return array[: self.count]
+        return array[self._window]
+
+    def times(self, due: Times) -> dict[Bound, Times]:
+        """Each request's times since it was due, or NaN if it failed."""
+        steps = np.where(self.streamed > 1, self.streamed - 1, np.nan)
+        # If all tokens arrive at once, the time of the whole request gives an upper bound on TPOT.
+        buffered_tpot = (self.done - self.started) / (np.fmax(self.tokens, 2) - 1)
+        return {
+            "latency": self.done - due,
+            "ttft": np.where(self.succeeded, self.first_token - due, np.nan),
+            "tpot": np.where(
+                self.is_buffered, buffered_tpot, (self.done - self.first_token) / steps
+            ),
+        }
 
     def measure(self, limit: Limit, schedule: Times | None, is_client: bool) -> Measurement:
         """With a `schedule`, latency counts from the scheduled arrival and not from the sending."""
         # No request is issued early, so the most punctual request shows when the schedule began.
         due = self.issued if schedule is None else schedule + np.min(self.issued - schedule)
         succeeded, failed = self.succeeded, int(np.sum(~self.succeeded))
-        tpot = (self.done - self.first_token) / np.where(
-            self.streamed > 1, self.streamed - 1, np.nan
-        )
-        # If all tokens arrive at once, the time of the whole request gives an upper bound on TPOT.
-        is_buffered = (self.streamed == 1) & (self.tokens > 1)
-        buffered_tpot = (self.done - self.started) / (np.fmax(self.tokens, 2) - 1)
-        times: dict[Bound, Times] = {
-            "latency": self.done - due,
-            "ttft": self.first_token - due,
-            "tpot": np.where(is_buffered, buffered_tpot, tpot),
-        }
-        times = {name: values[succeeded & ~np.isnan(values)] for name, values in times.items()}
+        times = {name: values[~np.isnan(values)] for name, values in self.times(due).items()}
         tokens = self.tokens[~np.isnan(self.tokens)]
         prompts = self._log.prompt_tokens
         measurement = Measurement(
@@ -212,7 +220,7 @@ class Timings:
             prompt_tokens=np.mean(prompts) if prompts else None,
             cached_tokens=self._log.cached_tokens / len(prompts) if prompts else None,
             one_token_answers=int(np.sum(tokens == 1)),
-            buffered_answers=int(np.sum(is_buffered)),
+            buffered_answers=int(np.sum(self.is_buffered)),
         )
         if schedule is None or self.count < 2:
             return measurement

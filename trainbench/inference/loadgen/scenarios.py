@@ -5,8 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rich.text import Text
-
 from trainbench.config.inference import OFFICIAL_DURATION_S
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import write_atomically
@@ -16,6 +14,7 @@ from trainbench.inference.loadgen.logs import SUMMARY, read_summary
 from trainbench.inference.loadgen.protocol import Kind, LoadTest, Measurement, Outcome, ServiceTime
 from trainbench.inference.loadgen.request_log import MIN_REQUESTS_FOR_GROWTH
 from trainbench.inference.pool import InferencePool
+from trainbench.inference.progress import showing_progress
 from trainbench.inference.result import TestRun
 from trainbench.report.terminal import console
 from trainbench.report.text import duration, printable
@@ -47,8 +46,9 @@ def _loadgen_problem(run: TestRun) -> str | None:
 class ScenarioRunner:
     """Runs variations of the `base` test on the node, and saves the logs of each in `folder`."""
 
-    def __init__(self, pool: InferencePool, base: LoadTest, folder: Path) -> None:
-        self.base, self._pool, self._folder = base, pool, folder
+    def __init__(self, pool: InferencePool, base: LoadTest, folder: Path, final_s: float) -> None:
+        """`final_s` is the least duration of the benchmark's last test."""
+        self.base, self._pool, self._folder, self._final_s = base, pool, folder, final_s
         self._console = console(stderr=True)
         self.runs: list[TestRun] = []
         self.outcomes: dict[str, Outcome] = {}  # by the name of the run
@@ -67,8 +67,9 @@ class ScenarioRunner:
             )
         name = f"{len(self.runs) + 1:02}-{name or kind}"
         self._warn_of_long_pass(test)
-        with self._console.status(Text(name), refresh_per_second=2) as status:
-            outcome = self._pool.run(test, lambda n: status.update(Text(f"{name}: {n:,} requests")))
+        is_final = kind == "trace" or test.duration_s == self._final_s
+        with showing_progress(name, test, later_s=0 if is_final else self._final_s) as progress:
+            outcome = self._pool.run(test, progress)
         (folder := self._folder / name).mkdir()
         for file, text in outcome.logs.items():
             write_atomically(folder / file, text)

@@ -19,9 +19,11 @@ from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.redaction import redact
 from trainbench.inference.loadgen.protocol import Style
 from trainbench.inference.loadgen.request_log import RequestLog, Tokens
-from trainbench.inference.samples import Sample, Usage
+from trainbench.inference.samples import PromptScale, Sample, Usage
 
 MAX_REASON_LENGTH = 300
+RENEWAL_SHARE = 0.01  # of the timeout. Renewing it for every token would slow the client
+MAX_CHUNKS_PER_TOKEN = 4
 
 
 def style_of(system: object) -> Style:
@@ -57,15 +59,20 @@ class SUT:
         self.inputs: dict[int, Any] = {}  # the prepared samples by index
         self.preparing_since = math.inf  # lets the watchdog notice a prepare() that hangs
         self.first_error: BaseException | None = None
+        self.prompt_scale: PromptScale | None = None  # known after a server's warm-up
 
     def load(self, indices: Sequence[int]) -> None:
         """Prepare the inputs of these samples. As in MLPerf, this is not timed."""
-        prepare = getattr(self.system, "prepare", lambda sample: sample.input)
-        self.inputs = {}
-        for index in indices:
-            self.preparing_since = perf_counter()
-            self.inputs[index] = prepare(self.samples[index])
+        self.inputs = {}  # frees the earlier ones first
+        self.inputs = {index: self.prepare(self.samples[index]) for index in indices}
+
+    def prepare(self, sample: Sample) -> Any:
+        self.preparing_since = perf_counter()
+        if self.prompt_scale:
+            sample = self.prompt_scale.fitted(sample)
+        prepared = self.system.prepare(sample) if hasattr(self.system, "prepare") else sample.input
         self.preparing_since = math.inf
+        return prepared
 
     def submit(self, positions: range) -> None:
         """Queue the requests at these positions of the log, without waiting for them."""
@@ -143,16 +150,19 @@ class BatchingSUT(SUT):
         started, size = perf_counter(), len(positions)
         asked = [self.sample_at(position).output_tokens for position in positions]
         running: dict[int, list[Any]] = {row: [] for row in range(size)}
+        step_times: list[float] = []
 
         def finish(row: int) -> None:
             pieces = running.pop(row)
-            tokens = Tokens(generated=len(pieces), streamed=len(pieces))
+            tokens = Tokens(len(pieces), len(pieces), step_times[: len(pieces)])
             self._finish_text(positions[row], pieces, tokens, started, size)
 
         for step in self.system.generate(inputs):
             if len(step) != size:
                 raise BadInput(f"generate gave {len(step)} tokens in a step of {size} inputs")
             _synchronize(step)
+            self.log.last_token_at = perf_counter()
+            step_times.append(self.log.last_token_at)
             for row, pieces in list(running.items()):
                 if step[row] is not None:
                     if not pieces:
@@ -203,17 +213,23 @@ class StreamingSUT(SUT):
 
     async def _request(self, position: int) -> None:
         started, log, load = perf_counter(), self.log, len(self._tasks)
-        reply = Reply()
+        reply, timeout_s, renewed_at = Reply(), self.settings.timeout_s, started
+        asked = self.sample_at(position).output_tokens or 0
         try:
             stream = self.system.stream(self.inputs[log.samples[position]])
-            async with asyncio.timeout(self.settings.timeout_s), aclosing(stream):
+            async with asyncio.timeout(timeout_s) as timeout, aclosing(stream):
                 async for piece in stream:
-                    if reply.add(piece, perf_counter()):
+                    if reply.add(piece, now := perf_counter()):
                         log.first_token(position)
+                    # Each token renews the timeout, until the answer is far longer than asked for.
+                    is_due = now > renewed_at + RENEWAL_SHARE * timeout_s
+                    if is_due and 0 < len(reply.chunks) <= MAX_CHUNKS_PER_TOKEN * asked:
+                        log.last_token_at = renewed_at = now
+                        timeout.reschedule(self._loop.time() + timeout_s)
             if reply.usage and reply.usage.prompt_tokens:
                 log.prompt_tokens.append(reply.usage.prompt_tokens)
                 log.cached_tokens += reply.usage.cached_tokens
-            tokens = Tokens(reply.tokens, reply.streamed_tokens)
+            tokens = Tokens(reply.tokens, reply.streamed_tokens, reply.arrivals)
             self._finish_text(position, reply.chunks, tokens, started, load)
         except TimeoutError:
             log.fail([position], timeout_reason(self.settings))
@@ -241,7 +257,7 @@ class Reply:
     def __init__(self) -> None:
         self.chunks: list[Any] = []
         self.usage: Usage | None = None
-        self._arrivals: list[float] = []
+        self.arrivals: list[float] = []
         self._tokens_after: dict[int, int] = {}  # the server's token count after n chunks
 
     def add(self, piece: Any, now: float) -> bool:
@@ -252,7 +268,7 @@ class Reply:
         if not self.chunks and _is_empty(piece):  # servers send this before they do any work
             return False
         self.chunks.append(piece)
-        self._arrivals.append(now)
+        self.arrivals.append(now)
         return len(self.chunks) == 1
 
     @property
@@ -286,10 +302,10 @@ class Reply:
 
     def _first_burst(self) -> int:
         """Count the first chunk and those that arrived together with it."""
-        first = self._arrivals[0]
+        first = self.arrivals[0]
         return 1 + max(
             index
-            for index, arrival in enumerate(self._arrivals)
+            for index, arrival in enumerate(self.arrivals)
             if arrival - first <= index * FASTEST_DECODE_STEP_S
         )
 

@@ -1,0 +1,80 @@
+"""`infer quick` against the scripted server and scripted systems."""
+
+import pytest
+from support.inference import SYSTEMS, served
+
+from trainbench.core.errors import BadInput
+from trainbench.inference.quick.job import QuickSweep
+from trainbench.jobs import lifecycle
+from trainbench.jobs.plan import Request
+from trainbench.report.formats import to_csv
+
+
+def drafted(*overrides):
+    return QuickSweep.draft(Request.of("infer", ["tracking=off", *overrides], [SYSTEMS]))
+
+
+def swept(out, *overrides):
+    lifecycle.start(job := drafted(f"out={out}", "duration_s=0.3", *overrides))
+    return job
+
+
+def codes(curve):
+    return {finding.code for finding in curve.findings} - {"few_requests", "client_bottleneck"}
+
+
+def test_prompts_have_the_asked_length_and_no_cache_has_seen_them(tmp_path):
+    server = served("--ttft 0.05 --tpot 0.005 --slots 2 --cache --reports-cache --template 30")
+    traffic = "traffic.samples=2", "traffic.prompt_tokens=48", "traffic.output_tokens=5"
+    job = swept(tmp_path, *server, *traffic, "concurrency=4,1", "price.hourly=3.6")
+    (curve,) = job.result().curves
+    assert [point.name for point in curve.points] == ["concurrency=1", "concurrency=4"]
+    for point in curve.points:
+        assert (point.measurement.prompt_tokens, point.measurement.output_tokens) == (48, 5)
+        assert set(point.percentiles) == {"ttft", "tpot", "itl", "latency"}
+        assert point.percentiles["ttft"]["p50"] >= 0.05
+        assert point.cost.per_request == pytest.approx(0.001 / point.requests_per_s)
+    assert (codes(curve), job.exit_code()) == (set(), 0)
+    assert "no MLPerf scenario" in job.document().summary
+    assert "ttft_p99_s" in to_csv(job.document())
+    assert (tmp_path / "plots/ttft.svg").exists()
+
+
+def test_failed_requests_fail_the_sweep_and_a_template_without_room_is_named(tmp_path):
+    server = served("--ttft 0.01 --tpot 0.01 --fault abort --after 3 --every 3 --template 30")
+    job = swept(tmp_path, *server, "traffic.output_tokens=3", "concurrency=3")
+    (curve,) = job.result().curves
+    assert (codes(curve), job.exit_code()) == ({"failed_requests", "long_prompts"}, 1)
+    assert curve.best is None and curve.points[0].meets_slo is False
+
+
+def test_a_long_answer_outlasts_the_timeout_while_its_tokens_keep_coming(tmp_path):
+    slow = *served("--tpot 0.1"), "traffic.output_tokens=15", "system.timeout_s=1"
+    (point,) = swept(tmp_path, *slow, "concurrency=1").result().curves[0].points
+    assert not point.measurement.failed and point.percentiles["latency"]["p50"] > 1
+
+
+@pytest.mark.parametrize(
+    ("system", "timings"), [("talker", {"ttft", "tpot", "itl"}), ("doubler", set())]
+)
+def test_each_listed_setting_of_an_in_process_system_gets_a_curve(tmp_path, system, timings):
+    curves = swept(tmp_path, f"system={system}", "system.max_batch=1,4", "qps=40").result().curves
+    assert [curve.config.name for curve in curves] == [f"{system} max_batch={n}" for n in (1, 4)]
+    assert all(set(curve.points[0].percentiles) == {"latency", *timings} for curve in curves)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("concurrency=2 qps=3", "not both"),
+        ("concurrency=0,4", "concurrency"),
+        ("qps=1e9", "qps"),
+        ("scenario=offline", "Give concurrency= or qps="),
+        ("accuracy.target=99", "takes no accuracy.target"),
+        ("launcher.env.A=1,2", "one allocation"),
+        ("concurency=4", "concurrency"),
+    ],
+)
+def test_bad_input_names_its_cause(overrides, cause):
+    with pytest.raises(BadInput, match=cause):
+        drafted("system=doubler", *overrides.split())

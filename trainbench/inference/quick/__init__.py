@@ -1,0 +1,1 @@
+"""The quick sweep: latency and throughput at fixed loads, outside MLPerf's scenarios."""

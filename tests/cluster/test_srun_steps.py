@@ -3,6 +3,7 @@
 import pytest
 from support import ROOT, write_files
 from support.cluster import cluster_of
+from support.reproduction import StandIns, fast_checkout, whole_checkout
 
 TRAIN = """
 import os, signal, sys, time
@@ -101,3 +102,24 @@ def test_one_rank_that_computes_in_silence_keeps_the_run_alive(run, cli, words):
 def test_a_suspended_rank_is_named_though_the_others_print(run):
     done = run("launcher.silence_s=5", "launcher.stall_s=60", FAULT="stop", code=3)
     assert "rank 3 on node n2 has been stopped for 5 s" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_short_run_of_nvidias_run_sub_leaves_no_step(cli, cluster, tmp_path_factory):
+    name, whole = "NVIDIA/tyche_ngpu8_ngc25.09_nemo", whole_checkout(tmp_path_factory)
+    logs = fast_checkout(whole, name, "llama31_8b", cli.cwd / "v5.1")
+    tools = StandIns(cli.cwd / "bin", logs, real_slurm=True)
+    write_files(cli.cwd, {"data/8b/shard.bin": "tokens"})
+    inputs = "--image", "image", "--data", "data", "--to", "conf"
+    cli("reproduce", "v5.1", "--system", name, "--ruleset", "5.1.0", *inputs)
+    tools.play(hang_at=3)
+    # The hook runs after the short run, while the allocation still exists.
+    hook = "launcher.after_run=sleep 1; /usr/bin/squeue --steps --noheader --format=%j >steps"
+    words = "benchmark=llama31_8b", "launcher=slurm", "evaluations=3", "tracking=off", "out=out"
+    env = tools.env | {"REAL_SRUN": "/usr/bin/srun"}
+    done = cli.on(cluster, "ctl")("short-run", "--config-dir", "conf", *words, hook, **env)
+    assert "healthy" in done.stdout
+    assert "training" not in (cli.cwd / "steps").read_text()
+    assert not any(cluster.processes(node, "bin/training") for node in ("n1", "n2"))
+    (training,) = tools.trainings()
+    assert (training["env"]["SLURM_NTASKS"], training["env"]["MASTER_ADDR"]) == ("8", "n1")

@@ -13,7 +13,7 @@ import sys
 
 import pytest
 import typer.main
-from support import EXAMPLES, ROOT, Cli, nccl_output, submissions
+from support import EXAMPLES, ROOT, Cli, nccl_output, submissions, write_files
 from support.inference import SYSTEMS
 from support.manual import PAGES, blocks_in
 from support.shell_runs import HONEST, Project
@@ -21,13 +21,14 @@ from support.submissions import DAY_MS, SYSTEM, write_series, write_set
 
 from trainbench.cli import app
 from trainbench.config.compose import compose
+from trainbench.reproduce.scripts import EXPECTED_TEXT
 from trainbench.scaling.bench.job import Bench
 from trainbench.tracking.store import open_store
 
 STORED = ROOT / "tests/stored"
 STARTS_A_JOB = re.compile(
     r"(?!.* --from )trainbench "
-    r"(run|bench|net|scale|rcp generate|infer(?! rank| what-if| published))"
+    r"(run|short-run|bench|net|scale|rcp generate|infer(?! rank| what-if| published))"
 )
 PLACEHOLDERS = {"DIR": "results/queued", "FOLDER": "results/long", "COMMAND": "list"}
 RUN_ID_IN_THE_MANUAL = "4f2a9c0e5b7d41c3a8e6d2f1b0c97a35"
@@ -64,6 +65,22 @@ def write_training_logs(folder):
     (folder / "box.yaml").write_text(*blocks_in(ROOT / "docs/how-to/submit.md", "yaml"))
     (folder / "src").mkdir()
     (folder / "src/train.py").touch()
+
+
+def write_submitters_scripts(cli):
+    """A made-up submission that `reproduce` can convert, and the benchmark that it makes of it."""
+    submitter = cli.cwd / "training_results_v5.1/Nebius"
+    write_set(submitter / "results/nebius_b200_n1/llama31_8b", "5.1.0", seconds=333)
+    system = SYSTEM | {"accelerator_model_name": "B200", "accelerators_per_node": "8"}
+    batch_size = submissions.recipe("5.1.0", "llama31_8b")[0]["global_batch_size"]
+    files = {
+        "systems/nebius_b200_n1.json": json.dumps(system),
+        "benchmarks/llama31_8b/config_B200.sh": f"export DGXNNODES=1; export GBS={batch_size}",
+        "benchmarks/llama31_8b/run.sub": f"# {' '.join(EXPECTED_TEXT['run.sub'])}",
+    }
+    write_files(submitter, files)
+    words = "--system", "Nebius/nebius_b200_n1", "--image", "image", "--data", "/data"
+    cli("reproduce", "training_results_v5.1", *words)
 
 
 def write_network_logs(folder):
@@ -128,6 +145,7 @@ def write_training_results(cli):
 def samples(tmp_path_factory, data_cache):
     cli = Cli(tmp_path_factory.mktemp("samples"), {"TRAINBENCH_DATA": data_cache})
     write_training_logs(cli.cwd)
+    write_submitters_scripts(cli)
     write_network_logs(cli.cwd)
     write_inference_results(cli)
     write_training_results(cli)
@@ -149,6 +167,7 @@ def passed():
 def try_command(cli, samples, passed):
     reader, run_id = samples
     (cli.cwd / "examples").symlink_to(EXAMPLES)
+    (cli.cwd / "reproduce_llama31_8b").symlink_to(reader.cwd / "reproduce_llama31_8b")
     (cli.cwd / "config.json").write_text(json.dumps({"model_type": "llama"}))
     stand_ins = PLACEHOLDERS | {RUN_ID_IN_THE_MANUAL: run_id}
 
@@ -162,6 +181,8 @@ def try_command(cli, samples, passed):
             cli(*words, "--dry-run")
         elif words[0] == "doctor":  # it plans a series, and then needs the nodes of tests/cluster
             cli("run", *words[1:], "--dry-run")
+        elif words[0] == "reproduce":  # the samples already have its default folder
+            reader(*words, "--to", cli.cwd / "reproduced")
         elif words == ["--install-completion"]:  # it looks for a shell among its parents
             Cli(cli.cwd, {"HOME": cli.cwd}, ["bash", "-c", '"$@"; exit $?', "bash"])(*words)
         else:
@@ -281,4 +302,4 @@ def test_the_shell_completes_commands(cli):
         "COMP_WORDS": "trainbench re",
         "COMP_CWORD": 1,
     }
-    assert cli(**asked).stdout.split() == ["resume", "report"]
+    assert cli(**asked).stdout.split() == ["resume", "report", "reproduce"]

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from trainbench.cli import data, infer, jobs, predict, rcp, results, start
+from trainbench.cli import data, infer, jobs, predict, rcp, reproduce, results, start
 from trainbench.cli.options import CommandWithKeys
 from trainbench.cli.streams import show_debug_log, survive_closed_terminal
 from trainbench.core.errors import InfrastructureError, TrainbenchError
@@ -59,6 +59,7 @@ for command in (
     *(start.run, jobs.resume, jobs.status, jobs.cancel, jobs.publish),
     *(start.bench, start.doctor, start.net, start.scale, predict.predict),
     *(results.audit, results.export, results.compare, jobs.report),
+    *(reproduce.reproduce, reproduce.short_run),
 ):
     takes_keys = command in WITH_KEYS
     app.command(cls=CommandWithKeys if takes_keys else None)(command)

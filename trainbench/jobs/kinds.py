@@ -23,6 +23,7 @@ KINDS = {
     "generation.json": "trainbench.series.rcp_generation:RcpGeneration",
     "sweep.json": "trainbench.inference.job:InferenceSweep",
     "doctor.json": "trainbench.health.doctor:NodeCheck",
+    "short_plan.json": "trainbench.reproduce.short_run:ShortRun",
     "net.json": "trainbench.scaling.study:ImportedNet",
     "scale.json": "trainbench.scaling.study:ImportedScale",
 }

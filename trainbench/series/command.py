@@ -20,6 +20,7 @@ from trainbench.series.recorder import Recorder
 from trainbench.series.timestamps import CRASHED_KEY, ENDED_KEY, EXITED_KEY
 
 LAST_BARRIER_S = 0.1  # a rank may exit this long before another has logged run_stop
+SHORT_RUN_END = "it was a short run"
 
 
 class Launch(NamedTuple):
@@ -77,7 +78,7 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
         _record_first_exit(launch)
     except TimeLimit as error:
         if recorder.has_enough():
-            end_reason = "it was a short run"
+            end_reason = SHORT_RUN_END
         elif not recorder.is_over:
             end_reason = f"it reached the time limit of {command.time_limit_s:g} s"
         if not (recorder.started_at or recorder.is_over):

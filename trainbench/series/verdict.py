@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from trainbench.config.benchmark import Target
+from trainbench.config.benchmark import Target, Wrapped
 from trainbench.core.findings import Finding, error, note, warning
 from trainbench.launch.system import MIXED
 from trainbench.rules import official
@@ -38,6 +38,7 @@ from trainbench.series.changes import (
 )
 from trainbench.series.logged_settings import settings_findings, shared_settings
 from trainbench.series.plan import Plan
+from trainbench.series.published_score import against_published
 from trainbench.series.timestamps import ARRIVAL_KEY
 
 # These errors are about the median window, which may yet move while extra runs are to come.
@@ -100,6 +101,8 @@ def judge_series(plan: Plan, evidence: Evidence) -> Result:
         result = result.with_findings(settings_findings(logs, result.runs))
         if inputs := result.inputs:
             result = result.replace(inputs=inputs.replace(logged=shared_settings(logs.values())))
+    if isinstance(benchmark, Wrapped) and benchmark.published:
+        result = result.with_findings(against_published(benchmark.published, result))
     return result.with_findings(_cannot_be_valid(plan, result))
 
 

@@ -1,0 +1,1 @@
+"""Reproducing a published MLPerf result from the scripts of its submitter."""

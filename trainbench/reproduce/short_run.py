@@ -154,7 +154,7 @@ class ShortRun(Job[ShortPlan]):
         (folder := self.path / "attempts" / attempt.name).mkdir(parents=True)
         with ShortRecorder(folder, self.plan) as recorder:
             try:
-                _timed_run(self.plan, 0, pool, recorder)
+                _timed_run(self.plan, 0, pool, recorder, folder / "monitoring.json")
             except InfrastructureError:
                 if not recorder.has_enough():  # a later fault takes nothing from the measurement
                     raise

@@ -56,6 +56,7 @@ optimizer:
   decay_vectors: false
   warmup_steps: 4
   decay_steps: 11996
+  timing: megatron
 deepspeed:
   zero: 3
   precision: bf16

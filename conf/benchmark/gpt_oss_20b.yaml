@@ -45,6 +45,7 @@ optimizer:
   decay_vectors: false
   warmup_steps: 128
   decay_steps: 1199872
+  timing: megatron
 deepspeed:
   zero: 3
   precision: bf16

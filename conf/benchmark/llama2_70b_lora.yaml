@@ -37,6 +37,7 @@ optimizer:
   weight_decay: 1e-4
   clip: 0.3
   decay_steps: 1024
+  timing: megatron  # which is also that of Transformers' Trainer
 deepspeed:
   zero: 3
   precision: bf16

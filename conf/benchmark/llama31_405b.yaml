@@ -43,6 +43,7 @@ optimizer:
   decay_vectors: false
   warmup_steps: 8000
   decay_steps: 1192000
+  timing: nemo
 deepspeed:
   zero: 3
   precision: bf16

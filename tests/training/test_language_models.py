@@ -236,6 +236,15 @@ def test_bf16_follows_fp32(agent, tmp_path, name, split):
     assert rounded == pytest.approx(agent.curve(*words), rel=0.005)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("experts_over", [1, 2])
+def test_router_biases_and_rope_stay_in_fp32_under_bf16(agent, tmp_path, experts_over):
+    """In bf16, a bias near 1 would not move by 0.001, and late positions would turn wrongly."""
+    words = under("deepspeed.", precision="bf16", expert_parallel=experts_over)
+    kinds = agent.on_ranks("buffers:float_types", *shrunk("deepseekv3_671b", tmp_path), *words)
+    assert kinds["e_score_correction_bias"] == kinds["inv_freq"] == ["torch.float32"]
+
+
 @pytest.mark.trains
 def test_an_official_series_is_judged_by_its_ruleset(cli):
     write_c4(cli.cwd)
@@ -310,6 +319,24 @@ def test_the_network_and_its_loss_are_megatrons(name, reference):
     weights = {part: weight.double() for part, weight in model.lm.state_dict().items()}
     expected = sequence_losses(weights, tokens, labels, head_dim=16, **reference)
     assert model(tokens, labels).tolist() == pytest.approx(expected.tolist(), rel=2e-6)
+
+
+def test_the_learning_rates_are_the_references_step_by_step():
+    import torch
+    from transformers import get_cosine_schedule_with_warmup
+
+    def rates(name, *steps):
+        return [full_size(name).built_in.optimizer.lr_at(step) for step in steps]
+
+    # Megatron takes its first step at a rate of 0, and NeMo at one of lr / (warm-up + 1).
+    assert rates("deepseekv3_671b", 1, 2, 5) == pytest.approx([0, 6e-6, 2.4e-5], rel=1e-9)
+    assert rates("gpt_oss_20b", 1, 128, 129) == pytest.approx([0, 4e-4 * 127 / 128, 4e-4])
+    assert rates("llama31_8b", 1, 128, 129) == pytest.approx([8e-4 / 129, 8e-4 * 128 / 129, 8e-4])
+    assert rates("llama31_405b", 400, 1_200_001) == pytest.approx([8e-5 * 400 / 8001, 8e-7])
+    adamw = torch.optim.AdamW([torch.zeros(1)], lr=4e-4)
+    (share_after,) = get_cosine_schedule_with_warmup(adamw, 0, 1024).lr_lambdas
+    theirs = [4e-4 * share_after(done) for done in range(1024)]
+    assert rates("llama2_70b_lora", *range(1, 1025)) == pytest.approx(theirs)
 
 
 def test_lora_adapts_what_the_reference_does_and_starts_as_the_base_model(tmp_path):

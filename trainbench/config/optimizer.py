@@ -29,6 +29,11 @@ class Optimizer(Frozen):
     decay_steps: int = Field(0, ge=0, description="The decay's length, or 0 for no decay.")
     power: Positive = Field(1, description="The power of a polynomial decay.")
     end_lr: NonNegative = Field(0.0, description="The learning rate after the decay.")
+    timing: Literal["megatron", "nemo"] | None = Field(
+        None,
+        description="`megatron` runs the schedule one step later, as torch's schedulers do. "
+        "`nemo` warms up for one step more.",
+    )
 
     @model_validator(mode="after")
     def _has_one_warmup(self) -> Self:
@@ -42,12 +47,15 @@ class Optimizer(Frozen):
 
     def lr_at(self, step: int) -> float:
         """The learning rate at a step. The first step is 1."""
-        if step <= self.warmup_steps:
+        if self.timing == "megatron":
+            step -= 1
+        warmup_steps = self.warmup_steps + 1 if self.timing == "nemo" else self.warmup_steps
+        if step < warmup_steps:
             start = self.lr * self.warmup_factor
-            return start + (self.lr - start) * step / self.warmup_steps
+            return start + (self.lr - start) * step / warmup_steps
         if not self.decay_steps:
             return self.lr
-        progress = min((step - self.warmup_steps) / self.decay_steps, 1)
+        progress = min((step - warmup_steps) / self.decay_steps, 1)
         cosine = (1 + math.cos(math.pi * progress)) / 2
         remaining = cosine if self.decay == "cosine" else math.pow(1 - progress, self.power)
         return self.end_lr + (self.lr - self.end_lr) * remaining

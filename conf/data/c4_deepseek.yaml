@@ -13,5 +13,6 @@ supplied:
   - what: The reference's initial DeepSeek-V3, as BF16 safetensors (1.4 TB)
     how: >-
       Download the checkpoint that llm_moe_pretraining of github.com/mlcommons/training starts
-      from, and do not convert it. DeepSeek's own release is another checkpoint, and in FP8.
+      from, and do not convert it. It is for MLCommons members only. DeepSeek's own release is
+      another checkpoint, and in FP8.
     files: [checkpoint/*.safetensors]

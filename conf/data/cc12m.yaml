@@ -1,12 +1,12 @@
 name: cc12m
 supplied:
   - what: CC12M, encoded (2.2 TB)
-    how: &downloader >-
-      Use the downloader that text_to_image/README.md in github.com/mlcommons/training names
-      under "Preprocessing".
+    how: >-
+      Give https://training.mlcommons-storage.org/metadata/flux-1-cc12m-preprocessed.uri to the
+      script of github.com/mlcommons/r2-downloader.
     files: [cc12m_preprocessed/state.json, cc12m_preprocessed/*.arrow]
   - what: The validation images of COCO 2014, encoded (60 GB)
-    how: *downloader
+    how: The same downloader has them as flux-1-coco-preprocessed.uri.
     files: [coco_preprocessed/state.json, coco_preprocessed/*.arrow]
   - what: The encodings of an empty caption (2 MB)
     how: The same downloader has them as flux-1-empty-encodings.uri.

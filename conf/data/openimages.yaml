@@ -2,8 +2,8 @@ name: openimages
 supplied:
   - what: The MLPerf subset of Open Images V6 (352 GB)
     how: >-
-      Run download_openimages_mlperf.sh -d FOLDER, in single_stage_detector/scripts of
-      github.com/mlcommons/training.
+      Install fiftyone with pip, and run download_openimages_mlperf.sh -d FOLDER, in
+      retired_benchmarks/retinanet/scripts of github.com/mlcommons/training.
     files:
       - train/labels/openimages-mlperf.json
       - train/data/*.jpg

@@ -34,7 +34,7 @@ def check_official_log(config, eval_samples, folder):
         uses_tf32=False,
         read=lambda *_: [],
         mean_over_ranks=float,
-        quality=lambda _: next(qualities),
+        quality=lambda *_: next(qualities),
     )
     size, ruleset = benchmark.global_batch_size, benchmark.ruleset
     with redirect_stdout(io.StringIO()) as printed:

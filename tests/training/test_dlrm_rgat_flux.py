@@ -3,6 +3,8 @@ as twins. RetinaNet needs another environment, so it has a file of its own."""
 
 import io
 import json
+import shutil
+from itertools import islice, takewhile
 
 import numpy as np
 import pytest
@@ -18,8 +20,10 @@ from support.tiny_variants import (
     workload_for,
 )
 
+from trainbench.config.closed_division import departures
 from trainbench.config.compose import compose
 from trainbench.core.errors import BadInput
+from trainbench.data.cache import fetch
 from trainbench.rules.official import rulesets_with
 from trainbench.rules.run import quality_curve, value_of
 from trainbench.series.plan import draw_seeds
@@ -27,6 +31,7 @@ from trainbench.series.plan import draw_seeds
 FULL_SIZES = ["dlrm_dcnv2", "rgat", "flux1"]
 # With so large an epsilon, neither Adam nor Adagrad hides a gradient of the wrong scale.
 SENSITIVE = {"optimizer__eps": 1, "optimizer__lr": 0.5, "optimizer__warmup_steps": 0}
+FULL_DLRM = compose(["benchmark=dlrm_dcnv2"]).built_in
 NODES = {"paper": 40, "author": 30, "institute": 4, "fos": 5, "journal": 3, "conference": 2}
 
 
@@ -188,6 +193,58 @@ def test_sharded_tables_train_like_whole_ones(agent, criteo, ranks, width, accum
     assert value_of(log, "model_parameters") == sum(map(torch.numel, model.parameters()))
 
 
+def test_dlrm_starts_and_crosses_as_torchrec_does():
+    import torch
+
+    model = workload_for("dlrm_tiny", bottom=[64, 32], cross_rank=64).model()
+    for table in model.tables.weight.split([16554, 10506, 26, 101]):
+        bound = len(table) ** -0.5
+        assert table.abs().max().item() == pytest.approx(bound, rel=0.02)
+        assert table.std().item() == pytest.approx(bound / 3**0.5, rel=0.1)
+    for down, up in model.crosses:
+        assert down.bias is None and not up.bias.any()
+        for weight in (down.weight, up.weight):
+            assert weight.std().item() == pytest.approx((2 / (160 + 64)) ** 0.5, rel=0.05)
+            assert weight.abs().max() > 3 * weight.std()  # normal, and not uniform
+    assert model.top[0].weight.abs().max().item() == pytest.approx(160**-0.5, rel=0.01)
+
+    dense, ids = torch.rand(4, 2), torch.randint(26, (4, 6))
+    first = crossed = torch.hstack([model.bottom(dense), *model.tables(ids).unbind(1)])
+    for down, up in model.crosses:
+        crossed = first * (crossed @ down.weight.T @ up.weight.T + up.bias) + crossed
+    torch.testing.assert_close(model(dense, ids), model.top(crossed)[:, 0])
+    layers = [type(layer).__name__ for layer in (*model.bottom, *model.top)]
+    assert layers == ["Linear", "ReLU"] * 4 + ["Linear"]
+
+
+@given(st.integers(1, 2**24))
+def test_dlrm_is_evaluated_at_the_rules_interval_for_one_epoch_at_most(batch_size):
+    samples = 4_195_197_692
+    benchmark = FULL_DLRM.replace(global_batch_size=batch_size, max_steps=2**40)
+    last = benchmark.last_step(samples)
+    steps = list(takewhile(lambda step: step <= last, benchmark.evaluated_steps(samples)))
+    interval = samples // (20 * batch_size)
+    assert steps[:20] == [interval * number for number in range(1, 21)]
+    assert last * batch_size <= samples < (last + 1) * batch_size
+
+
+def test_a_dlrm_run_gives_up_at_the_end_of_the_epoch(agent, criteo):
+    shape = {"table_rows": [9] * 26, "bottom": [4], "cross_rank": 2, "top": [4]}
+    options = {f"workload__{key}": value for key, value in shape.items()}
+    schedule = {"eval_every": "null", "eval_epochs": 0.25, "global_batch_size": 7, "max_steps": 99}
+    log = agent.log(*shrunk("dlrm_dcnv2", criteo[0], **options, **schedule), "procs_per_node=1")
+    marks = [event for event in log.events if event.key in ("eval_start", "run_stop")]
+    assert [mark.metadata["samples_count"] for mark in marks] == [14, 28, 42, 56, 63]  # of 66
+    assert marks[-1].metadata["status"] == "aborted"
+
+
+def test_the_closed_division_holds_dlrm_to_one_epoch_and_older_plans_stay_provisional():
+    config = compose(["benchmark=dlrm_dcnv2"])
+    older = config.replace(benchmark=FULL_DLRM.replace(max_epochs=None))
+    assert not departures(config) and "max_epochs" in departures(older)[0].message
+    assert list(islice(older.built_in.evaluated_steps(4_195_197_692), 2)) == [3201, 6402]
+
+
 @pytest.fixture(scope="module")
 def igbh(tmp_path_factory):
     """As split_seeds.py and compress_graph.py leave it. A node's first feature is its id."""
@@ -242,10 +299,8 @@ def test_with_every_neighbour_rgat_is_the_model_on_the_whole_graph(igbh):
 @settings(max_examples=25)
 @given(st.integers(1, 6), st.integers(0, 2**62))
 def test_neighbours_are_real_distinct_and_the_same_in_any_batch(igbh, fanout, seed):
-    from trainbench.workloads.rgat import open_graph
-
     folder, _, edges, order = igbh
-    train = open_graph(folder, list(edges), "paper", 1024, [fanout]).train
+    train = workload_for("rgat", fanouts=[fanout]).open(folder).train
 
     def cited_by(indices):
         batch = train.drawn(indices, seed)
@@ -269,14 +324,30 @@ def test_each_neighbour_is_equally_likely():
     assert chisquare(np.bincount(senders)).pvalue > 0.01
 
 
-def test_the_full_rgat_config_trains_alike_on_one_rank_and_two(agent, igbh):
+def test_each_feature_is_read_on_one_node_and_the_curve_is_the_same_on_any_ranks(agent, igbh):
     small = shrunk("rgat", igbh[0], workload__hidden=8, workload__classes=3, workload__dropout=0)
-    losses = []
-    for ranks in (1, 2):
-        log = agent.log(*small, "benchmark.optimizer.lr=0.05", f"procs_per_node={ranks}")
-        losses.append([e.metadata["train_loss"] for e in log.events if e.key == "eval_start"])
+    small += ["benchmark.optimizer.lr=0.05", "benchmark.workload._target_=three_fields.OnNodes"]
+    curves = []
+    for ranks, nodes in (1, 1), (3, 3), (4, 2):
+        layout = [f"procs_per_node={ranks}", f"+benchmark.workload.nodes={nodes}"]
+        log = agent.log(*small, "benchmark.global_batch_size=12", *layout)
+        losses = [e.metadata["train_loss"] for e in log.events if e.key == "eval_start"]
+        curves.append([*losses, *(point.quality for point in quality_curve(log))])
         assert (value_of(log, "train_samples"), value_of(log, "eval_samples")) == (24, 15)
-    assert len(losses[0]) == 2 and losses[1] == pytest.approx(losses[0], rel=1e-5)
+        assert value_of(log, "flops_per_sample") > 0
+    assert len(curves[0]) == 8
+    assert curves[1:] == [pytest.approx(curves[0], rel=1e-5)] * 2
+
+
+def test_rgat_starts_as_the_reference_does(igbh):
+    model = workload_for("rgat").model()
+    for layer, width in zip(model.layers, (1024, 512, 512), strict=True):
+        for attention in layer.values():
+            bound = (6 / (width + 512)) ** 0.5  # Glorot's, which is PyG's default
+            assert attention.lin.weight.abs().max().item() == pytest.approx(bound, rel=0.01)
+            assert not (attention.bias.any() or attention.dropout or attention.add_self_loops)
+    assert model.classifier.weight.abs().max().item() == pytest.approx(512**-0.5, rel=0.01)
+    assert model.dropout.p == 0.2
     with pytest.raises(BadInput, match=r"node_feat_fp16.pt has the shape \(40, 1024\)"):
         workload_for("rgat", features=8).open(igbh[0])
 
@@ -326,14 +397,73 @@ def test_encodings_are_read_and_a_tenth_lose_their_caption(cc12m):
     assert 20 < dropped.sum() < 60 and (batch["clip_encodings"][dropped] == 9).all()
     for name, stored in splits["cc12m_preprocessed"].items():
         assert torch.equal(batch[name][~dropped], stored[indices][~dropped])
-        assert torch.equal(everything(held_out)[name], splits["coco_preprocessed"][name])
-    assert everything(held_out)["time"].tolist() == [n % 8 / 8 for n in range(11)]
     assert batch["noise"].std() == pytest.approx(1, abs=0.02)
     assert batch["time"].mean() == pytest.approx(0.5, abs=0.05)
     assert torch.equal(train.drawn(indices[5:7], seed=5)["noise"], batch["noise"][5:7])
     assert not torch.equal(train.drawn(indices[5:7], seed=6)["noise"], batch["noise"][5:7])
     with pytest.raises(BadInput, match=r"mean in .*arrow has the shape \(16, 4, 4\)"):
         workload_for("flux1", **SMALL_FLUX | {"latent_side": 2}).open(folder)
+
+
+def test_flux_evaluates_with_stored_timesteps_and_drops_captions_there_too(cc12m):
+    import torch
+
+    held_out = workload_for("flux1", **SMALL_FLUX).open(cc12m[0]).eval
+    batches = [held_out.drawn(np.arange(11), seed) for seed in range(40)]
+    dropped = sum((batch["clip_encodings"] == 9).all(dim=1).sum() for batch in batches)
+    assert 25 < dropped < 65
+    for batch in batches:
+        assert torch.equal(batch["mean"], cc12m[1]["coco_preprocessed"]["mean"])
+        assert batch["time"].tolist() == [n % 8 / 8 for n in range(11)]
+
+
+def test_each_evaluation_of_flux_and_rgat_has_new_random_draws(agent, cc12m, igbh):
+    flux = {f"workload__{key}": value for key, value in SMALL_FLUX.items()}
+    flux |= {"target__value": 0, "deepspeed__precision": "fp32"}
+    frozen = ["benchmark.optimizer.lr=0", "procs_per_node=1"]
+    first, second = agent.curve(*shrunk("flux1", cc12m[0], **flux), "deepspeed=zero0", *frozen)
+    assert first != second
+    rgat = {"workload__hidden": 8, "workload__classes": 3, "workload__fanouts": [1]}
+    assert len(set(agent.curve(*shrunk("rgat", igbh[0], **rgat, max_steps=16), *frozen))) > 1
+
+
+@pytest.mark.parametrize(("name", "is_stored_order"), [("dlrm_dcnv2", 1), ("flux1", 1), ("rgat", 0)])
+def test_the_training_order_is_the_references(name, is_stored_order):
+    from types import SimpleNamespace
+
+    from trainbench.training.trainer import feed
+
+    trainer = SimpleNamespace(workload=workload_for(name), read=lambda _, indices, seed: indices)
+    epochs = np.concatenate(list(islice(feed(trainer, range(50), 4, seed=1), 25))).reshape(2, 50)
+    assert (np.sort(epochs) == np.arange(50)).all()
+    assert (epochs == np.arange(50)).all() == is_stored_order
+
+
+def test_every_bad_file_of_a_full_size_is_named_at_once(criteo, igbh, cc12m, tmp_path_factory):
+    from trainbench.training.loop import check_files
+    from trainbench.training.spec import TrainSpec
+
+    flux = {f"workload__{key}": value for key, value in SMALL_FLUX.items()}
+    shards = [f"{split}_preprocessed/data-00001-of-00002.arrow" for split in ("cc12m", "coco")]
+    graph = ["fos/node_feat_fp16.pt", "CSC/paper__topic__fos/indices.pt"]
+    for name, source, options, files in [
+        ("dlrm_dcnv2", criteo, {}, ["day_3_dense.npy", "day_17_sparse_multi_hot.npz"]),
+        ("rgat", igbh, {}, graph),
+        ("flux1", cc12m, flux, shards),
+    ]:
+        folder = shutil.copytree(source[0], tmp_path_factory.mktemp(name) / "data")
+        config = compose(shrunk(name, folder, **options))
+        spec = TrainSpec(config=config, data=fetch(config.built_in.data, {}))
+        check_files(spec)
+        paths, both = [folder / file for file in files], f"(?s){files[0]}.*{files[1]}"
+        for path in paths:
+            path.write_bytes(path.read_bytes()[:-100])
+        with pytest.raises(BadInput, match=both):
+            check_files(spec)
+        for path in paths:
+            path.unlink()
+        with pytest.raises(BadInput, match=both):  # this check needs no torch
+            fetch(config.built_in.data, {})
 
 
 def test_flux_starts_as_the_reference_does_and_is_scored_per_time():
@@ -352,6 +482,11 @@ def test_flux_starts_as_the_reference_does_and_is_scored_per_time():
     }.items():
         bound = (6 / (64 + outputs)) ** 0.5
         assert weights[f"{name}.weight"].max().item() == pytest.approx(bound, rel=0.01)
+    norms = [layer for layer in model.modules() if isinstance(layer, torch.nn.RMSNorm)]
+    assert len(norms) == 2 * 4 + 2 * 2 and all(norm.eps is None for norm in norms)
+    embedder = weights["time_text_embed.timestep_embedder.linear_1.weight"]
+    assert embedder.std().item() == pytest.approx(0.02, rel=0.05)
+    assert not any(weight.any() for name, weight in weights.items() if name.endswith("bias"))
     zero = [name for name, w in weights.items() if w.dim() == 2 and not w.any()]
     assert len(zero) == 2 * 2 + 2 + 2  # the blocks' modulations, and the last layer's two parts
 

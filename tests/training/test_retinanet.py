@@ -76,6 +76,54 @@ def test_the_full_size_is_torchvisions_retinanet_on_a_resnext():
     assert described(ours) == described(theirs)
 
 
+def test_the_new_layers_start_as_the_references_do():
+    model = workload_for("retinanet", blocks=[1, 1, 1, 1]).model()
+    for name, weight in model.backbone.fpn.named_parameters():
+        bound = 0 if name.endswith("bias") else (3 / weight[0].numel()) ** 0.5  # Kaiming's, slope 1
+        assert weight.abs().max().item() == pytest.approx(bound, rel=0.01)
+    for name, weight in model.head.named_parameters():
+        if name.endswith("weight"):
+            assert weight.std().item() == pytest.approx(0.01, rel=0.02)
+        else:
+            assert weight.unique().tolist() == pytest.approx([-4.59512 * ("cls_logits" in name)])
+    matcher, head = model.proposal_matcher, model.head.regression_head
+    assert (matcher.low_threshold, matcher.high_threshold) == (0.4, 0.5)
+    assert matcher.allow_low_quality_matches and head._loss_type == "l1"
+    limits = model.score_thresh, model.nms_thresh, model.topk_candidates, model.detections_per_img
+    assert limits == (0.05, 0.5, 1000, 300)
+
+
+def test_resizing_bytes_is_resizing_floats_up_to_rounding(openimages):
+    import torch
+    from PIL import Image
+
+    images = workload_for("retinanet").open(openimages).eval
+    pixels = np.random.default_rng(0).integers(256, size=(683, 1024, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(images.folder / "data" / images.names[0], "png")
+    planes = torch.tensor(pixels).permute(2, 0, 1)[None].float()
+    exact = torch.nn.functional.interpolate(planes, (800, 800), mode="bilinear")
+    assert (images[np.arange(1)]["images"].permute(0, 3, 1, 2) - exact).abs().max() < 1.1
+
+
+def test_any_narrower_backbone_runs_or_is_refused():
+    from trainbench.training.loop import build_workload
+
+    narrow = words("retinanet_tiny", workload__narrower=8, workload__group_width=4)
+    with pytest.raises(BadInput, match="no channels unless group_width is at least 8"):
+        build_workload(compose(narrow))
+    for narrower, width in (8, 8), (3, 4):
+        workload = workload_for("retinanet", **SMALL | {"narrower": narrower, "group_width": width})
+        assert workload.loss(workload.model(), workload.synthetic(1)).isfinite()
+
+
+def test_missing_images_of_both_splits_and_the_backbone_are_named_at_once(openimages):
+    for split, number in ("train", 1), ("train", 3), ("validation", 2):
+        (openimages / split / "data" / f"{number:016x}.jpg").unlink()
+    train, held_out, backbone = workload_for("retinanet", **SMALL).file_problems(openimages)
+    assert "0001.jpg" in train and "0003.jpg" in train and "0002.jpg" in held_out
+    assert "7cdf4587.pth is missing" in backbone
+
+
 def test_the_full_size_logs_what_the_official_checker_wants(tmp_path):
     config = compose(["benchmark=retinanet", "procs_per_node=8", "device=cpu"])
     check_official_log(config, config.built_in.samples[1], tmp_path)

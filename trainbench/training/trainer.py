@@ -106,7 +106,7 @@ class Trainer:
         self.workload.after_step(self.engine.module)
         return total / self.accumulation
 
-    def quality(self, samples: Samples) -> float:
+    def quality(self, samples: Samples, seed: int = 0) -> float:
         """Evaluate the model. A metric can be slow, so rank 0 computes it and others get NaN."""
         # ZeRO-3 needs every rank in every forward pass, so all take equal shares. The last share
         # is padded with repeated samples, which are dropped before the metric is computed.
@@ -116,8 +116,11 @@ class Trainer:
         if self.compiled or (self.device.type == "cuda" and self.workload.steady_shapes):
             share = math.ceil(share / self.micro) * self.micro
         indices = np.arange(self.replica * share, (self.replica + 1) * share) % len(samples)
-        starts = range(0, share, self.micro)
-        rows = self._evaluate(samples[indices[start : start + self.micro]] for start in starts)
+        is_random = self.workload.random_evaluation
+        parts = (indices[start : start + self.micro] for start in range(0, share, self.micro))
+        rows = self._evaluate(
+            read_batch(samples, part, seed) if is_random else samples[part] for part in parts
+        )
         if len(rows) != share:
             raise ValueError(f"evaluate() gave {len(rows)} rows for {share} samples")
         rows = self._gather(rows)[: len(samples)]

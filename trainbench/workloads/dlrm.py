@@ -3,7 +3,9 @@
 The data is in the DLRM reference's multi-hot format for Criteo, with three files for each day.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
@@ -22,6 +24,7 @@ from trainbench.data.arrays import (
     mapped_bytes,
     mapped_npy,
     parse_npy,
+    problems_of,
     reading,
     zip_offsets,
 )
@@ -76,6 +79,10 @@ class Dlrm(Workload):
 
     def open(self, folder: Path) -> Splits:
         return open_clicks(folder, self.days, self.dense_features, self.ids_per_table)
+
+    def file_problems(self, folder: Path) -> Iterator[str]:
+        open_day = partial(_open_day, folder, self.dense_features, self.ids_per_table)
+        return problems_of(*(partial(open_day, number) for number in range(self.days)))
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         logits = model(batch["dense"], batch["ids"])
@@ -247,13 +254,12 @@ class Clicks:
 
 def open_clicks(folder: Path, days: int, dense: int, ids_per_table: list[int]) -> Splits:
     """The last day is held out, and its first half is the validation set."""
-    *train, last = (
-        _open_day(folder, f"day_{number}", dense, ids_per_table) for number in range(days)
-    )
+    *train, last = (_open_day(folder, dense, ids_per_table, number) for number in range(days))
     return Splits(Clicks(train), Clicks([last], (len(last.labels) + 1) // 2))
 
 
-def _open_day(folder: Path, stem: str, dense: int, ids_per_table: list[int]) -> Day:
+def _open_day(folder: Path, dense: int, ids_per_table: list[int], number: int) -> Day:
+    stem = f"day_{number}"
     archive = folder / f"{stem}_sparse_multi_hot.npz"
     with reading(archive):
         content, offsets = mapped_bytes(archive), zip_offsets(archive)

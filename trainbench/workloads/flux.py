@@ -8,7 +8,9 @@ import json
 import math
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -20,7 +22,7 @@ from torch import nn
 from torch.nn.functional import pixel_unshuffle
 
 from trainbench.core.importing import hiding, needing
-from trainbench.data.arrays import check_shape, mapped_npy, parse_npy, reading
+from trainbench.data.arrays import check_shape, mapped_npy, parse_npy, problems_of, reading
 from trainbench.workloads.base import Batch, Indices, Splits, Workload
 from trainbench.workloads.partitions import whole
 
@@ -44,6 +46,8 @@ FUSED = {
 
 class Flux(Workload):
     exact: ClassVar[tuple[str, ...]] = ("noise", "time")  # these stay in fp32
+    in_order: ClassVar[bool] = True
+    random_evaluation: ClassVar[bool] = True
     read_ahead: ClassVar[bool] = True
     partitions: ClassVar[bool] = True
 
@@ -61,7 +65,7 @@ class Flux(Workload):
     text_width: PositiveInt = Field(description="The width of the T5 encoding.")
     pooled_width: PositiveInt = Field(description="The width of the CLIP encoding.")
     caption_dropout: float = Field(
-        ge=0, le=1, description="The share of captions that are dropped in training."
+        ge=0, le=1, description="The share of captions that are dropped, in evaluations too."
     )
     train_folder: str = Field(description="The training data, within the data's folder.")
     eval_folder: str = Field(description="The evaluation data, within the data's folder.")
@@ -94,6 +98,8 @@ class Flux(Workload):
             if isinstance(layer, nn.Linear):
                 with whole(layer):
                     _initialise(name, layer)
+            elif isinstance(layer, nn.RMSNorm):
+                layer.eps = None  # the reference leaves torch's default, and Diffusers sets 1e-6
         return model
 
     def recompute(self, model: Any) -> None:
@@ -113,9 +119,14 @@ class Flux(Workload):
         empty = empty_captions(folder / "empty_encodings", self.shapes)
         train = Encodings(folder / self.train_folder, self.shapes)
         held_out = Encodings(folder / self.eval_folder, self.shapes, with_timesteps=True)
-        return Splits(
-            NoisedEncodings(train, empty, self.caption_dropout), NoisedEncodings(held_out, empty, 0)
-        )
+        noised = partial(NoisedEncodings, no_caption=empty, caption_dropout=self.caption_dropout)
+        return Splits(noised(train), noised(held_out))
+
+    def file_problems(self, folder: Path) -> Iterator[str]:
+        yield from problems_of(partial(empty_captions, folder / "empty_encodings", self.shapes))
+        for split, with_timesteps in (self.train_folder, False), (self.eval_folder, True):
+            check = partial(_record_batches, shapes=self.shapes, with_timesteps=with_timesteps)
+            yield from problems_of(*(partial(check, path) for path in _shards(folder / split)))
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         return self._errors(model, batch).mean()
@@ -170,13 +181,11 @@ class Encodings:
     """Images and captions as the frozen encoders output them, mapped from disk."""
 
     def __init__(self, folder: Path, shapes: Shapes, *, with_timesteps: bool = False) -> None:
-        self.shapes = shapes
-        with reading(listing := folder / "state.json"):
-            names = [file["filename"] for file in json.loads(listing.read_bytes())["_data_files"]]
+        self.shapes, self.has_timesteps = shapes, with_timesteps
         self.parts = [
             part
-            for name in names
-            for part in _record_batches(folder / name, shapes, with_timesteps)
+            for path in _shards(folder)
+            for part in _record_batches(path, shapes, with_timesteps)
         ]
         self.starts = [0, *accumulate(len(part["mean"]) for part in self.parts)]
 
@@ -196,6 +205,12 @@ class Encodings:
             )
             batch[column] = torch.frombuffer(rows, dtype=torch.bfloat16).view(-1, *shape)
         return batch
+
+
+def _shards(folder: Path) -> list[Path]:
+    with reading(listing := folder / "state.json"):
+        files = json.loads(listing.read_bytes())["_data_files"]
+        return [folder / file["filename"] for file in files]
 
 
 def _record_batches(path: Path, shapes: Shapes, with_timesteps: bool) -> list[dict[str, pa.Array]]:
@@ -227,17 +242,17 @@ class NoisedEncodings:
         return len(self.encodings)
 
     def __getitem__(self, indices: Indices) -> Batch:
-        """An evaluation batch: it has the stored timesteps, and the same noise every time."""
-        steps = [value.as_py() for value in self.encodings.values(indices, "timestep")]
-        batch, _ = self._with_noise(indices, seed=0)
-        return batch | {"time": torch.tensor(steps) / EVALUATION_TIMESTEPS}
+        return self.drawn(indices, 0)
 
     def drawn(self, indices: Indices, seed: int) -> Batch:
-        """A training batch, with random noise and timesteps, and with some captions dropped."""
+        """A sample's timestep is random in training, and stored with it for evaluation."""
         batch, (times, dropout_draws) = self._with_noise(indices, seed)
         for position in np.flatnonzero(dropout_draws < self.caption_dropout):
             for column, empty in self.no_caption.items():
                 batch[column][position] = empty
+        if self.encodings.has_timesteps:
+            steps = [value.as_py() for value in self.encodings.values(indices, "timestep")]
+            times = np.array(steps, np.float32) / EVALUATION_TIMESTEPS
         return batch | {"time": torch.from_numpy(times)}
 
     def _with_noise(self, indices: Indices, seed: int) -> tuple[Batch, np.ndarray]:

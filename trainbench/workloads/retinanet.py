@@ -6,21 +6,25 @@ The data is JPEG images with boxes in COCO's format, laid out like the reference
 import hashlib
 import io
 import json
+import math
 from array import array
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 from torch.nn.functional import batch_norm, interpolate, pad
 
 from trainbench.core.errors import BadInput
 from trainbench.core.importing import needing
-from trainbench.data.arrays import Array, reading
+from trainbench.data.arrays import Array, problems_of, reading
+from trainbench.data.supplied import listed
 from trainbench.workloads.base import Batch, Indices, Splits, Workload
 
 with needing("retinanet"):
@@ -34,6 +38,7 @@ with needing("retinanet"):
     from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 STAGES = ("layer4", "layer3", "layer2", "layer1", "conv1")  # from the output towards the input
+STAGE_WIDTHS = (64, 128, 256, 512)  # a ResNet's. A stage outputs four times as many channels
 PYRAMID_LEVELS = 5
 SYNTHETIC_BOXES = 8  # about as many as an image of Open Images has
 
@@ -69,6 +74,16 @@ class RetinaNet(Workload):
     checkpoint: str | None = Field(description="The backbone's weights, within the data's folder.")
     _held_out: "Images"
 
+    @model_validator(mode="after")
+    def _has_channels(self) -> Self:
+        needed = math.ceil(STAGE_WIDTHS[0] / (STAGE_WIDTHS[0] // self.narrower))
+        if self.group_width < needed:
+            raise ValueError(
+                f"with narrower={self.narrower}, a group has no channels unless group_width is at "
+                f"least {needed}"
+            )
+        return self
+
     def model(self) -> nn.Module:
         body = ResNeXt(self)
         for name, parameter in body.named_parameters():
@@ -76,7 +91,7 @@ class RetinaNet(Workload):
         backbone = BackboneWithFPN(
             body,
             return_layers={"layer2": "0", "layer3": "1", "layer4": "2"},
-            in_channels_list=[body.inplanes // 4, body.inplanes // 2, body.inplanes],
+            in_channels_list=[4 * (width // self.narrower) for width in STAGE_WIDTHS[1:]],
             out_channels=self.pyramid_width,
             extra_blocks=LastLevelP6P7(self.pyramid_width, self.pyramid_width),
         )
@@ -128,6 +143,13 @@ class RetinaNet(Workload):
     def open(self, folder: Path) -> Splits:
         self._held_out = Images(folder / "validation", self.side, self.classes)
         return Splits(Images(folder / "train", self.side, self.classes), self._held_out)
+
+    def file_problems(self, folder: Path) -> Iterator[str]:
+        return problems_of(
+            partial(Images, folder / "train", self.side, self.classes),
+            partial(Images, folder / "validation", self.side, self.classes),
+            lambda: self.load(self.model(), folder),
+        )
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         present = (rows[rows[:, 4] != NO_BOX] for rows in batch["boxes"])
@@ -202,7 +224,7 @@ class Images:
         self.starts = self.annotations[:, IMAGE].searchsorted(np.arange(len(self.names) + 1))
         with reading(data := folder / "data"):  # fail now, and not hours into the first epoch
             if lacking := set(self.names).difference(path.name for path in data.iterdir()):
-                raise BadInput(f"{data} lacks {len(lacking):,} images, such as {min(lacking)}.")
+                raise BadInput(f"{data} lacks {len(lacking):,} images: {listed(sorted(lacking))}.")
         found = annotations[:, CLASS]
         if len(outside := found[(found < 0) | (found >= classes)]):
             raise BadInput(

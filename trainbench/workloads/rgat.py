@@ -3,7 +3,9 @@
 The graph is stored in the compressed sparse column layout that the R-GAT reference uses for IGBH.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -21,11 +23,13 @@ from trainbench.data.arrays import (
     check_shape,
     mapped_bytes,
     mapped_npy,
+    problems_of,
     reading,
     view_as,
     zip_offsets,
 )
 from trainbench.workloads.base import Batch, Indices, Splits, Workload
+from trainbench.workloads.graph_features import fetched_rows, spans_nodes
 from trainbench.workloads.synthetic_graph import Computed, node_count, random_edges, random_features
 
 with needing("rgat"):
@@ -36,6 +40,7 @@ Relation = Annotated[str, Field(pattern=r"^[a-z]+__[a-z]+(_[a-z]+)*__[a-z]+$")]
 
 class Rgat(Workload):
     read_ahead: ClassVar[bool] = True
+    random_evaluation: ClassVar[bool] = True
 
     relations: list[Relation] = Field(description="The edge types, as sender__name__receiver.")
     labelled: str = Field(description="The node type that is classified.")
@@ -47,6 +52,7 @@ class Rgat(Workload):
         min_length=1, description="Neighbours sampled per layer, from the labelled node outward."
     )
     dropout: float = Field(ge=0, lt=1, description="The dropout between layers.")
+    _graph: "Graph"  # the one that batches come from: a synthetic one, until the data is opened
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -57,6 +63,11 @@ class Rgat(Workload):
             raise ValueError(f"no relation leads to {min(unreached)}")
         return self
 
+    @property
+    def kinds(self) -> list[str]:
+        """The types of node."""
+        return list(dict.fromkeys(end for name in self.relations for end in node_types_of(name)))
+
     def model(self) -> nn.Module:
         return RelationalAttention(self)
 
@@ -65,23 +76,57 @@ class Rgat(Workload):
 
     def synthetic(self, size: int) -> Batch:
         random = np.random.default_rng(int(torch.randint(2**62, ())))
-        kinds = (node_types_of(relation)[1] for relation in self.relations)
-        features = dict.fromkeys(kinds, random_features(self.features, random))
+        features = random_features(self.kinds, self.features, random)
         graph = Graph(features, {name: random_edges(name, random) for name in self.relations})
+        self._graph = graph
         count = node_count(self.labelled)
         nodes = random.choice(count, size, replace=size > count)
         labels: Any = Computed(lambda nodes: nodes % self.classes)
         return Neighbourhoods(graph, self.labelled, nodes, labels, self.fanouts)[np.arange(size)]
 
     def open(self, folder: Path) -> Splits:
-        return open_graph(folder, self.relations, self.labelled, self.features, self.fanouts)
+        features = {kind: _features(folder, kind, self.features) for kind in self.kinds}
+        edges = {
+            relation: _edges(folder / "CSC" / relation, len(features[node_types_of(relation)[1]]))
+            for relation in self.relations
+        }
+        labels = _labels(folder / self.labelled / LABELS, len(features[self.labelled]))
+        self._graph, nodes = Graph(features, edges), _mapped_tensor(folder / TRAIN_NODES)
+        train = Neighbourhoods(self._graph, self.labelled, nodes, labels, self.fanouts)
+        return Splits(train, replace(train, nodes=_mapped_tensor(folder / EVAL_NODES)))
+
+    def file_problems(self, folder: Path) -> Iterator[str]:
+        edges = (f"CSC/{name}/{part}" for name in self.relations for part in (STARTS, SENDERS))
+        problems = list(
+            problems_of(
+                *(partial(_features, folder, kind, self.features) for kind in self.kinds),
+                *(partial(_mapped_tensor, folder / name) for name in edges),
+                *(partial(_mapped_tensor, folder / name) for name in (TRAIN_NODES, EVAL_NODES)),
+                partial(mapped_bytes, folder / self.labelled / LABELS),
+            )
+        )
+        # Once each file can be read, opening the graph shows whether they fit together.
+        yield from problems or problems_of(partial(self.open, folder))
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        return cross_entropy(model(batch), batch["labels"])
+        return cross_entropy(self._logits(model, batch), batch["labels"])
 
     def evaluate(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        hits: torch.Tensor = model(batch).argmax(dim=1) == batch["labels"]
-        return hits.float()
+        return (self._logits(model, batch).argmax(dim=1) == batch["labels"]).float()
+
+    def _logits(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        """On several nodes a batch has ids in place of features, which are fetched here."""
+        weight, features = next(model.parameters()), {}
+        for kind in self.kinds:
+            if (ids := batch.get(f"ids/{kind}")) is None:
+                continue
+            if weight.is_meta:  # the weightless copy, whose FLOPs are counted, runs on one rank
+                rows = torch.zeros(len(ids), self.features)
+            else:
+                rows = fetched_rows(self._graph.features[kind], ids).to(weight.dtype)
+            features[f"features/{kind}"] = rows
+        logits: torch.Tensor = model(batch | features)
+        return logits
 
 
 class RelationalAttention(nn.Module):
@@ -129,7 +174,8 @@ def _layer(shape: Rgat, width: int) -> nn.Module:
     )
 
 
-LABELS = "node_label_2K.npy"
+LABELS, TRAIN_NODES, EVAL_NODES = "node_label_2K.npy", "train_idx.pt", "val_idx.pt"
+STARTS, SENDERS = "indptr.pt", "indices.pt"
 HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -177,7 +223,10 @@ class Neighbourhoods:
             nodes, edges = self._hop(nodes, fanout, random)
             arrays |= {f"{layer}/{relation}": pairs for relation, pairs in edges.items()}
         for kind, ids in nodes.items():
-            arrays[f"features/{kind}"] = self.graph.features[kind].take(ids, axis=0)
+            if spans_nodes():
+                arrays[f"ids/{kind}"] = ids
+            else:
+                arrays[f"features/{kind}"] = self.graph.features[kind].take(ids, axis=0)
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _hop(
@@ -232,25 +281,14 @@ def _renumber(known: Indices, ids: Indices) -> tuple[Indices, Indices]:
     return np.concatenate([known, both[first[is_new]]]), positions[inverse[len(known) :]]
 
 
-def open_graph(
-    folder: Path, relations: list[str], kind: str, width: int, fanouts: list[int]
-) -> Splits:
-    kinds = dict.fromkeys(end for relation in relations for end in node_types_of(relation))
-    features = {name: _mapped_tensor(folder / name / "node_feat_fp16.pt") for name in kinds}
-    for name, rows in features.items():
-        check_shape(folder / name / "node_feat_fp16.pt", rows.shape, (len(rows), width))
-    edges = {
-        relation: _edges(folder / "CSC" / relation, len(features[node_types_of(relation)[1]]))
-        for relation in relations
-    }
-    labels = _labels(folder / kind / LABELS, len(features[kind]))
-    graph = Graph(features, edges)
-    train = Neighbourhoods(graph, kind, _mapped_tensor(folder / "train_idx.pt"), labels, fanouts)
-    return Splits(train, replace(train, nodes=_mapped_tensor(folder / "val_idx.pt")))
+def _features(folder: Path, kind: str, width: int) -> Array:
+    rows = _mapped_tensor(path := folder / kind / "node_feat_fp16.pt")
+    check_shape(path, rows.shape, (len(rows), width))
+    return rows
 
 
 def _edges(folder: Path, receivers: int) -> tuple[Array, Array]:
-    starts, senders = _mapped_tensor(folder / "indptr.pt"), _mapped_tensor(folder / "indices.pt")
+    starts, senders = _mapped_tensor(folder / STARTS), _mapped_tensor(folder / SENDERS)
     if len(starts) > receivers + 1 or starts[-1] != len(senders):
         raise BadInput(f"{folder} does not fit the graph. Compress it again, with --layout=CSC.")
     if missing := receivers + 1 - len(starts):  # the list ends at the last node that has an edge

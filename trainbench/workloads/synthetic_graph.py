@@ -51,6 +51,10 @@ class Computed:
     """Stands in for an array that is only ever indexed."""
 
     values_at: Callable[[Indices], Any]
+    length: int = 0
+
+    def __len__(self) -> int:
+        return self.length
 
     def __getitem__(self, indices: Indices) -> Any:
         return self.values_at(indices)
@@ -63,9 +67,9 @@ def node_count(kind: str) -> int:
     return NODES.get(kind, OTHER_NODES)
 
 
-def random_features(width: int, random: np.random.Generator) -> Any:
+def random_features(kinds: list[str], width: int, random: np.random.Generator) -> dict[str, Any]:
     rows = (random.standard_normal((PERIOD, width), np.float32) / width**0.5).astype(np.float16)
-    return Computed(lambda nodes: rows[nodes % PERIOD])
+    return {kind: Computed(lambda nodes: rows[nodes % PERIOD], node_count(kind)) for kind in kinds}
 
 
 def random_edges(relation: str, random: np.random.Generator) -> tuple[Any, Any]:

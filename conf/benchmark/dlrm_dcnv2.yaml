@@ -21,7 +21,8 @@ workload:
 
 target: {metric: AUC, value: 0.80275, direction: max}
 eval_epochs: 0.05
-max_steps: 128028  # two epochs
+max_epochs: 1
+max_steps: 4195197692  # an epoch at a batch size of 1, so that only max_epochs ends a run
 division: closed
 
 global_batch_size: 65536

@@ -427,7 +427,9 @@ def test_each_evaluation_of_flux_and_rgat_has_new_random_draws(agent, cc12m, igb
     assert len(set(agent.curve(*shrunk("rgat", igbh[0], **rgat, max_steps=16), *frozen))) > 1
 
 
-@pytest.mark.parametrize(("name", "is_stored_order"), [("dlrm_dcnv2", 1), ("flux1", 1), ("rgat", 0)])
+@pytest.mark.parametrize(
+    ("name", "is_stored_order"), [("dlrm_dcnv2", 1), ("flux1", 1), ("rgat", 0)]
+)
 def test_the_training_order_is_the_references(name, is_stored_order):
     from types import SimpleNamespace
 

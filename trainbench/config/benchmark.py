@@ -153,6 +153,9 @@ class BuiltIn(BaseBenchmark):
         None, description="Epochs between evaluations, such as 0.05, instead of `eval_every`."
     )
     max_steps: PositiveInt = Field(description="The step at which a run gives up.")
+    max_epochs: PositiveInt | None = Field(
+        None, description="A limit in epochs as well. It rounds `eval_epochs` down to whole steps."
+    )
     global_batch_size: int = Field(ge=1, le=MAX_BATCH, description="The samples per step.")
     optimizer: Optimizer = Field(default_factory=Optimizer)
     deepspeed: DeepSpeed = Field(default_factory=DeepSpeed)
@@ -187,7 +190,7 @@ class BuiltIn(BaseBenchmark):
 
     @property
     def task_keys(self) -> set[str]:
-        return TASK_KEYS
+        return TASK_KEYS | {"max_epochs"} if self.max_epochs else TASK_KEYS
 
     @property
     def model_id(self) -> Any:
@@ -204,7 +207,8 @@ class BuiltIn(BaseBenchmark):
     @property
     def evaluation_id(self) -> list[Any]:
         """The value that represents the evaluation interval in the identity hashes."""
-        return [self.eval_every or [self.eval_epochs]]
+        limit = [self.max_epochs] if self.max_epochs else []
+        return [self.eval_every or [self.eval_epochs], *limit]
 
     def recipe(self) -> dict[str, Any]:
         """The settings that change how many samples a run needs, for an RCP table's provenance."""
@@ -217,10 +221,18 @@ class BuiltIn(BaseBenchmark):
         assert self.eval_every
         return math.ceil(self.eval_every / self.global_batch_size)
 
+    def last_step(self, train_samples: int) -> int:
+        """The step at which a run gives up. With `max_epochs`, a last partial batch is dropped."""
+        if not self.max_epochs:
+            return self.max_steps
+        return min(self.max_steps, self.max_epochs * train_samples // self.global_batch_size)
+
     def evaluated_steps(self, train_samples: int) -> Iterator[int]:
         """The steps after which the model is evaluated."""
         if self.eval_epochs:
             interval = max(self.eval_epochs * train_samples / self.global_batch_size, 1)
+            if self.max_epochs:  # rounded up, the last evaluation would fall beyond the limit
+                interval = math.floor(round(interval, 6))
             return (math.ceil(round(number * interval, 6)) for number in count(1))
         if not self.ruleset:
             return count(self.eval_steps, self.eval_steps)

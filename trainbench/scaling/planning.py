@@ -18,7 +18,7 @@ from trainbench.core.errors import BadInput
 from trainbench.core.files import out_folder
 from trainbench.core.findings import Finding
 from trainbench.core.models import Frozen
-from trainbench.data.cache import Prepared, fetch
+from trainbench.data.cache import Prepared
 from trainbench.jobs.plan import Request
 from trainbench.launch.hardware import usable_cores
 from trainbench.launch.launcher import launcher_of
@@ -29,7 +29,7 @@ from trainbench.scaling.plan import Point, StudyOrigin, StudyPlan, name_of
 from trainbench.scaling.study import ImportedNet, ImportedScale
 from trainbench.series.adapter import adapter_of
 from trainbench.series.plan import Plan, make_plan
-from trainbench.series.planning import refuse_accidental_cpus
+from trainbench.series.planning import checked_data, refuse_accidental_cpus
 from trainbench.series.rcp_choice import choose_rcp
 from trainbench.tracking.store import store_uri
 
@@ -154,7 +154,7 @@ def with_data_and_rcps(draft: StudyPlan) -> tuple[StudyPlan, list[Plan]]:
         config, data = point.training, point.training.benchmark.data
         refuse_accidental_cpus(config, draft.overrides)
         if data and data.digest not in datasets:
-            datasets[data.digest] = fetch(data, draft.sources)
+            datasets[data.digest] = checked_data(config, draft.sources)
         if (table_key := (identity_of(config).subject, config.benchmark.division)) not in tables:
             tables[table_key] = choose_rcp(config, store_uri() if config.tracking else None)
         rcp, findings = tables[table_key]

@@ -9,7 +9,7 @@ from trainbench.config.launcher import Local
 from trainbench.config.schema import Config
 from trainbench.core.command_line import given
 from trainbench.core.errors import BadInput
-from trainbench.data.cache import fetch
+from trainbench.data.cache import Prepared, fetch
 from trainbench.jobs.plan import Request
 from trainbench.launch.launcher import launcher_of
 from trainbench.launch.protocol import Setup
@@ -43,12 +43,22 @@ def draft_plan(request: Request, config: Config, *, is_reference: bool = False) 
 def with_data_and_rcp(draft: Plan) -> Plan:
     """Fetch the draft's data, and pin the RCP table that its runs will be checked against."""
     config = draft.config
-    data = fetch(config.benchmark.data, draft.sources) if config.benchmark.data else None
+    data = checked_data(config, draft.sources) if config.benchmark.data else None
     refuse_accidental_cpus(config, draft.overrides)
     if draft.is_reference:
         return draft.replace(data=data)
     rcp, findings = choose_rcp(config, store_uri() if config.tracking else None)
     return draft.replace(data=data, rcp=rcp, findings=[*findings, *draft.findings])
+
+
+def checked_data(config: Config, sources: Mapping[str, str]) -> Prepared:
+    """Fetch the data. If the user supplies it, the workload checks it here, where that can run."""
+    assert config.benchmark.data
+    data = fetch(config.benchmark.data, sources)
+    if data.supplied and (pool := stand_in_pool(config, sources)):
+        with pool:
+            pool.check_files(data)
+    return data
 
 
 def refuse_accidental_cpus(config: Config, overrides: Sequence[str]) -> None:

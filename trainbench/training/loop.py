@@ -76,15 +76,16 @@ def _train_to_target(
     clock.log("eval_samples", len(data.eval))
     steps = feed(trainer, data.train, batch_size, clock.seed)
     optimizer = benchmark.optimizer.with_warmup_in_steps(train_samples / batch_size)
+    last_step = benchmark.last_step(train_samples)
     for last_eval_step, eval_step in pairwise(chain([0], benchmark.evaluated_steps(train_samples))):
         losses = torch.zeros((), device=trainer.device)
         recorder.start()
-        for step in range(last_eval_step + 1, min(eval_step, benchmark.max_steps) + 1):
+        for step in range(last_eval_step + 1, min(eval_step, last_step) + 1):
             losses += recorder.step(steps, optimizer.lr_at(step))
             recorder.read_old_marks()
-        if eval_step > benchmark.max_steps:
-            reason = f"the limit of {benchmark.max_steps} steps was reached"
-            clock.give_up(benchmark.max_steps * batch_size, reason)
+        if eval_step > last_step:
+            reason = f"the limit of {last_step} steps was reached"
+            clock.give_up(last_step * batch_size, reason)
             return
         samples = eval_step * batch_size
         loss = trainer.mean_over_ranks(losses) / (eval_step - last_eval_step)
@@ -92,7 +93,8 @@ def _train_to_target(
         clock.evaluating(samples, train_loss=loss, **epoch)
         if not math.isfinite(loss):
             clock.give_up(samples, "the training loss is not a finite number")
-        if clock.stopped or clock.stops_at(trainer.quality(data.eval), samples, **epoch):
+        seed = clock.seed << 32 | 1 << 31 | eval_step  # bit 31 sets it apart from any step's seed
+        if clock.stopped or clock.stops_at(trainer.quality(data.eval, seed), samples, **epoch):
             return
 
 

@@ -40,6 +40,7 @@ class Workload(Frozen, ABC):
     # Entries of a batch that keep their floating-point type, whatever the model's precision.
     exact: ClassVar[tuple[str, ...]] = ()
     in_order: ClassVar[bool] = False  # for training samples that are stored shuffled
+    random_evaluation: ClassVar[bool] = False  # whether evaluations also call `drawn`
     steady_shapes: ClassVar[bool] = False  # whether its layers see the same shapes in every step
     read_ahead: ClassVar[bool] = False  # prefetch in a thread, if samples are slow to read
     partitions: ClassVar[bool] = False  # whether model() works under `deepspeed.partitioned`

@@ -338,7 +338,7 @@ def test_each_feature_is_read_on_one_node_and_the_curve_is_the_same_on_any_ranks
     assert curves[1:] == [pytest.approx(curves[0], rel=1e-5)] * 2
 
 
-def test_rgat_starts_as_the_reference_does(igbh):
+def test_rgat_starts_as_the_reference_does_and_refuses_other_features(igbh):
     model = workload_for("rgat").model()
     for layer, width in zip(model.layers, (1024, 512, 512), strict=True):
         for attention in layer.values():
@@ -426,10 +426,8 @@ def test_each_evaluation_of_flux_and_rgat_has_new_random_draws(agent, cc12m, igb
     assert len(set(agent.curve(*shrunk("rgat", igbh[0], **rgat, max_steps=16), *frozen))) > 1
 
 
-@pytest.mark.parametrize(
-    ("name", "is_stored_order"), [("dlrm_dcnv2", 1), ("flux1", 1), ("rgat", 0)]
-)
-def test_the_training_order_is_the_references(name, is_stored_order):
+@pytest.mark.parametrize("name", FULL_SIZES)
+def test_the_training_order_is_the_references(name):
     from types import SimpleNamespace
 
     from trainbench.training.trainer import feed
@@ -437,7 +435,7 @@ def test_the_training_order_is_the_references(name, is_stored_order):
     trainer = SimpleNamespace(workload=workload_for(name), read=lambda _, indices, seed: indices)
     epochs = np.concatenate(list(islice(feed(trainer, range(50), 4, seed=1), 25))).reshape(2, 50)
     assert (np.sort(epochs) == np.arange(50)).all()
-    assert (epochs == np.arange(50)).all() == is_stored_order
+    assert (epochs == np.arange(50)).all() == (name != "rgat")  # only R-GAT shuffles
 
 
 def test_every_bad_file_of_a_full_size_is_named_at_once(criteo, igbh, cc12m, tmp_path_factory):

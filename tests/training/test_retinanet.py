@@ -149,9 +149,6 @@ def test_boxes_follow_their_images_through_stretching_and_mirroring(openimages):
         train[np.arange(5)]
     with pytest.raises(BadInput, match="has the category 263"):
         workload_for("retinanet", classes=80).open(openimages)
-    (openimages / "train/data" / train.names[2]).unlink()
-    with pytest.raises(BadInput, match="lacks 1 images"):
-        workload_for("retinanet").open(openimages)
 
 
 def test_the_metric_is_cocos_in_the_pixels_of_the_files(openimages):

@@ -7,6 +7,7 @@ import hashlib
 import io
 import json
 import math
+import re
 from array import array
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ from torch.nn.functional import batch_norm, interpolate, pad
 
 from trainbench.core.errors import BadInput
 from trainbench.core.importing import needing
-from trainbench.data.arrays import Array, problems_of, reading
+from trainbench.data.arrays import Array, mapped_bytes, problems_of, reading
 from trainbench.data.supplied import listed
 from trainbench.workloads.base import Batch, Indices, Splits, Workload
 
@@ -146,8 +147,8 @@ class RetinaNet(Workload):
 
     def file_problems(self, folder: Path) -> Iterator[str]:
         return problems_of(
-            partial(Images, folder / "train", self.side, self.classes),
-            partial(Images, folder / "validation", self.side, self.classes),
+            partial(_check_split, folder / "train"),
+            partial(_check_split, folder / "validation"),
             lambda: self.load(self.model(), folder),
         )
 
@@ -207,6 +208,7 @@ class ExactAnchors(AnchorGenerator):  # type: ignore[misc]
 
 
 LABELS = "labels/openimages-mlperf.json"
+FILE_NAME = re.compile(rb'"file_name"\s*:\s*"([^"\\]+)"')
 DECODER_THREADS = 8
 THREADED_FROM_SIDE = 256  # decoding a smaller image is faster than handing it to a thread
 NO_BOX = -1  # the class of the padding rows in a tensor of boxes
@@ -222,9 +224,6 @@ class Images:
         self.names, annotations = _read_labels(folder / LABELS)
         self.annotations = annotations[annotations[:, IMAGE].argsort(kind="stable")]
         self.starts = self.annotations[:, IMAGE].searchsorted(np.arange(len(self.names) + 1))
-        with reading(data := folder / "data"):  # fail now, and not hours into the first epoch
-            if lacking := set(self.names).difference(path.name for path in data.iterdir()):
-                raise BadInput(f"{data} lacks {len(lacking):,} images: {listed(sorted(lacking))}.")
         found = annotations[:, CLASS]
         if len(outside := found[(found < 0) | (found >= classes)]):
             raise BadInput(
@@ -310,6 +309,17 @@ class Images:
         }
         truth.createIndex()
         return truth
+
+
+def _check_split(folder: Path) -> None:
+    """Check that every labelled image exists. Parsing the labels would take minutes, so search."""
+    labels = mapped_bytes(folder / LABELS)
+    if not labels[-100:].tobytes().rstrip().endswith(b"}"):
+        raise BadInput(f"{folder / LABELS} is incomplete.")
+    with reading(data := folder / "data"):
+        names = {name.decode() for name in FILE_NAME.findall(labels.data)}
+        if lacking := names.difference(path.name for path in data.iterdir()):
+            raise BadInput(f"{data} lacks {len(lacking):,} images: {listed(sorted(lacking))}.")
 
 
 def _read_labels(path: Path) -> tuple[list[str], Array]:

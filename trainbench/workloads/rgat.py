@@ -3,7 +3,7 @@
 The graph is stored in the compressed sparse column layout that the R-GAT reference uses for IGBH.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -85,28 +85,26 @@ class Rgat(Workload):
         return Neighbourhoods(graph, self.labelled, nodes, labels, self.fanouts)[np.arange(size)]
 
     def open(self, folder: Path) -> Splits:
-        features = {kind: _features(folder, kind, self.features) for kind in self.kinds}
-        edges = {
-            relation: _edges(folder / "CSC" / relation, len(features[node_types_of(relation)[1]]))
-            for relation in self.relations
-        }
-        labels = _labels(folder / self.labelled / LABELS, len(features[self.labelled]))
-        self._graph, nodes = Graph(features, edges), _mapped_tensor(folder / TRAIN_NODES)
+        features = {kind: self._features(folder, kind) for kind in self.kinds}
+        edges = {}
+        for relation in self.relations:
+            starts, senders = self._edges(folder, relation)
+            # The list of starts ends at the last node that has an edge.
+            missing = len(features[node_types_of(relation)[1]]) + 1 - len(starts)
+            edges[relation] = np.pad(starts, (0, missing), "edge") if missing else starts, senders
+        self._graph = Graph(features, edges)
+        nodes, labels = _mapped_tensor(folder / TRAIN_NODES), self._labels(folder)
         train = Neighbourhoods(self._graph, self.labelled, nodes, labels, self.fanouts)
         return Splits(train, replace(train, nodes=_mapped_tensor(folder / EVAL_NODES)))
 
-    def file_problems(self, folder: Path) -> Iterator[str]:
-        edges = (f"CSC/{name}/{part}" for name in self.relations for part in (STARTS, SENDERS))
-        problems = list(
-            problems_of(
-                *(partial(_features, folder, kind, self.features) for kind in self.kinds),
-                *(partial(_mapped_tensor, folder / name) for name in edges),
-                *(partial(_mapped_tensor, folder / name) for name in (TRAIN_NODES, EVAL_NODES)),
-                partial(mapped_bytes, folder / self.labelled / LABELS),
-            )
+    def file_problems(self, folder: Path) -> Iterable[str]:
+        problems = problems_of(
+            *(partial(self._features, folder, kind) for kind in self.kinds),
+            *(partial(self._edges, folder, relation) for relation in self.relations),
+            *(partial(_mapped_tensor, folder / name) for name in (TRAIN_NODES, EVAL_NODES)),
+            partial(self._labels, folder),
         )
-        # Once each file can be read, opening the graph shows whether they fit together.
-        yield from problems or problems_of(partial(self.open, folder))
+        return dict.fromkeys(problems)  # a bad file of features fails several of these checks
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         return cross_entropy(self._logits(model, batch), batch["labels"])
@@ -115,7 +113,7 @@ class Rgat(Workload):
         return (self._logits(model, batch).argmax(dim=1) == batch["labels"]).float()
 
     def _logits(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        """On several nodes a batch has ids in place of features, which are fetched here."""
+        """On several machines a batch has ids in place of features, which are fetched here."""
         weight, features = next(model.parameters()), {}
         for kind in self.kinds:
             if (ids := batch.get(f"ids/{kind}")) is None:
@@ -127,6 +125,27 @@ class Rgat(Workload):
             features[f"features/{kind}"] = rows
         logits: torch.Tensor = model(batch | features)
         return logits
+
+    def _features(self, folder: Path, kind: str) -> Array:
+        rows = _mapped_tensor(path := folder / kind / "node_feat_fp16.pt")
+        check_shape(path, rows.shape, (len(rows), self.features))
+        return rows
+
+    def _edges(self, folder: Path, relation: str) -> tuple[Array, Array]:
+        path = folder / "CSC" / relation
+        starts, senders = _mapped_tensor(path / "indptr.pt"), _mapped_tensor(path / "indices.pt")
+        receivers = len(self._features(folder, node_types_of(relation)[1]))
+        if len(starts) > receivers + 1 or starts[-1] != len(senders):
+            raise BadInput(f"{path} does not fit the graph. Compress it again, with --layout=CSC.")
+        return starts, senders
+
+    def _labels(self, folder: Path) -> Array:
+        """In the largest IGBH sets this file has raw float32 values, although it is named .npy."""
+        path, nodes = folder / self.labelled / LABELS, len(self._features(folder, self.labelled))
+        content = mapped_bytes(path)
+        labels = content.view(np.float32) if len(content) == 4 * nodes else mapped_npy(path)
+        check_shape(path, labels.shape, (nodes,))
+        return labels
 
 
 class RelationalAttention(nn.Module):
@@ -175,7 +194,6 @@ def _layer(shape: Rgat, width: int) -> nn.Module:
 
 
 LABELS, TRAIN_NODES, EVAL_NODES = "node_label_2K.npy", "train_idx.pt", "val_idx.pt"
-STARTS, SENDERS = "indptr.pt", "indices.pt"
 HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -195,9 +213,10 @@ class Graph:
 class Neighbourhoods:
     """Samples the neighbourhoods of nodes.
 
-    A batch has the edges of each layer and the features of the outermost nodes. Each kind's nodes
-    are numbered so that a layer's receivers come first among its senders. The neighbours drawn
-    for a node depend on the seed, but never on the other nodes of the batch.
+    A batch has the edges of each layer and the features of the outermost nodes, or only their ids
+    in a job on several machines. Each kind's nodes are numbered so that a layer's receivers come
+    first among its senders. The neighbours drawn for a node depend on the seed, but never on the
+    other nodes of the batch.
     """
 
     graph: Graph
@@ -279,29 +298,6 @@ def _renumber(known: Indices, ids: Indices) -> tuple[Indices, Indices]:
     is_new = first >= len(known)
     positions = np.where(is_new, len(known) - 1 + is_new.cumsum(), first)
     return np.concatenate([known, both[first[is_new]]]), positions[inverse[len(known) :]]
-
-
-def _features(folder: Path, kind: str, width: int) -> Array:
-    rows = _mapped_tensor(path := folder / kind / "node_feat_fp16.pt")
-    check_shape(path, rows.shape, (len(rows), width))
-    return rows
-
-
-def _edges(folder: Path, receivers: int) -> tuple[Array, Array]:
-    starts, senders = _mapped_tensor(folder / STARTS), _mapped_tensor(folder / SENDERS)
-    if len(starts) > receivers + 1 or starts[-1] != len(senders):
-        raise BadInput(f"{folder} does not fit the graph. Compress it again, with --layout=CSC.")
-    if missing := receivers + 1 - len(starts):  # the list ends at the last node that has an edge
-        starts = np.pad(starts, (0, missing), mode="edge")
-    return starts, senders
-
-
-def _labels(path: Path, nodes: int) -> Array:
-    """In the largest IGBH sets this file has raw float32 values, although it is named .npy."""
-    content = mapped_bytes(path)
-    labels = content.view(np.float32) if len(content) == 4 * nodes else mapped_npy(path)
-    check_shape(path, labels.shape, (nodes,))
-    return labels
 
 
 def _mapped_tensor(path: Path) -> Array:

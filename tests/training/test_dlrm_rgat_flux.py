@@ -75,6 +75,16 @@ def test_full_sizes_log_what_the_official_checker_wants(name, ruleset, tmp_path)
     check_official_log(config, config.built_in.samples[1], tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "shares"),
+    [("flux1", [0.2, 0.4, 0.6, 0.8, 1, 1]), ("retinanet", [0.001, 0.25075, 0.5005, 0.75025, 1, 1])],
+)
+def test_the_warm_up_has_the_references_rates(name, shares):
+    optimizer = compose([f"benchmark={name}"]).built_in.optimizer
+    optimizer = optimizer.replace(lr=1, warmup_steps=4, warmup_epochs=0)
+    assert [optimizer.lr_at(step) for step in range(1, 7)] == pytest.approx(shares)
+
+
 @pytest.mark.parametrize("name", ["dlrm_tiny", "rgat_tiny", "flux_tiny", "retinanet_tiny"])
 def test_each_twin_has_an_rcp_table_of_its_own_recipe(name):
     check_rcp_table(name)

@@ -93,6 +93,17 @@ def test_the_new_layers_start_as_the_references_do():
     assert limits == (0.05, 0.5, 1000, 300)
 
 
+def test_retinanet_shuffles_its_images():
+    from types import SimpleNamespace
+
+    from trainbench.training.trainer import feed
+
+    trainer = SimpleNamespace(workload=workload_for("retinanet"), read=lambda _, part, seed: part)
+    steps = feed(trainer, range(50), 50, seed=1)
+    first, second = next(steps).tolist(), next(steps).tolist()
+    assert sorted(first) == sorted(second) == list(range(50)) != first != second
+
+
 def test_resizing_bytes_is_resizing_floats_up_to_rounding(openimages):
     import torch
     from PIL import Image

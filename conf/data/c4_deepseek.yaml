@@ -12,7 +12,7 @@ supplied:
       - c4-validation-91205-samples.en_text_document.idx
   - what: The reference's initial DeepSeek-V3, as BF16 safetensors (1.4 TB)
     how: >-
-      Download the checkpoint that llm_moe_pretraining of github.com/mlcommons/training starts
-      from, and do not convert it. It is for MLCommons members only. DeepSeek's own release is
-      another checkpoint, and in FP8.
+      MLCommons members download deepseekv3_checkpoint_bf16.uri, as llm_moe_pretraining of
+      github.com/mlcommons/training describes. Name its folder checkpoint, and do not convert it.
+      DeepSeek's own release is another checkpoint, and in FP8.
     files: [checkpoint/*.safetensors]

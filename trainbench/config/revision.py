@@ -24,6 +24,8 @@ FOLDERS_OF_A_PATH = re.compile(r"(?<![\w./:}])~?/(?:[^\s/'\"=]+/)+")
 # What has changed in how our workloads train, by class or by an option that is set. The names are
 # part of the revision, which keeps old results and RCP tables apart from new ones. Only add to it.
 CHANGES = {
+    "Flux": "reference-order-and-evaluation",
+    "Rgat": "exchanged-features-and-resampled-evaluation",
     "GptOss": "reference-network",
     "train_files": "shuffled-documents",
 }

@@ -1,4 +1,4 @@
-# R-GAT on IGBH-Full: the topics of papers. Each node maps 1.2 TB of features and edges.
+# R-GAT on IGBH-Full: the topics of papers. The nodes divide 1.1 TB of features among them.
 defaults:
   - /data: igbh
   - _self_

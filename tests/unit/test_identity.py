@@ -320,12 +320,10 @@ def test_an_open_series_that_cannot_be_valid_is_refused_before_the_queue(name, o
 
 
 @pytest.mark.parametrize("name", TUNABLE)
-def test_a_benchmark_that_departs_from_its_reference_is_provisional_and_says_why(name):
+def test_no_bundled_benchmark_is_provisional_for_a_departure(name):
     plan = planned(name)
-    departs = name in ("flux1", "rgat", "dlrm_dcnv2")
-    assert any("cannot be exported as closed" in text for text in plan.warnings()) == departs
-    stored_by_0_2_0 = plan.replace(format=1, findings=[])
-    assert ("departure" in codes(judge_series(stored_by_0_2_0, Evidence({})))) == departs
+    assert not any("cannot be exported as closed" in text for text in plan.warnings())
+    assert "departure" not in codes(judge_series(plan, Evidence({})))
 
 
 def as_0_2_0_planned(plan):
@@ -334,7 +332,9 @@ def as_0_2_0_planned(plan):
     return plan.replace(format=1, findings=[], config=plan.config.replace(benchmark=benchmark))
 
 
-@pytest.mark.parametrize("name", ["gpt_oss_20b", "llama31_8b", "llama31_405b", "deepseekv3_671b"])
+@pytest.mark.parametrize(
+    "name", ["gpt_oss_20b", "llama31_8b", "llama31_405b", "deepseekv3_671b", "flux1", "rgat"]
+)
 def test_a_closed_result_from_before_its_workload_changed_is_provisional(name):
     old = judge_series(as_0_2_0_planned(planned(name)), Evidence({}))
     (finding,) = (one for one in old.findings if one.code == "departure")
@@ -360,6 +360,14 @@ def test_the_old_gpt_oss_keeps_its_subject_and_is_never_mixed_with_the_new(tmp_p
         build_workload(old.config)
 
 
+@pytest.mark.parametrize(
+    ("name", "subject"), [("flux_tiny", "013cdec143b22865"), ("rgat_tiny", "63b36cc0ccefb7be")]
+)
+def test_the_rcp_tables_of_0_2_0_fit_only_the_plans_of_0_2_0(name, subject):
+    assert identity_of(as_0_2_0_planned(planned(name)).config).subject == subject
+    assert not identity_of(planned(name).config).has_subject(subject)
+
+
 def test_every_official_benchmark_has_an_allow_list():
     assert set(TUNABLE) == {name for name in BUNDLED if shipped(name).benchmark.ruleset}
 
@@ -369,8 +377,9 @@ def test_a_result_that_departs_from_its_reference_cannot_be_exported(tmp_path):
 
     from trainbench.config.closed_division import departures
 
-    folder = write_series(tmp_path / "series", findings=departures(shipped("flux1")))
-    with pytest.raises(NotSubmittable, match=r"provisional.*shuffles the training samples"):
+    older = as_0_2_0_planned(planned("flux1")).config
+    folder = write_series(tmp_path / "series", findings=departures(older))
+    with pytest.raises(NotSubmittable, match=r"provisional.*reference-order"):
         export([folder.path], tmp_path / "package")
 
 

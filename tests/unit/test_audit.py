@@ -26,10 +26,10 @@ from support.submissions import (
     write_submission,
 )
 
-from trainbench.audit import audit, discovery
+from trainbench.audit import audit
 from trainbench.core.errors import BadInput
 from trainbench.core.files import sha256_of
-from trainbench.rules import official
+from trainbench.rules import mllog, official
 from trainbench.rules.mllog import read_log
 from trainbench.rules.submission import judge_official
 from trainbench.rules.system import check_system
@@ -273,7 +273,7 @@ def test_each_log_is_read_once(tmp_path, monkeypatch):
     for index in range(5):
         write_power(folder, index)
     opened = []
-    monkeypatch.setattr(discovery, "read_log", lambda *a: opened.append(a[0]) or read_log(*a))
+    monkeypatch.setattr(mllog, "read_log", lambda *a: opened.append(a[0]) or read_log(*a))
     audit(tmp_path)
     assert sorted(opened) == sorted(tmp_path.rglob("*.txt"))
 

@@ -16,12 +16,13 @@ from trainbench.audit.discovery import (
     discover,
     left_out,
 )
-from trainbench.audit.power import with_energy
+from trainbench.audit.older_rounds import explain_round
 from trainbench.core.errors import BadInput, NewerFormat
 from trainbench.core.findings import error, warning
 from trainbench.rules import official
 from trainbench.rules.log_checks import Fingerprint, check_duplicates, fingerprint
 from trainbench.rules.performance import with_performance
+from trainbench.rules.power import with_energy
 from trainbench.rules.result import Result, unscored
 from trainbench.rules.submission import BERT_TRAIN_SAMPLES, judge_official, judge_unofficial
 
@@ -108,11 +109,12 @@ def _audit_official(
         options=options | tree.options_of(folder),
     )
     result = with_energy(result, folder, rules.drop)
-    if not check_folder:
-        return result
-    return result.with_findings(
-        [*tree.check_layout(folder, result, rules.runs), *tree.check_scaling(folder, result)]
-    )
+    if check_folder:
+        result = result.with_findings(
+            [*tree.check_layout(folder, result, rules.runs), *tree.check_scaling(folder, result)]
+        )
+    is_submitted = check_folder and _is_submitted(log_set)
+    return result.with_findings(explain_round(result, logs, is_submitted=is_submitted))
 
 
 def _audit_series(folder: Path, ruleset: str | None) -> Result:

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from trainbench.core.errors import BadInput
 from trainbench.core.files import REPORT
 from trainbench.core.findings import Finding, error, note, warning
 from trainbench.jobs.kinds import KINDS, MAX_DEPTH, TRACKING_STORES, kind_at
-from trainbench.rules.mllog import Log, read_log
+from trainbench.rules.mllog import Log, open_log, read_or_explain
 from trainbench.rules.official import rulesets_with
 from trainbench.rules.run import first, number, value_of
 from trainbench.rules.submission import judged_keys
@@ -26,6 +27,9 @@ NOT_LOGS = frozenset(
 UNKNOWN = "unknown"
 MISSING_SERIES = "missing_series"
 NO_RUN = "it is empty or holds no MLLOG line of a run"
+NO_TIMES = "its MLLOG lines have no time_ms, so the run cannot be timed"
+OLD_FORMAT = re.compile(rb":::MLPv0\.5\.0 |:::MLL \d")
+OLD_FORMAT_SEARCH_BYTES = 2**18
 MAX_LISTED = 20  # how many ignored files of a folder are named in findings
 
 
@@ -59,21 +63,27 @@ def discover(path: Path) -> Iterator[RunSet]:
     if path.is_dir():
         yield from _walk(path, set(), MAX_DEPTH)
         return
-    logs = [(as_text(path.name), log := read(path, judged_keys()))]
+    logs = [(as_text(path.name), log := _read(path))]
     if not log.events:
-        raise BadInput(f"{path} cannot be audited: {log.problem or NO_RUN}.")
+        raise BadInput(f"{path} cannot be audited: {_why_not_a_run(log)}.")
     yield LogSet(path.parent, _benchmarks(logs)[0], logs)
 
 
-def read(path: Path, keys: Container[str]) -> Log:
-    try:
-        return read_log(path, keys) if path.is_file() else Log(problem="it is not a regular file")
-    except OSError as problem:
-        return Log(problem=problem.strerror)
+def _read(path: Path) -> Log:
+    log = read_or_explain(path, judged_keys())
+    if not (log.events or log.unreadable_lines or log.problem):
+        with suppress(OSError), open_log(path) as file:
+            if OLD_FORMAT.search(file.read(OLD_FORMAT_SEARCH_BYTES)):
+                log.problem = "it has the log format of MLPerf 0.5 or 0.6, which predates MLLOG"
+    return log
+
+
+def _why_not_a_run(log: Log) -> str:
+    return log.problem or (NO_TIMES if log.lacks_times else NO_RUN)
 
 
 def left_out(name: str, log: Log) -> Finding:
-    return warning("not_a_log", f"Left out: {log.problem or NO_RUN}.", name)
+    return warning("not_a_log", f"Left out: {_why_not_a_run(log)}.", name)
 
 
 def as_text(name: str) -> str:
@@ -135,7 +145,7 @@ def _missing_series(suite: Path) -> Iterator[MissingSeries]:
 def _result_set(folder: Path, files: list[Path]) -> LogSet:
     """Take the files named result_*.txt as the runs, whatever they contain."""
     named = [file for file in files if RESULT_NAME.fullmatch(file.name)]
-    logs = [(as_text(file.name), read(file, judged_keys())) for file in named]
+    logs = [(as_text(file.name), _read(file)) for file in named]
     others = [as_text(file.name) for file in files if not RESULT_NAME.fullmatch(file.name)]
     message = "Left out: beside files named result_*.txt, only those are runs."
     notes = [note("not_a_log", message, file=name) for name in others]
@@ -146,8 +156,9 @@ def _loose_sets(folder: Path, files: list[Path]) -> Iterator[LogSet]:
     """Group the logs among files of any name into one set for each benchmark."""
     logs, other_files = [], []
     for file in files:
-        log = Log() if file.suffix in NOT_LOGS else read(file, judged_keys())
-        if any(first(log, key) for key in ("submission_benchmark", "init_start", "run_start")):
+        log = Log() if file.suffix in NOT_LOGS else _read(file)
+        keys = ("submission_benchmark", "init_start", "run_start")
+        if any(first(log, key) for key in keys) or (log.lacks_times and not log.events):
             logs.append((as_text(file.name), log))
         else:
             other_files.append(left_out(as_text(file.name), log))

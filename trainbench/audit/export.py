@@ -16,7 +16,6 @@ import yaml
 from trainbench.audit import tree
 from trainbench.audit.auditor import audit
 from trainbench.audit.discovery import discover
-from trainbench.audit.power import power_folder
 from trainbench.config.file_kinds import is_script
 from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.files import fingerprint_of
@@ -24,6 +23,7 @@ from trainbench.jobs.kinds import TRACKING_STORES, kind_at, open_job
 from trainbench.rules import official
 from trainbench.rules.mllog import MAX_RECORD_BYTES, open_log, read_log, without_colour
 from trainbench.rules.official import ruleset_named
+from trainbench.rules.power import power_folder
 from trainbench.rules.result import PROVISIONAL, Result
 from trainbench.rules.run import value_of
 from trainbench.rules.system import ESSENTIAL, FIELDS, check_system, gpu_model

@@ -17,6 +17,9 @@ from trainbench.rules.official import Line, Rule, RuleFile, Snippet
 # For logs without a ruleset. This round's common.yaml has only rules that all later rounds share.
 COMMON_RULESET = "5.0.0"
 MIN_OCCURRENCES = {"EXACTLY_ONE": 1, "AT_LEAST_ONE": 1}
+WITHOUT_TIMES = (
+    "The rules want it on every line, and a log whose times were removed cannot be scored."
+)
 VALUE = "v['value']"  # how a rule's Python snippet refers to the logged value
 RELATIONS: dict[type[ast.cmpop], str] = {
     ast.Eq: "",
@@ -68,7 +71,15 @@ def reaches_target(
 
 def not_in_ruleset(benchmark: str, ruleset: str) -> str:
     others = ", ".join(official.rulesets_with(benchmark)) or "no ruleset"
-    return f"{benchmark} is not a benchmark of ruleset {ruleset}; it is in {others}."
+    hint = official_name_hint(benchmark)
+    return f"{benchmark} is not a benchmark of ruleset {ruleset}; it is in {others}.{hint}"
+
+
+def official_name_hint(benchmark: str) -> str:
+    """A sentence to append if a name is an official one but for its case and punctuation."""
+    by_letters = {re.sub(r"[\W_]", "", name): name for _, name in official.table_files()}
+    name = by_letters.get(re.sub(r"[\W_]", "", benchmark.lower()), benchmark)
+    return "" if name == benchmark else f" Did you mean {name}?"
 
 
 def _read_problems(log: Log) -> Iterator[Finding]:
@@ -83,6 +94,9 @@ def _read_problems(log: Log) -> Iterator[Finding]:
             "rules want one JSON object with time_ms, key, value and metadata."
         )
         more = f" So are the lines {short_repr(others)}." if others else ""
+        if log.lacks_times:
+            message = f"This MLLOG line has no time_ms. {WITHOUT_TIMES}"
+            more = f" The lines {short_repr(others)} cannot be used either." if others else ""
         yield warning("unreadable", message + more, line=line)
 
 

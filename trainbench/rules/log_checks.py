@@ -4,14 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from trainbench.core.findings import Finding, error, warning
-from trainbench.rules.mllog import Log, short_repr
+from trainbench.rules.mllog import Event, Log, short_repr
 from trainbench.rules.result import Run
+from trainbench.rules.run import number
 
 # One rank logs these keys, in order. Other keys come from many hosts, whose clocks may differ.
 SEQUENTIAL_KEYS = frozenset(
     {"init_stop", "run_start", "run_stop", "eval_start", "eval_stop", "eval_accuracy"}
     | {"block_start", "block_stop", "epoch_start", "epoch_stop"}
 )
+# These benchmarks evaluate checkpoints after the training, and then backdate run_stop.
+DATED_BACK = ("stable_diffusion", "qwen35_397b_grpo")
 CLOCK_SLACK_MS = 1000  # time may run backwards this far without a warning
 RANK_SKEW_MS = 250  # how far apart ranks may log the same event
 # A time_ms in this range is really in seconds (2017 to 2096). As milliseconds it would be 1970.
@@ -19,17 +22,16 @@ UNIX_SECONDS = 1.5e9, 4e9
 Fingerprint = tuple[float, float | None]
 
 
-def check_clock(run: Run, log: Log, *, evaluated_afterwards: bool = False) -> Iterator[Finding]:
-    """Warn if time runs backwards in a log.
-
-    Where checkpoints are evaluated after training, the rules allow run_stop to be backdated.
-    """
+def check_clock(run: Run, log: Log, benchmark: str = "") -> Iterator[Finding]:
+    """Warn if time runs backwards in a log, other than where the benchmark's rules ask for it."""
     events = [event for event in log.events if event.key in SEQUENTIAL_KEYS]
     if run.seconds is not None and run.seconds < 0:
         line = next(event.line for event in events if event.key == "run_stop")
         message = f"run_stop is {-run.seconds:,.3f} s before run_start, so the run has no time."
         yield warning("time_backwards", message, run.log, line)
-    elif not evaluated_afterwards:
+    elif benchmark == "qwen35_397b_grpo":
+        yield from _check_backdated_stop(run, events)
+    elif benchmark not in DATED_BACK:
         for earlier, later in pairwise(events):
             if (backwards_ms := earlier.time_ms - later.time_ms) > CLOCK_SLACK_MS:
                 message = (
@@ -38,6 +40,24 @@ def check_clock(run: Run, log: Log, *, evaluated_afterwards: bool = False) -> It
                 )
                 yield warning("time_backwards", message, run.log, later.line)
                 return
+
+
+def _check_backdated_stop(run: Run, events: list[Event]) -> Iterator[Finding]:
+    """run_stop has the time of the passing checkpoint's last update, which follows its start."""
+    stop = next((event for event in events if event.key == "run_stop"), None)
+    if not (stop and run.converged and run.samples):
+        return
+    for event in events:
+        samples = number(event.metadata.get("samples_count"))
+        is_needed = event.key == "block_start" and samples is not None and samples < run.samples
+        if is_needed and (early_ms := event.time_ms - stop.time_ms) > CLOCK_SLACK_MS:
+            message = (
+                f"run_stop is backdated to {early_ms / 1000:,.3f} s before the block_start on line "
+                f"{event.line}, though the checkpoint that passes was trained in that block. The "
+                "rules want the time of that checkpoint's last weight update."
+            )
+            yield warning("time_backwards", message, run.log, stop.line)
+            return
 
 
 def timing_problem(log: Log) -> str | None:

@@ -39,6 +39,7 @@ class Log:
     events: list[Event] = field(default_factory=list)
     unreadable_lines: list[int] = field(default_factory=list)
     problem: str | None = None  # why the file could not be read to its end
+    lacks_times: bool = False  # the first unreadable line is whole, except that it has no time_ms
 
 
 def format_line(key: str, value: Any, metadata: dict[str, Any], time_ms: int) -> str:
@@ -77,7 +78,9 @@ def read_log(path: Path, keys: Container[str] | None = None) -> Log:
         for line, record in _records(path):
             try:
                 event = _event(record, line, keys)
-            except PARSE_ERRORS:
+            except PARSE_ERRORS as error:
+                if not log.unreadable_lines:
+                    log.lacks_times = error.args == ("time_ms",)
                 if len(log.unreadable_lines) < MAX_UNREADABLE_LINES:
                     log.unreadable_lines.append(line)
                 continue
@@ -94,6 +97,14 @@ def read_log(path: Path, keys: Container[str] | None = None) -> Log:
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         log.problem = f"its gzip data is damaged ({error})"
     return log
+
+
+def read_or_explain(path: Path, keys: Container[str]) -> Log:
+    """Like `read_log`, but a file that cannot be opened gives a log that says why."""
+    try:
+        return read_log(path, keys) if path.is_file() else Log(problem="it is not a regular file")
+    except OSError as problem:
+        return Log(problem=problem.strerror)
 
 
 def open_log(path: Path) -> IO[bytes] | gzip.GzipFile:

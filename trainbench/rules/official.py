@@ -30,6 +30,12 @@ MAX_EPOCHS = 100  # official tables name no unit, so counts up to this are taken
 COUNT_FIELDS = ("Epochs to converge", "samples to converge")
 
 
+def checker_version() -> str:
+    from importlib.metadata import version  # slow to import
+
+    return version("mlperf-logging")
+
+
 def subject_of(ruleset: str) -> str:
     """Return the key under which a ruleset's RCP tables are stored."""
     return f"mlperf-{ruleset}"
@@ -67,7 +73,8 @@ def ruleset_named(name: str) -> str:
     for ruleset in rulesets():
         if ruleset in (version, f"{version}.0"):
             return ruleset
-    raise BadInput(f"There is no ruleset {name!r}. Choose one of {', '.join(rulesets())}.")
+    why = " Rounds before 1.0 had no RCPs, and cannot be audited." if version[:2] == "0." else ""
+    raise BadInput(f"There is no ruleset {name!r}.{why} Choose one of {', '.join(rulesets())}.")
 
 
 def rulesets_with(benchmark: str) -> list[str]:
@@ -182,8 +189,14 @@ def target_of(
     benchmark: str, ruleset: str | None, division: str = "closed"
 ) -> tuple[str, float] | None:
     """Extract the quality target, such as ("<", 3.3), from the condition in the rule file."""
-    rule = division_rules(benchmark, ruleset, division).rules.get("eval_accuracy")
+    file = division_rules(benchmark, ruleset, division)
+    rule = file.rules.get("eval_accuracy")
     if not (rule and rule.targets):
         return None
-    found = re.search(r"([<>])=? *([\d.]+)", rule.targets[0].source)
+    condition = rule.targets[0].source
+    # Some files keep the number in their state, as 'target_accuracy': 0.75.
+    for snippet in file.begin:
+        for name, value in re.findall(r"'(\w+)': *([\d.]+)", snippet.source):
+            condition = condition.replace(f"s['{name}']", value)
+    found = re.search(r"([<>])=? *([\d.]+)", condition)
     return (found[1], float(found[2])) if found else None

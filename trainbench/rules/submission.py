@@ -5,10 +5,21 @@ from functools import cache
 
 from trainbench.core.findings import Finding, error, note, warning
 from trainbench.rules import official
-from trainbench.rules.compliance import not_in_ruleset, reaches_target, violations
+from trainbench.rules.compliance import (
+    not_in_ruleset,
+    official_name_hint,
+    reaches_target,
+    violations,
+)
 from trainbench.rules.evaluation_schedule import check_schedule
 from trainbench.rules.judge import judge
-from trainbench.rules.log_checks import check_clock, check_duplicates, check_seeds, timing_problem
+from trainbench.rules.log_checks import (
+    DATED_BACK,
+    check_clock,
+    check_duplicates,
+    check_seeds,
+    timing_problem,
+)
 from trainbench.rules.mllog import Log, short_repr
 from trainbench.rules.rcp import Rules
 from trainbench.rules.rcp_table import RcpTable
@@ -72,7 +83,7 @@ def judge_official(
         )
         run = summarise(name, log).replace(compliant=not rule_violations, samples=count)
         found += [*rule_violations, *_other_division(name, log, division)]
-        found += check_clock(run, log, evaluated_afterwards=benchmark == "stable_diffusion")
+        found += check_clock(run, log, benchmark)
         if in_ruleset and run.compliant:
             stop_findings = list(_check_stop(run, log, benchmark, ruleset, is_audit=not checked))
             found += stop_findings
@@ -98,11 +109,12 @@ def judge_unofficial(logs: NamedLogs, benchmark: str) -> Result:
     for name, log in logs:
         broken = violations(name, log, ruleset=None)
         runs.append(summarise(name, log).replace(compliant=not broken))
-        found += [*broken, *_other_benchmark(name, log, benchmark), *check_clock(runs[-1], log)]
+        found += [*broken, *_other_benchmark(name, log, benchmark)]
+        found += check_clock(runs[-1], log, benchmark)
     message = (
         f"{short_repr(benchmark)} is not an official benchmark, so only the rules common to all "
         "were checked, and the result is provisional. For its target, run count and RCP, audit the "
-        "series folder that holds its plan.json."
+        f"series folder that holds its plan.json.{official_name_hint(benchmark)}"
     )
     found += [*check_duplicates(runs), warning("unknown_benchmark", message)]
     rules = Rules(runs=max(len(runs), 3), rcp_applies=False)
@@ -144,8 +156,7 @@ def _check_stop(
     events = until_stop(log)
     stop = last(log.events, "run_stop") or events[-1]
     consequence = "Its time counts all the same, as it does in the official summarizer."
-    # Stable Diffusion's checkpoints are evaluated after the clock has stopped.
-    evaluated = log.events if benchmark == "stable_diffusion" else events
+    evaluated = log.events if benchmark in DATED_BACK else events
     if not reaches_target(evaluated, benchmark, ruleset):
         message = "The run stops before any evaluation reaches the target."
         message += f" {consequence}" if is_audit else ""

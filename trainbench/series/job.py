@@ -5,6 +5,7 @@ attempts/RUN.TRY/         attempt.json, output.log (all ranks) and mllog.txt
 records/RUN.TRY.json      a second copy of attempt.json
 monitoring/RUN.TRY.json   the ranks' step times and the nodes' load
 result_RUN.txt            the MLLOG of the attempt that finished the run
+power/result_RUN/         the readings of launcher.power
 result.json               derived from the above
 """
 
@@ -28,6 +29,7 @@ from trainbench.report.document import Document
 from trainbench.report.live import Display
 from trainbench.rules.mllog import Log
 from trainbench.rules.performance import peak_flops_of, throttling, with_performance
+from trainbench.rules.power import with_energy
 from trainbench.rules.result import Result
 from trainbench.rules.run import first
 from trainbench.series.adapter import adapter_of
@@ -45,7 +47,10 @@ if TYPE_CHECKING:
 class Series(Job[Plan]):
     kind, unit, command = "series", "run", "run"  # as messages name them
     plan_name, plan_type = "plan.json", Plan
-    own_files = ("result.json", "result_*.txt", "attempts", "records", "monitoring", SET_ASIDE)
+    own_files = (
+        *("result.json", "result_*.txt", "attempts", "records"),
+        *("monitoring", "power", SET_ASIDE),
+    )
     has_independent_units = True
 
     def __init__(self, path: Path, draft: Plan | None = None) -> None:
@@ -276,7 +281,7 @@ class Series(Job[Plan]):
         evidence = self._evidence()
         result = judge_series(self.plan, evidence)
         peak = peak_flops(self.config, systems_of(evidence.attempts))
-        result = with_performance(result, evidence.logs, peak)
+        result = with_energy(with_performance(result, evidence.logs, peak), self.path)
         disturbed = monitored.findings() if (monitored := self.monitored()) else []
         return result.with_findings([*throttling(result.performance), *disturbed])
 

@@ -10,6 +10,7 @@ from trainbench.config.benchmark import RUN_VARIABLE
 from trainbench.config.file_kinds import is_script, is_script_or_settings
 from trainbench.config.identity import differences
 from trainbench.core.errors import BadInput, InfrastructureError, Stopped, TrainbenchError
+from trainbench.core.findings import Finding
 from trainbench.core.locks import owning
 from trainbench.data.cache import Prepared
 from trainbench.jobs.driver import stop_that_caused
@@ -31,6 +32,7 @@ from trainbench.series.metering import metering
 from trainbench.series.node import PreparedNode, PrepareRequest
 from trainbench.series.plan import Plan
 from trainbench.series.pool import TrainingPool
+from trainbench.series.power_logs import measuring_power
 from trainbench.series.recorder import Recorder
 from trainbench.series.timestamps import start_on_node_ms
 
@@ -45,6 +47,7 @@ def attempt_run(series: "Series", run: int) -> None:
     attempt = records.new_attempt(run)
     outcome: Outcome = "failed"
     reason = recorder = watch = None
+    meter_findings: list[Finding] = []
     try:
         resuming = not pool.has_run
         pool.survey_again()
@@ -61,7 +64,11 @@ def attempt_run(series: "Series", run: int) -> None:
                 _refuse_changes(series, attempt, watch, resuming=resuming)
             records.save(attempt)
         pool.has_run = True
-        with Recorder(records.folder_of(attempt)) as recorder, watch.watching():
+        with (
+            Recorder(records.folder_of(attempt)) as recorder,
+            measuring_power(series, attempt, recorder, meter_findings),
+            watch.watching(),
+        ):
             _timed_run(series.plan, run, pool, recorder, records.monitoring_file(attempt))
         if not recorder.is_over:
             raise InfrastructureError("The ranks exited without logging run_stop.")
@@ -79,7 +86,7 @@ def attempt_run(series: "Series", run: int) -> None:
             left_behind = _files_left_behind(series, attempt, watch.modified_at)
             attempt = attempt.replace(reads=watch.reads.replace(**left_behind))
         if recorder:  # the binding and NCCL's transport are known only now
-            attempt = attempt.replace(system=pool.system())
+            attempt = attempt.replace(system=pool.system(), findings=meter_findings)
         if recorder and recorder.is_over:
             records.save(attempt.replace(outcome="finished", reason=reason))
         elif reason:

@@ -1,13 +1,13 @@
 """Computes a result's energy from its power logs, `power/RUN/node_K.txt` and `sw_K.txt`."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
 
-from trainbench.audit.discovery import read
 from trainbench.core.findings import Finding, error, warning
-from trainbench.rules.mllog import Event, Log, short_repr
+from trainbench.rules.mllog import Event, Log, read_or_explain, short_repr
 from trainbench.rules.result import Result
 from trainbench.rules.run import number
 
@@ -31,7 +31,8 @@ def _stem(name: str) -> str:
     return Path(name.removesuffix(".gz")).stem
 
 
-def with_energy(result: Result, folder: Path, allowed_failures: int) -> Result:
+def with_energy(result: Result, folder: Path, allowed_failures: float = math.inf) -> Result:
+    """Add the energy. The result is invalid if more runs than allowed lack sound power logs."""
     if not (folder / "power").is_dir():
         return result
     files = {run.log: _meter_files(power_folder(folder, run.log)) for run in result.runs}
@@ -101,7 +102,7 @@ def _mean_watts(
             message = f"A {kind} log is here both plain and gzipped. Remove one of the two."
             return warning("power", message, place)
         for path in paths:
-            meter = read(path, POWER_KEYS)
+            meter = read_or_explain(path, POWER_KEYS)
             try:
                 if meter.problem:
                     raise BadPowerLog(meter.problem)

@@ -1,0 +1,57 @@
+"""A site's power meter around the runs of a series. The meters here are shell scripts."""
+
+import psutil
+import pytest
+import yaml
+from support import SCRIPTED
+
+# Like MLCommons' example scripts, it goes into the background and writes MLLOG files itself.
+WRITES_FILES = """
+(while :; do
+  now=$(date +%s%3N)
+  echo ":::MLLOG {\\"time_ms\\": $now, \\"key\\": \\"power_reading\\", \\"value\\": 700, \\"metadata\\": {}}"
+  sleep 0.05
+done > $TRAINBENCH_POWER_DIR/node_0.txt) &
+echo $! > meter.pid
+"""
+PER_JOB = 'while :; do echo "$TRAINBENCH_HOSTS 1000"; echo sw_0 100; echo noise; sleep 0.05; done'
+
+
+def run_with(cli, **meter):
+    (cli.cwd / "site/launcher").mkdir(parents=True)
+    launcher = {"kind": "local", "power": {"timeout_s": 1} | meter}
+    (cli.cwd / "site/launcher/metered.yaml").write_text(yaml.safe_dump(launcher))
+    cli("run", *SCRIPTED, "--config-dir", "site", "launcher=metered", "runs=1", TAKES=0.3)
+    result = cli.result()
+    (run,) = result["runs"]
+    assert run["converged"] and list(cli.attempts()) == ["0.1"]
+    if (pid_file := cli.cwd / "meter.pid").exists():
+        assert not psutil.pid_exists(int(pid_file.read_text()))
+    messages = " ".join(f["message"] for f in result["findings"] if f["code"] == "power")
+    return run["energy_joules"] and run["energy_joules"] / run["seconds"], messages
+
+
+def test_one_meter_reads_every_node_and_switch(cli):
+    watts, messages = run_with(cli, start=PER_JOB, per="job", conversion_eff=0.9, switch_watts=[50])
+    assert watts == pytest.approx(0.9 * (1000 + 100) + 50)
+    assert "rules want at least 60" in messages
+    names = sorted(path.name for path in (cli.cwd / "out/power/result_0").iterdir())
+    assert names == ["node_0.txt", "sw_0.txt", "sw_1.txt"]
+
+
+def test_a_meter_in_the_background_is_stopped_by_its_own_command(cli):
+    watts, _ = run_with(cli, start=WRITES_FILES, stop="kill $(cat meter.pid); touch stopped")
+    assert watts == pytest.approx(700) and (cli.cwd / "stopped").exists()
+
+
+@pytest.mark.parametrize(
+    ("meter", "words"),
+    [
+        ({"start": "echo no BMC; exit 7"}, "exited with code 7. Its last output: no BMC"),
+        ({"start": "trap '' TERM; echo $$ > meter.pid; exec sleep 99"}, "ignored SIGTERM"),
+        ({"start": "true", "stop": "echo $$ > meter.pid; exec sleep 99"}, "did not stop"),
+    ],
+)
+def test_a_meter_that_fails_or_hangs_is_a_finding_and_is_ended(cli, meter, words):
+    watts, messages = run_with(cli, **meter)
+    assert watts is None and words in messages and "node_0 has no readings" in messages

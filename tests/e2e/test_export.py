@@ -29,6 +29,7 @@ ANSWERS = dict.fromkeys(ESSENTIAL, 2) | {
     "system_name": "../Big Box (v1.5)",
 }
 NAME = "Big_Box_v1.5_n2"
+METADATA = f"{NAME}_{NAME}.json"
 
 
 @pytest.fixture
@@ -161,7 +162,23 @@ def test_nothing_is_exported_unless_every_result_is_fit(tmp_path, answers, packa
     assert not package.parent.exists()
 
 
-def test_a_result_that_is_valid_only_by_a_bypass_is_refused(tmp_path, answers, package):
+@pytest.mark.parametrize("by_file", [False, True])
+def test_a_result_under_rcp_bypass_is_exported_for_the_review(tmp_path, answers, package, by_file):
+    logs, options = write_set(tmp_path / "logs", share=0.5), {"system_file": answers}
+    with pytest.raises(NotSubmittable, match=r"too fast.*--rcp-bypass"):
+        export([logs], package, ruleset="5.1", **options)
+    few = write_set(tmp_path / "few", share=0.5, runs=9)
+    with pytest.raises(NotSubmittable, match="1 more"):
+        export([few], package, ruleset="5.1", rcp_bypass=True, **options)
+    if by_file:
+        (logs / "package_checker_params").write_text("rcp-bypass\n")
+    (entry,) = export([logs], package, ruleset="5.1", rcp_bypass=not by_file, **options)
+    assert official_score(package / entry.results, "5.1.0")[0] == pytest.approx(104.5)
+    assert official_accepts(package, "5.1.0")
+    assert audit(package, "5.1")[0].verdict == "provisional"
+
+
+def test_a_result_that_is_valid_only_by_a_seed_bypass_is_refused(tmp_path, answers, package):
     logs = write_set(tmp_path / "logs", seed=1)
     (logs / "package_checker_params").write_text("seed-checker-bypass")
     with pytest.raises(NotSubmittable, match="seed 1 is already logged"):
@@ -196,7 +213,7 @@ def test_code_is_copied_without_the_results_that_lie_in_it(tmp_path, answers, pa
     (entry,) = export([logs], package, ruleset="5.1.0", system_file=answers, code=code)
     copy = package / entry.implementation
     files = {path.relative_to(copy).as_posix() for path in copy.rglob("*") if path.is_file()}
-    assert files == {"README.md", "train.py", "src/sweep.json", "src/results/plot.py"}
+    assert files == {"README.md", METADATA, "train.py", "src/sweep.json", "src/results/plot.py"}
 
 
 def test_code_is_copied_without_hidden_files_or_the_package(tmp_path, answers):
@@ -207,4 +224,5 @@ def test_code_is_copied_without_hidden_files_or_the_package(tmp_path, answers):
     options = {"ruleset": "5.1.0", "system_file": answers, "code": code}
     (entry,) = export([write_set(tmp_path / "logs")], code / "package", **options)
     copied = (code / "package" / entry.implementation).iterdir()
-    assert sorted(path.name for path in copied) == ["README.md", "train.py"]
+    assert sorted(path.name for path in copied) == [METADATA, "README.md", "train.py"]
+    assert "add setup.sh, init_datasets.sh, run_and_time.sh to" in entry.warnings[0]

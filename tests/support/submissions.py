@@ -21,6 +21,7 @@ from trainbench.rules.rcp import reference_for
 from trainbench.rules.run import COUNTED_IN_EPOCH_NUM
 from trainbench.series.job import Series
 from trainbench.series.plan import make_plan
+from trainbench.series.rcp_choice import choose_rcp_offline
 
 ROUNDS = [
     (ruleset, benchmark)
@@ -163,6 +164,22 @@ def write_series(path, runs=3, findings=()):
         log.rename(log.with_name("mllog.txt"))
         folder.records.save(attempt)
     return folder
+
+
+def write_official_series(path, *overrides, **changes):
+    """A finished series of the full-size llama31_8b, whose logs have the loop's own labels."""
+    words = ["benchmark=llama31_8b", "nodes=2", "device=cpu", "tracking=off", *overrides]
+    config = compose(words).placed(gpus=0)
+    plan = make_plan(config, findings=[], overrides=words, rcp=choose_rcp_offline(config, None))
+    series, benchmark = Series(path, plan.replace(findings=[])).create(), config.benchmark
+    made_on = System(software={}, hardware={})
+    logged = config.labels() | {"submission_division": benchmark.division} | changes
+    for run in range(benchmark.runs):
+        attempt = series.records.new_attempt(run).replace(outcome="finished", system=made_on)
+        folder = series.records.folder_of(attempt)
+        write_log(folder, run, benchmark.ruleset, **logged).rename(folder / "mllog.txt")
+        series.records.save(attempt)
+    return series
 
 
 def write_power(folder, index, nodes=2):

@@ -96,6 +96,9 @@ def export(
     code: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Training code to copy into benchmarks/.")
     ] = None,
+    rcp_bypass: Annotated[
+        bool, typer.Option("--rcp-bypass", help="Leave a failed or missing RCP to the review.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Write valid results as an MLPerf submission tree. Nothing is ever overwritten.
@@ -104,14 +107,21 @@ def export(
     """
     from trainbench.audit.export import export as write_package
 
-    entries = write_package(folders, to, ruleset=ruleset, system_file=system, code=code)
+    entries = write_package(
+        folders, to, ruleset=ruleset, system_file=system, code=code, rcp_bypass=rcp_bypass
+    )
     if json:
-        print_json([{"folder": to / entry.results, "result": entry.result} for entry in entries])
+        print_json(
+            [
+                {"folder": to / entry.results, "result": entry.result, "warnings": entry.warnings}
+                for entry in entries
+            ]
+        )
         return
     for entry in entries:
         print(f"{to / entry.results}: {entry.result.score_seconds:,.3f} s")
         if entry.result.ruleset is None:
             print(f"  {entry.result.benchmark} is not an official benchmark; the official tools")
             print("  will not score it.")
-        elif code is None:
-            print(f"  Before submitting, add the training code to {to / entry.implementation}.")
+        for warning in entry.warnings:
+            print(f"  {warning}")

@@ -97,7 +97,7 @@ def _is_verbatim(key: str, value: str) -> bool:
 
 
 def _text_override(key: str, text: str) -> str:
-    value = _quoted(without_interpolation(text))
+    value = quoted(without_interpolation(text))
     if HYDRA_KEY.fullmatch(key):
         return f"++{key}={value}"
     # Hydra takes a name such as Ray's accelerator_type:H100 only inside a mapping.
@@ -120,13 +120,13 @@ def _with_text_quoted(key: str, value: str, nesting: int = 0, *, in_list: bool =
         )
         return f"{{{','.join(entries)}}}"
     if is_text_key(key) and value[0] not in "'\"[{" and (in_list or value != "null"):
-        value = _quoted(re.sub(rf"\\({HYDRA_PUNCTUATION})", r"\1", value))
+        value = quoted(re.sub(rf"\\({HYDRA_PUNCTUATION})", r"\1", value))
     if SHELL_KEYS.fullmatch(key) and "${" in value:
-        return without_interpolation(value if value[0] in "'\"" else _quoted(value))
+        return without_interpolation(value if value[0] in "'\"" else quoted(value))
     return value
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 

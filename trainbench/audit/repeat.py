@@ -1,0 +1,248 @@
+"""Rebuilds the config folder and the code of a series inside a package, free of this machine.
+
+The config is written out whole, so it depends neither on the user's other config files nor on the
+defaults of a later release. Paths that lead to the code or to the user's home become variables.
+"""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainbench.audit.code_files import code_under, copy_file
+from trainbench.config.benchmark import Wrapped
+from trainbench.config.compose import compose
+from trainbench.config.file_kinds import is_script
+from trainbench.config.identity import differences, identity_of
+from trainbench.config.overrides import quoted
+from trainbench.config.revision import modules_behind
+from trainbench.config.schema import Config
+from trainbench.config.yaml_file import SHELL_KEYS, without_interpolation
+from trainbench.core.errors import BadInput
+from trainbench.core.files import fingerprint_of
+from trainbench.core.importing import TARGET
+from trainbench.series.attempt import finished
+from trainbench.series.changes import SeriesInputs
+from trainbench.series.job import Series
+
+ROOT_VARIABLE = "TRAINBENCH_IMPLEMENTATION"  # the scripts set it to their own folder
+EXPORTED = "exported_series"  # the name of the config files
+# These keys of a launcher name the site's accounts, hosts and meters, and change no measurement.
+SITE_KEYS = {"partition", "account", "qos", "nodelist", "exclude", "address", "power"}
+SITE_FLAG = re.compile(r"--(mail-\w+|account|partition|reservation|comment|wckey|qos)=.*")
+ABSOLUTE_PATH = re.compile(r"(?<![\w./:}\0])/[\w.+-]+/[\w./+-]+")
+MARKED = "\0%s\0"  # a variable inside a command's word, which cannot contain a NUL itself
+MARKS = re.compile(MARKED % r"(\w+)")
+MAX_LISTED = 5
+
+
+class Repeat:
+    """The files and arguments with which `trainbench run` repeats a series."""
+
+    def __init__(self, series: Series, folder: Path, code: Path | None) -> None:
+        self._series, self._folder, self._code = series, folder, code
+        self._config, benchmark = series.config, series.config.benchmark
+        self._workdir = benchmark.command.workdir if isinstance(benchmark, Wrapped) else None
+        own = [_normal(path) for path in (self._workdir, *series.plan.config_dirs) if path]
+        self._base = own[0] if own else None  # the series names its files relative to this
+        if code and self._base and self._base.is_relative_to(code):
+            own.insert(0, code)
+        outermost = [path for path in dict.fromkeys(own) if not set(path.parents) & set(own)]
+        # Each of the user's folders, and its name in the package.
+        self._roots = {root: f"code_{n + 1}" if n else "code" for n, root in enumerate(outermost)}
+        config_dirs = series.plan.config_dirs
+        self.config_dir = self._placed(_normal(config_dirs[0])) if config_dirs else Path("config")
+        # A command's code mentions the benchmark, so a file of that name would count as its input.
+        self.config_name = EXPORTED if isinstance(benchmark, Wrapped) else benchmark.name
+        self.outside_paths: set[str] = set()  # absolute paths that the config still names
+
+    def _placed(self, path: Path) -> Path:
+        """The place of a path in the package, or the path itself if it is in no copied folder."""
+        root = next((root for root in self._roots if path.is_relative_to(root)), None)
+        return Path(self._roots[root], path.relative_to(root)) if root else path
+
+    def write(self, package: Path) -> list[str]:
+        """Write the code and the config, and return warnings."""
+        warnings = list(self._copy_code(package))
+        for name, text in self._python_sources().items():
+            self._write(self.config_dir / name, text)
+        self._write_yaml(f"benchmark/{self.config_name}.yaml", self._benchmark(), "benchmark")
+        self._write_yaml(f"launcher/{EXPORTED}.yaml", self._launcher(), "launcher")
+        return [*warnings, *self._check_identity()]
+
+    def _write(self, name: Path, text: str) -> None:
+        (path := self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # a copied file may be read-only
+        path.write_text(text, encoding="utf-8")
+
+    def _write_yaml(self, name: str, content: dict[str, Any], key: str) -> None:
+        text = yaml.safe_dump(self._portable(content, key), sort_keys=False, allow_unicode=True)
+        self._write(self.config_dir / name, text)
+
+    def _copy_code(self, package: Path) -> Iterator[str]:
+        """Copy all of `--code`, and every other file that the series is known to have read."""
+        copied: dict[Path, Path] = {}
+        if self._code:
+            paths = code_under(self._code, package)
+            copied = {Path("code", path.relative_to(self._code)): path for path in paths}
+        for path, fingerprint in self._files_read().items():
+            target = self._placed(path)
+            source = copied.get(target, path)
+            if target.is_absolute():
+                yield f"The runs read {path}, which is not exported. If it is code, add it."
+            elif not source.is_file():
+                yield f"The runs read {path}, which is gone. Give a copy of it with --code."
+            else:
+                if fingerprint and fingerprint_of(source) != fingerprint:
+                    changed = f"{source} is not the {path.name} that {self._series.path} ran."
+                    if is_script(source):
+                        raise BadInput(f"{changed} Give --code as it was.")
+                    yield changed
+                copied[target] = source
+        for target, source in copied.items():
+            yield from copy_file(source, self._folder / target)
+
+    def _files_read(self) -> dict[Path, str | None]:
+        """The user's files that the series depends on, with their fingerprints where known."""
+        benchmark, attempts = self._config.benchmark, finished(self._series.attempts())
+        data, inputs = benchmark.data, SeriesInputs(attempts)
+        files: dict[Path, str | None] = dict(
+            data.user_files.files if data and data.user_files else {}
+        )
+        seen = attempts[-1].files | inputs.of_every_run() if attempts else {}
+        for path, fingerprint in benchmark.pinned_files.items():
+            if not inputs.is_output(name := benchmark.file_name(path)):
+                files[path] = seen.pop(name, fingerprint)
+        if self._base:
+            files |= {_normal(self._base / name): found for name, found in seen.items()}
+        others = [source.path for source in data.sources] if data else []
+        if isinstance(benchmark, Wrapped) and benchmark.command.env_file:
+            others += _sourced_from(_normal(benchmark.command.env_file))
+        # Empty files have no fingerprint, and Python needs those that mark a package.
+        others += [parent / "__init__.py" for path in files for parent in path.parents]
+        present = (path for path in others if path and os.path.isfile(path))  # noqa: PTH113
+        return {path: None for path in present if not self._placed(path).is_absolute()} | files
+
+    def _python_sources(self) -> dict[str, str]:
+        """The plan's copies of the modules behind the user's workload and preparation."""
+        benchmark, sources = self._config.benchmark, self._series.plan.sources
+        prepare = benchmark.data.prepare if benchmark.data else None
+        targets = filter(None, [benchmark.workload_class, prepare[TARGET] if prepare else None])
+        return {name: sources[name] for each in targets for name in modules_behind(each, sources)}
+
+    def _benchmark(self) -> dict[str, Any]:
+        benchmark = self._config.benchmark
+        tree = benchmark.model_dump(mode="json", exclude={"user_files", "save"})
+        if benchmark.has_computed_revision:
+            del tree["revision"]
+        if data := tree["data"]:
+            data["folder"], pinned = None, data.pop("user_files")
+            if pinned and not pinned["revision_is_stated"]:
+                del data["revision"]
+        # The settings of these two files are already in the config.
+        if isinstance(benchmark, Wrapped):
+            tree["command"]["env_file"] = None
+            tree["command"]["workdir"] = str(_normal(benchmark.command.workdir))
+        else:
+            tree["deepspeed"]["file"] = None
+        return tree
+
+    def _launcher(self) -> dict[str, Any]:
+        tree = self._config.launcher.model_dump(mode="json", exclude=SITE_KEYS)
+        if "sbatch" in tree:
+            tree["sbatch"] = [flag for flag in tree["sbatch"] if not SITE_FLAG.fullmatch(flag)]
+        return tree
+
+    def _portable(self, value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: self._portable(inner, f"{key}.{name}") for name, inner in value.items()}
+        if isinstance(value, list):
+            return [self._portable(item, key) for item in value]
+        if not isinstance(value, str):
+            return value
+        if SHELL_KEYS.fullmatch(key):
+            return self._with_variables(value, "${%s}")
+        return self._with_variables(without_interpolation(value), "${oc.env:%s}")
+
+    def _with_variables(self, text: str, template: str) -> str:
+        places = {root: f"{template % ROOT_VARIABLE}/{name}" for root, name in self._roots.items()}
+        places.setdefault(Path.home(), template % "HOME")
+        for folder, variable in places.items():
+            if folder.name:  # a home may be the root folder
+                text = re.sub(rf"(?<![\w./}}\0]){re.escape(str(folder))}(?![\w.-])", variable, text)
+        self.outside_paths.update(ABSOLUTE_PATH.findall(text))
+        return text
+
+    def _overrides(self) -> list[str]:
+        """The overrides that choose this config. Variables in them are MARKED."""
+        config, benchmark = self._config, self._config.benchmark
+        values = config.model_dump(include={"nodes", "procs_per_node", "device", "runs"})
+        if isinstance(benchmark, Wrapped):
+            if config.device == "cpu" and "CUDA_VISIBLE_DEVICES" not in benchmark.env:
+                del values["device"]  # it was `auto`, and stating it would hide the nodes' GPUs
+            # A config cannot expand variables in a command's words, so the script does that.
+            words = [self._with_variables(word, MARKED) for word in benchmark.command.run]
+            if words != benchmark.command.run:
+                values["benchmark.command.run"] = f"[{','.join(map(quoted, words))}]"
+        values = {"benchmark": self.config_name, "launcher": EXPORTED, **values}
+        return [f"{key}={value}" for key, value in values.items() if value is not None]
+
+    def arguments(self) -> list[str]:
+        """The arguments that choose this config, as words for bash."""
+        folder = f"--config-dir={MARKED % ROOT_VARIABLE}/{self.config_dir}"
+        return [_for_bash(word) for word in (folder, *self._overrides())]
+
+    def _check_identity(self) -> Iterator[str]:
+        """Compose the exported config, and warn if it would measure something else."""
+        os.environ[ROOT_VARIABLE] = str(self._folder)
+        try:
+            words = [MARKS.sub(lambda m: os.getenv(m[1], ""), word) for word in self._overrides()]
+            again = compose(words, [self._folder / self.config_dir])
+        except BadInput as problem:
+            yield f"run_and_time.sh cannot repeat the series yet: {problem}"
+            return
+        finally:
+            del os.environ[ROOT_VARIABLE]
+        again = again.replace(device=self._config.device)  # `auto` is settled only on the nodes
+        changes = differences(self._identity(again), self._identity(self._config))
+        if changes:
+            listed = ", ".join(change.key for change in changes[:MAX_LISTED])
+            yield f"run_and_time.sh would not repeat the series exactly. These differ: {listed}."
+
+    def _identity(self, config: Config) -> dict[str, str]:
+        """A config's identity as text, with the user's folders where the package has them."""
+        identity = identity_of(config)
+        files = sorted((Path(name).name, found) for name, found in identity.files.items())
+        facts = identity.task | identity.recipe | {"the files": files}
+        texts = {key: json.dumps(value, ensure_ascii=False) for key, value in facts.items()}
+        places = {self._folder / name: name for name in self._roots.values()} | self._roots
+        for folder, name in places.items():
+            texts = {key: text.replace(str(folder), name) for key, text in texts.items()}
+        return texts
+
+
+def _for_bash(word: str) -> str:
+    """Quote a word so that bash expands only its MARKED variables."""
+    if not MARKS.search(word):
+        return shlex.quote(word)
+    escaped = re.sub(r'[\\"$`]', r"\\\g<0>", word)
+    return '"' + MARKS.sub(r"${\1}", escaped) + '"'
+
+
+def _normal(path: Path) -> Path:
+    return Path(os.path.normpath(path))
+
+
+def _sourced_from(env_file: Path) -> list[Path]:
+    """An env_file, and the shell files beside it that it names, directly or through others."""
+    found = [env_file] if env_file.is_file() else []
+    for path in found:  # the list grows as files are found
+        names = re.findall(r"[\w.+-]+\.sh\b", path.read_text(errors="replace"))
+        beside = dict.fromkeys(env_file.with_name(name) for name in names)
+        found += [other for other in beside if other.is_file() and other not in found]
+    return found

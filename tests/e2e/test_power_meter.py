@@ -8,8 +8,8 @@ from support import SCRIPTED
 # Like MLCommons' example scripts, it goes into the background and writes MLLOG files itself.
 WRITES_FILES = """
 (while :; do
-  now=$(date +%s%3N)
-  echo ":::MLLOG {\\"time_ms\\": $now, \\"key\\": \\"power_reading\\", \\"value\\": 700, \\"metadata\\": {}}"
+  fields="\\"time_ms\\": $(date +%s%3N), \\"metadata\\": {}"
+  echo ":::MLLOG {$fields, \\"key\\": \\"power_reading\\", \\"value\\": 700}"
   sleep 0.05
 done > $TRAINBENCH_POWER_DIR/node_0.txt) &
 echo $! > meter.pid

@@ -151,9 +151,7 @@ def _covering(events: Events, start: int, stop: int) -> list[Reading]:
     watts_at = {time_ms: value for time_ms, key, value in events if key == "power_reading"}
     times = sorted(watts_at)
     if not times:
-        raise Unusable(
-            "has no readings. docs/how-to/measure-power.md shows what a meter must print"
-        )
+        raise Unusable("has no readings in a form that docs/how-to/measure-power.md lists")
     allowed = max(MAX_GAP_MS, MAX_GAP_SHARE * (stop - start))
     times = [time_ms for time_ms in times if start - allowed <= time_ms <= stop + allowed]
     times = times[max(bisect_right(times, start) - 1, 0) : bisect_left(times, stop) + 1]

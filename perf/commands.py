@@ -43,6 +43,9 @@ COMMANDS = {
     "report runs_10": "report runs_100",
     "compare runs_10 runs_10": "compare runs_100 runs_100",
     "compare RUN RUN": "compare RUN RUN STORE",
+    "compare @last RUN": "compare @last:10 RUN STORE",
+    "history": "history STORE",
+    "history scripted --to history.html": "history scripted --last 1000 STORE",
     "rcp list": "rcp list STORE",
     "rcp show llama_tiny": "rcp show llama_tiny STORE",
     "export set_1 --ruleset 5.1 --system system.json --to NEW": None,
@@ -103,6 +106,8 @@ def multiply(store: Path, copy: Path, series: int) -> None:
         for table in ("runs", "tags", "params", "metrics", "latest_metrics"):
             names = [column[1] for column in database.execute(f"PRAGMA table_info({table})")]
             renamed = {"run_uuid": "printf('%04x', :n) || substr(run_uuid, 5)"}
+            if table == "runs":  # one series a night
+                renamed["start_time"] = "start_time - (:n + 1) * 86400000"
             if table == "tags":
                 renamed["value"] = "iif(key = 'trainbench.id', :n || value, value)"
             columns = ", ".join(renamed.get(name, f'"{name}"') for name in names)

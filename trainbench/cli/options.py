@@ -3,10 +3,13 @@
 import sys
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
+
+if TYPE_CHECKING:
+    from trainbench.report.document import Document
 
 Overrides = Annotated[
     list[str] | None,
@@ -42,6 +45,10 @@ Ruleset = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value instead of text.")]
+ReportFile = Annotated[
+    Path | None,
+    typer.Option("--to", help="Also write this file: .html, .md, .csv or .xml (JUnit)."),
+]
 
 
 def write_keys(command: str, formatter: Any) -> None:
@@ -67,6 +74,20 @@ class CommandWithKeys(TyperCommand):
 def reserving_stdout(for_json: bool) -> AbstractContextManager[Any]:
     """With --json, send all other output to standard error."""
     return redirect_stdout(sys.stderr) if for_json else nullcontext()
+
+
+def print_result(result: object, document: "Document", to: Path | None, json: bool) -> None:
+    """Print the result as JSON or for people, and write its document to a file if one is named."""
+    from trainbench.report.terminal import show
+
+    if json:
+        print_json(result)
+    else:
+        show(document)
+    if to:
+        from trainbench.jobs.publishing import write_report
+
+        write_report(document, to)
 
 
 def print_json(value: object) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainbench.cli.options import Json, Ruleset, print_json
+from trainbench.cli.options import Json, ReportFile, Ruleset, print_json, print_result
 from trainbench.core.errors import BadInput
 
 BertTrainSamples = Annotated[
@@ -14,6 +14,7 @@ BertTrainSamples = Annotated[
     typer.Option("--bert-train-samples", help="Take bert's convergence from train_samples."),
 ]
 SIDE_HELP = "a job's folder, published logs, or an MLflow run's id"
+STORED_HELP = "Or, from MLflow: @last, the last five pooled as @last:5, or @tags.KEY=VALUE."
 
 
 def audit(
@@ -46,8 +47,8 @@ def audit(
 
 
 def compare(
-    a: Annotated[str, typer.Argument(help=f"The baseline: {SIDE_HELP}.")],
-    b: Annotated[str, typer.Argument(help="The same, or a whole published round.")],
+    a: Annotated[str, typer.Argument(help=f"The baseline: {SIDE_HELP}. {STORED_HELP}")],
+    b: Annotated[str, typer.Argument(help="The result under test, or a whole published round.")],
     tolerance: Annotated[
         str | None,
         typer.Option(help="Such as 3%. Exit with 1 unless the runs show that B is within it."),
@@ -57,6 +58,7 @@ def compare(
         typer.Option(help="A variable or file that is under test, and leaves the work the same."),
     ] = None,
     ruleset: Ruleset = None,
+    to: ReportFile = None,
     json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
 ) -> None:
     """Say how much slower or faster B is than A, how surely, and what changed.
@@ -65,14 +67,10 @@ def compare(
     """
     from trainbench.compare import comparison as comparing
     from trainbench.compare.document import comparison_document
-    from trainbench.report.terminal import show
 
     fraction = None if tolerance is None else _fraction(tolerance)
     found = comparing.compare(a, b, tolerance=fraction, ruleset=ruleset, changed=changed or ())
-    if json:
-        print(found.model_dump_json(indent=2))
-    else:
-        show(comparison_document(found))
+    print_result(found, comparison_document(found), to, json)
     raise typer.Exit(found.exit_code)
 
 

@@ -105,7 +105,7 @@ def side_of_folder(folder: Path, result: Result) -> Side:
 
 
 def side_of_series(name: str, result: Result, plan: Plan, system: Mapping[str, str]) -> Side:
-    facts = identity_of(plan.config).files | {**system}
+    facts = identity_of(plan.config).files | {**system} | plan.labels.facts
     facts |= settings_of(plan.config.model_dump(mode="json", exclude=FOUND_FILES))
     result = result.replace(division=plan.config.benchmark.division)
     return Side(name, result, facts, plan, "series")

@@ -13,6 +13,7 @@ from trainbench.compare.gate import gated
 from trainbench.compare.loading import members_of
 from trainbench.compare.members import GROUP, INFERENCE, THROUGHPUT, TRAINING, Members
 from trainbench.compare.pair import TIME_TO_TRAIN, Outcome, Pair, pair_of, pair_of_figures
+from trainbench.compare.pooling import pooled
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, has_error, warning
 from trainbench.core.models import Frozen, Stored
@@ -41,13 +42,18 @@ class Comparison(Stored):
     outcome: Outcome | None = None  # the gate's worst decision, if a tolerance was given
     largest_slowdown: float | None = None  # the largest of all pairs, if the gate passes
     nearest: list[Neighbour] = Field(default_factory=list)  # if B is a published round
+    baseline_runs: list[str] = Field(default_factory=list)  # the MLflow runs behind an A like @last
     findings: list[Finding] = Field(default_factory=list)
 
     @property
+    def lacks_baseline(self) -> bool:
+        return any(finding.code == "no_baseline" for finding in self.findings)
+
+    @property
     def exit_code(self) -> int:
-        """1 if B lacks a result that A has, or if a gate does not pass."""
+        """1 if B lacks a result that A has, if there is no baseline, or if a gate does not pass."""
         is_lacking = has_error(self.findings) or any(p.b_value is None for p in self.pairs)
-        return int(is_lacking or self.outcome not in (None, "pass"))
+        return int(is_lacking or self.lacks_baseline or self.outcome not in (None, "pass"))
 
 
 def compare(
@@ -60,6 +66,7 @@ def compare(
 ) -> Comparison:
     """Compare B with the baseline A. `tolerance` is a fraction, such as 0.03.
 
+    A may name earlier results in the tracking store, as `@last` does.
     `changed` has patterns of the files and variables under test, which do not keep B from passing.
     """
     if tolerance is not None and not 0 <= tolerance < MAX_TOLERANCE:
@@ -67,22 +74,15 @@ def compare(
             f"A tolerance of {tolerance:.0%} is no gate. It is a fraction below {MAX_TOLERANCE}, "
             "such as 0.03, or on the command line a percentage, such as 3%."
         )
-    a_members = members_of(a, ruleset)
-    if repeated := _repeated(a_members):
-        raise BadInput(f"{a} holds several results of {repeated}. Give one of them as A.")
-    b_members = _members_of_b(b, ruleset, a_members)
-    _require_comparable(a_members, b_members)
-    if a_members.kind == THROUGHPUT:
-        from trainbench.compare.bench import named_as_in
-
-        b_members = named_as_in(a_members, b_members)
+    a_members, b_members = _both_sides(a, b, ruleset)
     if tolerance is not None:
         _require_fit_for_a_gate(a_members, b_members)
     if _repeated(b_members):
         found = _with_round(a_members.all_sides, b_members)
     else:
         found = _member_by_member(a_members, b_members, changed)
-    found = found.replace(findings=[*found.findings, *a_members.findings, *b_members.findings])
+    findings = [*found.findings, *a_members.findings, *b_members.findings]
+    found = found.replace(findings=findings, baseline_runs=a_members.run_ids)
     ratios = [pair.ratio for pair in found.pairs if pair.ratio and pair.has_meaningful_ratio]
     if len(ratios) == len(found.pairs) > 1:
         mean = geometric_mean(ratios)
@@ -92,13 +92,32 @@ def compare(
     return found if tolerance is None else _with_gate(found, tolerance)
 
 
+def _both_sides(a: str | Path, b: str | Path, ruleset: str | None) -> tuple[Members, Members]:
+    if isinstance(a, str) and a.startswith("@"):
+        from trainbench.compare.baseline import baseline_of
+
+        b_members = members_of(b, ruleset)
+        return baseline_of(a, b, b_members), b_members
+    a_members = members_of(a, ruleset)
+    if repeated := _repeated(a_members):
+        raise BadInput(f"{a} holds several results of {repeated}. Give one of them as A.")
+    b_members = _members_of_b(b, ruleset, a_members)
+    _require_comparable(a_members, b_members)
+    if a_members.kind == THROUGHPUT:
+        from trainbench.compare.bench import named_as_in
+
+        b_members = named_as_in(a_members, b_members)
+    return a_members, b_members
+
+
 def _with_gate(found: Comparison, tolerance: float) -> Comparison:
     pairs = [gated(pair, tolerance) for pair in found.pairs]
     decisions = [pair.gate for pair in pairs if pair.gate]
     outcomes = {decision.outcome for decision in decisions}
     if has_error(found.findings):
         outcomes.add("regression")
-    if not pairs or any(finding.code == "not_measured" for finding in found.findings):
+    is_partial = any(finding.code == "not_measured" for finding in found.findings)
+    if is_partial or found.lacks_baseline or not pairs:
         outcomes.add("inconclusive")
     ranking: tuple[Outcome, ...] = "regression", "inconclusive", "pass"
     outcome = min(outcomes, key=ranking.index)
@@ -157,12 +176,15 @@ def _member_by_member(a_members: Members, b_members: Members, changed: Sequence[
     pairs, findings = [], []
     for name, a in a_members.sides.items():
         if b := b_members.sides.get(name):
-            pairs.append(_pair(name, a, b, a_members, b_members, changed))
+            pair_up = _pair_with_nights if a_members.is_from_store else _pair
+            pairs.append(pair_up(name, a, b, a_members, b_members, changed))
         elif a_members.kind in (TRAINING, GROUP) or b_members.has_failed(name):
             # A benchmark that B could not finish must not count as one that is no slower.
             findings.append(error("missing", f"B has no result of {name}."))
         else:
             findings.append(warning("not_measured", f"B did not measure {name}."))
+    if a_members.is_from_store and not a_members.sides:
+        return Comparison(pairs=[])
     only_in_b = [name for name in b_members.sides if name not in a_members.sides]
     findings += [warning("missing", f"A has no result of {name}.") for name in only_in_b]
     if not pairs and only_in_b and not (a_members.failed or b_members.failed):
@@ -196,6 +218,21 @@ def _pair(
         a_failed_runs=max(a_members.repeats - len(a), 0) if a_members.has_failed(name) else 0,
         b_failed_runs=max(b_members.repeats - len(b), 0) if b_members.has_failed(name) else 0,
     )
+
+
+def _pair_with_nights(
+    name: str,
+    nights: list[Side],
+    b: list[Side],
+    a_members: Members,
+    b_members: Members,
+    changed: Sequence[str],
+) -> Pair:
+    """Compare B with each earlier result, newest first, and pool the ratios."""
+    pairs = [_pair(name, [night], b, a_members, b_members, changed) for night in nights]
+    if len(pairs) == 1 or not all(pair.ratio for pair in pairs):
+        return pairs[0]
+    return pooled(pairs, _pair(name, b, b, b_members, b_members, changed))
 
 
 def _with_round(a_sides: Sequence[Side], b_members: Members) -> Comparison:

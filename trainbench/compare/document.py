@@ -7,9 +7,8 @@ from trainbench.compare.comparison import Comparison
 from trainbench.compare.pair import TIME_TO_TRAIN, Change, Pair
 from trainbench.core.statistics import CONFIDENCE, Estimate, Ratio
 from trainbench.report.document import Block, Document, Facts, Row, Table, Text, interval_columns
-from trainbench.report.text import figure, seconds_text, with_interval
+from trainbench.report.text import measured_text, seconds_text, shortened, with_interval
 
-MAX_VALUE_CHARACTERS = 70
 MAX_REASONS = 5
 UNCHANGED = Text("Nothing that is recorded of the system or the config has changed.")
 
@@ -46,7 +45,7 @@ def comparison_document(found: Comparison) -> Document:
         sentences.append(f"Geometric mean of {len(found.pairs)} ratios: {_ratio(mean)}.")
     return Document(
         "B against A",
-        found.outcome or ("failed" if found.exit_code else "complete"),
+        _verdict(found),
         summary=" ".join([*sentences, *_reasons(found)]),
         findings=findings,
         sections={"Comparison": blocks},
@@ -56,10 +55,16 @@ def comparison_document(found: Comparison) -> Document:
     )
 
 
+def _verdict(found: Comparison) -> str:
+    if found.lacks_baseline and not found.pairs:
+        return "no baseline"
+    return found.outcome or ("failed" if found.exit_code else "complete")
+
+
 def _reasons(found: Comparison) -> list[str]:
     """Explain the gate's outcome by the pairs that decided it, the slowest first."""
     decided = [(p, p.gate) for p in found.pairs if p.gate and p.gate.outcome == found.outcome]
-    if len(found.pairs) == 1:
+    if len(found.pairs) == 1 and decided:
         return [gate.reason for _, gate in decided]
     names_by_reason: dict[str, list[str]] = {}
     for pair, gate in sorted(decided, key=lambda item: -(item[1].largest_slowdown or 0)):
@@ -70,7 +75,9 @@ def _reasons(found: Comparison) -> list[str]:
     ]
     if len(sentences) > MAX_REASONS:
         sentences[MAX_REASONS:] = ["--json gives the reasons for the others."]
-    if not decided and found.outcome in ("inconclusive", "regression"):
+    if found.lacks_baseline:
+        sentences.append("Without a baseline, nothing shows that B is no slower.")
+    elif not decided and found.outcome in ("inconclusive", "regression"):
         sentences.append("B lacks results that A has.")
     return sentences
 
@@ -79,15 +86,15 @@ def _table_row(pair: Pair) -> Row:
     return {
         "Result": pair.benchmark,
         "Measure": pair.measure,
-        "A": _score(pair.a_value, pair.unit),
-        "B": _score(pair.b_value, pair.unit),
+        "A": measured_text(pair.a_value, pair.unit),
+        "B": measured_text(pair.b_value, pair.unit),
         "Ratio (above 1, B is worse)" if pair.has_meaningful_ratio else "Ratio": _ratio_of(pair),
         "Gate": pair.gate.outcome if pair.gate else None,
     }
 
 
 def _changes(changes: Iterable[Change]) -> Block:
-    rows = [{"Changed": c.what, "A": _shortened(c.a), "B": _shortened(c.b)} for c in changes]
+    rows = [{"Changed": c.what, "A": shortened(c.a), "B": shortened(c.b)} for c in changes]
     return Table(rows) if rows else UNCHANGED
 
 
@@ -110,8 +117,8 @@ def _pair_document(pair: Pair) -> Document:
 
 def _pair_blocks(pair: Pair) -> list[Block]:
     sides = {
-        "A": f"{_score(pair.a_value, pair.unit)}  {pair.a}",
-        "B": f"{_score(pair.b_value, pair.unit)}  {pair.b}",
+        "A": f"{measured_text(pair.a_value, pair.unit)}  {pair.a}",
+        "B": f"{measured_text(pair.b_value, pair.unit)}  {pair.b}",
     }
     ratios = {}
     if pair.ratio:
@@ -123,12 +130,6 @@ def _pair_blocks(pair: Pair) -> list[Block]:
         ratios["  samples to target, B over A"] = convergence
     heading = Text(pair.benchmark, is_heading=True)
     return [heading, Facts(sides), Facts(ratios), _changes(pair.changes)]
-
-
-def _score(value: float | None, unit: str) -> str:
-    if value is None:
-        return "no score"
-    return seconds_text(value) if unit == "s" else f"{figure(value)} {unit}".rstrip()
 
 
 def _ratio(ratio: Estimate, above: str = "is slower", below: str = "is faster") -> str:
@@ -144,12 +145,6 @@ def _ratio(ratio: Estimate, above: str = "is slower", below: str = "is faster") 
         meaning = "no clear difference"
     confidence = ratio.confidence if isinstance(ratio, Ratio) else CONFIDENCE
     return f"{text.removesuffix(')')} at {confidence:.0%}): {meaning}"
-
-
-def _shortened(text: str | None) -> str:
-    if text and len(text) > MAX_VALUE_CHARACTERS:
-        return f"{text[: MAX_VALUE_CHARACTERS - 3]}..."
-    return text or "-"
 
 
 def _csv_row(pair: Pair) -> Row:

@@ -28,12 +28,21 @@ from trainbench.jobs.job import Job
 from trainbench.jobs.kinds import jobs_under, kind_at
 from trainbench.rules.result import Result
 from trainbench.series.job import Series
+from trainbench.series.mlflow_record import SYSTEM_FILE, SystemFacts
 from trainbench.series.suite import Suite
+from trainbench.tracking.labels import Labels
 from trainbench.tracking.record import Record, fetched
 from trainbench.tracking.store import store_uri
 
 RUN_ID = re.compile(r"(?:runs:/)?([0-9a-f]{32})/?")
-RESULT_FILES = ("result.json", Series.plan_name, "net.json", "scale.json", "bench.json")
+RESULT_FILES = (
+    "result.json",
+    Series.plan_name,
+    "net.json",
+    "scale.json",
+    "bench.json",
+    SYSTEM_FILE,
+)
 # The end of a metric's name gives its unit. Higher is better for a rate, and lower for the rest.
 UNITS = {"_per_s": "/s", "qps": "/s", "seconds": "s", "_s": "s", "_ms": "ms", "joules": "J"}
 
@@ -79,7 +88,7 @@ def _of_job(path: Path, job: Job[Any]) -> Members:
     if job.kind == "bench":
         from trainbench.compare.bench import bench_members
 
-        return bench_members(str(path), cast(Any, job.result()))
+        return bench_members(str(path), cast(Any, job.result())).labelled(job.plan.labels)
     return _of_record(str(path), job)
 
 
@@ -89,7 +98,8 @@ def _of_result_file(name: str, folder: Path) -> Members | None:
         from trainbench.compare.bench import bench_members
         from trainbench.scaling.bench.result import BenchResult
 
-        return bench_members(name, BenchResult.load(folder / BenchResult.file_name))
+        result = BenchResult.load(folder / BenchResult.file_name)
+        return bench_members(name, result).labelled(result.labels)
     if (folder / "result.json").is_file():
         from trainbench.compare.inference import inference_members
         from trainbench.inference.result import is_inference, load_result
@@ -111,7 +121,7 @@ def _of_training(path: Path, ruleset: str | None) -> Members:
 
 def _of_mlflow_run(run_id: str) -> Members:
     with fetched(store_uri(), run_id, RESULT_FILES) as (folder, tags):
-        name = f"{tags.get('mlflow.runName')} (run {run_id[:8]})"
+        name = f"{Labels.from_mlflow_tags(tags).name} (run {run_id[:8]})"
         kind = kind_at(folder)
         if not kind and (found := _of_result_file(name, folder)):
             return found
@@ -124,12 +134,17 @@ def _of_mlflow_run(run_id: str) -> Members:
         result = Result.load(folder / "result.json")
         side = Side(name, result)
         if kind is Series:
-            prefix = "system."
-            system = {k.removeprefix(prefix): v for k, v in tags.items() if k.startswith(prefix)}
-            side = side_of_series(name, result, Series(folder).plan, system)
+            side = side_of_series(name, result, Series(folder).plan, _system_of(folder, tags))
     found = Members(TRAINING)
     found.add(result.benchmark, side)
     return found
+
+
+def _system_of(folder: Path, tags: Mapping[str, str]) -> dict[str, str]:
+    if (folder / SYSTEM_FILE).is_file():
+        return SystemFacts.load(folder / SYSTEM_FILE).facts
+    prefix = "system."  # 0.2.0 published them only as tags
+    return {key.removeprefix(prefix): text for key, text in tags.items() if key.startswith(prefix)}
 
 
 def _of_repeats(path: Path, folders: Sequence[Path]) -> Members:

@@ -3,11 +3,12 @@
 A member is a suite's benchmark, a study's point, one collective at one size, or one metric.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainbench.compare.compared_result import Side
 from trainbench.core.findings import Finding, gravest, warning
 from trainbench.rules.result import Result
+from trainbench.tracking.labels import Labels
 
 TRAINING, INFERENCE, THROUGHPUT, GROUP = "training", "inference", "bench", "a group of jobs"
 
@@ -21,10 +22,22 @@ class Members:
     failed: set[str] = field(default_factory=set)  # the members or points that have no result
     repeats: int = 1
     unfinished: str | None = None  # the name of a job that is still to be resumed
+    # Set for a baseline such as `@last:5`. Several results under one name are then earlier nights.
+    is_from_store: bool = False
+    run_ids: list[str] = field(default_factory=list)  # the MLflow runs of such a baseline
 
     @property
     def all_sides(self) -> list[Side]:
         return [side for sides in self.sides.values() for side in sides]
+
+    def labelled(self, labels: Labels) -> "Members":
+        """Add the commit and the tags to the facts, as ones that may differ between repeats."""
+        facts = labels.facts
+        sides = {
+            name: [replace(s, facts=s.facts | facts, system={*s.system, *facts}) for s in sides]
+            for name, sides in self.sides.items()
+        }
+        return replace(self, sides=sides)
 
     def add(self, name: str, side: Side) -> None:
         self.sides.setdefault(name, []).append(side)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from trainbench.compare.compared_result import Figure, Side
 from trainbench.compare.same_work import require_alike, unlisted_changes
+from trainbench.compare.tracked import TIME_TO_TRAIN as TIME_TO_TRAIN
 from trainbench.core.conditions import differences, require_comparable
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, disturbances, error, gravest, note, warning
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from trainbench.inference.result import InferenceResult
 
 Outcome = Literal["pass", "regression", "inconclusive"]
-TIME_TO_TRAIN = "time to train"
 # With one of these warnings a ratio shows neither a pass nor a regression.
 UNDECIDABLE = ("unlike_work", "unknown_direction", "no_ratio", "no_interval")
 MEASURED_ONCE = (
@@ -313,6 +313,14 @@ def _values(runs: Sequence[Run], of: Callable[[Run], float]) -> list[float]:
 
 def _time_per_sample(run: Run) -> float:
     return (run.seconds or 0) / (run.trained or run.samples or 1)
+
+
+def time_per_sample_of(result: Result) -> float | None:
+    """The scored time per sample, if the result has a score and its runs log their samples."""
+    timed = list(filter(_is_timed, result.runs))
+    if result.raw_score_seconds and timed and all((run.samples or 0) > 0 for run in timed):
+        return _scored_time_per_sample(result)
+    return None
 
 
 def _scored_time_per_sample(result: Result) -> float:

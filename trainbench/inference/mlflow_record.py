@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from trainbench.compare.inference import inference_members
+from trainbench.compare.tracked import figures_of_members
 from trainbench.inference.job import Plan
 from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
 from trainbench.inference.result import PLAN, PLOT, RESULT, InferenceResult, load_result
@@ -12,9 +14,11 @@ def inference_record(folder: Path) -> Record:
     result = load_result(folder)
     tags = result.model_dump(include={"kind", "scenario", "verdict", "shortened", "source", "node"})
     tags["findings"] = findings_tag(result.findings)
+    tags["benchmark"] = result.name
     tags["metric"] = result.metric.unit if result.metric else None
     is_unfinished = any(finding.code == "unfinished" for finding in result.findings)
     start_ms, end_ms = (int((folder / name).stat().st_mtime * 1000) for name in (PLAN, RESULT))
+    members = inference_members(str(folder), result, None)
     return Record(
         Plan.load(folder / PLAN).id,
         f"{result.name}, {result.scenario}",
@@ -24,6 +28,7 @@ def inference_record(folder: Path) -> Record:
         parameters=result.config.model_dump(mode="json"),
         tags=tags,
         metrics=_metrics_of(result),
+        figures=figures_of_members(result.name, members, result.config.system.target),
         timeline=Timeline(start_ms, end_ms),
         files=[folder / name for name in (SUMMARY, DETAIL, PLOT) if (folder / name).exists()],
         texts={RESULT: (folder / RESULT).read_text()},

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from trainbench.core.statistics import Estimate
 
+MAX_VALUE_CHARACTERS = 70
 NUMBER_CHARACTERS = "0123456789.,-"
 # For each unit: the shortest time that is shown in it, its length in seconds, and its symbol.
 TIME_UNITS = [(5400, 3600, "h"), (120, 60, "min"), (1, 1, "s"), (1e-3, 1e-3, "ms"), (0, 1e-6, "us")]
@@ -53,3 +54,15 @@ def with_interval(estimate: Estimate, text: Callable[[float], str]) -> str:
     if all(end.lstrip(NUMBER_CHARACTERS) == unit for end in (low, high)):
         low, high = low.removesuffix(unit), high.removesuffix(unit)
     return f"{value} ({low} to {high})"
+
+
+def measured_text(value: float | None, unit: str) -> str:
+    if value is None:
+        return "no score"
+    return seconds_text(value) if unit == "s" else f"{figure(value)} {unit}".rstrip()
+
+
+def shortened(text: str | None) -> str:
+    if text and len(text) > MAX_VALUE_CHARACTERS:
+        return f"{text[: MAX_VALUE_CHARACTERS - 3]}..."
+    return text or "-"

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from trainbench.compare.network import figures_of
+from trainbench.compare.tracked import tracked
 from trainbench.core.files import REPORT
 from trainbench.network.fabric import Fabric
 from trainbench.network.result import NetPoint, NetResult
@@ -11,8 +13,9 @@ from trainbench.scaling.point import ScalePoint
 from trainbench.scaling.profile import TRACE_FILE
 from trainbench.scaling.result import ScaleResult, StudyResult
 from trainbench.scaling.study import RESULTS
-from trainbench.tracking.record import Metric, Record, Status, Timeline, findings_tag
+from trainbench.tracking.record import Metric, Record, Status, Timeline, TrackedFigure, findings_tag
 
+MAX_TRACKED_POINTS = 50
 DESCRIPTIONS = {
     "net": "A network sweep. Each child run is a point. The step of its charts is the message "
     "size in bytes.",
@@ -45,6 +48,7 @@ def study_record(
     tags = dict(job.tags)
     points, curves_by_ranks = [], []
     if isinstance(result, NetResult):
+        job = replace(job, figures=_link_bandwidths(result))
         for index, net_point in enumerate(result.points):
             curves = _curves_by_message_size(result, index)
             metrics = [*curves, *_fabric_metrics(net_point.fabric or Fabric())]
@@ -93,6 +97,16 @@ def _status_of(result: StudyResult) -> Status:
     if result.failure_code:
         return "failed"
     return "finished" if result.complete else "unfinished"
+
+
+def _link_bandwidths(result: NetResult) -> list[TrackedFigure]:
+    """The figures to follow over time. A sweep has too many rows to follow each."""
+    return [
+        tracked("net", replace(figure, findings=result.findings))
+        for index, point in enumerate(result.points[:MAX_TRACKED_POINTS])
+        for figure in figures_of(result, index, point.name)
+        if figure.measure == "bandwidth"
+    ]
 
 
 def _curves_by_message_size(result: NetResult, point: int) -> list[Metric]:

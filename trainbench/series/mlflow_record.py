@@ -5,25 +5,38 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from trainbench.compare.tracked import series_figure
 from trainbench.config.identity import FOUND_FILES, identity_of
 from trainbench.core.files import REPORT
+from trainbench.core.models import Stored
 from trainbench.report.text import seconds_text
 from trainbench.rules.mllog import Log
 from trainbench.rules.result import Result
 from trainbench.rules.run import first, quality_curve
 from trainbench.series.attempt import facts_of
+from trainbench.series.changes import shell_variables
 from trainbench.series.job import Series
 from trainbench.tracking.record import Metric, Record, Timeline, findings_tag, outcome_text
+
+SYSTEM_FILE = "system_facts.json"
+
+
+class SystemFacts(Stored):
+    """The facts that `compare` needs under their exact names, which MLflow's tags cannot keep."""
+
+    facts: dict[str, str]
 
 
 def series_record(series: Series) -> Record:
     # MLflow's parameters cannot change, so they leave out the settings that `resume` amended.
     plan, config = series.plan, series.frozen_plan.config
     logs = {series.log_file(run).name: log for run, log in series.logs().items()}
+    result, attempts = series.result(), series.attempts()
+    system = SystemFacts(facts=facts_of(attempts) | shell_variables(attempts))
     record = result_record(
         plan.id,
         series.path.name,
-        series.result(),
+        result,
         series.log_paths(),
         read=logs.__getitem__,
         quality_name=config.benchmark.target.metric if config.benchmark.target else "quality",
@@ -31,7 +44,7 @@ def series_record(series: Series) -> Record:
     tags = {
         "kind": "reference" if plan.is_reference else "series",
         "overrides": " ".join(plan.overrides),
-        "system": facts_of(series.attempts()),
+        "system": facts_of(attempts),
         "subject": identity_of(config).subject,
         "rcp": {"version": plan.rcp.version, "digest": plan.rcp.digest} if plan.rcp else None,
     }
@@ -43,6 +56,8 @@ def series_record(series: Series) -> Record:
         status="unfinished" if series.remaining() else "finished",
         parameters=config.model_dump(mode="json", exclude=FOUND_FILES) | {"ranks": config.ranks},
         tags={**record.tags, **tags},
+        figures=[series_figure(plan, result)],
+        texts={**record.texts, SYSTEM_FILE: system.model_dump_json(indent=2)},
         files=[path for path in (series.plan_file, series.path / REPORT) if path.exists()],
     ).labelled(plan.labels)
 

@@ -14,9 +14,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from pydantic import ConfigDict
+
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, disturbances
-from trainbench.core.models import digest, flattened
+from trainbench.core.models import Frozen, digest, flattened
 from trainbench.core.redaction import redact
 from trainbench.tracking.labels import NAME, Labels
 from trainbench.tracking.store import (
@@ -37,6 +39,7 @@ JOB_TAG = "trainbench.id"  # on the run of a job and on the runs of its parts
 PART_TAG = "trainbench.log"  # which part of the job a child run is
 CONTENT_TAG = "trainbench.done"  # a hash of the record that the run was written from
 PARENT_TAG = "mlflow.parentRunId"
+FIGURE_TAGS = "trainbench.figure."  # followed by a number; each holds a TrackedFigure
 RUN_NAME_TAG = "mlflow.runName"
 MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "unfinished": "KILLED"}
 
@@ -58,6 +61,28 @@ class Timeline(NamedTuple):
     start_ms: int | None = None  # None stands for the time of publishing
     end_ms: int | None = None
     curves: Sequence[Metric] = ()
+
+
+class TrackedFigure(Frozen):
+    """A figure that `history` follows over time, and by which `compare @last` finds a baseline."""
+
+    model_config = ConfigDict(extra="ignore")  # a later release may share the store
+
+    identity: str  # only figures with the same one can be compared
+    format_1_identity: str | None = None  # that of the same series, had 0.2.0 planned it
+    title: str
+    measure: str
+    unit: str  # higher is better if it ends in "/s", and otherwise lower is
+    value: float | None = None
+    left_out: str | None = None  # "invalid", or the codes of what disturbed it
+
+    @property
+    def why_unusable(self) -> str | None:
+        return self.left_out or (None if (self.value or 0) > 0 else "no score")
+
+    def is_like(self, other: "TrackedFigure") -> bool:
+        ours, theirs = ((one.identity, one.format_1_identity) for one in (self, other))
+        return self.identity in theirs or other.identity in ours
 
 
 @dataclass(frozen=True)
@@ -83,6 +108,7 @@ class Record:
     tags: Mapping[str, Any] = field(default_factory=dict)
     # MLflow cannot delete a metric, so these are held back while the status is "unfinished".
     metrics: Mapping[str, float | None] = field(default_factory=dict)
+    figures: Sequence[TrackedFigure] = ()
     # Give a function if the timeline is slow to read. It is not called for an unchanged record.
     timeline: Timeline | Callable[[], Timeline] = field(default_factory=Timeline)
     # These are uploaded again only if their size changes, so put a result file in `texts` instead.
@@ -294,7 +320,12 @@ def _content_hash(record: Record) -> str:
 def _tags_of(record: Record) -> dict[str, str]:
     folder = record.folder.absolute() if record.folder else None
     names = {NAME: record.name, RUN_NAME_TAG: record.run_name} if record.outcome else {}
-    return _as_text({"folder": folder, DESCRIPTION_TAG: record.description, **record.tags, **names})
+    figures = {
+        f"{FIGURE_TAGS}{index}": figure.model_dump_json(exclude_none=True)
+        for index, figure in enumerate(record.figures)
+    }
+    about = {"folder": folder, DESCRIPTION_TAG: record.description}
+    return _as_text({**about, **record.tags, **names, **figures})
 
 
 def _as_text(tree: Mapping[str, Any]) -> dict[str, str]:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from trainbench.compare.bench import bench_members
+from trainbench.compare.tracked import figures_of_members
 from trainbench.config.identity import FOUND_FILES
 from trainbench.scaling.bench.job import CSV_FILE
 from trainbench.scaling.bench.point import BenchPoint
@@ -36,9 +38,10 @@ def bench_record(path: Path, result: BenchResult) -> Record:
     # MLflow keeps a parameter's first value, and the winner may change until the job is complete.
     config = shown.config.model_dump(mode="json", exclude=FOUND_FILES) if result.complete else {}
     job = job_record(path, result, DESCRIPTION, [CSV_FILE])
+    name = shown.config.benchmark.name
     tags = {
         "measure": result.measure,
-        "benchmark": shown.config.benchmark.name,
+        "benchmark": name,
         "winner": " ".join(shown.overrides) if result.winner else None,
         "system": shown.system.facts if shown.system else {},
     }
@@ -47,6 +50,7 @@ def bench_record(path: Path, result: BenchResult) -> Record:
         parameters=config,
         tags={**job.tags, **tags},
         metrics=_metrics(shown),
+        figures=figures_of_members(f"bench of {name}", bench_members(path.name, result)),
         children=children if len(children) > 1 else [],
     )
 

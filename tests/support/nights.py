@@ -10,7 +10,7 @@ from trainbench.compare.shifts import analyse
 
 from .gate_trials import TOLERANCE, series
 
-NIGHTS, TRIALS = 60, 1000
+NIGHTS, TRIALS = 60, 100
 
 
 def nights(draw, paces, *, between=0.01, memory=0.0, spikes=0.0, runs=3):
@@ -65,6 +65,6 @@ def gate_rates(trials, count, slower=1, **noise):
 if __name__ == "__main__":
     for noise in ({"between": 0}, {}, {"spikes": 0.05}, {"memory": 0.5}, {"between": 0.02}):
         print(noise, *(f"{rate:.1%}" for rate in history_rates(TRIALS, **noise)), flush=True)
-    for count in (1, 5, 10):
+    for count in (1, 5):
         for slower in (1, 1.1):
             print(count, slower, *(f"{rate:.1%}" for rate in gate_rates(TRIALS, count, slower)))

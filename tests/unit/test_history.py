@@ -12,6 +12,7 @@ from support.nights import nights
 from support.submissions import DAY_MS, LAUNCH_MS, write_series
 
 from trainbench import api
+from trainbench.compare.compared_result import SystemFacts
 from trainbench.compare.document import comparison_document
 from trainbench.compare.history import history
 from trainbench.compare.history_document import history_document
@@ -21,7 +22,6 @@ from trainbench.jobs.kinds import open_job
 from trainbench.jobs.publishing import publish as publish_job
 from trainbench.report.formats import to_csv, to_html, to_junit
 from trainbench.series.job import Series
-from trainbench.series.mlflow_record import SystemFacts
 from trainbench.tracking import results
 from trainbench.tracking.labels import Commit, Labels
 from trainbench.tracking.record import Timeline, publish

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from trainbench.audit.tree import SERIES_KEY_OF_FIELD, system_description_of
 from trainbench.config.identity import FOUND_FILES, Identity, identity_of
 from trainbench.core.findings import Finding, Verdict
-from trainbench.core.models import flattened
+from trainbench.core.models import Stored, flattened
 from trainbench.jobs.kinds import kind_at
 from trainbench.rules.result import Result
 from trainbench.rules.run import Evaluation, quality_curve
@@ -22,6 +22,7 @@ from trainbench.series.plan import Plan
 if TYPE_CHECKING:
     from trainbench.inference.result import InferenceResult
 
+SYSTEM_FILE = "system_facts.json"  # a file of a series' MLflow run, which holds its SystemFacts
 # These config keys differ between any two jobs, and do not affect the result.
 INCIDENTAL = {"out", "seed", "runs", "tracking", "experiment", "rcp", "name"}
 # Maps the fields of a published system description to a series' names for the same facts.
@@ -29,6 +30,12 @@ FACT_OF_FIELD = SERIES_KEY_OF_FIELD | {
     "number_of_nodes": "nodes",
     "accelerators_per_node": "procs_per_node",
 }
+
+
+class SystemFacts(Stored):
+    """The facts that `compare` needs under their exact names, which MLflow's tags cannot keep."""
+
+    facts: dict[str, str]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
+from trainbench.compare.compared_result import settings_of
 from trainbench.compare.shifts import analyse
 from trainbench.compare.tracked import FigureReader
 from trainbench.core.command_line import given, without
@@ -20,8 +21,6 @@ from trainbench.tracking.results import Published, published_results
 from trainbench.tracking.store import exists, open_store, store_uri
 
 MAX_RESULTS = 2000
-# These parameters differ between any two jobs, or do not affect the result.
-INCIDENTAL = ("out", "seed", "tracking", "experiment", "rcp", "name")
 SYSTEM_TAGS = ("system.", "node.")
 
 
@@ -122,12 +121,15 @@ def _by_identity(measured: Sequence[Measured]) -> Iterable[list[Measured]]:
     for _, figure in measured:
         if figure.identity != figure.format_1_identity:
             successors.setdefault(figure.format_1_identity, figure.identity)
-    lines: dict[tuple[str, str], dict[int, Measured]] = {}
-    for one in measured:
-        identity = successors.get(one.figure.identity, one.figure.identity)
-        # A result without a value has no measure of its own, and stays with the others.
-        known = (key for key in lines if key[0] == identity and not one.figure.value)
-        line = lines.setdefault(next(known, (identity, one.figure.measure)), {})
+    identified = [
+        (successors.get(one.figure.identity, one.figure.identity), one) for one in measured
+    ]
+    latest_measure = {key: one.figure.measure for key, one in identified if one.figure.value}
+    lines: dict[tuple[str, str | None], dict[int, Measured]] = {}
+    for identity, one in identified:
+        # A result without a value has no measure of its own, and stays with the latest that has.
+        measure = one.figure.measure if one.figure.value else latest_measure.get(identity)
+        line = lines.setdefault((identity, measure), {})
         line[one.result.start_ms] = one  # the copy of a job has the same start, and counts once
     return (list(line.values()) for line in lines.values())
 
@@ -204,5 +206,4 @@ def _facts(result: Published) -> dict[str, str]:
     """The system with its software, then the settings, and then the commit and the tags."""
     tags = sorted(result.tags.items())
     system = {key.partition(".")[2]: text for key, text in tags if key.startswith(SYSTEM_TAGS)}
-    settings = {key: text for key, text in result.parameters.items() if key not in INCIDENTAL}
-    return system | dict(sorted(settings.items())) | result.labels.facts
+    return system | settings_of(dict(sorted(result.parameters.items()))) | result.labels.facts

@@ -13,8 +13,10 @@ from typing import Any, cast
 from trainbench.audit.auditor import audit
 from trainbench.audit.discovery import MISSING_SERIES, discover
 from trainbench.compare.compared_result import (
+    SYSTEM_FILE,
     Figure,
     Side,
+    SystemFacts,
     settings_of,
     side_of_folder,
     side_of_series,
@@ -28,7 +30,6 @@ from trainbench.jobs.job import Job
 from trainbench.jobs.kinds import jobs_under, kind_at
 from trainbench.rules.result import Result
 from trainbench.series.job import Series
-from trainbench.series.mlflow_record import SYSTEM_FILE, SystemFacts
 from trainbench.series.suite import Suite
 from trainbench.tracking.labels import Labels
 from trainbench.tracking.record import Record, fetched

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Literal
 
 from trainbench.compare.compared_result import Figure, Side
 from trainbench.compare.same_work import require_alike, unlisted_changes
-from trainbench.compare.tracked import TIME_TO_TRAIN as TIME_TO_TRAIN
 from trainbench.core.conditions import differences, require_comparable
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, disturbances, error, gravest, note, warning
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from trainbench.inference.result import InferenceResult
 
 Outcome = Literal["pass", "regression", "inconclusive"]
+TIME_TO_TRAIN = "time to train"
 # With one of these warnings a ratio shows neither a pass nor a regression.
 UNDECIDABLE = ("unlike_work", "unknown_direction", "no_ratio", "no_interval")
 MEASURED_ONCE = (

@@ -9,30 +9,29 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainbench.compare.compared_result import Figure
+from trainbench.compare.members import Members
+from trainbench.compare.pair import TIME_TO_TRAIN, time_per_sample_of
+from trainbench.config.identity import identity_of
 from trainbench.core.findings import Finding, disturbances
 from trainbench.core.models import digest
 from trainbench.report.text import plural
+from trainbench.rules.result import Result
+from trainbench.series.plan import Plan
 from trainbench.tracking.record import TrackedFigure
+from trainbench.tracking.results import Published
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-    from trainbench.compare.compared_result import Figure
-    from trainbench.compare.members import Members
-    from trainbench.rules.result import Result
-    from trainbench.series.plan import Plan
-    from trainbench.tracking.results import Published
 
-TIME_PER_SAMPLE, TIME_TO_TRAIN = "time per sample", "time to train"
 SIZE_KEYS = ("nodes", "procs_per_node", "device")
 # These parameters often differ between the series of one benchmark, and change no identity.
 PARAMETERS_OF_ONE_JOB = ("out", "seed", "launcher.")
 
 
-def series_figure(plan: "Plan", result: "Result") -> TrackedFigure:
+def series_figure(plan: Plan, result: Result) -> TrackedFigure:
     """The time per sample, which the gate tests too, or the time to train if none is logged."""
-    from trainbench.compare.pair import time_per_sample_of
-
     batch_sizes = sorted({run.global_batch_size for run in result.runs if run.global_batch_size})
     figure = _identified(plan, batch_sizes, result.sizes)
     per_sample = time_per_sample_of(result)
@@ -40,10 +39,8 @@ def series_figure(plan: "Plan", result: "Result") -> TrackedFigure:
     return figure.replace(left_out=_why_left_out(result.verdict, result.findings))
 
 
-def _identified(plan: "Plan", batch_sizes: list[int], sizes: Mapping[str, float]) -> TrackedFigure:
+def _identified(plan: Plan, batch_sizes: list[int], sizes: Mapping[str, float]) -> TrackedFigure:
     """A series' figure without its value. `batch_sizes` and `sizes` are what its runs logged."""
-    from trainbench.config.identity import identity_of
-
     config, benchmark, identity = plan.config, plan.config.benchmark, identity_of(plan.config)
     batch_size = benchmark.global_batch_size
     size = [benchmark.name, benchmark.division, config.nodes, config.ranks, config.device]
@@ -64,11 +61,11 @@ def _with_time(
     figure: TrackedFigure, per_sample: float | None, to_train: float | None
 ) -> TrackedFigure:
     if per_sample:
-        return figure.replace(measure=TIME_PER_SAMPLE, value=per_sample)
+        return figure.replace(measure="time per sample", value=per_sample)
     return figure.replace(value=to_train)
 
 
-def figures_of_members(title: str, members: "Members", system: str = "") -> list[TrackedFigure]:
+def figures_of_members(title: str, members: Members, system: str = "") -> list[TrackedFigure]:
     """A figure for each member of one job. `system` names what an inference benchmark tests."""
     figures = []
     for name, (side, *_) in members.sides.items():
@@ -78,7 +75,7 @@ def figures_of_members(title: str, members: "Members", system: str = "") -> list
     return figures
 
 
-def tracked(title: str, figure: "Figure", conditions: object = None) -> TrackedFigure:
+def tracked(title: str, figure: Figure, conditions: object = None) -> TrackedFigure:
     """`conditions` is whatever belongs to the identity besides the figure's own work."""
     return TrackedFigure(
         identity=_hash([title, figure.title, figure.work, figure.model, conditions]),
@@ -111,7 +108,7 @@ class FigureReader:
         self._client = client
         self._by_parameters: dict[str, TrackedFigure | None] = {}
 
-    def figures_of(self, result: "Published") -> list[TrackedFigure]:
+    def figures_of(self, result: Published) -> list[TrackedFigure]:
         if (figures := result.figures) or result.tags["kind"] != "series":
             return figures
         parameters = result.parameters.items()
@@ -125,8 +122,6 @@ class FigureReader:
         return [figure.replace(left_out=_why_left_out(result.tags["verdict"], []))]
 
     def _from_plan(self, run_id: str) -> TrackedFigure | None:
-        from trainbench.series.plan import Plan
-
         if "plan.json" not in (file.path for file in self._client.list_artifacts(run_id)):
             return None
         with tempfile.TemporaryDirectory() as folder:

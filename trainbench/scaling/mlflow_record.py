@@ -15,13 +15,15 @@ from trainbench.scaling.result import ScaleResult, StudyResult
 from trainbench.scaling.study import RESULTS
 from trainbench.tracking.record import Metric, Record, Status, Timeline, TrackedFigure, findings_tag
 
-MAX_TRACKED_POINTS = 50
+# MLflow needs several transactions for each run, so hundreds of imported pairs would take minutes.
+MAX_NET_POINTS = 50
 DESCRIPTIONS = {
     "net": "A network sweep. Each child run is a point. The step of its charts is the message "
     "size in bytes.",
     "scale": "A scaling study. Each child run is a point. The step of the charts is the number of "
     "ranks, and `lost.*` are the shares of the time that are lost against perfect scaling.",
 }
+LARGE_SWEEP = "A network sweep with too many points for a child run each. `net.csv` has them all."
 
 
 def study_record(
@@ -49,7 +51,10 @@ def study_record(
     points, curves_by_ranks = [], []
     if isinstance(result, NetResult):
         job = replace(job, figures=_link_bandwidths(result))
-        for index, net_point in enumerate(result.points):
+        is_large = len(result.points) > MAX_NET_POINTS
+        if is_large:
+            job = replace(job, description=LARGE_SWEEP)
+        for index, net_point in enumerate([] if is_large else result.points):
             curves = _curves_by_message_size(result, index)
             metrics = [*curves, *_fabric_metrics(net_point.fabric or Fabric())]
             points.append(point_record(index, net_point, metrics, bool(curves or net_point.links)))
@@ -103,7 +108,7 @@ def _link_bandwidths(result: NetResult) -> list[TrackedFigure]:
     """The figures to follow over time. A sweep has too many rows to follow each."""
     return [
         tracked("net", replace(figure, findings=result.findings))
-        for index, point in enumerate(result.points[:MAX_TRACKED_POINTS])
+        for index, point in enumerate(result.points[:MAX_NET_POINTS])
         for figure in figures_of(result, index, point.name)
         if figure.measure == "bandwidth"
     ]

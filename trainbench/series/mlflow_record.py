@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from trainbench.compare.compared_result import SYSTEM_FILE, SystemFacts
 from trainbench.compare.tracked import series_figure
 from trainbench.config.identity import FOUND_FILES, identity_of
 from trainbench.core.files import REPORT
-from trainbench.core.models import Stored
 from trainbench.report.text import seconds_text
 from trainbench.rules.mllog import Log
 from trainbench.rules.result import Result
@@ -17,14 +17,6 @@ from trainbench.series.attempt import facts_of
 from trainbench.series.changes import shell_variables
 from trainbench.series.job import Series
 from trainbench.tracking.record import Metric, Record, Timeline, findings_tag, outcome_text
-
-SYSTEM_FILE = "system_facts.json"
-
-
-class SystemFacts(Stored):
-    """The facts that `compare` needs under their exact names, which MLflow's tags cannot keep."""
-
-    facts: dict[str, str]
 
 
 def series_record(series: Series) -> Record:

@@ -81,5 +81,5 @@ def test_any_job_is_published_with_its_labels_verdict_and_score():
     job = Bench(ROOT / "tests/stored/bench_1")
     job.draft_plan = job.plan.replace(labels=Labels(name="nightly", tags={"branch": "main"}))
     record, document = record_of(job), job.document()
-    assert record.run_name == f"{document.verdict}, {document.score} | nightly"
+    assert record.run_name == f"ok, {document.score} | nightly"
     assert record.tags["branch"] == "main"

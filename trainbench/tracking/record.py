@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from pydantic import ConfigDict
 
 from trainbench.core.errors import BadInput
-from trainbench.core.findings import Finding, disturbances
+from trainbench.core.findings import Finding, disturbances, has_error
 from trainbench.core.models import Frozen, digest, flattened
 from trainbench.core.redaction import redact
 from trainbench.tracking.labels import NAME, Labels
@@ -41,6 +41,7 @@ CONTENT_TAG = "trainbench.done"  # a hash of the record that the run was written
 PARENT_TAG = "mlflow.parentRunId"
 FIGURE_TAGS = "trainbench.figure."  # followed by a number; each holds a TrackedFigure
 RUN_NAME_TAG = "mlflow.runName"
+SHORT_VERDICTS = dict.fromkeys(["complete", "throughput", "throughput only"], "ok")  # in run names
 MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "unfinished": "KILLED"}
 
 Status = Literal["finished", "failed", "unfinished"]
@@ -128,11 +129,11 @@ class Record:
         return " | ".join(filter(None, [self.outcome, self.name]))[:MAX_KEY_LENGTH]
 
 
-def outcome_text(verdict: str, score: str, findings: Iterable[Finding]) -> str:
-    """Return text such as "valid, 2.81 s", or "valid but disturbed, 5.9 s"."""
-    if disturbances(findings):
-        verdict += " but disturbed" if verdict in ("valid", "complete") else " and disturbed"
-    return ", ".join(filter(None, [verdict, score]))
+def outcome_text(verdict: str, score: str, findings: Sequence[Finding]) -> str:
+    """Return text such as "valid, 2.81 s". The run list shows about 20 characters by default."""
+    if disturbances(findings) and not has_error(findings):
+        verdict = "disturbed"
+    return ", ".join(filter(None, [SHORT_VERDICTS.get(verdict, verdict), score]))
 
 
 def findings_tag(findings: Iterable[Finding]) -> str:

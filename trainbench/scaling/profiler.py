@@ -63,6 +63,7 @@ class _Profiler:
         self.trainer = Trainer(workload, config, self.device, folder)
         self.trainer.warm_up()
         self.tracer.micro_step = lambda: self.trainer.micro_step
+        workload.index(folder, SEED)
         self.data = workload.open(folder)
         size, batch_size = len(self.data.train), benchmark.global_batch_size
         self.steps = feed(self.trainer, self.data.train, batch_size, SEED)

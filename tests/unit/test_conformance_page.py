@@ -4,6 +4,8 @@ import re
 
 from support import ROOT
 
+from trainbench.config.closed_division import TUNABLE
+
 PAGE = (ROOT / "docs/reference/conformance.md").read_text()
 TEST_NAME = r"`(test_\w+)`"
 
@@ -26,3 +28,9 @@ def test_each_requirement_has_a_status_and_each_that_is_met_has_a_test():
     for requirement, status, _, tests in rows_of(PAGE):
         assert status in ("Met", "Allowed", "Departure", "Unchecked"), requirement
         assert status != "Met" or re.search(TEST_NAME, tests), requirement
+
+
+def test_each_official_benchmark_has_a_table():
+    sections = dict(re.findall(r"(?ms)^## `(\w+)`\n(.*?)(?=^## |\Z)", PAGE))
+    assert sections.keys() == TUNABLE.keys()
+    assert all(map(rows_of, sections.values()))

@@ -21,11 +21,11 @@ if play == "hang":
 if play == "stop" and rank == 3:
     os.kill(os.getpid(), signal.SIGSTOP)
 until = time.monotonic() + 6
-while play == "stop" or (rank == 3 and time.monotonic() < until):
-    time.sleep(0.05 if play == "stop" else 0)
-    if play == "stop":
-        print("waiting")
-        time.sleep(1)
+while play == "stop":
+    print("waiting")
+    time.sleep(1)
+while rank == 3 and time.monotonic() < until:
+    pass
 time.sleep(max(until - time.monotonic(), 0))
 os.environ["RANK"] = str(rank)
 import scripted
@@ -42,7 +42,7 @@ SCRIPT = "benchmark.command.per=job", "benchmark.command.run=bash job.sh"
 
 @pytest.fixture(scope="module")
 def cluster(test_hosts):
-    with cluster_of(2, "slurm") as cluster:
+    with cluster_of(2, "slurm", TB_GPUS="4") as cluster:
         yield cluster
 
 
@@ -56,7 +56,7 @@ def run(cli, cluster):
     size = "launcher=slurm", "nodes=2", "procs_per_node=2", "runs=1", "launcher.retries=0"
 
     def run(*words, **options):
-        common = "--config-dir", "conf", "benchmark=b", "tracking=off", "out=out"
+        common = "--config-dir", "conf", "benchmark=b", "device=cpu", "tracking=off", "out=out"
         done = login("run", *common, *size, "launcher.stall_s=3", *words, **options)
         assert not any(cluster.processes(node, "train.py") for node in ("n1", "n2"))
         return done
@@ -117,9 +117,11 @@ def test_a_short_run_of_nvidias_run_sub_leaves_no_step(cli, cluster, tmp_path_fa
     hook = "launcher.after_run=sleep 1; /usr/bin/squeue --steps --noheader --format=%j >steps"
     words = "benchmark=llama31_8b", "launcher=slurm", "evaluations=3", "tracking=off", "out=out"
     env = tools.env | {"REAL_SRUN": "/usr/bin/srun"}
+    words += "device=cpu", "launcher.gpus_per_node=4"  # only Slurm believes in these GPUs
     done = cli.on(cluster, "ctl")("short-run", "--config-dir", "conf", *words, hook, **env)
     assert "healthy" in done.stdout
     assert "training" not in (cli.cwd / "steps").read_text()
     assert not any(cluster.processes(node, "bin/training") for node in ("n1", "n2"))
     (training,) = tools.trainings()
     assert (training["env"]["SLURM_NTASKS"], training["env"]["MASTER_ADDR"]) == ("8", "n1")
+    assert training["env"]["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"

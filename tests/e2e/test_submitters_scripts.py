@@ -77,8 +77,8 @@ def test_the_same_speed_is_healthy_and_a_tenth_slower_is_flagged(cli, prepare):
     assert env["LOGDIR"] != tools.trainings()[1]["env"]["LOGDIR"]
 
     series = ROOT / "tests/stored/wrapped_1/series"
-    print(cli("compare", series, "results/same", code=2).stderr)
-    print(cli("export", "results/same", "--to", "Acme", "--ruleset", "5.1.0", code=2).stderr)
+    assert "cannot be compared" in cli("compare", series, "results/same", code=2).stderr
+    cli("export", "results/same", "--to", "Acme", "--ruleset", "5.1.0", code=1)
     assert not (cli.cwd / "Acme").exists()
 
 
@@ -130,6 +130,7 @@ def test_a_series_makes_one_run_per_attempt_and_says_how_it_stands(
     assert [run["seed"] for run in result["runs"]] == seeds
     assert len(tools.trainings()) == runs + crashes == len(cli.attempts())
     assert result["verdict"] == ("valid" if runs == 10 else "provisional")
+    assert "++ " not in (cli.cwd / "out/attempts/0.1/output.log").read_text()  # the trace
     assert ("retry" in codes_of(result)) == bool(crashes)
     gap = re.search(rf"of {name}\. Time per sample is \+([\d.]+)%", shown)
     assert float(gap[1]) == pytest.approx(20, abs=3)

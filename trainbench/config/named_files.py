@@ -140,6 +140,8 @@ class _Search:
             self.wanted[f"{folder}/{last}"] = None
 
     def _note_outside(self, name: str, place: Path) -> None:
+        if name.startswith("//"):  # part of a URL or of a sed command, and not the root folder
+            return
         if name.startswith(("/", "~/", "..")) and name.isprintable() and len(name) < 256:
             for start in (place, self._base_folders[0]):
                 path = Path(os.path.normpath(start / expanded(name.partition("*")[0])))

@@ -7,4 +7,5 @@ mkdir -p "$2" && LOGDIR=$(mktemp -d "$2/run_$TRAINBENCH_RUN_INDEX.XXXXXX") || ex
 export LOGDIR NEXP=1
 
 # The script passes $RANDOM as the seed. Once it is unset, RANDOM is an ordinary variable.
-exec bash -c 'unset RANDOM; RANDOM=$SEED; source "$0"' "$1"
+# The trace of `set -x` gets a file of its own, or it would bury any error message.
+exec bash -c 'unset RANDOM; RANDOM=$SEED BASH_XTRACEFD=9; source "$0"' "$1" 9>"$LOGDIR/trace.log"

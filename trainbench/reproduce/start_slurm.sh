@@ -9,6 +9,8 @@ fi
 # Every attempt gets an empty folder, since the rules forbid reusing a data index or a checkpoint.
 mkdir -p "$2" && LOGDIR=$(mktemp -d "$2/run_$TRAINBENCH_RUN_INDEX.XXXXXX") || exit
 export LOGDIR NEXP=1 SEED_BASE=$SEED
+# The trace of `set -x` gets a file of its own, or it would bury any error message.
+exec {BASH_XTRACEFD}>"$LOGDIR/trace.log"
 
 # run.sub looks for its files beside the job's batch script, which here is trainbench's.
 scontrol() {

@@ -54,9 +54,11 @@ def copy_file(source: Path, target: Path) -> list[str]:
     masked = content if b"\0" in content else _without_secrets(content, source.suffix)
     target.write_bytes(masked)
     shutil.copymode(source, target)
-    if masked == content:
-        return []
-    return [f"{source} contains a password or a token, which is *** in the package's copy."]
+    if masked != content:
+        return [f"{source} contains a password or a token, which is *** in the package's copy."]
+    if " " in target.name:
+        return [f"Rename {target.name}: the official repository checker refuses names with spaces."]
+    return []
 
 
 def _without_secrets(content: bytes, suffix: str) -> bytes:

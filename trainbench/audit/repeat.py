@@ -104,6 +104,10 @@ class Repeat:
                         raise BadInput(f"{changed} Give --code as it was.")
                     yield changed
                 copied[target] = source
+        data = self._config.benchmark.data
+        for origin in (source.path for source in data.sources) if data else ():
+            if origin and origin.is_dir() and not self._placed(origin).is_absolute():
+                yield f"init_datasets.sh needs the data in {origin} at {self._placed(origin)}."
         for target, source in copied.items():
             yield from copy_file(source, self._folder / target)
 
@@ -210,6 +214,8 @@ class Repeat:
             del os.environ[ROOT_VARIABLE]
         again = again.replace(device=self._config.device)  # `auto` is settled only on the nodes
         changes = differences(self._identity(again), self._identity(self._config))
+        if self._series.plan.format == 1:  # release 0.2.0 pinned no files to compare with
+            changes = [one for one in changes if one.key not in ("benchmark.revision", "the files")]
         if changes:
             listed = ", ".join(change.key for change in changes[:MAX_LISTED])
             yield f"run_and_time.sh would not repeat the series exactly. These differ: {listed}."

@@ -208,9 +208,11 @@ def test_all_three_scripts_repeat_a_real_series(cli, tmp_path, box):
     cli("run", *words, "procs_per_node=1", "tracking=off", "out=out")
     (entry,) = export([cli.cwd / "out"], tmp_path / "Acme", system_file=box)
     folder = (tmp_path / "Acme").rename(tmp_path / "moved") / entry.implementation
-    run_script(cli, folder / "setup.sh", PIP_NO_DEPS=1, PYTHONPATH="")
-    (packages,) = folder.glob(".venv/lib/*/site-packages")
-    (packages / "libraries.pth").write_text(str(Path(yaml.__file__).parents[1]))
+    libraries = Path(yaml.__file__).parents[1]
+    (packages := folder / ".venv" / libraries.relative_to(sys.prefix)).mkdir(parents=True)
+    (packages / "libraries.pth").write_text(str(libraries))
+    run_script(cli, folder / "setup.sh", PYTHON=sys.executable, PYTHONPATH="")
+    assert (packages / "trainbench/_data/conf/config.yaml").is_file()
     run_script(cli, folder / "init_datasets.sh", PYTHONPATH="")
     run_script(cli, folder / "run_and_time.sh", "out=again", "tracking=off", PYTHONPATH="")
     first, again = Series(cli.cwd / "out"), Series(cli.cwd / "again")

@@ -37,6 +37,7 @@ optimizer:
   weight_decay: 0.1
   clip: 1.0
   warmup_steps: 800
+  timing: nemo  # the reference's torchtitan warms up in the same way
 deepspeed:
   zero: 3
   partitioned: true

@@ -38,6 +38,7 @@ optimizer:
   clip: 0
   warmup_epochs: 1
   warmup_factor: 1e-3
+  timing: megatron  # the reference's scheduler also starts at warmup_factor
 deepspeed:
   zero: 1
   precision: bf16

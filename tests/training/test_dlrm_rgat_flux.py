@@ -426,14 +426,12 @@ def test_flux_evaluates_with_stored_timesteps_and_drops_captions_there_too(cc12m
         assert batch["time"].tolist() == [n % 8 / 8 for n in range(11)]
 
 
-def test_each_evaluation_of_flux_and_rgat_has_new_random_draws(agent, cc12m, igbh):
+def test_each_evaluation_of_flux_has_new_noise(agent, cc12m):
     flux = {f"workload__{key}": value for key, value in SMALL_FLUX.items()}
     flux |= {"target__value": 0, "deepspeed__precision": "fp32"}
     frozen = ["benchmark.optimizer.lr=0", "procs_per_node=1"]
     first, second = agent.curve(*shrunk("flux1", cc12m[0], **flux), "deepspeed=zero0", *frozen)
     assert first != second
-    rgat = {"workload__hidden": 8, "workload__classes": 3, "workload__fanouts": [1]}
-    assert len(set(agent.curve(*shrunk("rgat", igbh[0], **rgat, max_steps=16), *frozen))) > 1
 
 
 @pytest.mark.parametrize("name", FULL_SIZES)

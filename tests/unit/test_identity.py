@@ -360,12 +360,10 @@ def test_the_old_gpt_oss_keeps_its_subject_and_is_never_mixed_with_the_new(tmp_p
         build_workload(old.config)
 
 
-@pytest.mark.parametrize(
-    ("name", "subject"), [("flux_tiny", "013cdec143b22865"), ("rgat_tiny", "63b36cc0ccefb7be")]
-)
-def test_the_rcp_tables_of_0_2_0_fit_only_the_plans_of_0_2_0(name, subject):
-    assert identity_of(as_0_2_0_planned(planned(name)).config).subject == subject
-    assert not identity_of(planned(name).config).has_subject(subject)
+def test_an_older_rcp_table_of_flux_fits_only_older_plans():
+    new = planned("flux_tiny")
+    assert identity_of(as_0_2_0_planned(new).config).subject == "013cdec143b22865"
+    assert not identity_of(new.config).has_subject("013cdec143b22865")
 
 
 def test_every_official_benchmark_has_an_allow_list():

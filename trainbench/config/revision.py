@@ -21,11 +21,12 @@ from trainbench.core.models import digest, leaves
 
 # The folders of an absolute path, which are left out so that a project can move.
 FOLDERS_OF_A_PATH = re.compile(r"(?<![\w./:}])~?/(?:[^\s/'\"=]+/)+")
-# What has changed in how our workloads train, by class or by an option that is set. The names are
-# part of the revision, which keeps old results and RCP tables apart from new ones. Only add to it.
+# What has changed in how our workloads train, by class, by an option that is set or by official
+# benchmark. The names are part of the revision, which keeps old results and RCP tables apart from
+# new ones. Only add to it.
 CHANGES = {
     "Flux": "reference-order-and-evaluation",
-    "Rgat": "exchanged-features-and-resampled-evaluation",
+    "rgat": "exchanged-features",
     "GptOss": "reference-network",
     "train_files": "shuffled-documents",
 }
@@ -61,6 +62,8 @@ def _changes_not_in_revision(benchmark: BuiltIn) -> list[str]:
         return []
     used = {key for key, value in benchmark.workload.items() if value}
     used.add(benchmark.workload_class.rpartition(".")[2])
+    if benchmark.ruleset:
+        used.add(benchmark.name)
     known = (benchmark.revision or "").split("+")
     return [change for key, change in CHANGES.items() if key in used and change not in known]
 

@@ -40,7 +40,6 @@ Relation = Annotated[str, Field(pattern=r"^[a-z]+__[a-z]+(_[a-z]+)*__[a-z]+$")]
 
 class Rgat(Workload):
     read_ahead: ClassVar[bool] = True
-    random_evaluation: ClassVar[bool] = True
 
     relations: list[Relation] = Field(description="The edge types, as sender__name__receiver.")
     labelled: str = Field(description="The node type that is classified.")

@@ -473,6 +473,18 @@ def test_every_bad_file_of_a_full_size_is_named_at_once(criteo, igbh, cc12m, tmp
             fetch(config.built_in.data, {})
 
 
+@pytest.mark.slow
+def test_bad_files_are_refused_while_a_series_is_planned(criteo):
+    from trainbench.jobs.plan import Request
+    from trainbench.series.job import Series
+
+    for day in (2, 20):
+        (criteo[0] / f"day_{day}_labels.npy").write_bytes(b"")
+    overrides = [*words("dlrm_dcnv2", data__folder=criteo[0]), "device=cpu", "tracking=off"]
+    with pytest.raises(BadInput, match=r"(?s)criteo in .* cannot be used.*day_2_lab.*day_20_lab"):
+        Series.draft(Request.of("run", overrides)).prepare()
+
+
 def test_flux_starts_as_the_reference_does_and_is_scored_per_time():
     import torch
     from diffusers import FluxPipeline

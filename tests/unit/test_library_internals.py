@@ -157,7 +157,8 @@ def test_deepseeks_router_and_decoder_layer_keep_their_outputs():
     decoder.layers.append(internals.SecondTokenLayer(config))
     router, logits, chosen = decoder.layers[-1].mlp.gate, [], []
     internals.record_routing(router, logits, chosen)
-    states = internals.second_token_states(decoder, torch.randn(1, 3, 8), torch.tensor([[1, 2, 3]]))
+    tokens, positions = torch.tensor([[1, 2, 3]]), torch.arange(3)[None]
+    states = internals.second_token_states(decoder, torch.randn(1, 3, 8), tokens, positions)
     assert states.shape == (1, 3, 8)
     assert router.e_score_correction_bias.shape == (4,)
     assert (logits[0].shape, logits[0].dtype) == ((3, 4), torch.float32)

@@ -15,8 +15,7 @@ def logged_settings(config: Config, *, uses_tf32: bool = False) -> dict[str, Any
     precision = benchmark.deepspeed.dtype.replace("bf16", "bfloat16")
     matmuls = "tf32" if uses_tf32 else precision
     settings = {
-        "submission_org": "trainbench",
-        "submission_platform": f"{config.nodes}x{config.local_ranks} {config.device}",
+        **config.labels(),
         "number_of_nodes": config.nodes,
         "number_of_ranks": config.ranks,
         "micro_batch_size": batches.micro,
@@ -34,8 +33,7 @@ def logged_settings(config: Config, *, uses_tf32: bool = False) -> dict[str, Any
         "tensor_parallelism": benchmark.deepspeed.tensor_parallel,
         "expert_parallelism": benchmark.deepspeed.expert_parallel,
         "pipeline_parallelism": 1,
-        "context_parallelism": 1,
-        "config_filename": "plan.json",
+        "context_parallelism": config.sequence_parallel,  # MLPerf's name for splitting sequences
         "init_checkpoint_step": 0,  # no optimiser state is ever restored
     }
     if benchmark.eval_every:

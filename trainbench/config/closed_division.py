@@ -21,7 +21,7 @@ ALWAYS_FREE = (
     *(f"deepspeed.{key}" for key in ("zero", "precision", "accumulation", "max_micro_batch")),
     *(f"deepspeed.{key}" for key in ("partitioned", "offload", "recompute")),
     *(f"deepspeed.{key}" for key in COMMUNICATION_KEYS),
-    *("deepspeed.tensor_parallel", "deepspeed.expert_parallel"),
+    *("deepspeed.tensor_parallel", "deepspeed.expert_parallel", "deepspeed.sequence_parallel"),
 )
 # The sections of DeepSpeed's own settings that decide memory, communication, precision and logs.
 FREE_SETTINGS = (

@@ -27,7 +27,7 @@ from trainbench.config.wrapped import complete_wrapped
 from trainbench.config.yaml_file import check_interpolations, read_yaml
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.files import bundled, expanded
-from trainbench.core.models import deep_merge
+from trainbench.core.models import deep_merge, leaves
 from trainbench.core.redaction import redact
 
 DEFAULT_BENCHMARK = "llama_tiny"
@@ -73,16 +73,21 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
         from trainbench.config.model import ModelKeys, expand_model_keys
 
         expand_model_keys(benchmark, validated(ModelKeys, stated), config_folder, given.keys)
+    imported = set[str]()
     if "command" in benchmark:
         complete_wrapped(benchmark, tree, config_folder, given.keys)
     else:
         overridden = given.keys | _keys_of_deepspeed_choice(files, given)
         if file := _mapping_at(benchmark, "deepspeed").get("file"):
             base = Path() if "benchmark.deepspeed.file" in given.keys else config_folder
-            import_deepspeed_file(base / expanded(file), benchmark, overridden)
+            imported = import_deepspeed_file(base / expanded(file), benchmark, overridden)
         sync_with_extra(benchmark, overridden)
     refuse_secrets(tree)  # again, because env_file or the DeepSpeed file may have added one
     config = _with_absolute_data_paths(validated(Config, tree), config_folder)
+    if config.benchmark.ruleset and "command" not in benchmark:
+        from trainbench.config.recipe import with_recipe
+
+        config = with_recipe(config, imported | _stated_keys(files, given))
     return with_revisions(config, python_sources(user_folders), user_folders)
 
 
@@ -155,6 +160,27 @@ def _keys_of_deepspeed_choice(files: dict[str, Path], given: Overrides) -> set[s
         return set()
     stated = yaml.safe_load(read_text(files[f"deepspeed/{given.choices['deepspeed']}"]))
     return {f"benchmark.deepspeed.{key}" for key in stated or {}}
+
+
+def _stated_keys(files: dict[str, Path], given: Overrides) -> set[str]:
+    """The keys under `benchmark` that overrides or the user's own benchmark files set."""
+    keys = given.keys | _keys_of_deepspeed_choice(files, given)
+    for override in given.for_hydra:
+        key, _, value = override.lstrip("+").partition("=")
+        if value.startswith("{"):
+            keys |= {f"{key}.{inner}" for inner in re.findall(r"(\w+)\s*:", value)}
+    stated = {key.removeprefix("benchmark.") for key in keys if key.startswith("benchmark.")}
+    entries = [f"benchmark/{given.choices['benchmark']}"]
+    for entry in entries:  # it grows by the files that each one extends
+        if entry in files and not files[entry].is_relative_to(bundled("conf")):
+            content = yaml.safe_load(read_yaml(files[entry], "benchmark")) or {}
+            stated |= {key.removeprefix("benchmark.") for key, _ in leaves(content)}
+            for default in content.get("defaults") or []:
+                if isinstance(default, str):
+                    entries.append(f"benchmark/{Path(default).name.removesuffix('.yaml')}")
+                else:  # a choice from a group, such as `/deepspeed: zero3`
+                    stated |= {"deepspeed.zero" for group in default if "deepspeed" in group}
+    return stated
 
 
 def _compose_tree(files: dict[str, Path], given: Overrides, root: str = "config") -> dict[str, Any]:

@@ -50,7 +50,7 @@ def communication_settings(config: Config) -> dict[str, Any]:
     """The settings of `zero_optimization` behind COMMUNICATION_KEYS, with their defaults."""
     settings = config.built_in.deepspeed
     defaults = {
-        "overlap": settings.zero == 3 or (config.device == "cuda" and config.replicas > 1),
+        "overlap": settings.zero == 3 or (config.device == "cuda" and config.zero_ranks > 1),
         # The last bucket cannot overlap with anything, so ZeRO-1 and 2 get smaller buckets.
         "bucket_size": 5 * 10**8 if settings.zero == 3 else 10**8,
     }
@@ -64,8 +64,11 @@ def communication_settings(config: Config) -> dict[str, Any]:
 
 def import_deepspeed_file(
     path: Path, benchmark: dict[str, Any], overridden: Collection[str]
-) -> None:
-    """Copy the file's settings to the benchmark's own keys, or else to `deepspeed.extra`."""
+) -> set[str]:
+    """Copy the file's settings to the benchmark's own keys, or else to `deepspeed.extra`.
+
+    It returns those of the benchmark's keys that the file states.
+    """
     rest, where = _read(path), str(path)
     stated = rest.pop("train_batch_size", None)
     if stated not in (None, benchmark.get("global_batch_size")):
@@ -88,10 +91,11 @@ def import_deepspeed_file(
     for key, value in settings.items():
         if value is not None:
             _assign(benchmark, key, value, where, overridden)
-    _check_schedule(rest, where, _current_optimizer(benchmark))
+    scheduled = _check_schedule(rest, where, _current_optimizer(benchmark))
     kept = {key: value for key, value in rest.items() if not _has_no_effect(key, value)}
     extra = _section(benchmark["deepspeed"], "extra", "benchmark.deepspeed")
     benchmark["deepspeed"]["extra"] = deep_merge(kept, extra)
+    return {key for key, value in settings.items() if value is not None} | scheduled
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -185,8 +189,8 @@ def _optimizer_settings(
     return chosen | {"optimizer.name": name if name != current["name"] else None}
 
 
-def _check_schedule(settings: dict[str, Any], where: str, current: dict[str, Any]) -> None:
-    """Refuse a learning-rate schedule that differs from the benchmark's, which is the one used."""
+def _check_schedule(settings: dict[str, Any], where: str, current: dict[str, Any]) -> set[str]:
+    """Refuse a schedule that differs from the benchmark's, and return the keys that it repeats."""
     scheduler = _section(settings, "scheduler", where)
     settings.pop("scheduler", None)
     supported = {
@@ -197,12 +201,15 @@ def _check_schedule(settings: dict[str, Any], where: str, current: dict[str, Any
     }
     if not current["warmup_factor"]:
         supported |= {"warmup_min_lr": 0, "warmup_min_ratio": 0}
-    for key, value in _section(scheduler, "params", where).items():
+    parameters = _section(scheduler, "params", where)
+    for key, value in parameters.items():
         if (key, value) not in supported.items():
             raise BadInput(
                 f"{where} sets scheduler.params.{key} to {value}, which trainbench would not "
                 'follow. Make it "auto", and set the schedule in benchmark.optimizer.'
             )
+    keys = {"warmup_num_steps": "optimizer.warmup_steps", "warmup_max_lr": "optimizer.lr"}
+    return {key for name, key in keys.items() if name in parameters}
 
 
 def sync_with_extra(benchmark: dict[str, Any], overridden: Collection[str]) -> None:

@@ -69,6 +69,11 @@ class DeepSpeed(Frozen):
         1, description="How many neighbouring ranks split each layer of a Llama and share samples."
     )
     expert_parallel: PositiveInt = Field(1, description="How many ranks share DeepSeek's experts.")
+    sequence_parallel: PositiveInt | None = Field(
+        None,
+        description="How many neighbouring ranks share a language model's sequence. By default 1, "
+        "or as many as it takes when the ranks outnumber the samples of a batch.",
+    )
     file: Path | None = Field(
         None, description="Your own DeepSpeed JSON file, which is read into these keys."
     )
@@ -83,6 +88,17 @@ class DeepSpeed(Frozen):
     def dtype(self) -> str:
         """The type of the weights, gradients and activations. FP8 is used only inside matmuls."""
         return "bf16" if self.precision == "fp8" else self.precision
+
+    def parallel_sizes(self) -> dict[str, int]:
+        """The size of each kind of group that the settings ask for, by its key."""
+        keys = ("tensor_parallel", "expert_parallel", "sequence_parallel")
+        return {key: getattr(self, key) or 1 for key in keys}
+
+    @model_validator(mode="after")
+    def _splits_heads_once(self) -> Self:
+        if self.tensor_parallel > 1 and (self.sequence_parallel or 1) > 1:
+            raise ValueError("sequence_parallel needs tensor_parallel=1, as both split the heads")
+        return self
 
     @model_validator(mode="after")
     def _can_use_fp8(self) -> Self:

@@ -5,6 +5,7 @@ then, and the estimate is the largest. tests/training/test_memory.py compares it
 real tensors. The allocator's slack and the memory of CUDA and NCCL themselves are not included.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,7 +95,7 @@ def _moments(config: Config, sizes: Sizes) -> list[Memory]:
 
     def share(from_stage: int) -> float:
         # This holds for experts too: a rank has fewer, but fewer ranks share each of them.
-        return 1 / config.replicas if stage >= from_stage else 1
+        return 1 / config.zero_ranks if stage >= from_stage else 1
 
     weights = value * sizes.parameters * share(3) * _on_device(settings, "offload_param")
     weights += FP32_BYTES * sizes.tables
@@ -166,7 +167,7 @@ class Transformer:
     def __init__(self, config: Config, options: dict[str, Any]) -> None:
         self.options, self.settings = options, config.built_in.deepspeed
         self.compiled, self.value = config.built_in.compile, _value_bytes(self.settings)
-        self.tokens = config.batches().micro * options["sequence"]
+        self.tokens = config.batches().micro * options["sequence"] / config.sequence_parallel
         self.hidden, self.ffn, heads = options["hidden"], options["ffn"], options["heads"]
         self.is_lora = "rank" in options
         self.model_config = config.built_in.workload.get("config") or {}  # of a `model=`
@@ -189,6 +190,9 @@ class Transformer:
         key = head + options.get("rope_dim", 0)
         self.queries, self.outputs = heads * key, heads * head
         self.keys_and_values = kv_heads * (key + head)
+        # Sequence parallelism copies the key and value heads until they divide among its ranks.
+        self.kv_copies = config.sequence_parallel // math.gcd(config.sequence_parallel, kv_heads)
+        self.is_split = config.sequence_parallel > 1
 
     def sizes(self, stated_parameters: int | None) -> Sizes:
         settings, hidden, is_tied = self.settings, self.hidden, bool(self.options.get("tied"))
@@ -256,7 +260,8 @@ class Transformer:
 
     def saved_per_token(self, *, is_moe: bool) -> float:
         """The bytes that one layer's forward pass saves for its backward pass."""
-        attention = self.queries + self.keys_and_values + self.outputs
+        attention = self.queries + self.kv_copies * self.keys_and_values + self.outputs
+        attention += self.is_split * self.outputs  # saved both before and after the all-to-all
         # A gated MLP saves both projections, the activation and their product. torch.compile
         # recomputes the activation, and frozen weights do not need the product.
         pieces = 4 - (self.compiled or self.is_lora) if self.projections == 3 else 2

@@ -1,5 +1,6 @@
 """The whole config of a series."""
 
+import math
 from typing import NamedTuple
 
 from pydantic import Field
@@ -10,6 +11,12 @@ from trainbench.core.errors import BadInput
 from trainbench.core.models import Frozen
 
 UNNAMED_ORG = "trainbench"  # what built-in workloads log if no submitter is named
+YOURS = "your setting"  # the origin of a value from an override or from the user's own file
+# The workloads whose sequences are split unasked, when the ranks outnumber a batch's samples.
+SPLITTABLE = tuple(
+    f"trainbench.workloads.{name}"
+    for name in ("llama.Llama", "lora.Lora", "gpt_oss.GptOss", "deepseek.DeepSeek")
+)
 
 
 class Batches(NamedTuple):
@@ -39,6 +46,8 @@ class Config(JobConfig):
         None, description="The RCP table's version, hash or `.json` file, if not the newest."
     )
     submission: Submission = Field(default_factory=Submission)
+    # Where an official benchmark's values came from, by their keys under `benchmark`.
+    origins: dict[str, str] = Field(default_factory=dict)
 
     @property
     def built_in(self) -> BuiltIn:
@@ -55,16 +64,41 @@ class Config(JobConfig):
         }
 
     @property
-    def replicas(self) -> int:
-        """The data-parallel size: the number of ranks divided by the tensor-parallel size."""
-        settings = self.built_in.deepspeed
-        for key in ("tensor_parallel", "expert_parallel"):
-            if self.ranks % (size := getattr(settings, key)):
+    def zero_ranks(self) -> int:
+        """The ranks that ZeRO shards and averages over: one of each tensor-parallel group."""
+        for key, size in self.built_in.deepspeed.parallel_sizes().items():
+            if self.ranks % size:
                 raise BadInput(
                     f"benchmark.deepspeed.{key} is {size}, so the number of ranks must be a "
                     f"multiple of that, and it is {self.ranks}. Change it, nodes or procs_per_node."
                 )
-        return self.ranks // settings.tensor_parallel
+        return self.ranks // self.built_in.deepspeed.tensor_parallel
+
+    @property
+    def sequence_parallel(self) -> int:
+        """The ranks that share a sequence: by default the fewest that give every rank work."""
+        benchmark, settings = self.built_in, self.built_in.deepspeed
+        if settings.sequence_parallel:
+            return settings.sequence_parallel
+        samples = benchmark.global_batch_size // (settings.accumulation or 1)
+        can_split = benchmark.workload_class in SPLITTABLE and settings.tensor_parallel == 1
+        if not (can_split and 0 < samples < self.ranks):
+            return 1
+        size = self.ranks // math.gcd(self.ranks, samples)
+        parts = (benchmark.workload.get(key) for key in ("heads", "sequence"))
+        return size if all(isinstance(part, int) and part % size == 0 for part in parts) else 1
+
+    @property
+    def replicas(self) -> int:
+        """The data-parallel size: how many ranks, or groups of ranks, have their own samples."""
+        return self.zero_ranks // self.sequence_parallel
+
+    @property
+    def replica_name(self) -> str:
+        """What messages call the replicas."""
+        if self.sequence_parallel > 1:
+            return f"sequence-parallel groups of {self.sequence_parallel}"
+        return "ranks" if self.replicas == self.ranks else "tensor-parallel groups"
 
     def memory_advice(self) -> str:
         """The settings that make a rank need less memory."""
@@ -87,7 +121,7 @@ class Config(JobConfig):
             steps = (
                 f" x {settings.accumulation} accumulation steps" if settings.accumulation else ""
             )
-            who = "ranks" if self.replicas == self.ranks else "tensor-parallel groups"
+            who = self.replica_name
             raise BadInput(
                 f"The global batch size {size} does not divide among {self.replicas} {who}{steps}. "
                 f"Change nodes or procs_per_node, or set benchmark.global_batch_size to {nearest}."

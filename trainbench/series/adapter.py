@@ -120,12 +120,12 @@ class BuiltInAdapter(BenchmarkAdapter):
     def describe(self) -> str:
         config, benchmark = self.config, self.config.built_in
         micro, accumulation = config.batches()
-        copies = "ranks" if config.replicas == config.ranks else "tensor-parallel groups"
         steps = f" x {accumulation} accumulation steps" if accumulation > 1 else ""
         emulated = "emulated " if (benchmark.precision, config.device) == ("fp8", "cpu") else ""
         return (
             f"ZeRO-{benchmark.deepspeed.zero} in {emulated}{benchmark.precision}, global batch "
-            f"{benchmark.global_batch_size} = {config.replicas} {copies} x {micro}{steps}"
+            f"{benchmark.global_batch_size} = {config.replicas} {config.replica_name} "
+            f"x {micro}{steps}"
         )
 
     def memory_estimate(self, parameters: int | None) -> str | None:

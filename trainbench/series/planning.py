@@ -100,4 +100,9 @@ def heading_of(plan: Plan) -> str:
         goal += f", RCP table {version}({plan.rcp.origin}, {plan.rcp.digest[:12]})"
     runs = plural(len(plan.seeds), "run")
     size = f"{config.nodes} x {config.local_ranks} ranks on {config.device}"
-    return f"{benchmark.name}: {runs} {goal}\n{size}, {adapter_of(config).describe()}"
+    lines = [f"{benchmark.name}: {runs} {goal}", f"{size}, {adapter_of(config).describe()}"]
+    if config.origins:
+        from trainbench.config.recipe import describe_recipe
+
+        lines += describe_recipe(config)
+    return "\n".join(lines)

@@ -129,6 +129,7 @@ def _is_plan_of(plan: Plan, asked: Config) -> bool:
     if (asked.launcher.kind, asked.launcher.env) != (planned.launcher.kind, planned.launcher.env):
         return False
     ignored = {"out": planned.out, "launcher": planned.launcher, "benchmark": planned.benchmark}
+    asked = asked.replace(origins=planned.origins)
     return plan.is_of(asked.benchmark) and asked.replace(**ignored) == planned
 
 

@@ -6,6 +6,8 @@ the upper bound on DeepSpeed in pyproject.toml.
 """
 
 import os
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -22,6 +24,7 @@ with hiding("mlflow"):  # DeepSpeed's autotuner would load it into every rank
     from deepspeed.runtime import constants
     from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
     from deepspeed.runtime.zero import partition_parameters
+    from deepspeed.sequence import layer as ulysses
 
 Engine = Any  # DeepSpeed has no type annotations
 
@@ -84,6 +87,15 @@ def full_state_dict(engine: Engine) -> dict[str, torch.Tensor]:
     return {
         name: tensor.to("cpu", copy=True) for name, tensor in engine.module.state_dict().items()
     }
+
+
+def all_to_all_in(group: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Ulysses' exchange, which sends entry i of a tensor's first dimension to the group's rank i.
+
+    Unlike that of the public DistributedAttention, its gradient survives torch.compile.
+    """
+    ulysses.register_all_to_all_group(group)
+    return partial(ulysses._dim_zero_all_to_all, group)
 
 
 # ZeRO-3 keeps what it knows of a parameter in `ds_*` attributes. Its public accessors, such as

@@ -64,6 +64,11 @@ def deepspeed_settings(config: Config) -> dict[str, Any]:
 def check_settings(config: Config) -> None:
     """Refuse what DeepSpeed would refuse later, and the misspelt keys that it would ignore."""
     check_precision(config)
+    if config.sequence_parallel > 1 and config.built_in.workload.get("attention") == "eager":
+        raise BadInput(
+            "Sequence parallelism does not support eager attention. Set "
+            "benchmark.workload.attention to sdpa or flex_attention."
+        )
     known = deepspeed_internals.known_settings() | {"activation_checkpointing", *OUR_SECTIONS}
     for key in config.built_in.deepspeed.extra.keys() - known:
         if close := get_close_matches(key, known, n=1, cutoff=0.85):

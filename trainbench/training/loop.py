@@ -52,7 +52,8 @@ def train(spec: TrainSpec) -> RankSteps:
         _check_parameter_count(benchmark, trainer.parameters)
         workload.index(data_folder, clock.seed)
         trainer.warm_up()
-        _seed(clock.seed + 1 + trainer.replica)  # dropout differs between replicas
+        # Dropout differs between the ranks, except where they compute parts of the same tokens.
+        _seed(clock.seed + 1 + trainer.rank // benchmark.deepspeed.tensor_parallel)
         _log_settings(clock, config, trainer)
         recorder = StepRecorder(trainer)
         clock.start()
@@ -106,9 +107,8 @@ def check(config: Config) -> None:
             f"{type(workload).__name__} is built whole on every rank. "
             "Set benchmark.deepspeed.partitioned to false."
         )
-    for key in ("tensor_parallel", "expert_parallel"):
-        size, parts = getattr(config.built_in.deepspeed, key), workload.divisible().get(key, 1)
-        if parts % size:
+    for key, size in config.built_in.deepspeed.parallel_sizes().items():
+        if (parts := workload.divisible().get(key, 1)) % size:
             allowed = f"a divisor of {parts}" if parts > 1 else "1"
             raise BadInput(f"benchmark.deepspeed.{key} is {size}, and this model needs {allowed}.")
     check_settings(config)

@@ -23,7 +23,7 @@ from trainbench.workloads import Batch, Indices, Samples, Workload
 class Trainer:
     """One rank's model, optimiser and DeepSpeed engine.
 
-    A replica is a group of tensor-parallel ranks, which all get the same samples.
+    A replica is a group of tensor- or sequence-parallel ranks, which all get the same samples.
     """
 
     def __init__(
@@ -43,6 +43,8 @@ class Trainer:
             model = workload.model_on(device, self.precision)
         if config.built_in.deepspeed.recompute:
             workload.recompute(model)
+        if config.sequence_parallel > 1:
+            workload.split_sequences(model, config.sequence_parallel)
         if folder:
             workload.load(model, folder)
         if config.built_in.precision == "fp8":

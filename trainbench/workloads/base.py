@@ -105,8 +105,12 @@ class Workload(Frozen, ABC):
         """Make the model recompute its activations, for `benchmark.deepspeed.recompute`."""
         raise BadInput(f"{type(self).__name__} cannot recompute its activations.")
 
+    def split_sequences(self, model: torch.nn.Module, size: int) -> None:
+        """Make the model one of `size` neighbouring ranks that are given the same batches."""
+        raise BadInput(f"{type(self).__name__} does not support sequence parallelism.")
+
     def divisible(self) -> dict[str, int]:
-        """The numbers that `tensor_parallel` and `expert_parallel` must divide, if supported."""
+        """The number that each supported kind of parallelism must divide, by its key."""
         return {}
 
     def after_step(self, model: torch.nn.Module) -> None:

@@ -93,7 +93,7 @@ class DeepSeek(Pretraining):
         loads.zero_()
 
     def divisible(self) -> dict[str, int]:
-        return {"expert_parallel": self.experts}
+        return super().divisible() | {"expert_parallel": self.experts}
 
     def hyperparameters(self) -> dict[str, Any]:
         return super().hyperparameters() | {"moe_aux_loss_coeff": self.balance_weight}
@@ -119,12 +119,12 @@ class TwoTokens(NextToken):
         if not self.training:
             return super().forward(tokens, labels)
         with self._routing() as (logits, chosen), transformers_internals.unpacked_sequences():
-            hidden = self.lm.model(input_ids=tokens).last_hidden_state
-            loss = self.losses(self.lm.lm_head(hidden), tokens, labels)
+            hidden = self.lm.model(**self.sequences.inputs(tokens)).last_hidden_state
+            loss = self.sequences.losses(self.losses, self.lm.lm_head(hidden), tokens, labels)
             mtp_loss = self._second_token_loss(hidden, tokens, labels)
         for load, experts in zip(self.loads, chosen, strict=True):
             load.index_add_(0, experts.flatten(), torch.ones_like(experts).flatten())
-        imbalance = sum(self._balance_loss(layer.view(*tokens.shape, -1)) for layer in logits)
+        imbalance = sum(self._balance_loss(layer.view(*hidden.shape[:2], -1)) for layer in logits)
         settings = self.workload
         return loss + settings.second_token_weight * mtp_loss + settings.balance_weight * imbalance
 
@@ -136,15 +136,21 @@ class TwoTokens(NextToken):
         targets[:, -2 if labels is None else -1 :] = IGNORED
         if labels is not None:  # as in Megatron. It has no label, but it counts in the balance loss
             next_tokens[:, -1] = 0
-        states = transformers_internals.second_token_states(self.lm.model, hidden, next_tokens)
-        return self.losses(self.lm.lm_head(states), tokens, targets)
+        states = transformers_internals.second_token_states(
+            self.lm.model,
+            hidden,
+            self.sequences.part(next_tokens),
+            self.sequences.positions(tokens),
+        )
+        return self.sequences.losses(self.losses, self.lm.lm_head(states), tokens, targets)
 
     def _balance_loss(self, logits: torch.Tensor) -> torch.Tensor:
         """Each sequence's auxiliary loss, which is 1 if its tokens use all experts evenly."""
         scores, top_k = logits.float().sigmoid(), self.workload.top_k
         is_chosen = torch.zeros_like(scores).scatter(2, scores.topk(top_k).indices, 1)
         shares = scores / scores.sum(dim=2, keepdim=True)
-        return (is_chosen.mean(dim=1) * shares.mean(dim=1)).sum(dim=1) * scores.shape[2] / top_k
+        means = self.sequences.mean(torch.stack([is_chosen.mean(dim=1), shares.mean(dim=1)]))
+        return (means[0] * means[1]).sum(dim=1) * scores.shape[2] / top_k
 
     @contextmanager
     def _routing(self) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:

@@ -55,4 +55,4 @@ class GptOss(Pretraining):
         return MellumForCausalLM(MellumConfig(**self.shape() | settings))
 
     def divisible(self) -> dict[str, int]:
-        return {"expert_parallel": self.experts}
+        return super().divisible() | {"expert_parallel": self.experts}

@@ -23,6 +23,7 @@ from trainbench.workloads.transformers_internals import (
     unpacked_sequences,
     use_countable_kernels,
 )
+from trainbench.workloads.ulysses import SplitSequences, WholeSequences
 
 TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json")
 
@@ -48,10 +49,12 @@ class NextToken(torch.nn.Module):
         super().__init__()
         self.lm, self.losses = lm, SequenceLosses()
         self.config = lm.config  # DeepSpeed reads it to decide how to split the model
+        self.sequences = WholeSequences()
 
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor | None = None) -> Any:
         with unpacked_sequences():
-            return self.losses(self.lm(input_ids=tokens).logits, tokens, labels)
+            logits = self.lm(**self.sequences.inputs(tokens)).logits
+            return self.sequences.losses(self.losses, logits, tokens, labels)
 
 
 class TokenModel(Workload):
@@ -194,6 +197,12 @@ class LanguageModel(TokenModel):
     def pretrained(self, lm: Any) -> list[tuple[str, torch.Tensor]]:
         """The tensors to load from the checkpoint, with the names that they have there."""
         return list(lm.named_parameters())
+
+    def split_sequences(self, model: Any, size: int) -> None:
+        model.sequences = SplitSequences(model.lm, size)
+
+    def divisible(self) -> dict[str, int]:
+        return {"sequence_parallel": math.gcd(self.heads, self.sequence)}
 
     def compiled_parts(self, model: Any) -> list[torch.nn.Module]:
         # The layers are alike, so one compilation serves them all.

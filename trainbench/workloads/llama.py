@@ -23,4 +23,4 @@ class Llama(Pretraining):
         return NextToken(self.decoder())
 
     def divisible(self) -> dict[str, int]:
-        return {"tensor_parallel": self.kv_heads}
+        return super().divisible() | {"tensor_parallel": self.kv_heads}

@@ -29,6 +29,7 @@ with hiding("torchao"):  # Transformers would spend a second on loading it, for 
     from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
 COUNTABLE = "countable"  # the name of the attention implementation whose FLOPs are counted
+WRAPPED = "wrapped"  # the name of the implementation that `wrap_attention` registers
 
 
 def build_and_initialise(build: Callable[[], Any]) -> Any:
@@ -65,7 +66,7 @@ def build_like_transformers(build: Callable[[], Any]) -> Any:
 def unpacked_sequences() -> AbstractContextManager[None]:
     """Skip the search for packed sequences, which waits for the GPU in every forward pass.
 
-    Our positions always run from 0 to the sequence's end, so it would find none.
+    Our positions always count up by one, so it would find none.
     """
     return _replaced(masking_utils, "find_packed_sequence_indices", lambda position_ids: None)
 
@@ -84,6 +85,35 @@ def attentions_of(model: Any) -> set[str]:
     """The attention implementations that a model supports."""
     flags = {"sdpa": model._supports_sdpa, "flex_attention": model._supports_flex_attn}
     return {"eager", *(name for name, is_supported in flags.items() if is_supported)}
+
+
+def wrap_attention(
+    model: Any, wrapper: Callable[..., torch.Tensor], *, length_factor: int, kv_copies: int
+) -> None:
+    """Make each attention layer call `wrapper(attention, query, key, value)`.
+
+    The wrapper gives the model's own attention `length_factor` times the tokens, so the masks are
+    made for that length, and it repeats each key and value head `kv_copies` times.
+    """
+    name = model.config._attn_implementation
+    own_attention, own_mask = AttentionInterface()[name], AttentionMaskInterface()[name]
+
+    def attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
+        def attend(*states: torch.Tensor) -> Any:
+            return own_attention(module, *states, mask, **options)[0]
+
+        return wrapper(attend, query, key, value), None
+
+    def mask(*, q_length: int, kv_length: int, **options: Any) -> Any:
+        lengths = {"q_length": q_length * length_factor, "kv_length": kv_length * length_factor}
+        return own_mask(**lengths, **options)
+
+    AttentionInterface.register(WRAPPED, attention)
+    AttentionMaskInterface.register(WRAPPED, mask)
+    model.set_attn_implementation(WRAPPED)
+    for module in model.modules():
+        if hasattr(module, "num_key_value_groups"):
+            module.num_key_value_groups //= kv_copies
 
 
 def use_countable_kernels(model: Any) -> None:
@@ -129,11 +159,12 @@ class SecondTokenLayer(deepseek.DeepseekV3DecoderLayer):
         self.shared_head = torch.nn.ModuleDict({"norm": norm})
 
 
-def second_token_states(decoder: Any, hidden: torch.Tensor, next_tokens: torch.Tensor) -> Any:
+def second_token_states(
+    decoder: Any, hidden: torch.Tensor, next_tokens: torch.Tensor, positions: torch.Tensor
+) -> Any:
     """Run the decoder's last layer, a SecondTokenLayer, which its own forward pass leaves out."""
     layer = decoder.layers[-1]
     joined = [layer.enorm(decoder.embed_tokens(next_tokens)), layer.hnorm(hidden)]
-    positions = torch.arange(next_tokens.shape[1], device=next_tokens.device)[None]
     # Without a mask, the attention is causal.
     states = layer(
         layer.eh_proj(torch.cat(joined, dim=-1)),

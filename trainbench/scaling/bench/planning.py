@@ -136,7 +136,9 @@ def _batch_settings(
         settings["benchmark.deepspeed.accumulation"] = None
     if given(words, BATCH_SIZE):
         return settings
-    one_pass = (benchmark.deepspeed.max_micro_batch or 1) * config.replicas
+    # Sequences are split to fit the batch only if it stays, so count just the split that was given.
+    replicas = config.zero_ranks // (benchmark.deepspeed.sequence_parallel or 1)
+    one_pass = (benchmark.deepspeed.max_micro_batch or 1) * replicas
     if given(words, SHORT_KEYS["model"]):
         size = one_pass * (1 if is_exact else benchmark.deepspeed.accumulation or 1)
         if is_tuned and not given(words, MICRO_BATCH):

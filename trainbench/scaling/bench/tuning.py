@@ -45,10 +45,10 @@ class Space:
             return list(dict.fromkeys([start[key], *tried]))
 
         knobs = [
-            Knob(ZERO, range(3, lowest_stage - 1, -1), frees_memory=config.replicas > 1),
+            Knob(ZERO, range(3, lowest_stage - 1, -1), frees_memory=config.zero_ranks > 1),
             Knob(RECOMPUTE, [True, False], frees_memory=True),
         ]
-        if config.replicas > 1:
+        if config.zero_ranks > 1:
             if config.device == "cuda":  # by default it is on, and on CPUs it has no effect
                 overlaps = [False, start[OVERLAP]] if start[OVERLAP] is not False else [False, True]
                 knobs.append(Knob(OVERLAP, overlaps, applies=from_stage(1)))

@@ -51,6 +51,7 @@ def setup_of(config: Config, system: System | None = None, parameters: int | Non
         nodes=config.nodes,
         gpus_per_node=config.local_ranks,
         tp=settings.tensor_parallel,
+        sp=config.sequence_parallel,
         ep=settings.expert_parallel,
         zero=settings.zero,
         recompute=settings.recompute,

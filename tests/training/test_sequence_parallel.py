@@ -70,5 +70,5 @@ def test_a_model_that_cannot_be_split_says_so(agent):
     with pytest.raises(BadInput, match="sequence_parallel is 2, and this model needs 1"):
         agent.check("benchmark=dlrm_tiny", "procs_per_node=2", f"{SPLIT}=2")
     with pytest.raises(BadInput, match="does not support eager attention"):
-        eager = "benchmark=gpt_oss_tiny", "+benchmark.workload.attention=eager"
+        eager = "benchmark=gpt_oss_20b", "benchmark.workload.attention=eager"
         agent.check(*eager, "procs_per_node=2", f"{SPLIT}=2")

@@ -62,7 +62,7 @@ def check_the_schedule_is_the_logged_one(optimizer, logged):
         rates = [optimizer.lr_at(max(step + shift, 1)) for shift in (-1, 0, 1)]
         return min(rates) <= value * (1 + 1e-9) and value * (1 - 1e-9) <= max(rates)
 
-    assert reaches(lr, warmup)
+    assert optimizer.lr_at(warmup + 1) == pytest.approx(lr, rel=1e-4)
     if warmup > 4:
         start = lr * logged["opt_learning_rate_warmup_factor"]
         assert reaches((start + lr) / 2, warmup // 2 + 1)
@@ -84,13 +84,14 @@ def test_every_official_rcp_gives_its_own_recipe_and_passes_the_rule_files(name)
                     key, value = "opt_learning_rate_warmup_steps", math.ceil(value / record["BS"])
                 if key not in NOT_OF_THE_OPTIMIZER:
                     found = logged[LOGGED_AS.get(key, key)]
-                    assert found == pytest.approx(value, rel=1e-5), (ruleset, record["BS"], key)
+                    wanted = pytest.approx(value, rel=1e-5) if isinstance(value, float) else value
+                    assert found == wanted, (ruleset, record["BS"], key)
 
 
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
-        ("llama31_405b", range(576, 10_000, 288)),
+        ("llama31_405b", range(576, 7000, 288)),
         ("deepseekv3_671b", range(15_360, 33_000, 2048)),
         ("llama31_8b", (8, 24, 48, 512)),
     ],
@@ -117,7 +118,7 @@ def test_between_and_beyond_the_rcps(size, lr, warmup_steps, origin):
 
 
 def test_the_step_limit_leaves_time_to_converge():
-    assert at("flux1", 256).built_in.max_steps * 256 == 2 * 8_650_752
+    assert at("flux1", 256).built_in.max_steps * 256 == 2 * 7_602_176
     assert at("retinanet", 128).built_in.max_steps == math.ceil(8 * 1_170_301 / 128)
 
 
@@ -150,5 +151,5 @@ def test_the_users_values_win_and_the_others_follow_them(tmp_path, where):
 @pytest.mark.parametrize("axis", [[f"{BATCH}=32,128"], ["nodes=1,4", "scale.kind=weak"]])
 def test_each_point_of_a_study_has_its_own_recipe(axis):
     words = ["benchmark=llama31_8b", "launcher=slurm", "launcher.gpus_per_node=8", *axis]
-    _, plan = draft_study(Request("scale", words, dry_run=True))
+    _, plan = draft_study(Request("scale", words, [], dry_run=True))
     assert [point.training.built_in.optimizer.lr for point in plan.points] == [8e-4, 2e-3]

@@ -11,6 +11,7 @@ from trainbench.core.errors import BadInput
 from trainbench.core.models import Frozen
 
 UNNAMED_ORG = "trainbench"  # what built-in workloads log if no submitter is named
+OUT_OF_MEMORY = "A rank ran out of memory."  # the driver knows an OOM by this sentence
 YOURS = "your setting"  # the origin of a value from an override or from the user's own file
 # The workloads whose sequences are split unasked, when the ranks outnumber a batch's samples.
 SPLITTABLE = tuple(

@@ -26,6 +26,7 @@ from trainbench.series.adapter import adapter_of
 from trainbench.series.plan import Plan
 from trainbench.series.timestamps import ENDED_KEY
 
+BEFORE_FALLBACK = "before_fallback"  # has the attempts whose settings ran out of memory
 SET_ASIDE = "set_aside"  # the folder that keeps the files that a repair has replaced
 Outcome = Literal["running", "finished", "failed", "interrupted"]
 EARLY_FAILURE_MESSAGE = "A rank failed before run_stop arrived, so it may not have done its share."
@@ -131,7 +132,8 @@ class Records:
 
     def __init__(self, path: Path, plan: Plan, plan_digest: str) -> None:
         self._path, self._plan, self._plan_digest = path, plan, plan_digest
-        self._logs: dict[int, FoundLog] = {}  # a run that is done stays done
+        self._logs: dict[int, FoundLog] = {}  # a run that is done stays done, until a fallback
+        self._fallbacks: set[Path] = set()
         self._attempts: dict[tuple[Path, int, int, int], Attempt] = {}
 
     def result_file(self, run: int) -> Path:
@@ -171,6 +173,9 @@ class Records:
 
     def logs(self) -> dict[int, FoundLog]:
         """The logs of the finished runs, in launch order."""
+        # A process that only follows the series must also forget the runs that were set aside.
+        if (moved := set(self._path.glob(f"{BEFORE_FALLBACK}/*/*"))) != self._fallbacks:
+            self._fallbacks, self._logs = moved, {}
         missing = [run for run in range(len(self._plan.seeds)) if run not in self._logs]
         last = {attempt.run: attempt for attempt in finished(self.attempts())} if missing else {}
         for run in missing:

@@ -1,6 +1,7 @@
 """A series: the runs behind one score. Its state is read from these files.
 
 plan.json                 frozen before the first run
+chosen_settings.json      the faster settings that a full size chose for its GPUs
 attempts/RUN.TRY/         attempt.json, output.log (all ranks) and mllog.txt
 records/RUN.TRY.json      a second copy of attempt.json
 monitoring/RUN.TRY.json   the ranks' step times and the nodes' load
@@ -17,7 +18,7 @@ from typing import TYPE_CHECKING
 from trainbench.config.benchmark import BuiltIn
 from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
-from trainbench.core.errors import BadInput
+from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.files import out_folder
 from trainbench.core.locks import is_owned, owning
 from trainbench.data.cache import Prepared, folder_of
@@ -33,7 +34,14 @@ from trainbench.rules.power import with_energy
 from trainbench.rules.result import Result
 from trainbench.rules.run import first
 from trainbench.series.adapter import adapter_of
-from trainbench.series.attempt import SET_ASIDE, Attempt, Records, finished, systems_of
+from trainbench.series.attempt import (
+    BEFORE_FALLBACK,
+    SET_ASIDE,
+    Attempt,
+    Records,
+    finished,
+    systems_of,
+)
 from trainbench.series.plan import Plan, plan_digest
 from trainbench.series.timestamps import ENDED_KEY
 from trainbench.series.verdict import Evidence, is_lost, judge_series
@@ -41,7 +49,14 @@ from trainbench.tracking.record import Record
 
 if TYPE_CHECKING:
     from trainbench.disturbance.monitoring import Monitored
+    from trainbench.series.chosen_settings import ChosenSettings
     from trainbench.series.pool import TrainingPool
+
+CHOSEN_FILE = "chosen_settings.json"
+MAY_CHOOSE = (
+    "If the GPUs have memory to spare, the first run chooses faster values of recompute, zero and "
+    "max_micro_batch, except for those that you have set."
+)
 
 
 class Series(Job[Plan]):
@@ -49,13 +64,14 @@ class Series(Job[Plan]):
     plan_name, plan_type = "plan.json", Plan
     own_files = (
         *("result.json", "result_*.txt", "attempts", "records"),
-        *("monitoring", "power", SET_ASIDE),
+        *("monitoring", "power", SET_ASIDE, CHOSEN_FILE, BEFORE_FALLBACK),
     )
     has_independent_units = True
 
     def __init__(self, path: Path, draft: Plan | None = None) -> None:
         super().__init__(path, draft)
         self.result_file = self.path / "result.json"
+        self.chosen_file = self.path / CHOSEN_FILE
         self._is_lost: dict[int, bool] = {}  # cached by the number of finished runs
 
     # Planning and running import Hydra and the launchers, which reading a series does not need.
@@ -88,7 +104,8 @@ class Series(Job[Plan]):
         parameters = self.plan.rcp.table.model_parameters if self.plan.rcp else None
         (built,) = as_built([self.config], self.plan.sources)
         estimate = built.memory_estimate(parameters) if built else UNKNOWN_MEMORY
-        return [estimate] if estimate else []
+        lines = [estimate] if estimate else []
+        return [*lines, MAY_CHOOSE] if self.plan.chooses_settings else lines
 
     def warnings(self) -> list[str]:
         warnings, data = list(self.plan.warnings()), self.config.benchmark.data
@@ -131,6 +148,18 @@ class Series(Job[Plan]):
     def config(self) -> Config:
         return self.plan.config
 
+    def chosen(self) -> "ChosenSettings | None":
+        if not self.chosen_file.exists():
+            return None
+        from trainbench.series.chosen_settings import ChosenSettings
+
+        return ChosenSettings.load(self.chosen_file)
+
+    def config_as_run(self) -> Config:
+        """The config with the faster settings that the first run chose, if it chose any."""
+        chosen = self.chosen()
+        return chosen.applied_to(self.config) if chosen else self.config
+
     @property
     def name(self) -> str:
         return self.config.benchmark.name
@@ -158,6 +187,21 @@ class Series(Job[Plan]):
         return len(self.logs())
 
     def run_unit(self, unit: int) -> None:
+        if not self.plan.chooses_settings:
+            return self._attempt(unit)
+        from trainbench.series.chosen_settings import fall_back
+
+        chosen = self.chosen()
+        try:
+            for run in (*(chosen.repeated_runs if chosen else ()), unit):
+                self._attempt(run)
+        except TrainbenchError as error:
+            if not fall_back(self, error):
+                raise
+            self.pool.close()
+            self.run_unit(unit)
+
+    def _attempt(self, unit: int) -> None:
         from trainbench.series.run_attempt import attempt_run
 
         (self.path / "attempts").mkdir(exist_ok=True)

@@ -37,6 +37,7 @@ class Plan(Origin):
     config: Config
     seeds: list[int]
     is_reference: bool = False  # its runs make an RCP table, so they get no RCP check
+    chooses_settings: bool = False  # whether its first run may choose faster DeepSpeed settings
     rcp: VersionedTable | None = None
     data: Prepared | None = None
     code_digest: str

@@ -35,9 +35,15 @@ def draft_plan(request: Request, config: Config, *, is_reference: bool = False) 
     origin, rcp = request.origin(tracking=config.tracking, workdir=workdir), None
     if request.dry_run and not is_reference:
         rcp = choose_rcp_offline(config, store_uri() if config.tracking else None)
-    return make_plan(
+    plan = make_plan(
         config, findings=[], is_reference=is_reference, rcp=rcp, sources=request.sources, **origin
     )
+    # The tasks of a job array could not start again together if the choice ran out of memory.
+    if config.origins and not (is_reference or getattr(config.launcher, "array", False)):
+        from trainbench.config.speed import can_choose
+
+        return plan.replace(chooses_settings=can_choose(config))
+    return plan
 
 
 def with_data_and_rcp(draft: Plan) -> Plan:

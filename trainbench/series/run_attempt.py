@@ -26,6 +26,7 @@ from trainbench.series.carried_state import (
     meets_target_at_once,
 )
 from trainbench.series.changes import ACCEPT, FileChanges, SeriesInputs, refuse_changes
+from trainbench.series.chosen_settings import choose
 from trainbench.series.command import Launch
 from trainbench.series.file_watch import NodeReport, WatchRequest
 from trainbench.series.metering import metering
@@ -62,14 +63,17 @@ def attempt_run(series: "Series", run: int) -> None:
         with owning(series.path / ".lock.system"):  # the tasks of an array may start together
             if not series.accepts_changes:
                 _refuse_changes(series, attempt, watch, resuming=resuming)
+            if series.plan.chooses_settings:
+                choose(series, pool.surveys())
             records.save(attempt)
+        plan = series.plan.replace(config=series.config_as_run())
         pool.has_run = True
         with (
             Recorder(records.folder_of(attempt)) as recorder,
             measuring_power(series, attempt, recorder, meter_findings),
             watch.watching(),
         ):
-            _timed_run(series.plan, run, pool, recorder, records.monitoring_file(attempt))
+            _timed_run(plan, run, pool, recorder, records.monitoring_file(attempt))
         if not recorder.is_over:
             raise InfrastructureError("The ranks exited without logging run_stop.")
     except (TrainbenchError, OSError) as error:

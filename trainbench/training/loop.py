@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from trainbench.config.benchmark import BuiltIn
 from trainbench.config.built_in import check_rules, logged_settings
 from trainbench.config.revision import refuse_outdated
-from trainbench.config.schema import Config
+from trainbench.config.schema import OUT_OF_MEMORY, Config
 from trainbench.core.errors import BadInput
 from trainbench.core.importing import TARGET, resolve
 from trainbench.core.models import first_problem
@@ -215,7 +215,7 @@ def explain_oom(config: Config) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not is_oom(error):
             raise
-        raise BadInput(f"A rank ran out of memory. {config.memory_advice()}") from error
+        raise BadInput(f"{OUT_OF_MEMORY} {config.memory_advice()}") from error
 
 
 def check_writable(folder: Path) -> None:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from trainbench.config.schema import Config
+from trainbench.core.importing import resolve
 from trainbench.training.group import join
-from trainbench.training.loop import build_workload
 from trainbench.training.trainer import Trainer
 from trainbench.workloads.tokens import IGNORED
 
@@ -46,13 +46,15 @@ class Sequences:
 def curve(config, device, case, size):
     """The training losses of three steps, and then the loss of an evaluation."""
     name, options, has_labels, settings = CASES[case]
+    workload_class, options = resolve(
+        {"_target_": f"trainbench.workloads.{name}"} | SMALL | options
+    )
     benchmark = config.built_in.replace(
-        workload={"_target_": f"trainbench.workloads.{name}"} | SMALL | options,
         deepspeed=config.built_in.deepspeed.replace(**settings, sequence_parallel=size),
     )
     config, samples = config.replace(benchmark=benchmark), Sequences(has_labels)
     torch.manual_seed(0)
-    trainer = Trainer(build_workload(config), config, device)
+    trainer = Trainer(workload_class(**options), config, device)
     batches = trainer.read(samples, np.arange(4))
     losses = [trainer.mean_over_ranks(trainer.train_on(batches, lr=0.5)) for _ in range(3)]
     return [*losses, trainer.quality(samples)]

@@ -130,7 +130,7 @@ def test_the_users_values_win_and_the_others_follow_them(tmp_path, where):
         "defaults: [base]\noptimizer: {warmup_steps: 128}"
     )
     (file := tmp_path / "ds.json").write_text(
-        '{"optimizer": {"params": {"lr": 8e-4}}, "scheduler": {"params": {"warmup_num_steps": 128}}}'
+        '{"optimizer": {"params": {"lr": 8e-4}},"scheduler": {"params": {"warmup_num_steps": 128}}}'
     )
     # These equal the shipped file's values, so only their origin tells that they are the user's.
     words = {

@@ -327,7 +327,8 @@ class Series(Job[Plan]):
         peak = peak_flops(self.config, systems_of(evidence.attempts))
         result = with_energy(with_performance(result, evidence.logs, peak), self.path)
         disturbed = monitored.findings() if (monitored := self.monitored()) else []
-        return result.with_findings([*throttling(result.performance), *disturbed])
+        choices = chosen.findings() if (chosen := self.chosen()) else []
+        return result.with_findings([*throttling(result.performance), *disturbed, *choices])
 
     def monitored(self) -> "Monitored | None":
         """What was observed during the scored runs, if anything was."""

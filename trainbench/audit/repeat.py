@@ -46,7 +46,7 @@ class Repeat:
 
     def __init__(self, series: Series, folder: Path, code: Path | None) -> None:
         self._series, self._folder, self._code = series, folder, code
-        self._config, benchmark = series.config, series.config.benchmark
+        self._config, benchmark = series.config_as_run(), series.config.benchmark
         self._workdir = benchmark.command.workdir if isinstance(benchmark, Wrapped) else None
         own = [_normal(path) for path in (self._workdir, *series.plan.config_dirs) if path]
         self._base = own[0] if own else None  # the series names its files relative to this

@@ -68,7 +68,7 @@ class DeepSpeed(Frozen):
     tensor_parallel: PositiveInt = Field(
         1, description="How many neighbouring ranks split each layer of a Llama and share samples."
     )
-    expert_parallel: PositiveInt = Field(1, description="How many ranks share DeepSeek's experts.")
+    expert_parallel: PositiveInt = Field(1, description="How many ranks share an MoE's experts.")
     sequence_parallel: PositiveInt | None = Field(
         None,
         description="How many neighbouring ranks share a language model's sequence. By default 1, "

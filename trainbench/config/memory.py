@@ -170,6 +170,8 @@ class Transformer:
         self.tokens = config.batches().micro * options["sequence"] / config.sequence_parallel
         self.hidden, self.ffn, heads = options["hidden"], options["ffn"], options["heads"]
         self.is_lora = "rank" in options
+        # The built-in GPT-OSS applies RMSNorm to each head's queries and keys.
+        self.has_head_norms = config.built_in.workload_class.endswith(".GptOss")
         self.model_config = config.built_in.workload.get("config") or {}  # of a `model=`
         self.caps_scores = bool(self.model_config.get("attn_logit_softcapping"))
         # Only flex attention and eager attention can cap the scores, and the first needs a GPU.
@@ -271,6 +273,9 @@ class Transformer:
         if is_moe:  # each chosen expert also has a copy of the token, and an output
             mlp = (self.top_k + self.is_deepseek) * (pieces * self.expert_ffn + 2 * self.hidden)
         split = self.value * (attention + mlp) + self.saved_scores()
+        if self.has_head_norms:  # each saves its normalised input and, uncompiled, an fp32 copy
+            normalised = self.queries + self.keys_and_values / 2
+            split += normalised * (self.value + (0 if self.compiled else FP32_BYTES))
         norms = 4 if self.model_config.get("model_type") in FOUR_NORMS else 2
         return float(norms * self.saved_by_norm() + split / self.settings.tensor_parallel)
 

@@ -204,12 +204,12 @@ def test_a_copy_is_published_apart_a_moved_folder_is_not_and_deleted_runs_come_b
     (cli.cwd / "out").rename(cli.cwd / "moved")
     cli("resume", "moved")
     cli("publish", "copy")
-    assert parents(cli) == [("copy", 3), ("out", 3)]
+    assert parents(cli) == [("copy", 3), ("moved", 3)]
     assert [one.path for one in api.audit(cli.cwd)] == ["copy", "moved"]
 
     client = MlflowClient(f"sqlite:///{cli.cwd}/results/mlflow.db")
     experiment = client.get_experiment_by_name("trainbench").experiment_id
-    client.delete_run(client.search_runs([experiment], "tags.name = 'out'")[0].info.run_id)
+    client.delete_run(client.search_runs([experiment], "tags.name = 'moved'")[0].info.run_id)
     cli("publish", "moved")
     assert parents(cli) == [("copy", 3), ("moved", 3)]
 

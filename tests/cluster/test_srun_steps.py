@@ -42,7 +42,7 @@ SCRIPT = "benchmark.command.per=job", "benchmark.command.run=bash job.sh"
 
 @pytest.fixture(scope="module")
 def cluster(test_hosts):
-    with cluster_of(2, "slurm", TB_GPUS="4") as cluster:
+    with cluster_of(2, "slurm", TB_GRES="gb200:4 gb200:4") as cluster:
         yield cluster
 
 
@@ -111,14 +111,16 @@ def test_a_short_run_of_nvidias_run_sub_leaves_no_step(cli, cluster, tmp_path_fa
     tools = StandIns(cli.cwd / "bin", logs, real_slurm=True)
     write_files(cli.cwd, {"data/8b/shard.bin": "tokens"})
     inputs = "--image", "image", "--data", "data", "--to", "conf"
-    cli("reproduce", "v5.1", "--system", name, "--ruleset", "5.1.0", *inputs)
+    login, hardware = cli.on(cluster, "ctl"), ("launcher=slurm", "nodes=2")
+    shown = login("reproduce", "v5.1", *hardware, "--ruleset", "5.1.0", *inputs).stdout
+    assert "closest to 2 x 4 GB200" in shown
     tools.play(hang_at=3)
     # The hook runs after the short run, while the allocation still exists.
     hook = "launcher.after_run=sleep 1; /usr/bin/squeue --steps --noheader --format=%j >steps"
     words = "benchmark=llama31_8b", "launcher=slurm", "evaluations=3", "tracking=off", "out=out"
     env = tools.env | {"REAL_SRUN": "/usr/bin/srun"}
     words += "device=cpu", "launcher.gpus_per_node=4"  # only Slurm believes in these GPUs
-    done = cli.on(cluster, "ctl")("short-run", "--config-dir", "conf", *words, hook, **env)
+    done = login("short-run", "--config-dir", "conf", *words, hook, **env)
     assert "healthy" in done.stdout
     assert "training" not in (cli.cwd / "steps").read_text()
     assert not any(cluster.processes(node, "bin/training") for node in ("n1", "n2"))

@@ -61,7 +61,7 @@ def checks(request: Request) -> Iterator[Check]:
         yield from _in_a_short_job(NodeCheckPlan(config=config, sources=request.sources, data=data))
     else:
         with TrainingPool(config, request.sources) as pool:
-            yield from _check_nodes(pool, data)
+            yield from check_nodes(pool, data)
 
 
 def _run_check(name: str, check: Callable[[], str]) -> Check:
@@ -79,7 +79,7 @@ def _check_store() -> str:
     return f"{redact(store_uri(), [])} answers"
 
 
-def _check_nodes(pool: TrainingPool, data: Prepared | None) -> Iterator[Check]:
+def check_nodes(pool: TrainingPool, data: Prepared | None) -> Iterator[Check]:
     basics: dict[str, Callable[[], str]] = {
         "nodes": lambda: _hosts(pool),
         "software": lambda: _listed(pool.surveys()[0].system.software) + ", alike on all nodes",
@@ -206,7 +206,7 @@ class NodeCheck(Job[NodeCheckPlan]):
 
     def run_unit(self, unit: int) -> None:
         self.pool.job_folder = None  # this job's folder is deleted before anyone could read it
-        found = list(_check_nodes(self.pool, self.plan.data))
+        found = list(check_nodes(self.pool, self.plan.data))
         NodeChecks(checks=found).save(self.path / "result.json")
 
     def result(self) -> NodeChecks:

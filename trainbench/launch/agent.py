@@ -42,6 +42,7 @@ from trainbench.launch.protocol import (
     Ready,
     Report,
     Setup,
+    Started,
     Task,
     encode_report,
 )
@@ -108,8 +109,11 @@ class Agent:
             if self.meter and time.monotonic() >= self.meter.due:
                 self.meter.sample()
             if writable:
-                with suppress(BlockingIOError):
-                    del self.outbox[: os.write(self.driver_fd, self.outbox)]
+                self.flush()
+
+    def flush(self) -> None:
+        with suppress(BlockingIOError):
+            del self.outbox[: os.write(self.driver_fd, self.outbox)]
 
     def child_pipes(self) -> dict[int, Child]:
         children = self.children.values()
@@ -157,11 +161,11 @@ class Agent:
             task = task.replace(workdir=str(self.scratch))
         self.task, self.spared = task, psutil.Process().children()
         self.nccl_log = nccl.LogFiles(task.nccl_log, task.workdir) if task.nccl_log else None
-        nodes = task.nodes or self.setup.nodes
+        members = task.members or range(self.setup.nodes)
         build_validators(task)
-        for local_rank in range(task.processes if self.node < nodes else 0):
+        for local_rank in range(task.processes if self.node in members else 0):
             agent_fds = [self.driver_fd, self.wake_fd, self.wake_end, *self.child_pipes()]
-            child = spawn(task, self.node, nodes, local_rank, agent_fds)
+            child = spawn(task, members.index(self.node), len(members), local_rank, agent_fds)
             self.children[child.pid] = child
 
     def print_stacks(self) -> None:
@@ -176,6 +180,10 @@ class Agent:
 
     def set_up(self, setup: Setup) -> None:
         self.setup = setup
+        # Slurm's name for a node is the one that --exclude takes, and may not be its host name.
+        host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        self.report(Started(host=host))
+        self.flush()
         os.environ.update(setup.env | {SCRATCH: str(self.scratch)})
         os.environ.setdefault(
             "OMP_NUM_THREADS", str(max(usable_cores() // setup.ranks_per_node, 1))
@@ -192,7 +200,7 @@ class Agent:
                 importlib.import_module(module)
         gc.freeze()  # so that collections in the children do not copy the imported pages
         gc.enable()
-        self.report(Ready(host=socket.gethostname()))
+        self.report(Ready(host=host))
 
     def read_child(self, child: Child, *, last: bool = False) -> None:
         child.output_fd = _read_into(child.output, child.output_fd)
@@ -206,9 +214,10 @@ class Agent:
             del child.output[:end]
 
     def read_nccl_log(self) -> None:
-        """Send what matters of NCCL's log, as the output of this node's first rank."""
+        """Send what matters of NCCL's log, as the output of one of this node's ranks."""
         if self.nccl_log and self.children and (lines := list(self.nccl_log.news())):
-            text, rank = redact("\n".join(lines), self.secrets), self.node * self.task.processes
+            text = redact("\n".join(lines), self.secrets)
+            rank = min(child.rank for child in self.children.values())
             self.report(Output(task=self.task.id, rank=rank, text=text))
 
     def reap(self) -> None:

@@ -178,6 +178,18 @@ class Launcher:
         """These resources for a job of a few minutes, which the scheduler may start sooner."""
         return self.resources
 
+    def surviving_failures(self, hosts: Sequence[str]) -> Resources:
+        """These resources for a job that goes on when a node fails, on just `hosts` if given."""
+        return self.resources.replace(nodes=len(hosts) or self.resources.nodes)
+
+    def allocated_hosts(self) -> list[str]:
+        """The nodes that `connect` is going to use, if the scheduler has already chosen them."""
+        return []
+
+    def failed_hosts(self, hosts: Sequence[str], message: str = "") -> list[str]:
+        """Those of the hosts that are down, by the scheduler's state or by its error `message`."""
+        return []
+
     def script(self, name: str, shell_command: str) -> str | None:
         """A batch script that the user could submit by hand, if the scheduler takes scripts."""
         return None

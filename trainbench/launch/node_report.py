@@ -62,18 +62,25 @@ def grouped(
 
 def adapter_findings(surveys: Sequence[Survey], hosts: Sequence[str]) -> list[Finding]:
     """Adapters that are down, missing or slower than others of their kind, and a low memlock."""
-    usual, hosts_with = _UsualAdapters(surveys), defaultdict(list)
-    for host, survey in zip(hosts, surveys, strict=True):
-        for problem in usual.problems_of(survey):
-            hosts_with[problem].append(host)
     findings = [
         warning(code, f"On {hostlist(affected)}, {text}.")
-        for (code, text), affected in hosts_with.items()
+        for (code, text), affected in adapter_problems(surveys, hosts).items()
     ]
     if (more := len(findings) - MAX_ADAPTER_FINDINGS) > 0:
         message = f"{more:,} more problems with adapters are in the inventory of the nodes."
         return [*findings[:MAX_ADAPTER_FINDINGS], warning(findings[-1].code, message)]
     return findings
+
+
+def adapter_problems(
+    surveys: Sequence[Survey], hosts: Sequence[str]
+) -> dict[tuple[str, str], list[str]]:
+    """The code and the text of each problem with adapters, and the hosts that have it."""
+    usual, hosts_with = _UsualAdapters(surveys), defaultdict(list)
+    for host, survey in zip(hosts, surveys, strict=True):
+        for problem in usual.problems_of(survey):
+            hosts_with[problem].append(host)
+    return hosts_with
 
 
 def binding_findings(surveys: Sequence[Survey], hosts: Sequence[str]) -> Iterator[Finding]:

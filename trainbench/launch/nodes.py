@@ -74,7 +74,7 @@ class Nodes:
         self._hosts: dict[int, str] = {}
         self._last_task_id = 0
         self._readings: dict[int, Reading] = {}
-        self.in_use = setup.nodes  # tasks run only on this many nodes, counted from the first
+        self.members = list(range(setup.nodes))  # the nodes that tasks run on, in rank order
         self.last_task_ended_everywhere = True
         self.exit_times: dict[int, float] = {}  # by rank of the last task, on the monotonic clock
         self.has_bound_ranks = False  # running a task with bindings sets this
@@ -106,7 +106,7 @@ class Nodes:
                     f"Only {len(self._hosts)} of {count} nodes joined within "
                     f"{self._limits.start_s:g} s (launcher.start_s). Joined: {joined}."
                 )
-        return [self._hosts[node] for node in range(self.in_use)]
+        return [self._hosts[node] for node in self.members]
 
     def meter(self, gpus: int | None) -> None:
         """Start metering each node's cores and this many of its GPUs, or with None stop."""
@@ -115,7 +115,7 @@ class Nodes:
 
     def readings(self) -> list[Reading]:
         """Wait for the readings of the nodes in use. Stop the meters first."""
-        nodes, deadline = range(self.in_use), time.monotonic() + self._limits.silence_s
+        nodes, deadline = self.members, time.monotonic() + self._limits.silence_s
         for node in nodes:
             while node not in self._readings and time.monotonic() < deadline:
                 self._poll()
@@ -130,15 +130,7 @@ class Nodes:
         self, task: Task, listener: Listener | None = None, is_late: Deadline | None = None
     ) -> list[Any]:
         """Run the task and return each process's result. If one fails, the others are killed."""
-        self.hosts()
-        self._last_task_id += 1
-        logger.debug("Running %s on %d nodes", task.function or task.command, self.in_use)
-        running = _Running(
-            task.replace(id=self._last_task_id, nodes=self.in_use), self.in_use, listener
-        )
-        self._link.send(encode_order(running.task))
-        self.exit_times = running.exit_times
-        self.has_bound_ranks |= bool(task.bindings)
+        running = self._start(task, listener)
         try:
             alarm = self._watch(running, is_late)
             if alarm and alarm.node is None and task.rendezvous:
@@ -153,13 +145,24 @@ class Nodes:
             raise self._failure(alarm, running)
         return [running.exits[rank].value for rank in sorted(running.exits)]
 
-    def _watch(self, running: "_Running", is_late: Deadline | None) -> Alarm | None:
-        limits = self._limits
-        watchdog = Watchdog(self._setup.nodes, limits.silence_s, limits.stall_s, limits.start_s)
+    def _start(self, task: Task, listener: Listener | None) -> "Running":
+        count = len(self.hosts())
+        self._last_task_id += 1
+        logger.debug("Running %s on %d nodes", task.function or task.command, count)
+        members = self.members if count < self._setup.nodes else None
+        running = Running(task.replace(id=self._last_task_id, members=members), count, listener)
+        self._link.send(encode_order(running.task))
+        self.exit_times = running.exit_times
+        self.has_bound_ranks |= bool(task.bindings)
+        return running
+
+    def _watch(self, running: "Running", is_late: Deadline | None) -> Alarm | None:
+        limits, places = self._limits, {node: place for place, node in enumerate(self.members)}
+        watchdog = Watchdog(len(places), limits.silence_s, limits.stall_s, limits.start_s)
         while not running.done and not running.failed:
             self._poll()
-            if received := self._receive():
-                watchdog.note(*received)
+            if (received := self._receive()) and received[0] in places:
+                watchdog.note(places[received[0]], received[1])
                 running.note(received[1])
             if alarm := watchdog.check():
                 return alarm
@@ -182,14 +185,14 @@ class Nodes:
             culprit.code,
         )
 
-    def _collect(self, running: "_Running", seconds: float) -> None:
+    def _collect(self, running: "Running", seconds: float) -> None:
         deadline = time.monotonic() + seconds
         with suppress(Failure):
             while not running.done and time.monotonic() < deadline:
                 if received := self._receive():
                     running.note(received[1])
 
-    def _collect_stacks(self, running: "_Running") -> None:
+    def _collect_stacks(self, running: "Running") -> None:
         running.give_up()
         running.stacks = {rank: [] for rank in running.unfinished}
         self._link.send(encode_order(Signal(kind="print_stacks")))
@@ -201,7 +204,7 @@ class Nodes:
                     if isinstance(received[1], Output):
                         deadline = time.monotonic() + NEXT_STACK_S
 
-    def _describe_hang(self, running: "_Running") -> str:
+    def _describe_hang(self, running: "Running") -> str:
         from trainbench.launch.hang_report import HangReport
 
         report = HangReport(running.stacks, self.hosts(), running.task.processes)
@@ -217,26 +220,28 @@ class Nodes:
             raise Failure(redact(f"Lost the nodes: {item.reason}"))
         received = self._frames.add(item) if FRAME_MARK in item else None
         if received and isinstance(received[1], Gone):
-            raise Failure(redact(f"Lost {self._name(received[0])}: {received[1].reason}"))
+            self._lose(received[0], redact(received[1].reason))
         if received and isinstance(received[1], Reading):
             self._readings[received[0]] = received[1]
         return received
 
+    def _lose(self, node: int, reason: str) -> None:
+        raise Failure(f"Lost {self._name(node)}: {reason}")
+
     def _name(self, node: int) -> str:
         return f"node {self._hosts.get(node, node)}"
 
-    def _failure(self, alarm: Alarm, running: "_Running") -> Failure:
+    def _failure(self, alarm: Alarm, running: "Running") -> Failure:
         task = running.task
         rank = (alarm.node or 0) * task.processes if alarm.rank is None else alarm.rank
-        who = "" if alarm.node is None else f"{self._name(alarm.node)} "
+        who = "" if alarm.node is None else f"{self._name(self.members[alarm.node])} "
         if alarm.rank is not None:
             process = f"rank {rank}" if task.rendezvous else task.function or "a hook"
             who = f"{process} on {who}"
         elif alarm.node is None:
             rank = running.unfinished[0]
-            nodes = list(
-                dict.fromkeys(self._hosts[r // task.processes] for r in running.unfinished)
-            )
+            hosts = self.hosts()
+            nodes = list(dict.fromkeys(hosts[r // task.processes] for r in running.unfinished))
             what = "ranks are" if task.rendezvous else f"{task.function or 'a hook'} is"
             who = f"{what} stuck on {', '.join(nodes[:8])}{' and more' if len(nodes) > 8 else ''}: "
         tail = "".join(f"\n  {line}" for line in running.tails[rank])
@@ -249,7 +254,7 @@ class Nodes:
         return failure
 
 
-class _Running:
+class Running:
     """The output and exits that have arrived so far for one task."""
 
     def __init__(self, task: Task, nodes: int, listener: Listener | None) -> None:

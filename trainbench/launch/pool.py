@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from trainbench.config.identity import differences
 from trainbench.config.launcher import Resources
@@ -26,6 +26,8 @@ MAX_HEARTBEAT_S = 5
 
 class NodePool:
     """Runs an agent on each node. Agents get the user's Python `sources`, and import `preload`."""
+
+    nodes_type: ClassVar[type[Nodes]] = Nodes
 
     def __init__(
         self,
@@ -56,7 +58,7 @@ class NodePool:
         if self._nodes is None:
             setup = self.setup()
             link = self.launcher.connect(setup.env)
-            self._nodes = Nodes(link, setup, self.resources.launcher, lambda: self.poll())
+            self._nodes = self.nodes_type(link, setup, self.resources.launcher, lambda: self.poll())
         self._nodes.job_folder = self.job_folder
         return self._nodes
 
@@ -74,7 +76,7 @@ class NodePool:
         self._forget_nodes()
         same_setup = self.setup() == old_setup and resources.launcher == before.launcher
         if self._nodes and same_setup and resources.nodes <= before.nodes:
-            self._nodes.in_use = resources.nodes
+            self._nodes.members = list(range(resources.nodes))
         else:
             self.close()
 
@@ -98,8 +100,8 @@ class NodePool:
         from trainbench.launch.transport import TransportWatch
 
         surveys, self.nodes().has_bound_ranks = self.surveys(), False
-        if binds and self.resources.device == "cuda" and not self.resources.launcher.bind:
-            task = task.replace(bindings=_bindings(surveys))
+        if binds:
+            task = self.with_bindings(task)
         if self.resources.nodes == 1:
             return task, listener
         users = surveys[0].nccl_settings
@@ -109,6 +111,12 @@ class NodePool:
             self.nodes().hosts(), surveys, task.processes, listener, hides_info=bool(ours)
         )
         return task.replace(env=task.env | ours, nccl_log=log), self._transport
+
+    def with_bindings(self, task: Task) -> Task:
+        """Bind each rank to the cores near its GPU, unless `launcher.bind` does the binding."""
+        if self.resources.device != "cuda" or self.resources.launcher.bind:
+            return task
+        return task.replace(bindings=_bindings(self.surveys()))
 
     def shell(
         self, lines: list[str], env: dict[str, str] | None = None, listener: Listener | None = None

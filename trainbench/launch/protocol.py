@@ -46,7 +46,7 @@ class Task(Frozen):
 
     kind: Literal["task"] = "task"
     id: int = 0
-    nodes: int | None = None  # run only on this many nodes, counted from the first
+    members: list[int] | None = None  # run only on these nodes, which get their ranks in this order
     processes: int = 1
     function: str | None = None
     argument: Any = None
@@ -120,6 +120,13 @@ class Reading(Frozen):
     power: Metered | None = None
 
 
+class Started(Frozen):
+    """Sent before the slow imports, so that a node which fails during them can be named."""
+
+    kind: Literal["started"] = "started"
+    host: str
+
+
 class Ready(Frozen):
     kind: Literal["ready"] = "ready"
     host: str
@@ -155,7 +162,7 @@ class Gone(Frozen):
 
 
 Order = Setup | Task | Signal | Measure
-Report = Ready | NodeHeartbeat | Output | Exit | Gone | Reading
+Report = Started | Ready | NodeHeartbeat | Output | Exit | Gone | Reading
 LAZY = ConfigDict(defer_build=True)  # build on first use, so that other commands start faster
 ORDERS: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")], config=LAZY)
 REPORTS: TypeAdapter[Report] = TypeAdapter(

@@ -76,6 +76,12 @@ def sweep_fabric(spec: SweepSpec) -> list[Row] | None:
     return rows if dist.get_rank() == 0 else None
 
 
+def time_all_reduce(device: torch.device, budget_s: float) -> Row:
+    """Time one all-reduce of all ranks of a node, large enough to reach the links' full rate."""
+    size = min(_largest(device), MAX_FABRIC_BYTES[device.type])
+    return _measure_collective("all_reduce", size, Sweep(budget_s=budget_s), Split(None, 1), device)
+
+
 def _splits(resources: Resources, device: torch.device) -> list[Split]:
     """The ranks of each node, and the same local rank of all nodes."""
     nodes = resources.nodes

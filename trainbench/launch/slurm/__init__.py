@@ -1,9 +1,10 @@
 """The Slurm launcher: sbatch submits the driver, and one srun puts an agent on every node."""
 
 import os
+import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from math import ceil
 from pathlib import Path
 from typing import Self
@@ -11,6 +12,7 @@ from typing import Self
 from trainbench.config.launcher import Resources
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import write_atomically
+from trainbench.core.ranges import hostlist
 from trainbench.launch import ray
 from trainbench.launch.launcher import Driver, Launcher, QueueState, Submission
 from trainbench.launch.link import AGENT, Link
@@ -23,6 +25,7 @@ from trainbench.launch.slurm.request import JobRequest, list_nodes, settings_of
 SCRIPT = "job.sbatch"
 SHORT_JOB_STALL_S = 120
 SHORT_JOB_SPARE_MINUTES = 2
+FAILED_NODE = re.compile(r"(?:failed on node|Node failure on) ([\w.-]+)")  # in srun's errors
 
 
 class SlurmLauncher(Launcher):
@@ -128,6 +131,27 @@ class SlurmLauncher(Launcher):
         minutes = ceil(2 * (self.settings.start_s + stall_s) / 60) + SHORT_JOB_SPARE_MINUTES
         settings = self.settings.replace(time=str(minutes), stall_s=stall_s, requeue=False)
         return self.resources.replace(launcher=settings)
+
+    def surviving_failures(self, hosts: Sequence[str]) -> Resources:
+        srun_flags = [*self.settings.srun, "--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
+        settings = self.settings.replace(
+            requeue=False,  # a requeued job could get other nodes
+            nodelist=hostlist(hosts) or self.settings.nodelist,
+            sbatch=[*self.settings.sbatch, "--no-kill"],
+            srun=[*srun_flags, f"--nodelist={hostlist(hosts)}"] if hosts else srun_flags,
+        )
+        return super().surviving_failures(hosts).replace(launcher=settings)
+
+    def allocated_hosts(self) -> list[str]:
+        names = ["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]
+        hosts = commands.output_of(names).split()
+        return hosts if len(hosts) == self.resources.nodes else []
+
+    def failed_hosts(self, hosts: Sequence[str], message: str = "") -> list[str]:
+        sinfo = ["sinfo", "-h", "-N", "--all", f"--nodes={hostlist(hosts)}", "-o", "%N %T"]
+        states = map(str.split, commands.run(sinfo).stdout.splitlines())
+        failed = {name for name, state in states if state.startswith(("down", "fail"))}
+        return [host for host in hosts if host in failed.union(FAILED_NODE.findall(message))]
 
     def script(self, name: str, shell_command: str) -> str | None:
         if not self.must_submit:

@@ -57,11 +57,11 @@ def options(
 WITH_KEYS = start.run, start.bench, start.doctor, start.net, start.scale, predict.predict
 for command in (
     *(start.run, jobs.resume, jobs.status, jobs.cancel, jobs.publish),
-    *(start.bench, start.doctor, start.net, start.scale, predict.predict),
+    *(start.bench, start.doctor, start.accept, start.net, start.scale, predict.predict),
     *(results.audit, results.export, results.compare, jobs.report),
     *(reproduce.reproduce, reproduce.short_run),
 ):
-    takes_keys = command in WITH_KEYS
+    takes_keys = command in (*WITH_KEYS, start.accept)
     app.command(cls=CommandWithKeys if takes_keys else None)(command)
 app.command("list")(start.list_benchmarks)
 app.command(hidden=True)(jobs.drive)

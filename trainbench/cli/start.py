@@ -195,6 +195,22 @@ def doctor(overrides: Overrides = None, config_dir: ConfigDirs = None, json: Jso
     raise typer.Exit(max(check.exit_code for check in done))
 
 
+def accept(
+    overrides: Overrides = None,
+    config_dir: ConfigDirs = None,
+    dry_run: DryRun = False,
+    detach: Detach = False,
+    json: Json = False,
+) -> None:
+    """Check whether a cluster is healthy, and name the nodes to drain. Exits with 1 if it fails.
+
+    Example: trainbench accept launcher=slurm nodes=4
+    """
+    from trainbench.health.job import Accept
+
+    start_job(Accept.draft, "accept", overrides, config_dir, dry_run, detach, json)
+
+
 def list_benchmarks(config_dir: ConfigDirs = None, json: Json = False) -> None:
     """Show every benchmark with its target, runs, data and what it needs.
 

@@ -19,6 +19,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
 from trainbench.config import (
+    accept,
     bench,
     benchmark,
     data,
@@ -61,6 +62,7 @@ SECTIONS: dict[type, tuple[str, str]] = {
     launcher.Ray: ("Ray", "launcher."),
     bench.ShortKeys: ("`bench`: what is measured", ""),
     bench.Procedure: ("`bench`: how it is measured", ""),
+    accept.AcceptOptions: ("`accept`", ""),
     study.Net: ("`net`", "net."),
     study.Scale: ("`scale`", "scale."),
     inference.Inference: ("`infer`", ""),
@@ -92,6 +94,7 @@ HELP_PATTERNS = {
     "net": "net.* nodes procs_per_node out",
     "scale": "scale.* benchmark deepspeed benchmark.global_batch_size nodes procs_per_node out",
     "doctor": "benchmark nodes procs_per_node",
+    "accept": "duration expected storage tolerance benchmark nodes procs_per_node out",
     "infer": "system preset scenario limit.* qps duration_s traffic.data traffic.trace "
     "system.serve system.max_batch price.hourly out",
     "quick": "concurrency qps duration_s system system.serve preset limit.* traffic.data "
@@ -104,7 +107,11 @@ TYPE_NAMES: list[tuple[Any, str]] = [
     *[(bool, "boolean"), (int, "integer"), (float, "number"), (str, "text"), (Path, "path")],
     *[(units.Size, "size"), (units.Rate, "bandwidth"), (launcher.Words, "command line")],
     *[(inference.Lengths, "length or range"), (dict, "mapping")],
-    *[(predict.NodeRate, "bandwidth of a node"), (predict.Latency, "time")],
+    *[
+        (predict.NodeRate, "bandwidth of a node"),
+        (predict.Latency, "time"),
+        (accept.Duration, "time"),
+    ],
 ]
 MOCKED_PREFIXES = (
     *("deepspeed", "diffusers", "peft", "pycocotools", "safetensors", "scipy", "torch"),

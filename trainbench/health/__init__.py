@@ -1,1 +1,1 @@
-"""Checks that a cluster is fit to run a job."""
+"""Checks that a cluster is fit to run a job: `doctor`, and the acceptance of `accept`."""

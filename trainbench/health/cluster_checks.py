@@ -138,7 +138,8 @@ class ClusterChecks:
         required = self._plan.config.launcher.min_busbw or 0
         for _ in range(2):  # one busy moment must not fail the cluster
             name, hosts = "the collectives of all nodes", self._fleet.healthy
-            if not (rows := self._fleet.together(name, hosts, run, fewest=2)):
+            rows = self._fleet.together(name, hosts, run, fewest=2) or []
+            if not rows:
                 return None
             fabric = fabric_of(rows, self._plan.config.backend)
             whole = Device("all nodes", self._node(hosts[0]).kind)

@@ -1,4 +1,4 @@
-"""What a slow node costs a training job, by the scaling model fitted to the acceptance's training."""
+"""What a slow node costs a training job, by the scaling model fitted to the short training."""
 
 from collections.abc import Mapping, Sequence
 

@@ -69,7 +69,9 @@ def read() -> Counters:
         except OSError:
             unreadable["Xid errors"] = None
     for device in amd.devices():
-        found = dict(re.findall(r"(\w+): (\d+)", sysfs.text_of(device.folder / "ras/umc_err_count")))
+        found = dict(
+            re.findall(r"(\w+): (\d+)", sysfs.text_of(device.folder / "ras/umc_err_count"))
+        )
         if not found:
             unreadable["ECC errors"] = None
         lasting[f"uncorrected ECC errors on GPU {device.gpu.index}"] = int(found.get("ue", 0))

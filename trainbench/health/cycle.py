@@ -44,7 +44,9 @@ class CycleRun:
             seconds=self._journal.seconds,
             rounds=fleet.rounds,
             kinds={host: self._nodes.node(host).kind for host in fleet.alive if host in readings},
-            readings={host: readings[host] for host in self._journal.progress.hosts if readings[host]},
+            readings={
+                host: readings[host] for host in self._journal.progress.hosts if readings[host]
+            },
             typical=list(self._tally.typical.values()),
             training=self._training,
             checks={name: text for name, text in self._summaries.items() if text},
@@ -96,9 +98,13 @@ class CycleRun:
             from trainbench.health.cost import with_slowdowns  # SciPy is slow to import
 
             kind = self._nodes.node(self._pool.nodes().hosts()[0]).kind
-            typical = {one.figure: one.value for one in self._tally.typical.values() if one.kind == kind}
+            typical = {
+                one.figure: one.value for one in self._tally.typical.values() if one.kind == kind
+            }
             job, system = on_nodes(self._pool.config, self._plan.config.nodes), self._pool.system()
-            self._journal.update(faults=with_slowdowns(faults, self._training, job, system, typical))
+            self._journal.update(
+                faults=with_slowdowns(faults, self._training, job, system, typical)
+            )
 
     def _tolerance(self, figure: str) -> float:
         return figures.tolerance_of(figure, self._plan.config.device, self._plan.options.tolerance)

@@ -84,11 +84,11 @@ def _memory(device: torch.device, seconds: float) -> float:
     source, target = torch.ones(2, COPY_BYTES[device.type] // 4, device=device)
     dist.barrier()
     rate = _calls_per_second(lambda: torch.mul(source, 2, out=target), device, seconds)
-    return 2 * source.nbytes * rate
+    return 2 * COPY_BYTES[device.type] * rate
 
 
 def _host_copy(device: torch.device, seconds: float) -> float:
-    """The slower direction between pinned memory and the GPU. GPUs take turns, as they share PCIe."""
+    """The slower direction between pinned memory and the GPU. GPUs share PCIe, so take turns."""
     host = torch.ones(HOST_COPY_BYTES, dtype=torch.uint8, pin_memory=True)
     on_gpu, rates = host.to(device), []
     for rank in range(dist.get_world_size()):

@@ -196,7 +196,9 @@ def _drawings(result: Acceptance) -> list[Drawing]:
     if not result.readings:
         return []
     is_small = len(result.hosts) <= plots.MAX_NAMED_ROWS
-    heat_map = partial(plots.by_figure, result, COLUMNS) if is_small else partial(plots.grid, result)
+    heat_map = (
+        partial(plots.by_figure, result, COLUMNS) if is_small else partial(plots.grid, result)
+    )
     drawings: list[Drawing] = [("heat_map", heat_map)]
     if not is_small:
         drawings.append(("spread", partial(plots.spread, result, COLUMNS)))

@@ -167,7 +167,10 @@ class Fleet:
         return {self.pool.agents.names[node]: found[node] for node in sorted(found)}
 
     def apart(
-        self, name: str, turns: Sequence[Sequence[str]], run: Callable[[list[str]], dict[str, Outcome]]
+        self,
+        name: str,
+        turns: Sequence[Sequence[str]],
+        run: Callable[[list[str]], dict[str, Outcome]],
     ) -> dict[str, list[Any]]:
         """The values of a check that each node makes alone, for one group of hosts at a time.
 
@@ -216,7 +219,9 @@ class Fleet:
                 return result
             if len(failures) < 2:
                 continue
-            evidence = f"{_capital(name)} fails with it and works without it: {quoted(failures[1])}."
+            evidence = (
+                f"{_capital(name)} fails with it and works without it: {quoted(failures[1])}."
+            )
             faults = [
                 Fault(host=host, code="check_failed", evidence=evidence)
                 for host in culprits(hosts, lambda some: self._works(some, check))

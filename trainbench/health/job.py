@@ -103,6 +103,10 @@ class Accept(Job[AcceptPlan]):
         journal.lose(dict.fromkeys(failed, "went down, as the scheduler reports"))
         return bool(failed)
 
+    def reopen(self) -> None:
+        if self.remaining():
+            self.gives_up_failed_nodes("")
+
     def unit_name(self, unit: int) -> str:
         return "The acceptance"
 

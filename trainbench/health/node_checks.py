@@ -127,7 +127,9 @@ class NodeChecks:
             for (code, text), affected in adapter_problems(surveys, hosts).items():
                 if matters and affected != self._fleet.alive:
                     evidence = f"There, {text}."
-                    self._journal.add([Fault(host=h, code=code, evidence=evidence) for h in affected])
+                    self._journal.add(
+                        [Fault(host=h, code=code, evidence=evidence) for h in affected]
+                    )
                 else:
                     finding = error if matters else warning
                     self._fleet.findings.append(finding(code, f"On {hostlist(affected)}, {text}."))

@@ -23,7 +23,9 @@ def _shade(axes: "Axes", shares: list[list[float]], label: str) -> None:
     from matplotlib.ticker import PercentFormatter
 
     colours = colormaps["YlOrBr_r"].with_extremes(bad=UNMEASURED_COLOUR)
-    image = axes.imshow(shares, colours, aspect="auto", interpolation="none", vmin=LOWEST_SHADE, vmax=1)
+    image = axes.imshow(
+        shares, colours, aspect="auto", interpolation="none", vmin=LOWEST_SHADE, vmax=1
+    )
     axes.figure.colorbar(image, label=label, format=PercentFormatter(1, decimals=0))
     axes.grid(visible=False)
 
@@ -43,7 +45,10 @@ def by_figure(result: Acceptance, titles: Mapping[str, str], path: Path) -> None
                 label.set(color=DRAIN_COLOUR, fontweight="bold")
         for y, row in enumerate(shares):
             for x, share in enumerate(row):
-                text, colour = "-" if math.isnan(share) else f"{share:.0%}", "w" if share < 0.6 else "k"
+                text, colour = (
+                    "-" if math.isnan(share) else f"{share:.0%}",
+                    "w" if share < 0.6 else "k",
+                )
                 axes.text(x, y, text, ha="center", va="center", color=colour, fontsize="small")
 
 
@@ -67,7 +72,9 @@ def grid(result: Acceptance, path: Path) -> None:
         places = [divmod(index, width) for index, host in enumerate(hosts) if host in drained]
         if places:
             y, x = zip(*places, strict=True)
-            axes.scatter(x, y, 130, "none", edgecolors=DRAIN_COLOUR, linewidths=1.8, label="To drain")
+            axes.scatter(
+                x, y, 130, "none", edgecolors=DRAIN_COLOUR, linewidths=1.8, label="To drain"
+            )
 
 
 def spread(result: Acceptance, titles: Mapping[str, str], path: Path) -> None:

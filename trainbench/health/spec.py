@@ -1,4 +1,4 @@
-"""What the nodes of an acceptance are given and return. The driver imports it, so it has no torch."""
+"""What the nodes of an acceptance are given and return. It has no torch, for the driver's sake."""
 
 from pathlib import Path
 

@@ -175,6 +175,10 @@ class Job(ABC, Generic[PlanT]):
     def reopen(self) -> None:
         """Put the units that failed for good back among the remaining ones."""
 
+    def gives_up_failed_nodes(self, message: str) -> bool:
+        """Whether the job will go on without nodes that have failed with this error message."""
+        return False
+
     def may_restart(self, restarts: int) -> bool:
         """Whether to requeue at the time limit. This is capped, as a unit may never fit into it."""
         return restarts < self.total * self.resources.launcher.retries

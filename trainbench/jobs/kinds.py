@@ -17,6 +17,7 @@ KINDS = {
     "plan.json": "trainbench.series.job:Series",
     "study.json": "trainbench.scaling.study:Study",
     "bench_plan.json": "trainbench.scaling.bench.job:Bench",
+    "accept_plan.json": "trainbench.health.job:Accept",
     "inference.json": "trainbench.inference.job:InferenceJob",
     "quick_plan.json": "trainbench.inference.quick.job:QuickSweep",
     "suite.json": "trainbench.series.suite:Suite",

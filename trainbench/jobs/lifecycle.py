@@ -180,8 +180,18 @@ def _run_or_follow(job: AnyJob, *, detach: bool) -> bool:
         out.print(f"Follow it with `trainbench status {job.path}`.")
         return False
     if job.submission_file.exists():
-        follow(job)
+        _follow_past_failed_nodes(job)
     return True
+
+
+def _follow_past_failed_nodes(job: AnyJob) -> None:
+    """A driver dies with its own node. A job that can do without that node is submitted again."""
+    try:
+        follow(job)
+    except InfrastructureError as error:
+        if is_active(job) or not job.gives_up_failed_nodes(str(error)):
+            raise
+        _run_or_follow(job, detach=False)
 
 
 def _needs_own_driver(job: AnyJob, detach: bool) -> bool:

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 from trainbench.config.launcher import BaseLauncher
 from trainbench.launch.link import Link, Poll, ending_of
 from trainbench.launch.nodes import POLL_S, Failure, Nodes, Running
-from trainbench.launch.protocol import Exit, Ready, Report, Setup, Signal, Started, Task, encode_order
+from trainbench.launch.protocol import (
+    Exit,
+    Ready,
+    Report,
+    Setup,
+    Signal,
+    Started,
+    Task,
+    encode_order,
+)
 from trainbench.launch.watchdog import MAX_CHECK_GAP_S
 
 # A node may take this many times as long to start as the first half of the nodes took.
@@ -96,7 +105,9 @@ class SurvivingNodes(Nodes):
             self._last_silence_check, limit = self._elapsed, self._limits.silence_s
             for node, last_report in list(self._last_report.items()):
                 if self._elapsed - last_report > limit:
-                    self._give_up(node, f"was silent for {limit:g} s, so it is down, hung or cut off")
+                    self._give_up(
+                        node, f"was silent for {limit:g} s, so it is down, hung or cut off"
+                    )
         return received
 
     def _note(self, node: int, report: Report) -> None:

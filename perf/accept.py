@@ -55,6 +55,8 @@ def faults(launcher: str, names: list[str]) -> None:
             f"{name:24} planted {planted}, named {named}, exit {code}, {seconds:.0f} s: {outcome}"
         )
         print_findings(result)
+        for host, readings in result["readings"].items() if outcome == "WRONG" else ():
+            print(f"    {host}", *(f"{name} {one['share']:.0%}" for name, one in readings.items()))
 
 
 def healthy(launcher: str, count: int) -> None:

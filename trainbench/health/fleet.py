@@ -10,8 +10,9 @@ from itertools import combinations, islice
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
-from trainbench.core.errors import BadInput
+from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.findings import Finding, error, warning
 from trainbench.core.ranges import hostlist
 from trainbench.health.result import Fault, Progress
@@ -59,10 +60,17 @@ class AcceptancePool(TrainingPool):
         return cast(SurvivingNodes, self.nodes())
 
     def use(self, hosts: Sequence[str]) -> None:
+        """Run the next tasks on just these hosts."""
+        self.agents.hosts()  # they may have been started again
         numbers = {host: node for node, host in self.agents.names.items()}
+        if missing := set(hosts) - numbers.keys():
+            raise InfrastructureError(f"The job no longer has {hostlist(missing)}.")
         self.agents.members = [numbers[host] for host in hosts]
         self.resources = on_nodes(self.config, len(hosts))
         self._forget_nodes()
+
+    def switch_to(self, resources: Resources) -> None:
+        """Keep the hosts that `use` has chosen, where another pool would take the first ones."""
 
     def survey_again(self) -> None:
         NodePool.survey_again(self)

@@ -97,7 +97,7 @@ def test_every_kind_of_fault_is_named_at_once_and_the_other_nodes_are_judged(
         **{9: "check_failed", 10: "check_failed", 11: "slow_storage", 12: "node_lost"},
     }
     result, document = job.result(), job.document()
-    assert (job.exit_code(), result.training.nodes, other_findings(job)) == (1, 7, [])
+    assert (job.exit_code(), result.training.nodes, other_findings(job)) == (1, 8, [])
     assert "gpu0013 had 2 new symbol errors" in other_findings(job, "warning")[0][1]
     slowdowns = {(fault.host, fault.figure): fault.slowdown for fault in result.faults}
     assert 1.7 < slowdowns["gpu0001", "matmul"] < 2.1

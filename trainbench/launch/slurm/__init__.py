@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from math import ceil
 from pathlib import Path
 from typing import Self
@@ -187,7 +188,14 @@ class SlurmLauncher(Launcher):
             raise
 
     def state(self, submission: Submission) -> QueueState:
-        return sbatch.state_of(submission, self.resources.nodes)
+        state = sbatch.state_of(submission, self.resources.nodes)
+        if "--no-kill" in self.settings.sbatch and state.text.endswith("running"):
+            # Such a job keeps its other nodes even when that of its driver has failed.
+            batch_host = ["squeue", "-h", f"--jobs={submission.id}", "-o", "%B"]
+            with suppress(InfrastructureError):  # the next poll asks again
+                if (hosts := commands.run(batch_host).stdout.split()) and self.failed_hosts(hosts):
+                    self.cancel(submission)
+        return state
 
     def sync(self, submission: Submission, folder: Path) -> QueueState:
         state = self.state(submission)

@@ -28,7 +28,7 @@ from trainbench.tracking.store import open_store
 STORED = ROOT / "tests/stored"
 STARTS_A_JOB = re.compile(
     r"(?!.* --from )trainbench "
-    r"(run|short-run|bench|net|scale|rcp generate|infer(?! rank| what-if| published))"
+    r"(run|short-run|bench|accept|net|scale|rcp generate|infer(?! rank| what-if| published))"
 )
 PLACEHOLDERS = {"DIR": "results/queued", "FOLDER": "results/long", "COMMAND": "list"}
 RUN_ID_IN_THE_MANUAL = "4f2a9c0e5b7d41c3a8e6d2f1b0c97a35"

@@ -54,14 +54,17 @@ def options(
         show_debug_log()
 
 
-WITH_KEYS = start.run, start.bench, start.doctor, start.net, start.scale, predict.predict
+WITH_KEYS = (
+    *(start.run, start.bench, start.doctor, start.accept),
+    *(start.net, start.scale, predict.predict),
+)
 for command in (
     *(start.run, jobs.resume, jobs.status, jobs.cancel, jobs.publish),
     *(start.bench, start.doctor, start.accept, start.net, start.scale, predict.predict),
     *(results.audit, results.export, results.compare, jobs.report),
     *(reproduce.reproduce, reproduce.short_run),
 ):
-    takes_keys = command in (*WITH_KEYS, start.accept)
+    takes_keys = command in WITH_KEYS
     app.command(cls=CommandWithKeys if takes_keys else None)(command)
 app.command("list")(start.list_benchmarks)
 app.command(hidden=True)(jobs.drive)

@@ -92,9 +92,19 @@ def test_every_kind_of_fault_is_named_at_once_and_the_other_nodes_are_judged(
     }
     job = accept(20, odd)
     assert drained(job) == {
-        **{0: "node_lost", 1: "slow_device", 2: "slow_link", 3: "slow_link", 4: "corruption"},
-        **{5: "gpu_missing", 6: "software", 7: "adapter_down", 8: "hardware_errors"},
-        **{9: "check_failed", 10: "check_failed", 11: "slow_storage", 12: "node_lost"},
+        0: "node_lost",
+        1: "slow_device",
+        2: "slow_link",
+        3: "slow_link",
+        4: "corruption",
+        5: "gpu_missing",
+        6: "software",
+        7: "adapter_down",
+        8: "hardware_errors",
+        9: "check_failed",
+        10: "check_failed",
+        11: "slow_storage",
+        12: "node_lost",
     }
     result, document = job.result(), job.document()
     assert (job.exit_code(), result.training.nodes, other_findings(job)) == (1, 8, [])

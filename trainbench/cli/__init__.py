@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from trainbench.cli import data, infer, jobs, predict, rcp, reproduce, results, start
+from trainbench.cli import data, history, infer, jobs, predict, rcp, reproduce, results, start
 from trainbench.cli.options import CommandWithKeys
 from trainbench.cli.streams import show_debug_log, survive_closed_terminal
 from trainbench.core.errors import InfrastructureError, TrainbenchError
@@ -61,7 +61,7 @@ WITH_KEYS = (
 for command in (
     *(start.run, jobs.resume, jobs.status, jobs.cancel, jobs.publish),
     *(start.bench, start.doctor, start.accept, start.net, start.scale, predict.predict),
-    *(results.audit, results.export, results.compare, jobs.report),
+    *(results.audit, results.export, results.compare, history.history, jobs.report),
     *(reproduce.reproduce, reproduce.short_run),
 ):
     takes_keys = command in WITH_KEYS

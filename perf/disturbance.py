@@ -1,7 +1,7 @@
 """Plants each kind of disturbance beside real training, and counts false alarms in quiet series.
 
-python perf/disturbance.py LAUNCHER faults     a busy loop, a slowed host and a slow-down halfway
-python perf/disturbance.py LAUNCHER quiet [N]  how many of N quiet series (20) have no such finding
+python perf/disturbance.py LAUNCHER faults [CODE]  plants the cause of each finding, or of one
+python perf/disturbance.py LAUNCHER quiet [N]      counts how many of N quiet series (20) have none
 
 LAUNCHER is local, slurm or ray. The last two need root, like the cluster tests. Further words are
 overrides. Run it on a machine that does nothing else.
@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -29,16 +29,16 @@ from trainbench.core.findings import DISTURBED
 from trainbench.data.cache import cache_root
 
 RUNS = 4
-# Runs of about 60 steps. The other target has no RCP table, so the series stays valid.
+# Runs of about 80 steps. The other target has no RCP table, so the series stays valid.
 SERIES = (f"runs={RUNS}", "benchmark.division=open", "benchmark.target.value=2.9", "tracking=off")
 STOPPED_S = RUNNING_S = 0.007  # shorter than a step, so that every step is slowed
 
 
-class Bed:
+class TwoRanks:
     """Two ranks: on this machine, or one on each of two test hosts."""
 
-    def __init__(self, cli: Cli, words: list[str], roots: Callable[[], list[psutil.Process]]):
-        self.cli, self.words, self.roots, self.count = cli, words, roots, 0
+    def __init__(self, cli: Cli, words: list[str], agents: Callable[[], list[psutil.Process]]):
+        self.cli, self.words, self.agents, self.count = cli, words, agents, 0
 
     def findings(self, slowed: tuple[int, ...] = (), from_run: int = 0) -> list[dict[str, str]]:
         """Run a series. From one run on, stop and continue some ranks, which halves their speed."""
@@ -54,7 +54,7 @@ class Bed:
 
     def newest_ranks(self, wanted: tuple[int, ...]) -> list[psutil.Process]:
         """Ranks are forks of an agent that lead a session. They are started in order."""
-        agents = self.roots()
+        agents = self.agents()
         ranks = [
             process
             for process in agents
@@ -88,7 +88,7 @@ def busy_loop() -> Iterator[None]:
         loop.wait()
 
 
-def bed_of(launcher: str, overrides: list[str], stack: ExitStack) -> Bed:
+def two_ranks(launcher: str, overrides: list[str], stack: ExitStack) -> TwoRanks:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     cli, agent = Cli(folder, {"TRAINBENCH_DATA": cache_root()}), "trainbench.launch.agent"
     cli("data", "fetch")
@@ -98,10 +98,10 @@ def bed_of(launcher: str, overrides: list[str], stack: ExitStack) -> Bed:
             started = psutil.Process(cli.started[-1].pid).children(recursive=True)
             return sorted((p for p in started if agent in p.cmdline()), key=lambda p: p.pid)
 
-        return Bed(cli, ["procs_per_node=2", *overrides], local_agents)
+        return TwoRanks(cli, ["procs_per_node=2", *overrides], local_agents)
     cluster = stack.enter_context(cluster_of(2, launcher))
     host, *words = LAUNCHERS[launcher]
-    return Bed(
+    return TwoRanks(
         cli.on(cluster, host),
         [*words, "nodes=2", "procs_per_node=1", *overrides],
         lambda: [found for node in ("n1", "n2") for found in cluster.processes(node, agent)],
@@ -113,21 +113,28 @@ def show(title: str, findings: list[dict[str, str]]) -> None:
     print(title, *(lines or ["  no finding"]), sep="\n", flush=True)
 
 
+def plant(ranks: TwoRanks, codes: Sequence[str]) -> None:
+    if "interference" in codes:
+        with busy_loop():
+            show("A busy loop", ranks.findings())
+    if "straggler" in codes:
+        show("Rank 1 at half speed", ranks.findings(slowed=(1,)))
+    if "drift" in codes:
+        show("Both ranks slowed from halfway", ranks.findings((0, 1), from_run=RUNS // 2))
+
+
 def main() -> None:
     words = [word for word in sys.argv[1:] if "=" not in word]
     overrides = [word for word in sys.argv[1:] if "=" in word]
     with ExitStack() as stack:
         match words:
-            case ["local" | "slurm" | "ray" as launcher, "faults"]:
-                bed = bed_of(launcher, overrides, stack)
-                with busy_loop():
-                    show("A busy loop", bed.findings())
-                show("Rank 1 at half speed", bed.findings(slowed=(1,)))
-                show("Both ranks slowed from halfway", bed.findings((0, 1), from_run=RUNS // 2))
+            case ["local" | "slurm" | "ray" as launcher, "faults", *codes]:
+                plant(two_ranks(launcher, overrides, stack), codes or DISTURBED)
             case ["local" | "slurm" | "ray" as launcher, "quiet", *count]:
-                bed, total, quiet = bed_of(launcher, overrides, stack), int(*count or [20]), 0
+                ranks, quiet = two_ranks(launcher, overrides, stack), 0
+                total = int(count[0]) if count else 20
                 for index in range(total):
-                    if findings := bed.findings():
+                    if findings := ranks.findings():
                         show(f"Series {index + 1}", findings)
                     quiet += not findings
                 print(f"{launcher}: {quiet} of {total} quiet series had no finding")

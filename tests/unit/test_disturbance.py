@@ -188,6 +188,10 @@ def test_every_slow_rank_is_named_by_host_with_its_cost():
     assert many[8:] == ["straggler: Ranks 32,36,40,44 on n[8-11] are slow too, by less."]
 
 
+def test_a_run_that_took_no_step_has_no_findings():
+    assert not said(trained(Random(0), steps=0))
+
+
 def test_a_rank_that_waits_in_a_forward_pass_for_a_slow_one_is_not_blamed():
     assert not said(trained(Random(0), input_ms={1: 50}, ranks=2, waits=True))
 
@@ -224,7 +228,7 @@ def drifted(paces, on_gpus=False):
         (10, lambda run, _: 1 + (run < 4), "run 0 to run 3 took"),
         (3, lambda run, part: 1 + (run + part > 1.5), "The speed changed"),
         (1, lambda _, part: 1 + (part > 0.5), "within run 0: from"),
-        (5, lambda _, part: 1 + (part > 0.5), "within 5 of 5"),
+        (5, lambda _, part: 1 + (part > 0.5), "It also changed within run"),
         (1, lambda _, part: 1 + part, "within run 0"),
     ],
 )

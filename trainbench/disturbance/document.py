@@ -17,7 +17,7 @@ COLOURS = ("#006ba4", "#5f9ed1")
 
 def step_time_blocks(monitored: Monitored | None) -> list[Block]:
     """There is nothing to show for a wrapped command, whose steps are not timed."""
-    if not (monitored and (runs := [run for run in monitored.runs.values() if run.ranks])):
+    if not (monitored and (runs := [run for run in monitored.runs.values() if run.lags])):
         return []
     blocks: list[Block] = [Plots([("steps", partial(_draw, monitored.paces()))])]
     lags = sorted(pooled([run.lags for run in runs]), key=lambda lag: -lag.own_s / lag.steps)

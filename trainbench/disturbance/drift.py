@@ -127,20 +127,21 @@ def _within_runs(paces: Sequence[Pace], min_slowdown: float, min_cost_s: float) 
         if not stretch or (slowdown := stretch.slowdown(segments)) < min_slowdown:
             continue
         if _stands_out(stretch._replace(candidates=stretch.candidates * len(paces)), segments):
-            slow_share = sum(map(math.exp, stretch.split(segments)[0])) / sum(
-                map(math.exp, segments)
-            )
+            times = list(map(math.exp, segments))
+            slow_share = sum(times[stretch.start : stretch.end]) / sum(times)
             start = WARM_UP_SHARE + (1 - WARM_UP_SHARE) * stretch.start / len(segments)
             cost_s = _lost_share(slowdown) * slow_share * pace.total_s
             found.append((cost_s, pace.name, slowdown, start))
     if sum(cost_s for cost_s, *_ in found) < min_cost_s:
         return None
     _, name, slowdown, start = max(found)
-    others = f" It changed within {len(found)} of {len(paces)} in all." if len(found) > 1 else ""
-    return (
+    message = (
         f"The speed changed within {name}: from {start:.0%} of the way, it took {slowdown:.0%} "
-        f"longer per sample.{others}"
+        "longer per sample."
     )
+    if others := [other for _, other, *_ in found if other != name]:
+        message += f" It also changed within {', '.join(others)}."
+    return message
 
 
 def _stands_out(stretch: Stretch, values: Sequence[float]) -> bool:

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from trainbench.core.errors import BadInput, NewerFormat
 from trainbench.core.files import write_atomically
@@ -23,9 +24,16 @@ CACHED_FILES = 128
 
 class Monitoring(Stored):
     on_gpus: bool
-    hosts: list[str]  # in the order of their ranks
+    hosts: list[str] = Field(min_length=1)  # in the order of their ranks
     loads: list[Load] = Field(default_factory=list)  # of each node, while the clock ran
     ranks: list[RankSteps] = Field(default_factory=list)  # a wrapped command has none
+
+    @model_validator(mode="after")
+    def _ranks_have_the_same_blocks(self) -> Self:
+        lists = ((r.steps, r.step_us, r.input_us, r.forward_us) for r in self.ranks)
+        if len({len(one) for of_rank in lists for one in of_rank}) > 1:
+            raise ValueError("the ranks' lists differ in length")
+        return self
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)

@@ -47,7 +47,7 @@ def host_of(rank: int, ranks: int, hosts: Sequence[str]) -> str:
 
 
 def lags_of(ranks: Sequence[RankSteps], hosts: Sequence[str]) -> list[Lag]:
-    if not ranks:
+    if not (ranks and ranks[0].steps):
         return []
     inputs = [_seconds(rank, rank.input_us) for rank in ranks]
     own = [
@@ -117,7 +117,7 @@ def stragglers(runs: Sequence[Sequence[Lag]], *, on_gpus: bool) -> Iterator[Find
     by_host = defaultdict(list)
     for lag in sorted(lags, key=lambda lag: -lag.cost_s):
         # Uneven batches, an MoE's routing and single stalls hit every rank by turns.
-        if lag.cost_s >= min_cost_s and (
+        if lag.cost_s > min_cost_s and (
             not lag.differences or is_above_zero(lag.differences, len(lags))
         ):
             by_host[lag.host].append(lag)

@@ -17,7 +17,7 @@ from trainbench.disturbance.drift import Pace, drift, pace_of_log
 from trainbench.disturbance.monitoring import Monitored, Monitoring
 from trainbench.launch import meter
 from trainbench.launch.cores import TICKS_PER_S, CoreMeter
-from trainbench.launch.protocol import CoreUse, Load
+from trainbench.launch.protocol import CoreUse, Load, Task
 from trainbench.rules.mllog import Log, format_line, parse_line
 from trainbench.scaling.bench.job import Bench
 from trainbench.series.job import Series
@@ -77,11 +77,11 @@ def test_interference_counts_by_its_share_of_the_whole_series():
     assert not said(loaded(WAITING), *[loaded({})] * 9)
 
 
-def write_proc(root, seconds):
+def write_proc(root, seconds, by_srun):
     """A node on which each process has used this many times its share of a core."""
     processes = {  # by id: its parent, its arguments, its share, and the CPU that it runs on
         10: (1, "python -m trainbench.launch.agent", 0.01, 0),
-        11: (10, "python train.py", 0.5, 0),
+        11: (20 if by_srun else 10, "python train.py", 0.5, 0),
         1: (0, "/sbin/init", 0, 0),
         20: (1, "/usr/sbin/slurmd", 0.02, 1),
         21: (1, "python -P -m trainbench drive out", 0.02, 1),
@@ -97,17 +97,21 @@ def write_proc(root, seconds):
         name = Path(command.split()[0]).name
         files[f"proc/{pid}/stat"] = f"{pid} ({name}) {' '.join(map(str, fields))}"
         files[f"proc/{pid}/cmdline"] = command.replace(" ", "\0") + "\0"
+    files["proc/11/environ"] = "SLURM_JOB_ID=5\0TRAINBENCH_STEP=a\0"
+    files["proc/30/environ"] = "SLURM_JOB_ID=6\0TRAINBENCH_STEP=b\0"
     files["proc/11/task/11/schedstat"] = f"{seconds * 5 * 10**8} {seconds * 4 * 10**8} 1"
     files["proc/11/task/12/schedstat"] = f"{seconds * 10**7} {seconds * 9 * 10**8} 1"  # a helper
     write_files(root, files)
 
 
-def test_a_node_tells_its_own_processes_from_others(tmp_path, monkeypatch):
+@pytest.mark.parametrize("by_srun", [False, True])
+def test_a_node_tells_its_own_processes_from_others(tmp_path, monkeypatch, by_srun):
+    monkeypatch.setenv("SLURM_JOB_ID", "5")
     monkeypatch.setenv("TRAINBENCH_SYSROOT", str(tmp_path))
     assert CoreMeter(10, {0, 1}).stop() is None
-    write_proc(tmp_path, 100)
-    running = CoreMeter(10, {0, 1})
-    write_proc(tmp_path, 110)
+    write_proc(tmp_path, 100, by_srun)
+    running = CoreMeter(10, {0, 1}, has_step=by_srun)
+    write_proc(tmp_path, 110, by_srun)
     running.sample_ranks()
     shutil.rmtree(tmp_path / "proc/11/task")  # the rank ends before the meter is stopped
     found = running.stop()
@@ -135,7 +139,8 @@ def test_other_processes_on_a_gpu(monkeypatch, percents, is_built_in, expected):
     monkeypatch.setattr(meter.pynvml, "nvmlDeviceGetIndex", lambda _: 3)
     monkeypatch.setattr(meter.pynvml, "nvmlDeviceGetProcessUtilization", lambda *_: samples)
     monkeypatch.setattr(meter.NvidiaMeter, "_read", lambda *_: [])
-    running = meter.NodeMeter(1, has_one_process_per_gpu=is_built_in)
+    task = Task(function="train" if is_built_in else None, rendezvous={"address": "", "port": 1})
+    running = meter.NodeMeter(1, task)
     running.cores.ranks, running.cores.names = {7}, {8: "miner"}
     clock.now = 10
     running.sample()

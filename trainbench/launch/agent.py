@@ -154,7 +154,7 @@ class Agent:
         if gpus is None:
             self.report(reading)
         else:
-            self.meter = NodeMeter(gpus, has_one_process_per_gpu=bool(self.task.function))
+            self.meter = NodeMeter(gpus, self.task)
 
     def start(self, task: Task) -> None:
         if task.workdir and not Path(task.workdir).is_dir():

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from trainbench.core.ranges import ranges
-from trainbench.launch import sysfs
+from trainbench.launch import step_processes, sysfs
 from trainbench.launch.protocol import CoreUse
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -21,6 +21,7 @@ MIN_INTERVAL_S = 2
 MAX_OVERHEAD = 0.002  # the share of one core that listing the processes may take
 MAX_NAMED = 3
 KERNEL_THREADS_PARENT = 2
+JOB_VARIABLE = "SLURM_JOB_ID"
 # The arguments of the programs that run a job: trainbench's driver, and Slurm's and Ray's daemons.
 INFRASTRUCTURE = re.compile(
     r"([^\0]*/)?(slurm\w+|srun\0|munged\0|raylet\0|gcs_server\0|ray-dashboard|ray::\w+Agent)"
@@ -43,17 +44,21 @@ class ThreadTimes(NamedTuple):
 
 
 class CoreMeter:
-    """Measures from its creation until `stop`. The ranks are all descendants of this process."""
+    """Measures from its creation until `stop`.
 
-    def __init__(self, agent: int, cpus: set[int]) -> None:
+    The ranks are the agent's descendants. With `has_step`, srun has started them instead.
+    """
+
+    def __init__(self, agent: int, cpus: set[int], *, has_step: bool = False) -> None:
         self._agent, self._cpus, self._proc = agent, cpus, str(sysfs.path("proc"))
         self._first_totals = self._totals()
         self._first = self._latest = self._list_processes()
-        self.ranks = _descendants(self._first, agent)  # with their children, and those that ended
+        self._has_step, self._in_step = has_step, dict[int, bool]()
+        self.ranks = self._find_ranks()  # with their children, and later those that have ended
         self.names: dict[int, str] = {}  # of the other programs that have done some work
         self._first_threads = dict(self._threads())
         self._latest_threads = dict(self._first_threads)
-        self._infrastructure_s: dict[int, float] = {}
+        self._own_s: dict[int, float] = {}  # of our processes that the agent did not start
         self._others_s: dict[int, float] = {}
         self.due = time.monotonic() + MIN_INTERVAL_S
 
@@ -61,19 +66,24 @@ class CoreMeter:
         """Look at all processes, because one that ends takes its name and its counters with it."""
         started = time.thread_time()
         self._latest = self._list_processes()
-        self.ranks |= _descendants(self._latest, self._agent)
+        self.ranks |= self._find_ranks()
         self.sample_ranks()
         ancestors = _ancestors(self._latest, self._agent)
-        for pid in self._latest.keys() - self.ranks - {self._agent}:
-            process = self._latest[pid]
-            used = process.seconds - (self._first[pid].seconds if pid in self._first else 0)
+        agents_tree = _descendants(self._latest, self._agent) | {self._agent}
+        for pid in self._latest.keys() - agents_tree:
+            process, first = self._latest[pid], self._first.get(pid)
+            used = process.seconds - (first.seconds if first else 0)
+            if pid in self.ranks:
+                reaped = process.reaped_seconds - (first.reaped_seconds if first else 0)
+                self._own_s[pid] = used + reaped
+                continue
             if used <= 0:
                 continue
             self.names[pid] = process.name
             if process.cpu not in self._cpus:
                 continue
             if pid in ancestors or self._is_infrastructure(pid):
-                self._infrastructure_s[pid] = used
+                self._own_s[pid] = used
             else:
                 self._others_s[pid] = used
         cost = time.thread_time() - started
@@ -100,11 +110,20 @@ class CoreMeter:
             cpus=ranges(self._cpus),
             busy_s=busy,
             stolen_s=stolen,
-            own_s=own + sum(self._infrastructure_s.values()),
+            own_s=own + sum(self._own_s.values()),
             waited_s=sum(waits),
             longest_wait_s=max(waits, default=0),
             others={name: ticks / TICKS_PER_S for name, ticks in others.most_common(MAX_NAMED)},
         )
+
+    def _find_ranks(self) -> set[int]:
+        for pid in self._latest.keys() - self._in_step.keys() if self._has_step else ():
+            pairs = _text(f"{self._proc}/{pid}/environ").split("\0")
+            variables = dict(pair.partition("=")[::2] for pair in pairs)
+            is_our_job = variables.get(JOB_VARIABLE) == os.environ.get(JOB_VARIABLE)
+            self._in_step[pid] = is_our_job and step_processes.VARIABLE in variables
+        in_step = {pid for pid, is_in_step in self._in_step.items() if is_in_step}
+        return _descendants(self._latest, self._agent) | in_step
 
     def _waits_of_busy_threads(self) -> list[float]:
         """Helper threads are left out, because they mostly wait for their own rank's core."""

@@ -16,7 +16,7 @@ import pynvml
 from trainbench.launch import amd
 from trainbench.launch.cores import CoreMeter
 from trainbench.launch.hardware import visible_handles
-from trainbench.launch.protocol import Load, Metered, Reading, SharedGpu
+from trainbench.launch.protocol import Load, Metered, Reading, SharedGpu, Task
 
 INTERVAL_S = 1
 # NVML's throttle reasons, without those for an idle GPU and for clocks that were set on purpose.
@@ -122,12 +122,13 @@ def meter_of(count: int) -> NvidiaMeter | AmdMeter | None:
 class NodeMeter:
     """Meters the cores and the first `gpus` GPUs, from its creation until `stop`.
 
-    `has_one_process_per_gpu` says that the ranks are ours, and not those of a user's command.
+    `task` is the agent's latest. If it has no rendezvous, srun has started the ranks.
     """
 
-    def __init__(self, gpus: int, *, has_one_process_per_gpu: bool) -> None:
-        self._started, self._has_one_process_per_gpu = time.monotonic(), has_one_process_per_gpu
-        self.cores = CoreMeter(os.getpid(), os.sched_getaffinity(0))
+    def __init__(self, gpus: int, task: Task) -> None:
+        self._started = time.monotonic()
+        self._has_one_process_per_gpu = bool(task.rendezvous and task.function)  # our own loop
+        self.cores = CoreMeter(os.getpid(), os.sched_getaffinity(0), has_step=not task.rendezvous)
         self._gpus = meter_of(gpus) if gpus else None
         self._meters = [self.cores, self._gpus] if self._gpus else [self.cores]
 

@@ -118,7 +118,7 @@ def plant(ranks: TwoRanks, codes: Sequence[str]) -> None:
         with busy_loop():
             show("A busy loop", ranks.findings())
     if "straggler" in codes:
-        show("Rank 1 at half speed", ranks.findings(slowed=(1,)))
+        show("One rank at half speed: rank 1, or that of host n2", ranks.findings(slowed=(1,)))
     if "drift" in codes:
         show("Both ranks slowed from halfway", ranks.findings((0, 1), from_run=RUNS // 2))
 

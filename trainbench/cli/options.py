@@ -80,14 +80,14 @@ def print_result(result: object, document: "Document", to: Path | None, json: bo
     """Print the result as JSON or for people, and write its document to a file if one is named."""
     from trainbench.report.terminal import show
 
+    if to:  # first, so that a closed pipe cannot lose the file
+        from trainbench.jobs.publishing import write_report
+
+        write_report(document, to)
     if json:
         print_json(result)
     else:
         show(document)
-    if to:
-        from trainbench.jobs.publishing import write_report
-
-        write_report(document, to)
 
 
 def print_json(value: object) -> None:

@@ -23,8 +23,9 @@ MAX_TAGS = 100
 TAG_KEY = re.compile(r"\w[\w.-]*")
 # The tags that trainbench and MLflow write themselves.
 OWN_TAG = re.compile(
-    r"(mlflow|trainbench|system|rcp|node)\..*|benchmark|division|findings|folder|kind|measure"
-    r"|metric|name|overrides|ruleset|runs|scenario|shortened|source|subject|verdict|winner",
+    r"(mlflow|trainbench|system|rcp|node)\..*|benchmark|division|exclude|findings|folder|kind"
+    r"|measure|metric|name|nodes|overrides|ruleset|runs|scenario|shortened|source|subject"
+    r"|verdict|winner",
     re.IGNORECASE,
 )
 GIT_TAGS = "mlflow.source.git."

@@ -72,3 +72,15 @@ def test_a_model_that_cannot_be_split_says_so(agent):
     with pytest.raises(BadInput, match="does not support eager attention"):
         eager = "benchmark=gpt_oss_20b", "benchmark.workload.attention=eager"
         agent.check(*eager, "procs_per_node=2", f"{SPLIT}=2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_run_with_more_ranks_than_samples_follows_a_single_rank(agent, compiled):
+    words = [*SENSITIVE, "benchmark.global_batch_size=1", "benchmark.eval_every=2"]
+    words += ["benchmark.max_steps=4", "benchmark.workload.eval_sequences=3"]
+    words += ["benchmark.optimizer.lr=0.1", "benchmark.optimizer.warmup_steps=0"]
+    alone = agent.curve(*words, "procs_per_node=1")
+    split = agent.curve(*words, "procs_per_node=2", f"benchmark.compile={compiled}")
+    assert alone[0] - alone[1] > 0.01
+    assert split == pytest.approx(alone, rel=2e-5)

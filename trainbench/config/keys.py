@@ -102,7 +102,7 @@ HELP_PATTERNS = {
 }
 COMMON_PATTERNS = "device tracking launcher launcher.partition launcher.gpus_per_node launcher.env"
 COMMON_PATTERNS += " name tags.KEY"
-NOT_SET_BY_USERS = {"user_files"}
+NOT_SET_BY_USERS = {"origins", "user_files"}
 TYPE_NAMES: list[tuple[Any, str]] = [
     *[(bool, "boolean"), (int, "integer"), (float, "number"), (str, "text"), (Path, "path")],
     *[(units.Size, "size"), (units.Rate, "bandwidth"), (launcher.Words, "command line")],

@@ -28,7 +28,7 @@ def prepare(cli, whole):
     def prepare(name, benchmark, *options):
         tools = StandIns(cli.cwd / "bin", fast_checkout(whole, name, benchmark, cli.cwd / "v5.1"))
         write_files(cli.cwd, {"data/8b/shard.bin": "tokens"})
-        words = "--benchmark", benchmark, "--system", name, "--ruleset", "5.1.0", "--to", "conf"
+        words = f"benchmark={benchmark}", "--system", name, "--ruleset", "5.1.0", "--to", "conf"
         cli("reproduce", "v5.1", *words, "--image", "repo/image:1", "--data", "data", *options)
         cli.env |= tools.env | (IN_ALLOCATION if name == NEBIUS else {})
         return tools, ("--config-dir", "conf", f"benchmark={benchmark}", "tracking=off")

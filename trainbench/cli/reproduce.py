@@ -22,7 +22,6 @@ def reproduce(
         Path, typer.Argument(metavar="CHECKOUT", help="An MLPerf Training results repository.")
     ],
     overrides: Overrides = None,
-    benchmark: Annotated[str, typer.Option(help="llama31_8b or llama2_70b_lora.")] = "llama31_8b",
     gpu: Annotated[
         str | None, typer.Option(help="Your GPU's model, if the launcher does not show it.")
     ] = None,
@@ -46,19 +45,21 @@ def reproduce(
 ) -> None:
     """Find the published result closest to your hardware, and wrap its scripts as a benchmark.
 
-    launcher=, nodes= and procs_per_node= describe your hardware. Without --image and --data,
-    nothing is written.
+    benchmark= is llama31_8b, the default, or llama2_70b_lora. launcher=, nodes= and procs_per_node=
+    describe your hardware. Without --image and --data, nothing is written.
 
     Example: trainbench reproduce training_results_v5.1 --gpu B200 nodes=1 procs_per_node=8
     """
+    from trainbench.core.command_line import given, without
     from trainbench.jobs.plan import Request
     from trainbench.report.terminal import show
-    from trainbench.reproduce.benchmark_file import Inputs
+    from trainbench.reproduce.benchmark_file import BENCHMARKS, Inputs
     from trainbench.reproduce.choice import Wish, choose
 
-    inputs = Inputs(image, data, model)
+    inputs, words = Inputs(image, data, model), overrides or []
+    benchmark = given(words, "benchmark") or BENCHMARKS[0]
     wish = Wish(checkout, benchmark, inputs, gpu, system, config_script, ruleset, to)
-    choice = choose(Request.of("reproduce", overrides, config_dir), wish)
+    choice = choose(Request.of("reproduce", without(words, "benchmark"), config_dir), wish)
     if json:
         print_json(choice)
     else:

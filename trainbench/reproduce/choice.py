@@ -146,7 +146,7 @@ def choose(request: Request, wish: Wish) -> Choice:
 def _results(wish: Wish) -> list[PublishedResult]:
     if wish.benchmark not in BENCHMARKS:
         raise BadInput(
-            f"--benchmark is {wish.benchmark}, and trainbench knows the submitters' scripts of "
+            f"benchmark is {wish.benchmark}, and trainbench knows the submitters' scripts of "
             f"{' and '.join(BENCHMARKS)}. For others, see docs/how-to/wrap-a-command.md."
         )
     checkout = Path(os.path.normpath(expanded(wish.checkout).absolute()))

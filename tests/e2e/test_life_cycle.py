@@ -9,8 +9,9 @@ import pytest
 from support import ROOT
 from support.life_cycle import KINDS, check_life_cycle, local_drivers, start_words, with_plugins
 
-# The ranks of `bench` train, so its agents need torch.
-NAMES = [pytest.param(name, marks=[pytest.mark.trains] * (name == "bench")) for name in KINDS]
+# The ranks of `bench` and `accept` train, so their agents need torch.
+TRAINING = ("bench", "accept")
+NAMES = [pytest.param(name, marks=[pytest.mark.trains] * (name in TRAINING)) for name in KINDS]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -34,6 +34,7 @@ KINDS = {
     ),
     "scale": Kind(("scale", *SCRIPTED, "benchmark=scripted", TWO_POINTS), "study", 2, hooks=4),
     "bench": Kind(("bench", "procs_per_node=1", "steps=1", "repeats=2"), "bench", 2),
+    "accept": Kind(("accept", "procs_per_node=1"), "accept", 1),
     "inference": Kind(("infer", *DOUBLER), "inference", 1),
     "sweep": Kind(("infer", *DOUBLER, "system.max_batch=4,8"), "sweep", 2),
     "quick": Kind(

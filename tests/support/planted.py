@@ -8,6 +8,8 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from support import ROOT
 from support.faults import LAUNCHERS
 
@@ -66,24 +68,29 @@ def _send(pids, number):
 
 
 def _agents(cluster, host):
-    return [process.pid for process in cluster.processes(host, "-m trainbench.launch.agent")]
+    """The agent and its forks, but not the srun that names it in its own command line."""
+    found = cluster.processes(host, "-m trainbench.launch.agent")
+    with suppress(psutil.Error):
+        return [process.pid for process in found if process.name().startswith("python")]
+    return _agents(cluster, host)
+
+
+def _with_descendants(pid):
+    """psutil would take longer to find them than a cycle of `half_speed` lasts."""
+    try:
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    except OSError:
+        return []
+    return [pid, *(found for child in children for found in _with_descendants(int(child)))]
 
 
 def half_speed(cluster, host):
     """Keep a host's agent and ranks stopped for half of the time."""
-    agent = []
+    roots = []
 
     def cycle():
-        agent[:] = agent or _agents(cluster, host)
-        pids = []
-        try:
-            for pid in agent[:1]:
-                pids = [
-                    pid,
-                    *map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()),
-                ]
-        except OSError:
-            agent.clear()
+        if not (pids := [pid for root in roots for pid in _with_descendants(root)]):
+            roots[:] = _agents(cluster, host)[:1]
         for number in (signal.SIGSTOP, signal.SIGCONT):
             _send(pids, number)
             time.sleep(HALF_CYCLE_S if pids else 0.25)

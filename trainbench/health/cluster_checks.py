@@ -89,10 +89,13 @@ class ClusterChecks:
 
     def _add_rates(self, found: Pairwise) -> None:
         sent, received = defaultdict(list), defaultdict(list)
-        for link in found.links:
-            if not link.rail_shift:
-                sent[link.sender].append(link.best_bytes_per_s)
-                received[link.receiver].append(link.best_bytes_per_s)
+        along_rails = [link for link in found.links if not link.rail_shift]
+        typical = typical_bandwidth(link.bytes_per_s for link in along_rails)
+        for link in along_rails:
+            # As in the diagnosis, one good repeat clears a link, but does not raise the standard.
+            rate = max(link.bytes_per_s, min(link.best_bytes_per_s, typical))
+            sent[link.sender].append(rate)
+            received[link.receiver].append(rate)
         for figure, rates in (("send", sent), ("receive", received)):
             values = {self._node(found.ends[end]): median_high(rates[end]) for end in rates}
             self._tally.add(figure, values)

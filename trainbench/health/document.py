@@ -26,6 +26,10 @@ from trainbench.report.text import duration, figure, plural, seconds_text
 
 MAX_NODE_FINDINGS = 20
 MAX_LEADING_ROWS = 16  # a larger cluster's full table goes to the end of the file
+LEGEND = (
+    "Each figure is a share of what the node's peers typically gave. Storage and links vary from "
+    "moment to moment, so they count as a fault only if they stay far lower."
+)
 COLUMNS = {
     "matmul": "Matmul",
     "memory": "Memory",
@@ -57,7 +61,7 @@ def acceptance_document(result: Acceptance, plan: AcceptPlan) -> Document:
     rows = _node_rows(result)
     is_long = len(rows) > MAX_LEADING_ROWS
     shown = f"These are the worst {MAX_LEADING_ROWS} nodes. " if is_long else ""
-    legend = Text(f"{shown}Each figure is a share of what the node's peers typically gave.", "note")
+    legend = Text(f"{shown}{LEGEND}", "note")
 
     def details() -> Sections:
         rerun = rerun_command("accept", plan.overrides, plan.config_dirs)
@@ -103,7 +107,7 @@ def _summary(result: Acceptance) -> str:
         return "No check found a faulty node."
     if not others:
         return "No node is fit for training."
-    return f"The other {plural(others, 'node')} showed no fault, and can be used without these."
+    return f"The other {plural(others, 'node')} showed no fault, so training can start there."
 
 
 def _key_figures(result: Acceptance, nodes: int) -> dict[str, str]:

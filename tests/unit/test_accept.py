@@ -108,7 +108,7 @@ def test_every_kind_of_fault_is_named_at_once_and_the_other_nodes_are_judged(
     }
     result, document = job.result(), job.document()
     assert (job.exit_code(), result.training.nodes, other_findings(job)) == (1, 8, [])
-    assert "gpu0013 had 2 new symbol errors" in other_findings(job, "warning")[0][1]
+    assert "gpu0013 had symbol errors on mlx5_0 (2 new)" in other_findings(job, "warning")[0][1]
     slowdowns = {(fault.host, fault.figure): fault.slowdown for fault in result.faults}
     assert 1.7 < slowdowns["gpu0001", "matmul"] < 2.1
     assert 1 < slowdowns["gpu0003", "receive"] < slowdowns["gpu0002", "send"] < 4

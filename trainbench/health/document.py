@@ -117,8 +117,14 @@ def _key_figures(result: Acceptance, nodes: int) -> dict[str, str]:
     found = {"Drain": "; ".join(f"{hostlist(hosts)} ({why})" for why, hosts in by_reason.items())}
     if result.exclude:
         found["Leave out with"] = f"--exclude={hostlist(result.exclude)}"
+    harm = []
+    if REASONS["corruption"] in by_reason:
+        harm.append("Models may be trained wrongly without any error.")
+    elif REASONS["node_lost"] in by_reason or REASONS["hardware_errors"] in by_reason:
+        harm.append("Jobs may crash or hang.")
     if slowdown := slowdown_of(result.faults):
-        found["If they stay"] = f"Training on all nodes {cost_text(slowdown, nodes)}"
+        harm.append(f"Training on all nodes {cost_text(slowdown, nodes)}.")
+    found["If they stay"] = " ".join(harm)
     if training := result.training:
         tokens, mfu = training.tokens_per_s_per_device, training.utilisation
         rates = [

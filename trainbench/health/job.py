@@ -143,10 +143,12 @@ class Accept(Job[AcceptPlan]):
         result = self.save_result()
         source = f"the acceptance of {result.created:%Y-%m-%d}"
         write_atomically(self.path / TABLE_FILE, table_text(result.typical, source))
-        if not (self.path / REPORT).exists():  # the driver and its follower both get here
+        # Plots are slow to draw, and both the driver and the process that follows it get here.
+        report, progress = self.path / REPORT, self.path / PROGRESS_FILE
+        if not report.exists() or report.stat().st_mtime < progress.stat().st_mtime:
             from trainbench.report.formats import to_html
 
-            write_atomically(self.path / REPORT, to_html(self.document()))
+            write_atomically(report, to_html(self.document()))
 
     def document(self) -> Document:
         from trainbench.health.document import acceptance_document

@@ -146,7 +146,7 @@ class NodeChecks:
         after, faults, minor = self._counters(), [], []
         for host, now in after.items():
             before = self._counters_before.get(host, now)
-            lasting = [f"{count:,} {name}" for name, count in now.lasting.items()]
+            lasting = [f"{name} ({count:,})" for name, count in now.lasting.items()]
             if serious := lasting + _risen(before.serious, now.serious):
                 evidence = f"It has had {_listed(serious)}."
                 faults.append(Fault(host=host, code="hardware_errors", evidence=evidence))
@@ -247,7 +247,7 @@ class NodeChecks:
 
 def _risen(before: dict[str, int], after: dict[str, int]) -> list[str]:
     rises = {name: count - before.get(name, 0) for name, count in after.items()}
-    return [f"{rise:,} new {name}" for name, rise in rises.items() if rise > 0]
+    return [f"{name} ({rise:,} new)" for name, rise in rises.items() if rise > 0]
 
 
 def _listed(items: list[str], separator: str = ", ") -> str:

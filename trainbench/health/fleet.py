@@ -136,7 +136,8 @@ class Fleet:
         self._started = [host for _, host in sorted(agents.names.items())]
         absent = sorted(set(journal.progress.remaining_hosts) - set(self._started))
         nameless = [how for node, how in agents.lost.items() if node not in agents.names]
-        journal.update(hosts=list(dict.fromkeys([*journal.progress.hosts, *self._started])))
+        known = {*journal.progress.hosts, *self._started}
+        journal.update(hosts=sorted(known, key=lambda host: (len(host), host)))  # n2 before n10
         if nameless and absent:
             journal.lose(dict.fromkeys(absent, nameless[0]))
         elif nameless and not journal.progress.cycles:

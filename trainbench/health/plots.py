@@ -53,7 +53,7 @@ def by_figure(result: Acceptance, titles: Mapping[str, str], path: Path) -> None
 
 
 def grid(result: Acceptance, path: Path) -> None:
-    """A cell for each node, in the order of the allocation, so that a faulty rack shows."""
+    """A cell for each node, in the order of their names, so that a faulty rack shows."""
     hosts, drained = result.hosts, set(result.exclude)
     width = 2 ** math.ceil(math.log2(len(hosts)) / 2)
     # Storage is left out, because its noise would hide everything else.

@@ -149,7 +149,7 @@ class Nodes:
         count = len(self.hosts())
         self._last_task_id += 1
         logger.debug("Running %s on %d nodes", task.function or task.command, count)
-        members = self.members if count < self._setup.nodes else None
+        members = None if self.members == list(range(self._setup.nodes)) else self.members
         running = Running(task.replace(id=self._last_task_id, members=members), count, listener)
         self._link.send(encode_order(running.task))
         self.exit_times = running.exit_times

@@ -30,8 +30,11 @@ BUNDLED = sorted(path.stem for path in (ROOT / "conf/benchmark").glob("*.yaml"))
 CANNOT_CHANGE_THE_WORK = (
     *("out", "seed", "runs", "rcp", "tracking", "experiment"),
     *(f"benchmark.{key}" for key in ("name", "runs", "save", "target.metric", "user_files")),
+    "origins",  # it only explains other keys
+    *("submission", "launcher.power"),  # labels in the log, and a meter beside the run
     # Checks of what the other keys make.
     *("benchmark.parameters", "benchmark.samples", "benchmark.data.prepared"),
+    "benchmark.data.supplied.required",
     # Read into other keys when composing.
     "benchmark.deepspeed.file",
     # Where the data comes from. Its content is pinned by hash, or by the plan's fingerprint.

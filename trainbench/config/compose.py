@@ -65,6 +65,8 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
     default = ANY_MODEL if "benchmark.model" in given.keys else DEFAULT_BENCHMARK
     name = given.choices.setdefault("benchmark", default)
     tree = _compose_tree(files, given)
+    if "origins" in tree:
+        raise BadInput("origins is a record that trainbench writes, and cannot be set.")
     benchmark = _mapping_at(tree, "benchmark")
     if name != ANY_MODEL:
         benchmark.setdefault("name", name)

@@ -16,6 +16,8 @@ def whole(status, content):
 
 
 def chunk(event):
+    if isinstance(event, dict) and "choices" in event:
+        event["object"] = "chat.completion.chunk"
     data = b"data: " + (event if isinstance(event, bytes) else json.dumps(event).encode()) + b"\n\n"
     return b"%x\r\n%s\r\n" % (len(data), data)
 

@@ -38,7 +38,7 @@ def test_a_bug_of_ours_is_no_outage_of_the_store(tmp_path):
 
 
 def test_an_error_of_the_system_is_not_taken_for_a_full_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_attempt, "_timed_run", lambda *_: os.stat("/no/such/file"))  # noqa: PTH116
+    monkeypatch.setattr(run_attempt, "timed_run", lambda *_: os.stat("/no/such/file"))  # noqa: PTH116
     with pytest.raises(
         api.InfrastructureError, match=r"The driver failed.*/no/such/file"
     ) as caught:

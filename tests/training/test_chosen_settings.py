@@ -82,11 +82,13 @@ def test_an_oom_in_a_later_run_repeats_the_series_frugally(tmp_path, data_cache,
 
     def watched_fall_back(*arguments):
         assert micro_batches(follower) == [4]
+        assert "max_micro_batch=4" in follower.facts()["chosen_settings"]
         return fall_back(*arguments)
 
     monkeypatch.setattr(chosen_settings, "fall_back", watched_fall_back)
     start(series)
     assert micro_batches(series) == micro_batches(follower) == [2, 2]
+    assert "chosen_settings" not in series.facts()
     assert (series.path / "before_fallback/1/result_0.txt").is_file()
     result = Series(series.path).result()
     assert "out_of_memory" in {finding.code for finding in result.findings}

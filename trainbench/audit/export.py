@@ -202,10 +202,8 @@ def _missing_labels(entry: Entry, log_file: Path) -> dict[str, str]:
 
 
 def _label_warnings(entry: Entry, staged: Path) -> Iterator[str]:
-    logged, submitter = (
-        _labels_in(staged / entry.results / "result_0.txt"),
-        entry.system["submitter"],
-    )
+    logged = _labels_in(staged / entry.results / "result_0.txt")
+    submitter = str(entry.system["submitter"])
     if (org := logged.get("submission_org", submitter)).casefold() != submitter.casefold():
         yield f"The logs name {org} as their submitter, and the system description {submitter}."
     name = Path(logged.get("config_filename", "")).name

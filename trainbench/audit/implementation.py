@@ -126,9 +126,9 @@ def _extras(benchmark: BuiltIn) -> str:
 def _write_trainbench(implementations: Path) -> str:
     """Write this installation as a project that pip can install, and return its folder's name."""
     files = {path.relative_to(PACKAGE): path for path in PACKAGE.rglob("*")}
-    for name in DATA_FOLDERS:
-        data = bundled(name)
-        files |= {Path("_data", name, path.relative_to(data)): path for path in data.rglob("*")}
+    for kind in DATA_FOLDERS:
+        data = bundled(kind)
+        files |= {Path("_data", kind, path.relative_to(data)): path for path in data.rglob("*")}
     files = {
         name: path
         for name, path in sorted(files.items())

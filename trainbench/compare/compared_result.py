@@ -13,8 +13,7 @@ from trainbench.core.models import Stored, flattened
 from trainbench.jobs.kinds import kind_at
 from trainbench.rules.result import Result
 from trainbench.rules.run import Evaluation, quality_curve
-from trainbench.series.attempt import facts_of
-from trainbench.series.changes import shell_variables, written_files
+from trainbench.series.changes import written_files
 from trainbench.series.head_start import measured
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
@@ -93,8 +92,7 @@ def side_of_folder(folder: Path, result: Result) -> Side:
     if kind_at(folder) is Series:
         series = Series(folder)
         attempts = series.attempts()
-        system = facts_of(attempts) | shell_variables(attempts)
-        side = side_of_series(str(folder), result, series.plan, system)
+        side = side_of_series(str(folder), result, series.plan, series.facts())
         target = series.config.benchmark.target
         curves = list(map(quality_curve, series.logs().values()))
         firsts = (point for curve in curves for point in measured(curve, target)[:1])

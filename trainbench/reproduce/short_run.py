@@ -140,7 +140,7 @@ class ShortRun(Job[ShortPlan]):
         return [] if (self.path / "attempt.json").exists() else [0]
 
     def run_unit(self, unit: int) -> None:
-        from trainbench.series.run_attempt import _timed_run
+        from trainbench.series.run_attempt import timed_run
 
         pool = self.pool
         pool.survey_again()
@@ -154,7 +154,7 @@ class ShortRun(Job[ShortPlan]):
         (folder := self.path / "attempts" / attempt.name).mkdir(parents=True)
         with ShortRecorder(folder, self.plan) as recorder:
             try:
-                _timed_run(self.plan, 0, pool, recorder, folder / "monitoring.json")
+                timed_run(self.plan, 0, pool, recorder, folder / "monitoring.json")
             except InfrastructureError:
                 if not recorder.has_enough():  # a later fault takes nothing from the measurement
                     raise

@@ -37,6 +37,10 @@ class ChosenSettings(Stored):
     def applied_to(self, config: Config) -> Config:
         return config if self.ran_out_of_memory else with_settings(config, self.settings)
 
+    def facts(self) -> dict[str, str]:
+        is_used = self.settings and not self.ran_out_of_memory
+        return {"chosen_settings": settings_text(self.settings)} if is_used else {}
+
     def findings(self) -> Iterator[Finding]:
         if self.ran_out_of_memory:
             yield note(

@@ -39,9 +39,11 @@ from trainbench.series.attempt import (
     SET_ASIDE,
     Attempt,
     Records,
+    facts_of,
     finished,
     systems_of,
 )
+from trainbench.series.changes import shell_variables
 from trainbench.series.plan import Plan, plan_digest
 from trainbench.series.timestamps import ENDED_KEY
 from trainbench.series.verdict import Evidence, is_lost, judge_series
@@ -159,6 +161,11 @@ class Series(Job[Plan]):
         """The config with the faster settings that the first run chose, if it chose any."""
         chosen = self.chosen()
         return chosen.applied_to(self.config) if chosen else self.config
+
+    def facts(self) -> dict[str, str]:
+        """What the runs met or chose, and the plan cannot say. `compare` lists what differs."""
+        attempts, chosen = self.attempts(), self.chosen()
+        return facts_of(attempts) | shell_variables(attempts) | (chosen.facts() if chosen else {})
 
     @property
     def name(self) -> str:

@@ -14,7 +14,6 @@ from trainbench.rules.mllog import Log
 from trainbench.rules.result import Result
 from trainbench.rules.run import first, quality_curve
 from trainbench.series.attempt import facts_of
-from trainbench.series.changes import shell_variables
 from trainbench.series.job import Series
 from trainbench.tracking.record import Metric, Record, Timeline, findings_tag, outcome_text
 
@@ -24,7 +23,7 @@ def series_record(series: Series) -> Record:
     plan, config = series.plan, series.frozen_plan.config
     logs = {series.log_file(run).name: log for run, log in series.logs().items()}
     result, attempts = series.result(), series.attempts()
-    system = SystemFacts(facts=facts_of(attempts) | shell_variables(attempts))
+    system = SystemFacts(facts=series.facts())
     record = result_record(
         plan.id,
         series.path.name,

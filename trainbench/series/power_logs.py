@@ -92,7 +92,7 @@ def _write_logs(
         return failures[:MAX_LISTED]
     start, stop = int(run.start_time_ms), round(run.start_time_ms + 1000 * run.seconds)
     measured = _by_file_name(meter, hosts, reports)
-    texts, switches, gaps, shortfalls = {}, [], [], []
+    texts, switches, gaps, shortfalls = {}, [], [], list[str]()
     for name in (*_node_names(hosts), *sorted(n for n in measured if n.startswith("sw_"))):
         events = measured.get(name, [])
         stated = {key: value for _, key, value in events}

@@ -73,7 +73,7 @@ def attempt_run(series: "Series", run: int) -> None:
             measuring_power(series, attempt, recorder, meter_findings),
             watch.watching(),
         ):
-            _timed_run(plan, run, pool, recorder, records.monitoring_file(attempt))
+            timed_run(plan, run, pool, recorder, records.monitoring_file(attempt))
         if not recorder.is_over:
             raise InfrastructureError("The ranks exited without logging run_stop.")
     except (TrainbenchError, OSError) as error:
@@ -129,7 +129,7 @@ def _refuse_changes(
     refuse_changes(series.plan, series.attempts(), attempt, input_changes, resuming=resuming)
 
 
-def _timed_run(
+def timed_run(
     plan: Plan, run: int, pool: TrainingPool, recorder: Recorder, monitoring_file: Path
 ) -> None:
     """Run the hooks, clear the page cache, and start the ranks."""

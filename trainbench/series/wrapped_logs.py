@@ -10,7 +10,13 @@ from itertools import chain, pairwise
 
 from trainbench.config.benchmark import INIT_LIMIT_S, Wrapped
 from trainbench.core.findings import Finding, error, note, warning
-from trainbench.rules.log_checks import check_clock, check_duplicates, check_seeds, timing_problem
+from trainbench.rules.log_checks import (
+    DATED_BACK,
+    check_clock,
+    check_duplicates,
+    check_seeds,
+    timing_problem,
+)
 from trainbench.rules.mllog import Log
 from trainbench.rules.result import Run
 from trainbench.rules.run import (
@@ -34,8 +40,6 @@ from trainbench.series.timestamps import (
     timing_of,
 )
 
-# These benchmarks evaluate checkpoints after the training, and then backdate run_stop.
-DATED_BACK = ("stable_diffusion", "qwen35_397b_grpo")
 # Below this relative difference from our reading of a log, the official time is used.
 NEGLIGIBLE = 0.001
 MIN_DIFFERENCE_S = 0.5  # a smaller difference between two runs may be scheduling noise

@@ -2,7 +2,9 @@
 
 import heapq
 import itertools
+import random
 import threading
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -44,12 +46,17 @@ def simulate(monkeypatch):
     monkeypatch.setattr(steady_load.time, "sleep", sleep)
     monkeypatch.setattr(threading.Event, "wait", lambda self: advance(1e9, self.is_set))
 
-    def run(serve, **settings):
+    def run(serve, tokens=lambda: TOKENS, fails=lambda _: False, **settings):
         def send(position):
             log.issue([position], [0])
-            began, (ttft, tpot) = clock[0], serve(position, clock[0])
-            times = [began + ttft + token * tpot for token in range(TOKENS)]
-            ending = [position], [""], began, 1, [Tokens(TOKENS, TOKENS, times)]
+            began, (ttft, tpot), count = clock[0], serve(position, clock[0]), tokens()
+            times = [began + ttft + token * tpot for token in range(count)]
+            ending = [position], [""], began, 1, [Tokens(count, count, times)]
+            if fails(position):
+                failure = partial(log.fail, [position], "cut")
+                for happen in (failure, log.report_failures):
+                    heapq.heappush(events, (times[0], next(order), happen))
+                return
             heapq.heappush(events, (times[0], next(order), lambda: log.first_token(position)))
             heapq.heappush(events, (times[-1], next(order), lambda: log.finish(*ending)))
 
@@ -99,6 +106,24 @@ def test_an_overloaded_server_shows_its_capacity_and_never_meets_the_slo(
     assert point.requests_per_s == pytest.approx(10, rel=0.02)
     assert point.is_overloaded and not point.meets_slo and point.goodput is None
     assert bool(point.percentiles) == is_answered
+
+
+@pytest.mark.parametrize("lengths", [(16, 512), (128, 384), (2, 4000)])
+@pytest.mark.parametrize("seed", range(5))
+def test_answers_of_many_lengths_are_no_overload(simulate, lengths, seed):
+    rng = random.Random(seed)
+    tokens = partial(rng.randint, *lengths)
+    point = simulate(
+        lambda *_: (rng.uniform(0.2, 0.21), 0.02), tokens, qps=4, duration_s=10, seed=seed
+    )
+    assert point.requests_per_s == pytest.approx(4)
+    assert point.meets_slo and not point.is_overloaded
+
+
+def test_a_failure_lowers_the_goodput_only_once(simulate):
+    point = simulate(lambda *_: (0.2, 0.02), fails=lambda n: n % 2, concurrency=4, duration_s=30)
+    assert point.goodput == point.requests_per_s == pytest.approx(4 / 0.6, rel=0.02)
+    assert not point.meets_slo
 
 
 @given(st.integers(0, 40), st.sampled_from([1, 1.3, 5]), st.integers(64, 2000))

@@ -96,7 +96,7 @@ class LoadPoint(Frozen):
     measurement: Measurement
     unanswered: int  # requests that were still waiting when the test gave up
     requests_per_s: float
-    share_within_slo: float | None
+    share_within_slo: float | None  # of the successful requests
     percentiles: dict[Timing, dict[str, float]]  # in seconds, by names such as "p99"
 
 

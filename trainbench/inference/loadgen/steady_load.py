@@ -27,9 +27,12 @@ from trainbench.inference.loadgen.request_log import (
 )
 
 MIN_ARRIVALS = 4
-# After the last measured arrival, the wait for answers ends at this many times the latency of the
-# first request, plus the test's duration. Only an overloaded server takes that long.
-DRAIN_LATENCIES = 10
+# After the last measured arrival, a request may wait for its first token for the test's duration
+# plus this many times the first answer's latency. Only an overloaded server takes that long.
+QUEUE_LATENCIES = 10
+MAX_DRAIN_S = 3600  # for answers that have begun
+# The latency counts as growing from this slope, and if that is so many standard errors above 0.
+MIN_GROWTH, GROWTH_ERRORS = 0.02, 3
 
 
 class SteadyLoad(Listener):
@@ -42,6 +45,7 @@ class SteadyLoad(Listener):
         self._lock, self._is_over = threading.RLock(), threading.Event()
         self._due: list[float] = []  # when each request should have been sent
         self._ended: dict[int, float] = {}
+        self._has_begun: set[int] = set()  # the requests that have their first token
         self._token_gaps = array("d")
         self._first = self._stop = math.inf  # the positions of the measured requests
         self._measured_ended = 0
@@ -58,6 +62,9 @@ class SteadyLoad(Listener):
             for _ in range(self._test.concurrency):
                 self._issue(self._began)
         self._is_over.wait()
+
+    def first_tokens(self, ids: Sequence[int]) -> None:
+        self._has_begun.update(ids)
 
     def complete(
         self, ids: Sequence[int], tokens: Sequence[Tokens], answers: Sequence[Any]
@@ -106,15 +113,23 @@ class SteadyLoad(Listener):
         yield due
         while not self._ended:
             yield (due := due + rng.expovariate(qps))
+        # If answers differ in length, the load goes on rising until the long ones end too.
+        early, latest = range(len(self._due)), due + self._test.duration_s / 2
+        while due < latest and not all(position in self._ended for position in early):
+            yield (due := due + rng.expovariate(qps))
         count = max(round(qps * self._window_s), MIN_ARRIVALS)
         with self._lock:
             self._first, self._stop = len(self._due), len(self._due) + count
             self._window_s = count / qps
         yield from sorted(due + rng.uniform(0, self._window_s) for _ in range(count))
         due += self._window_s
-        give_up_at = due + self._test.duration_s + DRAIN_LATENCIES * self._ramp_s
+        give_up_at = due + self._test.duration_s + QUEUE_LATENCIES * self._ramp_s
         while due < give_up_at:
             yield (due := due + rng.expovariate(qps))
+        measured = range(int(self._first), int(self._stop))
+        if all(position in self._has_begun or position in self._ended for position in measured):
+            while due < give_up_at + MAX_DRAIN_S:
+                yield (due := due + rng.expovariate(qps))
 
     def point(self, log: RequestLog, *, is_client: bool) -> LoadPoint:
         with self._lock:
@@ -139,7 +154,9 @@ class SteadyLoad(Listener):
             measurement=measured.replace(failed=failed, offered_qps=None),
             unanswered=unanswered,
             requests_per_s=self._throughput(window, timings, log),
-            share_within_slo=None if unanswered or not test.limit.seconds else is_good.mean(),
+            share_within_slo=is_good.sum() / max(timings.succeeded.sum(), 1)
+            if test.limit.seconds and not unanswered
+            else None,
             # Without the slowest requests, every percentile would be too low.
             percentiles={
                 name: {f"p{rank}": percentile(values, rank / 100) for rank in PERCENTILES}
@@ -157,5 +174,27 @@ class SteadyLoad(Listener):
         if users := self._test.concurrency:
             # Little's law. Counting the answers in the window would be off by up to a whole batch.
             return users * succeeded / sum(ended[at] - self._due[at] for at in window)
-        ends = [ended[position] for position in window]
-        return succeeded / max(self._window_s, max(ends) - min(ends))
+        return min(succeeded / self._window_s, _rate_behind_backlog(timings))
+
+
+def _rate_behind_backlog(timings: Timings) -> float:
+    """The rate of the answers if the latency kept growing, and infinity if it did not."""
+    issued, done, tokens = (
+        values[timings.succeeded] for values in (timings.issued, timings.done, timings.tokens)
+    )
+    if len(done) < MIN_ARRIVALS:
+        return math.inf
+    growth, error = _slope(issued, done - issued, tokens)
+    if growth <= max(GROWTH_ERRORS * error, MIN_GROWTH):
+        return math.inf
+    interval_s, _ = _slope(np.arange(len(done), dtype=float), done, tokens)
+    return 1 / interval_s
+
+
+def _slope(x: Times, y: Times, tokens: Times) -> tuple[float, float]:
+    """The slope of y over x and its standard error, allowing for the answers' lengths."""
+    terms = np.column_stack([x - x.mean(), np.ones(len(x)), np.nan_to_num(tokens)])
+    inverse = np.linalg.pinv(terms)
+    coefficients = inverse @ (y - y.mean())
+    variance = np.sum((y - y.mean() - terms @ coefficients) ** 2) / (len(x) - terms.shape[1])
+    return float(coefficients[0]), math.sqrt(variance * np.sum(inverse[0] ** 2))

@@ -11,7 +11,6 @@ from trainbench.core.models import Frozen, Stored
 from trainbench.inference.analysis.cost import cost_of
 from trainbench.inference.loadgen.metrics import client_bottleneck, token_caveats
 from trainbench.inference.loadgen.protocol import PERCENTILES, LoadPoint
-from trainbench.inference.loadgen.slo import describe_failures
 from trainbench.inference.result import Cost
 
 RESULT = "quick.json"
@@ -48,7 +47,7 @@ class Curve(Frozen):
             point
             for point in self.points
             if point.meets_slo is not False
-            and not (point.is_overloaded or point.measurement.failed)
+            and not (point.is_overloaded or point.measurement.failures)
         )
         return max(usable, key=lambda point: point.requests_per_s, default=None)
 
@@ -75,7 +74,7 @@ def point_of(load: LoadPoint, config: Quick) -> Point:
     if config.limit.seconds:
         tails = load.measurement.times
         is_late = any(tails[n].tail > s for n, s in config.limit.seconds.items() if n in tails)
-        meets_slo = not (is_late or is_overloaded or load.unanswered or load.measurement.failed)
+        meets_slo = not (is_late or is_overloaded or load.unanswered or load.measurement.failures)
     return Point(
         **dict(load),
         tokens_per_s=rate * tokens if tokens else None,
@@ -104,8 +103,11 @@ def findings_of(points: list[Point], limit: Limit) -> Iterator[Finding]:
 
 def _findings_of_point(point: Point, limit: Limit) -> Iterator[Finding]:
     measured = point.measurement
-    if measured.failed:
-        message = f"{describe_failures(measured)}. The percentiles are those of the others."
+    if measured.failures:  # also those before and after the measured requests
+        message = (
+            f"{sum(measured.failures.values()):,} requests failed, {measured.failed:,} of them "
+            f"among the measured ones. The commonest cause: {next(iter(measured.failures))}."
+        )
         yield error("failed_requests", message)
     if point.is_overloaded:
         message = (

@@ -60,7 +60,7 @@ def compose(overrides: Sequence[str], user_folders: Sequence[Path] = ()) -> Conf
             f"Unknown key {key}. Write benchmark.{key}=, or put `{key}:` in a benchmark's file, as "
             "docs/how-to/train-on-your-text.md shows."
         )
-    # This file holds defaults for others to extend, and is no benchmark without a model.
+    # causal_lm.yaml holds defaults for benchmarks to extend. Alone, it needs benchmark.model.
     files.setdefault(f"benchmark/{ANY_MODEL}", bundled("conf") / f"{ANY_MODEL}.yaml")
     default = ANY_MODEL if "benchmark.model" in given.keys else DEFAULT_BENCHMARK
     name = given.choices.setdefault("benchmark", default)
@@ -214,7 +214,7 @@ def _compose_tree(files: dict[str, Path], given: Overrides, root: str = "config"
 
 
 def _reachable(files: dict[str, Path], choices: dict[str, str]) -> list[str]:
-    """The chosen files and those they mention. Only these are parsed, so others may be broken."""
+    """The chosen files and those they mention. An error in any other file does no harm."""
     entries = [f"{group}/{name}" for group, name in choices.items()]
     for entry in entries:
         words = set(re.findall(r"[\w+-]+(?:\.(?!ya?ml)[\w+-]+)*", read_text(files[entry])))

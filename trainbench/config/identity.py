@@ -1,7 +1,8 @@
 """The identity of a result: what was measured, and how it was trained.
 
 RCP tables, the closed division, `resume`, `compare` and `export` all use it. The system that a
-result was measured on is known only once a run starts, so each attempt records that separately.
+result was measured on is its third part. That is known only once a run starts, so it is not in
+`Identity`: each attempt records it.
 """
 
 from collections.abc import Iterable, Mapping

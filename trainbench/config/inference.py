@@ -206,7 +206,7 @@ class Price(Frozen):
 
 class Inference(Frozen):
     name: Text = Field(
-        min_length=1, max_length=200, description="The name in rankings; the system's if unset."
+        "", min_length=1, max_length=200, description="The name in rankings; the system's if unset."
     )
     system: System
     scenario: Scenario = Field("server", description="The MLPerf scenario.")

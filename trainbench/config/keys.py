@@ -130,10 +130,12 @@ def keys_of(owner: Any, prefix: str) -> Iterator[Key]:
     """The keys of a model or of a class's constructor, without those of other sections."""
     for name, annotation, field in _fields_of(owner):
         nested = next(_models_in(annotation), None)
+        if name in NOT_SET_BY_USERS:
+            continue
         if nested is None:
             columns = _type_name(annotation), _default_of(field), field.description or ""
             yield Key(prefix + (field.alias or name), *columns)
-        elif name not in NOT_SET_BY_USERS and SECTIONS.keys().isdisjoint(nested.__mro__):
+        elif SECTIONS.keys().isdisjoint(nested.__mro__):
             index = "[]" if get_origin(annotation) is list else ""
             yield from keys_of(nested, f"{prefix}{name}{index}.")
 

@@ -60,7 +60,8 @@ class Sweep(Frozen):
 
 class Net(Sweep):
     pairs: bool = Field(
-        True, description="Whether to look for slow nodes and adapters, at the largest points."
+        True,
+        description="Whether to look for slow nodes and adapters, at the largest node count.",
     )
     pair_rounds: int = Field(15, ge=1, description="How many partners each node is tested with.")
     pair_size: Size | None = Field(
@@ -73,7 +74,8 @@ class Net(Sweep):
 
 class Scale(Frozen):
     kind: Literal["strong", "weak"] = Field(
-        "strong", description="`weak` grows the batch with the ranks, from that of the fewest."
+        "strong",
+        description="`weak` grows the batch with the ranks. The smallest point has the set batch.",
     )
     quick: bool = Field(False, description="Only profile, which measures throughput alone.")
     profile_s: PositiveFloat = Field(
@@ -86,7 +88,7 @@ class Scale(Frozen):
     bandwidths: Listed[Rate] = Field(
         default_factory=list,
         max_length=8,
-        description="Bus bandwidths to predict, if not 2x and 4x.",
+        description="Bandwidths per node to predict for; by default 2 and 4 times the measured.",
     )
     worth: float = Field(
         1.25, ge=1, le=2, description="The speed-up at which doubling the nodes is worthwhile."

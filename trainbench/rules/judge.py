@@ -63,7 +63,7 @@ def _run_findings(
 ) -> Iterator[Finding]:
     untimed = [run.log for run in runs[window] if _seconds(run, rules) == math.inf]
     unconverged = [run.log for run in runs[window] if not run.converged]
-    # The official tools limit runs without a time and runs that did not converge separately.
+    # The official tools keep two counts, of untimed and of unconverged runs, and limit each.
     failed = max(untimed, unconverged, key=len)
     # While extra runs are to come, the median window may still move away from the failed runs.
     is_final = needed == rules.runs or len(runs) >= needed

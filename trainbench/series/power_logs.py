@@ -32,7 +32,7 @@ Reading = tuple[int, float]
 
 # The power rules ask for a reading every second, and for 60 readings in a run.
 MAX_MEAN_INTERVAL_MS, MIN_READINGS = 1100, 60
-# A node has no power log if its readings have a gap that exceeds both of these.
+# A run has no power logs if one node's readings have a gap that exceeds both of these.
 MAX_GAP_MS, MAX_GAP_SHARE = 5000, 0.02
 MIN_SKEW_MS = 1000  # a smaller difference between two nodes' clocks may be the driver's latency
 MAX_LISTED = 3

@@ -114,7 +114,7 @@ class WrappedLogChecks(LogChecks):
             else:
                 yield from self._time_findings(name, log)
             yield from self._content_findings(name, log)
-        if self._benchmark.target:  # the rules of an official benchmark have their own checks
+        if self._benchmark.target:  # official benchmarks have none, and are checked by their rules
             if self._is_replay:
                 yield from check_duplicates(self._runs.values())
             if self._benchmark.division == "closed":
@@ -181,7 +181,8 @@ class WrappedLogChecks(LogChecks):
         if self._benchmark.target and not first(log, ARRIVAL_KEY):
             yield from check_clock(self._runs[name], log)
         if self._init_overran(log):
-            yield warning("init_limit", "Initialisation ran past its limit, off the clock.", name)
+            message = "Initialisation took longer than may be untimed, so the run counts as failed."
+            yield warning("init_limit", message, name)
 
     def _idle_finding(self, process: int, name: str) -> Finding:
         if self._benchmark.command.per == "node":
@@ -240,8 +241,8 @@ def _resumed_runs(
         )
         if first_count >= series_limit or first_count >= own_limit > latest_first_count:
             evidence[run.log] = (
-                f"its first evaluation comes at {first_count:,} samples, where another attempt had "
-                "already evaluated"
+                f"its first evaluation comes only at {first_count:,} samples, and another attempt "
+                "evaluated earlier than that"
             )
         elif earlier and _is_far_longer(expected, seconds):
             evidence[run.log] = (

@@ -92,7 +92,7 @@ class Labels(Frozen):
 
     @property
     def facts(self) -> dict[str, str]:
-        """The commit and the tags, as a list of what changed between two results shows them."""
+        """The commit and the tags, with the keys that a comparison's list of changes uses."""
         commit = {"commit": str(self.commit)} if self.commit else {}
         return commit | {TAGS + key: value for key, value in self.tags.items()}
 

@@ -227,7 +227,9 @@ class Pretraining(LanguageModel):
     scaled_init: bool = Field(
         False, description="Scale each block's initial output weights by depth, as Megatron does."
     )
-    separator: int | None = Field(None, description="The token after which no loss is taken.")
+    separator: int | None = Field(
+        None, description="A token id. The one token that follows it is left out of the loss."
+    )
     _indexed: Splits | None = None
 
     @model_validator(mode="after")

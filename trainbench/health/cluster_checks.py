@@ -27,6 +27,7 @@ from trainbench.scaling.bench.spec import LaunchSpec
 
 MIN_PARTNERS = 3
 BEYOND_DOUBT = 0.25  # a link below this share of the typical one needs no second sweep
+MAX_SWEEPS = 5  # a busy host can halve a link's rate in two sweeps in a row
 COLLECTIVES = {"cpu": (2**21, 4), "cuda": (2**30, 20)}  # the message size and the iterations
 STEPS = {"cpu": 5, "cuda": 50}
 # These findings say that slow links may be how the network was built.
@@ -81,11 +82,13 @@ class ClusterChecks:
 
         if not (first := measure()):
             return
-        typical = typical_bandwidth(link.bytes_per_s for link in first.links)
-        shares = (link.best_bytes_per_s / typical for link in first.links)
-        is_doubtful = any(BEYOND_DOUBT < share < net.slow for share in shares)
-        second = measure() if is_doubtful or self._tally.is_below_expected("send") else None
-        self._judge_links(_best_of(first, second) if second else first, net.slow)
+        best = first
+        for sweeps in range(1, MAX_SWEEPS):
+            is_slow_everywhere = sweeps == 1 and self._tally.is_below_expected("send")
+            if not ((_is_doubtful(best, net.slow) or is_slow_everywhere) and (again := measure())):
+                break
+            best = _best_of(best, again)
+        self._judge_links(best, net.slow)
 
     def _add_rates(self, found: Pairwise) -> None:
         sent, received = defaultdict(list), defaultdict(list)
@@ -186,6 +189,12 @@ class ClusterChecks:
             tokens_per_s_per_device=tokens / devices if tokens else None,
             utilisation=performance.utilisation,
         )
+
+
+def _is_doubtful(found: Pairwise, slow: float) -> bool:
+    """Whether a link is slow, but by so little that noise could be the cause."""
+    typical = typical_bandwidth(link.bytes_per_s for link in found.links)
+    return any(BEYOND_DOUBT < link.best_bytes_per_s / typical < slow for link in found.links)
 
 
 def _best_of(first: Pairwise, second: Pairwise) -> Pairwise:

@@ -1,2 +1,6 @@
 # MLPerf Inference's limits for BERT, at the 99th percentile.
-server: {latency_ms: 130}
+limits:
+  server: {latency_ms: 130}
+rules:
+  model: bert
+  samples: 10833

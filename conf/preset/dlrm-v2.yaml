@@ -1,2 +1,6 @@
 # MLPerf Inference's limits for DLRMv2, at the 99th percentile.
-server: {latency_ms: 60}
+limits:
+  server: {latency_ms: 60}
+rules:
+  model: dlrm-v2
+  samples: 204800

@@ -1,2 +1,6 @@
 # MLPerf Inference's limits for ResNet-50, at the 99th percentile.
-server: {latency_ms: 15}
+limits:
+  server: {latency_ms: 15}
+rules:
+  model: resnet50
+  samples: 50000

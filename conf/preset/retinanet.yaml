@@ -1,2 +1,6 @@
 # MLPerf Inference's limits for RetinaNet, at the 99th percentile.
-server: {latency_ms: 100}
+limits:
+  server: {latency_ms: 100}
+rules:
+  model: retinanet
+  samples: 24781

@@ -1,2 +1,6 @@
 # MLPerf Inference's limits for Stable Diffusion XL, at the 99th percentile.
-server: {latency_ms: 20000}
+limits:
+  server: {latency_ms: 20000}
+rules:
+  model: stable-diffusion-xl
+  samples: 5000

@@ -157,7 +157,7 @@ def test_the_presets_match_loadgens_built_in_slos():
     )
     models, ours = [], []
     for preset in presets:
-        limits = yaml.safe_load(config_files([])[f"preset/{preset}"].read_text())
+        limits = yaml.safe_load(config_files([])[f"preset/{preset}"].read_text())["limits"]
         for scenario, bounds in limits.items():
             models.append(preset.replace(".", "_") + "-interactive" * (scenario == "interactive"))
             ours.append(" ".join(str(ms * 10**6) for ms in bounds.values()))

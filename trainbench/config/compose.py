@@ -99,24 +99,54 @@ def compose_inference(
     """The config of an inference benchmark."""
     files = config_files(user_folders)
     given = parse_overrides(overrides, files, INFERENCE_CHOICES)
-    name = given.choices.setdefault("system", DEFAULT_SYSTEM)
+    if "preset" not in given.choices:
+        given.choices.setdefault("system", DEFAULT_SYSTEM)
     tree = _compose_tree(files, given, "infer")
+    preset = _preset_defaults(tree, files, given)
+    if "system" not in given.choices and "system" not in preset:
+        return compose_inference([*overrides, f"system={DEFAULT_SYSTEM}"], user_folders, model)
     system = _mapping_at(tree, "system")
-    _make_traffic_paths_absolute(system, files[f"system/{name}"].parent.parent)
-    _make_traffic_paths_absolute(tree, Path())
+    if chosen := given.choices.get("system"):
+        _make_sample_paths_absolute(system, files[f"system/{chosen}"].parent.parent)
+        preset.pop("system", None)
+    _make_sample_paths_absolute(tree, Path())
+    for key, value in preset.pop("any_system", {}).items():
+        if f"system.{key}" not in given.keys:
+            system[key] = value
     # A system's file may give defaults for the SLO, the duration, the traffic and the accuracy.
-    scenario = str(tree.get("scenario", "server"))
+    scenario = str(tree.get("scenario", preset.get("scenario", "server")))
     limits = system.pop("limits", None)
-    limit = _mapping_at({"limits": tree.pop("preset", None) or limits}, "limits", scenario)
+    limit = _mapping_at({"limits": preset.pop("limits", limits)}, "limits", scenario)
     if scenario == "single_stream":
         limit.setdefault("percentile", 90)
-    defaults = {"name": name, "limit": limit}
+    defaults = {"name": chosen or given.choices["preset"], "limit": limit}
     defaults |= {k: system.pop(k) for k in ("duration_s", "traffic", "accuracy") if k in system}
+    defaults = deep_merge(defaults, preset)
     config = validated(model, deep_merge(defaults, tree))
     if config.system.reference is not None:
         reference = dict(config.system.reference)
         validated(type(config.system), {"_target_": ""} | reference)
     return config
+
+
+def _preset_defaults(
+    tree: dict[str, Any], files: dict[str, Path], given: Overrides
+) -> dict[str, Any]:
+    """Take the preset out of the tree. Without its data set, an official one gives only its SLO."""
+    if key := next((key for key in given.keys if key.lstrip("~").startswith("preset.")), None):
+        raise BadInput(f"Write {key} without `preset.` before it.")
+    if not (name := given.choices.get("preset")):
+        return {}
+    preset: dict[str, Any] = tree.pop("preset")
+    record = {"preset": {"name": name, "rules": preset.pop("rules", None)}}
+    if record["preset"]["rules"] and not (tree.get("dataset") or {}).get("path"):
+        if "dataset" in tree or not preset.get("limits"):
+            raise BadInput(
+                f"preset={name} needs dataset.path. docs/reference/presets.md names its files."
+            )
+        return record | {"limits": preset["limits"]}
+    _make_sample_paths_absolute(preset, files[f"preset/{name}"].parent.parent)
+    return preset | record
 
 
 def compose_job(
@@ -266,11 +296,10 @@ def _with_absolute_data_paths(config: Config, folder: Path) -> Config:
     return config.replace(benchmark=config.benchmark.replace(data=data.replace(sources=sources)))
 
 
-def _make_traffic_paths_absolute(tree: dict[str, Any], base: Path) -> None:
-    traffic = _mapping_at(tree, "traffic")
-    for key in ("data", "trace"):
-        if traffic.get(key):
-            traffic[key] = (base / expanded(traffic[key])).absolute()
+def _make_sample_paths_absolute(tree: dict[str, Any], base: Path) -> None:
+    for section, key in (("traffic", "data"), ("traffic", "trace"), ("dataset", "path")):
+        if section in tree and (path := _mapping_at(tree, section).get(key)):
+            tree[section][key] = (base / expanded(path)).absolute()
 
 
 def _describe_problems(error: ValidationError, model: type[BaseModel]) -> str:

@@ -173,6 +173,60 @@ class System(Frozen):
         return System.model_validate(inherited | {"max_batch": 1, "workers": 1} | changes)
 
 
+class DatasetSettings(Frozen):
+    """A preset's data set. Any other keys are passed to the class that `_target_` names."""
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+
+    target: str = Field(alias="_target_", description="The class that reads and scores it.")
+    path: Path | None = Field(None, description="The data set's file or folder on the node.")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {}) | ({"path": self.path} if self.path else {})
+
+
+class Sampling(Frozen):
+    """How a language model chooses its tokens. The default is greedy decoding."""
+
+    temperature: float = Field(0, ge=0, le=100, description="0 takes the likeliest token.")
+    top_p: Share | None = Field(None, description="The probability mass to sample from.")
+    top_k: PositiveInt | None = Field(None, description="How many tokens to sample from.")
+
+
+class Target(Frozen):
+    """What one of a data set's scores must reach."""
+
+    reference: Positive | None = Field(
+        None, description="The reference's score. If unset, `system.reference` is measured."
+    )
+    at_least: Positive | None = Field(
+        None, description="In percent of the reference. With no bound set, `accuracy.target`."
+    )
+    at_most: Positive | None = Field(None, description="In percent of the reference.")
+    between: tuple[FiniteFloat, FiniteFloat] | None = Field(
+        None, description="A range of the score itself, in place of a reference."
+    )
+
+
+class Rules(Frozen):
+    """What MLPerf Inference fixes about an official benchmark."""
+
+    model: str  # its name in mlperf.conf
+    samples: PositiveInt  # the size of the official data set
+    datacenter: list[Scenario] = Field(default_factory=list)  # the scenarios of each category
+    edge: list[Scenario] = Field(default_factory=list)
+    targets: tuple[float, ...] = (99,)  # the accuracy targets that may be submitted, in percent
+    speculative_decoding: list[Scenario] = Field(default_factory=list)  # where it is allowed
+
+
+class Preset(Frozen):
+    """The record of which preset a config was composed from."""
+
+    name: str
+    rules: Rules | None = None  # a tiny variant or a user's own preset has none
+
+
 class Accuracy(Frozen):
     target: float = Field(
         99, ge=50, le=100, description="The percentage of the reference's score to reach."
@@ -183,6 +237,9 @@ class Accuracy(Frozen):
     reference_score: Share | None = Field(None, description="The reference's known score.")
     reference_run: Path | None = Field(
         None, description="An earlier benchmark's folder to use as the reference."
+    )
+    targets: dict[str, Target] = Field(
+        default_factory=dict, description="A preset's target for each of its data set's scores."
     )
 
 
@@ -209,6 +266,9 @@ class Inference(Frozen):
         "", min_length=1, max_length=200, description="The name in rankings; the system's if unset."
     )
     system: System
+    preset: Preset | None = None
+    dataset: DatasetSettings | None = None
+    sampling: Sampling = Sampling()
     scenario: Scenario = Field("server", description="The MLPerf scenario.")
     limit: Limit = Limit()
     traffic: Traffic = Traffic()
@@ -238,6 +298,19 @@ class Inference(Frozen):
     @property
     def has_arrivals(self) -> bool:
         return self.scenario in ("server", "interactive")
+
+    @model_validator(mode="after")
+    def _has_one_source_of_samples(self) -> Self:
+        if self.dataset and self.traffic.data:
+            raise ValueError("the preset has its own data set, so drop traffic.data")
+        if self.dataset and self.accuracy.reference_score:
+            raise ValueError(
+                "a preset has several scores. Set accuracy.targets.SCORE.reference in place of "
+                "accuracy.reference_score"
+            )
+        if self.accuracy.targets and not self.dataset:
+            raise ValueError("accuracy.targets needs a preset's data set. Set dataset.path")
+        return self
 
     @model_validator(mode="after")
     def _fits_the_scenario(self) -> Self:

@@ -79,7 +79,7 @@ GROUPS = {
     "deepspeed": ("", "`zero0` to `zero3`, which set the ZeRO stage."),
     "launcher": ("local", "Or `slurm`, `pyxis`, `apptainer`, `ray`, `ray_on_slurm`, `kuberay`."),
     "system": ("embedding", "Or `language`, `vision`, `speech`, `endpoint`, or a file of yours."),
-    "preset": ("", "The SLO of an official inference benchmark, such as `llama3.1-8b`."),
+    "preset": ("", "An inference benchmark, such as `llama3.1-8b`; see presets.md."),
 }
 # Every command that starts a job takes these, although they are no part of its config.
 LABELS = {
@@ -95,14 +95,14 @@ HELP_PATTERNS = {
     "scale": "scale.* benchmark deepspeed benchmark.global_batch_size nodes procs_per_node out",
     "doctor": "benchmark nodes procs_per_node",
     "accept": "duration expected storage tolerance benchmark nodes procs_per_node out",
-    "infer": "system preset scenario limit.* qps duration_s traffic.data traffic.trace "
-    "system.serve system.max_batch price.hourly out",
+    "infer": "system preset dataset.path scenario limit.* qps duration_s traffic.data "
+    "traffic.trace system.serve system.max_batch price.hourly out",
     "quick": "concurrency qps duration_s system system.serve preset limit.* traffic.data "
     "traffic.prompt_tokens traffic.output_tokens price.hourly out",
 }
 COMMON_PATTERNS = "device tracking launcher launcher.partition launcher.gpus_per_node launcher.env"
 COMMON_PATTERNS += " name tags.KEY"
-NOT_SET_BY_USERS = {"origins", "user_files"}
+NOT_SET_BY_USERS = {"origins", "preset", "user_files"}
 TYPE_NAMES: list[tuple[Any, str]] = [
     *[(bool, "boolean"), (int, "integer"), (float, "number"), (str, "text"), (Path, "path")],
     *[(units.Size, "size"), (units.Rate, "bandwidth"), (launcher.Words, "command line")],
@@ -136,7 +136,7 @@ def keys_of(owner: Any, prefix: str) -> Iterator[Key]:
             columns = _type_name(annotation), _default_of(field), field.description or ""
             yield Key(prefix + (field.alias or name), *columns)
         elif SECTIONS.keys().isdisjoint(nested.__mro__):
-            index = "[]" if get_origin(annotation) is list else ""
+            index = {list: "[]", dict: ".NAME"}.get(get_origin(annotation), "")
             yield from keys_of(nested, f"{prefix}{name}{index}.")
 
 
@@ -166,7 +166,9 @@ def _label_keys() -> list[Key]:
 
 def _fields_of(owner: Any) -> Iterator[tuple[str, Any, FieldInfo]]:
     if not issubclass(owner, BaseModel):
-        for name, parameter in inspect.signature(owner).parameters.items():
+        parameters = dict(inspect.signature(owner).parameters)
+        parameters.pop("sampling", None)  # a system gets this from the job's own keys
+        for name, parameter in parameters.items():
             annotation, default = parameter.annotation, parameter.default
             default = PydanticUndefined if default is parameter.empty else default
             yield name, annotation, FieldInfo.from_annotated_attribute(annotation, default)

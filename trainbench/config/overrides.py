@@ -22,7 +22,7 @@ VERBATIM_KEYS = re.compile(
     r"out|rcp|experiment|launcher\..+|benchmark\.(deepspeed\.file|command\..+|ruleset)"
     r"|benchmark\.(save|revision|data\.folder|model|text|tokenizer)"
     r"|name|system\.(model|url|serve|api_key_env|reference\.(model|url))|traffic\.(data|trace)"
-    r"|accuracy\.reference_run|submission\..+"
+    r"|accuracy\.reference_run|dataset\.path|submission\..+"
 )
 # Validation cannot spot a misspelt option here, so an override must name a key that the file has.
 EXISTING_KEYS_ONLY = re.compile(r"benchmark\.(workload|data\.prepare)\..+")

@@ -1,8 +1,9 @@
 """Importing by name: the objects in configs, plug-ins, and the optional model libraries."""
 
+import inspect
 import pkgutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import entry_points
@@ -10,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trainbench.core.errors import BadInput
+from trainbench.core.errors import BadInput, did_you_mean
 
 TARGET = "_target_"
 # The packages of each pip extra, which is named after the module in `workloads` that needs them.
@@ -54,6 +55,24 @@ def resolve(spec: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         raise BadInput(
             f"Cannot import {name}: {error}. Put its module in the config folder, or install it."
         ) from error
+
+
+def construct(
+    target: str,
+    options: Mapping[str, Any],
+    section: str,
+    offered: Mapping[str, Any] | None = None,
+    other_keys: Collection[str] = (),
+) -> Any:
+    """Call what a config's section names, with its keys and those `offered` that it asks for."""
+    factory, _ = resolve({TARGET: target})
+    parameters = inspect.signature(factory).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if not takes_any and (unknown := options.keys() - parameters.keys()):
+        hint = did_you_mean(name := min(unknown), [*parameters, *other_keys])
+        raise BadInput(f"Unknown key {section}.{name}: {target} does not take it.{hint}")
+    wanted = {name: value for name, value in (offered or {}).items() if name in parameters}
+    return factory(**wanted | dict(options))
 
 
 @cache

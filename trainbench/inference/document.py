@@ -89,7 +89,9 @@ def _metric_name(result: InferenceResult, stored_name: str) -> str:
 
 def _key_figures(result: InferenceResult) -> dict[str, str]:
     lines, limit, metric = {}, result.config.limit, result.metric
-    if (gate := result.accuracy) and gate.percent is not None:
+    if (gate := result.accuracy) and gate.scores:
+        lines["Accuracy"] = "; ".join(map(str, gate.scores))
+    elif gate and gate.percent is not None:
         reached = f"{gate.percent:.2f}% of the reference ({gate.measure})"
         lines["Accuracy"] = f"{reached}, of {gate.target:g}% needed"
     elif gate and gate.score is not None:

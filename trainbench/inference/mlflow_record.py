@@ -48,4 +48,5 @@ def _metrics_of(result: InferenceResult) -> dict[str, float | None]:
             metrics |= {f"{name}_{key}_s": value for key, value in spread.model_dump().items()}
     if result.accuracy:
         metrics["accuracy_percent"] = result.accuracy.percent
+        metrics |= {f"accuracy.{score.name}": score.value for score in result.accuracy.scores}
     return metrics

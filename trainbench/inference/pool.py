@@ -7,11 +7,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainbench.config.inference import Inference, System
+from trainbench.config.inference import DatasetSettings, Inference, System
 from trainbench.config.launcher import Resources
 from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.core.files import write_atomically
 from trainbench.core.redaction import redact, secrets_in
+from trainbench.inference import dataset
 from trainbench.inference.loadgen.protocol import PROGRESS, LoadTest, Outcome
 from trainbench.inference.result import SERVER_LOG, SYSTEM_LOG
 from trainbench.inference.systems import server
@@ -35,7 +36,9 @@ class InferencePool(NodePool):
         folder: Path,
     ) -> None:
         systems = [config.system for config in configs]
-        modules = dict.fromkeys(system.target.rpartition(".")[0] for system in systems)
+        targets = [system.target for system in systems]
+        targets += [config.dataset.target for config in configs if config.dataset]
+        modules = dict.fromkeys(target.rpartition(".")[0] for target in targets)
         super().__init__(resources, sources, [HARNESS, *modules])
         self.folder = folder  # for the logs of the system and its server
         self._may_use_gpus = configs[0].device != "cpu"
@@ -56,6 +59,13 @@ class InferencePool(NodePool):
 
     def describe(self) -> dict[str, str]:
         return {"host": self.nodes().hosts()[0], **self.nodes().call(f"{HARNESS}:describe")[0]}
+
+    def read_dataset(self, settings: DatasetSettings) -> dataset.Contents:
+        contents = self.nodes().call(f"{dataset.__name__}:read", settings)[0]
+        return dataset.Contents.model_validate(contents)
+
+    def score(self, request: dataset.Scoring) -> dict[str, float]:
+        return dict(self.nodes().call(f"{dataset.__name__}:score", request)[0])
 
     def run(self, test: LoadTest, progress: Callable[[int], None]) -> Outcome:
         last_progress, timeout_s = float("inf"), test.system.timeout_s + FREEZE_MARGIN_S

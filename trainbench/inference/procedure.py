@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from trainbench.config.inference import OFFICIAL_DURATION_S, Limit
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, sha256_of, write_atomically
 from trainbench.core.findings import Finding, error, has_error, note, warning
+from trainbench.inference.dataset import Scoring
 from trainbench.inference.job import InferenceJob
 from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.accuracy import Answers, check_accuracy
@@ -26,6 +28,7 @@ from trainbench.inference.result import (
     ANSWERS,
     SERVICES,
     TESTS,
+    AccuracyCheck,
     InferenceResult,
     TestRun,
     edited_files,
@@ -33,6 +36,7 @@ from trainbench.inference.result import (
     require_checks_passed,
 )
 from trainbench.inference.system_files import system_files
+from trainbench.inference.targets import TOKENS, check_targets, needs_reference
 from trainbench.inference.traffic import read_samples, read_trace
 from trainbench.report.formats import csv_text
 from trainbench.report.terminal import print_finding
@@ -50,6 +54,7 @@ PROVISIONAL = {
     "short_answers",
     "short_prompts",
     "files_changed",
+    "other_metric",
 }
 
 
@@ -62,6 +67,11 @@ class Procedure:
         self._findings: list[Finding] = []
         self._trace = read_trace(traffic, self._findings.append) if traffic.trace else None
         self._samples = read_samples(traffic.data, self._findings.append) if traffic.data else None
+        if config.dataset and self._trace and self._trace.samples:
+            raise BadInput("The preset has its own data set. Drop the trace's token counts.")
+        path = config.dataset and config.dataset.path
+        if path and config.launcher.kind != "ray" and not path.exists():
+            raise BadInput(f"dataset.path is {path}, which does not exist.")
         if self._samples and self._trace and self._trace.samples:
             raise BadInput(
                 "The trace has token counts, from which prompts are generated, and traffic.data "
@@ -123,6 +133,8 @@ class Procedure:
             system=system,
             traffic=config.traffic,
             samples=self._samples,
+            dataset=config.dataset,
+            sampling=config.sampling,
             limit=config.limit,
             whole_passes=True,
             samples_per_query=config.samples_per_query,
@@ -133,7 +145,10 @@ class Procedure:
         self._runner = runner = ScenarioRunner(pool, base, self.folder / TESTS, self._final_s)
         self._fields["node"] = node = pool.describe()
         self._basis["version"] = "LoadGen " + node["loadgen"].rpartition(".")[0]
-        has_reference = self._reference or config.accuracy.reference_score
+        has_reference = bool(self._reference or config.accuracy.reference_score)
+        if config.dataset:
+            self._findings += pool.read_dataset(config.dataset).findings
+            has_reference |= not needs_reference(config.accuracy)
         if system.reference is not None and not has_reference:
             with pool.serving(system.as_reference()) as reference:
                 done = runner.run("accuracy", name="reference", system=reference, limit=Limit())
@@ -144,14 +159,15 @@ class Procedure:
             runner.base = base.replace(system=served)
             # The user's own samples are tested for caching first, because the accuracy run could
             # put them into a cache that outlives the process.
-            unloaded = self._test_caching(runner) if self._samples else None
-            accuracy_run = self._check_accuracy(runner)
-            if not self._samples and not has_error(self._findings):
+            has_own_samples = self._samples or config.dataset
+            unloaded = self._test_caching(runner) if has_own_samples else None
+            accuracy_run = self._check_accuracy(runner, pool)
+            if not has_own_samples and not has_error(self._findings):
                 unloaded = self._test_caching(runner)
             if not has_error(self._findings):
                 self._run_scenario(runner, accuracy_run, unloaded)
 
-    def _check_accuracy(self, runner: ScenarioRunner) -> Outcome:
+    def _check_accuracy(self, runner: ScenarioRunner, pool: InferencePool) -> Outcome:
         run = runner.run("accuracy")
         outcome = runner.outcomes[run.name]
         self._fields["style"], self._basis["traffic"] = outcome.style, outcome.samples_digest[:12]
@@ -163,16 +179,38 @@ class Procedure:
             return outcome
         answers, settings = Answers.of(outcome), self.config.accuracy
         answers.save(self.folder / ANSWERS)
-        check, findings = check_accuracy(answers, self._reference, outcome.labels, settings)
+        if self._reference and self._reference.data != answers.data:
+            raise BadInput(
+                "The reference answered other samples. Give both the same traffic and seed."
+            )
+        if self.config.dataset:
+            check, findings = self._check_targets(answers, pool)
+            lacks_reference = needs_reference(settings) and not self._reference
+        else:
+            check, findings = check_accuracy(answers, self._reference, outcome.labels, settings)
+            lacks_reference = check.percent is None
         self._fields["accuracy"] = check
         self._findings += findings
-        if check.percent is None:
+        if lacks_reference:
             message = (
                 "There is no reference, so accuracy is not checked. Set system.reference, "
                 "accuracy.reference_run or accuracy.reference_score."
             )
             self._findings.append(warning("no_reference", message))
         return outcome
+
+    def _check_targets(
+        self, answers: Answers, pool: InferencePool
+    ) -> tuple[AccuracyCheck, list[Finding]]:
+        def scores_of(answers: Answers) -> dict[str, float]:
+            assert self.config.dataset
+            indices = list(range(len(answers.values)))
+            request = Scoring(dataset=self.config.dataset, indices=indices, outputs=answers.values)
+            length = {TOKENS: fmean(answers.tokens)} if any(answers.tokens) else {}
+            return length | pool.score(request)
+
+        of_reference = scores_of(self._reference) if self._reference else {}
+        return check_targets(scores_of(answers), of_reference, self.config.accuracy)
 
     def _test_caching(self, runner: ScenarioRunner) -> TestRun | None:
         """Test for caching. This sends one request at a time, so it also gives unloaded latency."""

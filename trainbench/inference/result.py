@@ -21,11 +21,35 @@ RESULT, ANSWERS, SERVICES = "result.json", "answers.json", "service_times.csv"
 MIN_LENGTH_RATIO = 0.9
 
 
+class Score(Frozen):
+    """One of a data set's scores, with the range that its target allows."""
+
+    name: str
+    value: float
+    reference: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def is_met(self) -> bool:
+        """Both sides are rounded, so that a score exactly at its bound meets it."""
+        value = round(self.value, 9)
+        is_low = self.low is not None and value < round(self.low, 9)
+        return not (is_low or (self.high is not None and value > round(self.high, 9)))
+
+    def __str__(self) -> str:
+        bounds = {"at least": self.low, "at most": self.high}
+        needed = [f"{word} {bound:.6g}" for word, bound in bounds.items() if bound is not None]
+        text = f"{self.name} is {self.value:.6g}"
+        return f"{text}, and must be {' and '.join(needed)}" if needed else text
+
+
 class AccuracyCheck(Frozen):
     target: float  # in percent of the reference's score
-    measure: str  # accuracy.metric, or "agreement" with the reference if there are no labels
+    measure: str  # accuracy.metric, a data set's first score, or "agreement" with the reference
     score: float | None = None
     reference: float | None = None
+    scores: list[Score] = Field(default_factory=list)  # all of a data set's scores
 
     @property
     def percent(self) -> float | None:

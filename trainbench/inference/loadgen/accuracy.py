@@ -47,8 +47,6 @@ def check_accuracy(
     answers: Answers, reference: Answers | None, labels: Sequence[Any], settings: Accuracy
 ) -> tuple[AccuracyCheck, list[Finding]]:
     """Score against the labels if there are any, and otherwise against the reference's answers."""
-    if reference and reference.data != answers.data:
-        raise BadInput("The reference answered other samples. Give both the same traffic and seed.")
     check = AccuracyCheck(target=settings.target, measure="agreement")
     findings = []
     if any(label is not None for label in labels):

@@ -5,7 +5,6 @@ the watchdog aborts a test by returning, which ends the process.
 """
 
 import gc
-import inspect
 import math
 import resource
 import sys
@@ -25,13 +24,15 @@ from typing import Any
 import numpy as np
 
 from trainbench import __version__
-from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError, did_you_mean
-from trainbench.core.importing import TARGET, resolve
+from trainbench.config.inference import System
+from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
+from trainbench.core.importing import construct
 from trainbench.core.models import digest
+from trainbench.inference.dataset import Dataset, digest_of, has_large_outputs, opened, samples_of
 from trainbench.inference.loadgen.bindings import LoadGen
 from trainbench.inference.loadgen.energy import Meter
 from trainbench.inference.loadgen.protocol import PROGRESS, Answer, LoadTest, Outcome
-from trainbench.inference.loadgen.request_log import Listener, RequestLog, Timings
+from trainbench.inference.loadgen.request_log import Listener, RequestLog, Timings, jsonable
 from trainbench.inference.loadgen.steady_load import SteadyLoad
 from trainbench.inference.loadgen.sut import (
     SUT,
@@ -75,27 +76,20 @@ def describe() -> dict[str, str]:
 
 
 def _build_system(test: LoadTest) -> Any:
-    settings = test.system
-    factory, options = resolve({TARGET: settings.target} | settings.options)
-    parameters = inspect.signature(factory).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    if not takes_any and (unknown := options.keys() - parameters.keys()):
-        name = min(unknown)
-        hint = did_you_mean(name, [*parameters, *type(settings).model_fields])
-        raise BadInput(f"Unknown key system.{name}: {settings.target} does not take it.{hint}")
-    if "device" in parameters:
-        options.setdefault("device", test.device)
+    settings, offered = test.system, {"device": test.device, "sampling": test.sampling}
     try:
-        return factory(**options)
+        return construct(settings.target, settings.options, "system", offered, System.model_fields)
     except TrainbenchError:
         raise
     except Exception as error:
         raise BadInput(f"Cannot create {settings.target}: {failure_reason(error)}.") from error
 
 
-def _build_samples(test: LoadTest, system: Any) -> list[Sample]:
+def _build_samples(test: LoadTest, system: Any, dataset: Dataset | None) -> list[Sample]:
     if test.samples is not None:
         samples = test.samples
+    elif dataset:
+        samples = samples_of(dataset)
     elif hasattr(system, "samples"):
         own = system.samples(test.traffic.samples)
         samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in own]
@@ -110,7 +104,9 @@ class _Harness:
     def __init__(self, test: LoadTest) -> None:
         self.test = test
         system = _build_system(test)
-        self.samples, self.style = _build_samples(test, system), style_of(system)
+        self.dataset = opened(test.dataset) if test.dataset else None
+        self.has_large_outputs = bool(self.dataset and has_large_outputs(self.dataset))
+        self.samples, self.style = _build_samples(test, system, self.dataset), style_of(system)
         if self.style == "predict" and test.limit.seconds.keys() - {"latency"}:
             raise BadInput(
                 "This system gives whole answers, so it has no TTFT or TPOT. Set "
@@ -147,6 +143,7 @@ class _Harness:
             max_answers=math.inf if is_accuracy_run else MAX_TIMED_ANSWERS,
             # LoadGen must see a failed request miss the SLO.
             failure_delay_s=0 if steady else 1.05 * max(test.limit.seconds.values(), default=0),
+            copies_answers=not self.has_large_outputs,
         )
         cpu_before = sut.client_cpu_seconds() or 0
         finished = self._supervise(traffic, test.max_failures)
@@ -175,17 +172,28 @@ class _Harness:
             style=self.style,
             sample_count=len(self.samples),
             samples_digest=self._samples_digest() if is_accuracy_run else "",
-            labels=[sample.answer for sample in self.samples] if is_accuracy_run else [],
-            answers=[
-                Answer(sample=log.samples[at], value=value, tokens=log.tokens.get(at, 0))
-                for at, value in sorted(log.answers.items())
-            ],
+            labels=self._labels() if is_accuracy_run else [],
+            answers=[] if steady else list(self._answers(log)),
             service_times=timings.service_times(),
             logs={f.name: f.read_text() for f in log_folder.iterdir() if f.stat().st_size},
         )
 
+    def _labels(self) -> list[Any]:
+        """A data set scores on the node, so its labels stay here."""
+        return [None if self.dataset else sample.answer for sample in self.samples]
+
+    def _answers(self, log: RequestLog) -> Iterator[Answer]:
+        for position, value in sorted(log.answers.items()):
+            index = log.samples[position]
+            if self.dataset and self.has_large_outputs:
+                value = jsonable(self.dataset.condensed(self.sut.samples[index], value))
+                print(f"{PROGRESS}{log.ended}", flush=True)  # a heartbeat, as this can be slow
+            yield Answer(sample=index, value=value, tokens=log.tokens.get(position, 0))
+
     def _samples_digest(self) -> str:
         """Results store this digest, so the way in which it is computed must not change."""
+        if self.dataset:
+            return digest_of(self.samples)
         digests, has_tokens = [], self.style != "predict"
         for sample in self.samples:
             value = sample.input
@@ -205,7 +213,7 @@ class _Harness:
         short = replace(sample, input=sample.input.partition(" ")[0]) if words else sample
         whole_index, short_index = len(sut.samples), len(sut.samples) + 1
         sut.samples += [sample, short]
-        sut.log = log = RequestLog(Listener())
+        sut.log = log = RequestLog(Listener(), copies_answers=not self.has_large_outputs)
         timeout = timeout_reason(settings)
 
         def traffic() -> None:

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from trainbench.config.inference import Bound, Limit, System, Traffic
+from trainbench.config.inference import Bound, DatasetSettings, Limit, Sampling, System, Traffic
 from trainbench.core.models import Frozen
 from trainbench.inference.samples import Sample
 
@@ -27,7 +27,10 @@ class LoadTest(Frozen):
     kind: Kind
     system: System
     traffic: Traffic
-    samples: list[Sample] | None = None  # None means the SUT's own samples, or synthetic prompts
+    # Without either of these, the SUT's own samples are sent, or else synthetic prompts.
+    samples: list[Sample] | None = None
+    dataset: DatasetSettings | None = None
+    sampling: Sampling = Sampling()
     arrivals: list[float] = Field(default_factory=list)  # a trace's arrival times in seconds
     limit: Limit = Limit()  # the SLO
     duration_s: float = 0

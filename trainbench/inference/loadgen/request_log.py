@@ -57,8 +57,13 @@ class RequestLog:
     """
 
     def __init__(
-        self, listener: Listener, max_answers: float = math.inf, failure_delay_s: float = 0
+        self,
+        listener: Listener,
+        max_answers: float = math.inf,
+        failure_delay_s: float = 0,
+        copies_answers: bool = True,  # False for large ones, whose copying would add to latency
     ) -> None:
+        self._copies_answers = copies_answers
         self._listener, self._max_answers = listener, max_answers
         self._failure_delay_s = failure_delay_s
         # Every n-th answer is kept, from a random offset that the SUT cannot predict.
@@ -104,7 +109,7 @@ class RequestLog:
         done, pop, stride = perf_counter(), self.pending.pop, self._keep_every
         offset = self._keep_offset % stride
         kept = {
-            position: _jsonable(answer)
+            position: jsonable(answer) if self._copies_answers else answer
             for position, answer in zip(positions, answers, strict=True)
             if position % stride == offset
         }
@@ -119,7 +124,8 @@ class RequestLog:
         self.batches.append(Batch(positions, started, done, load))
         self.last_ended_at = done
         self.ended += len(ids)
-        self._listener.complete(ids, tokens, list(kept.values()))
+        logged = list(kept.values()) if self._copies_answers else [None] * len(kept)
+        self._listener.complete(ids, tokens, logged)
         if len(self.answers) > self._max_answers:
             self._thin_out_answers(3 * stride)  # an odd stride reaches every slot of a batch
 
@@ -152,7 +158,7 @@ class RequestLog:
             self._listener.complete([id_], [Tokens(2, 2)], [None])
 
 
-def _jsonable(answer: Any) -> Any:
+def jsonable(answer: Any) -> Any:
     """Copy an answer into JSON's types. Arrays and tensors become lists."""
     return to_jsonable_python(answer, bytes_mode="base64", fallback=lambda array: array.tolist())
 

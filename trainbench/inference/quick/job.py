@@ -128,6 +128,8 @@ class QuickSweep(Job[QuickPlan]):
                     system=system,
                     traffic=config.traffic,
                     samples=samples,
+                    dataset=config.dataset,
+                    sampling=config.sampling,
                     limit=config.limit,
                     duration_s=self.plan.loads.duration_s,
                     max_failures=MAX_FAILURES,

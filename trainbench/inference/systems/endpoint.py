@@ -11,6 +11,7 @@ import aiohttp
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
+from trainbench.config.inference import Sampling
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.redaction import MASK
 from trainbench.inference.samples import Sample, Usage, as_chat, as_text
@@ -46,6 +47,7 @@ class Endpoint:
         extra: Annotated[
             dict[str, Any] | None, Field(description="More request fields; `null` leaves one out.")
         ] = None,
+        sampling: Sampling | None = None,
     ) -> None:
         parts = urlsplit(url or "")
         if not url or parts.scheme not in ("http", "https") or not parts.hostname:
@@ -78,7 +80,7 @@ class Endpoint:
             "model": model or asyncio.run(self._first_model()),
             "stream": True,
             "stream_options": {"include_usage": True},
-            "temperature": 0,
+            **(sampling or Sampling()).model_dump(),
         } | extra
 
     def prepare(self, sample: Sample) -> bytes:

@@ -1,0 +1,99 @@
+"""A preset's data set, with its metric. It is read and scored on the node, which has its files."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainbench.config.inference import DatasetSettings
+from trainbench.core.errors import BadInput, TrainbenchError
+from trainbench.core.findings import Finding
+from trainbench.core.importing import construct
+from trainbench.core.models import Frozen, digest
+from trainbench.inference.samples import Sample
+
+
+class Dataset:
+    """The base class. The constructor gets the keys of `dataset`, such as `path`."""
+
+    def samples(self) -> list[Sample]:
+        """The samples, with the prompt template applied, in the same order each time."""
+        raise NotImplementedError
+
+    def condensed(self, sample: Sample, output: Any) -> Any:
+        """Reduce a large output, such as an image, to the JSON value that `score` needs.
+
+        This is not timed. Outputs that are already small need no such method.
+        """
+        return output
+
+    def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
+        """Score the outputs for all samples, or for some. `accuracy.targets` names the scores."""
+        raise NotImplementedError
+
+    def caveats(self) -> list[Finding]:
+        """What a reader of the result must know, such as that a metric is not the reference's."""
+        return []
+
+
+class Contents(Frozen):
+    samples: int
+    findings: list[Finding]
+
+
+class Scoring(Frozen):
+    dataset: DatasetSettings
+    indices: list[int]  # the sample that each output belongs to
+    outputs: list[Any]
+
+
+def opened(settings: DatasetSettings) -> Dataset:
+    dataset: Dataset = construct(settings.target, settings.options, "dataset")
+    return dataset
+
+
+def samples_of(dataset: Dataset) -> list[Sample]:
+    try:
+        return dataset.samples()
+    except TrainbenchError:
+        raise
+    except (OSError, ValueError, LookupError) as error:
+        name = type(dataset).__name__
+        raise BadInput(
+            f"Cannot read dataset.path as {name}: {type(error).__name__}: {error}. "
+            "docs/reference/presets.md describes the files."
+        ) from error
+
+
+def has_large_outputs(dataset: Dataset) -> bool:
+    return type(dataset).condensed is not Dataset.condensed
+
+
+def read(settings: DatasetSettings) -> Contents:
+    """Read it all once, so that a bad file is found before a server spends minutes starting."""
+    dataset = opened(settings)
+    return Contents(samples=len(samples_of(dataset)), findings=dataset.caveats())
+
+
+def score(request: Scoring) -> dict[str, float]:
+    dataset = opened(request.dataset)
+    samples = samples_of(dataset)
+    scores = dataset.score([samples[index] for index in request.indices], request.outputs)
+    return {name: float(value) for name, value in scores.items()}
+
+
+def digest_of(samples: Sequence[Sample]) -> str:
+    """Results store this, so it must not change. It stays the same if the data set is moved."""
+    return digest([_content([one.input, one.answer, one.output_tokens]) for one in samples])
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, Path):
+        return [value.name, value.stat().st_size]
+    if isinstance(value, np.ndarray | bytes):
+        return hashlib.sha256(value if isinstance(value, bytes) else value.tobytes()).hexdigest()
+    if isinstance(value, dict):
+        return {key: _content(inner) for key, inner in value.items()}
+    return list(map(_content, value)) if isinstance(value, list | tuple) else value

@@ -1,6 +1,6 @@
 """One result that takes part in a comparison, with what is known of its system and config."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -53,6 +53,7 @@ class Figure:
     model: str | None = None  # like `work`, but compared only if every side names one
     search_step: float = 1  # for a value found by a search, the factor between the last candidates
     needs_no_repeats: bool = False  # whether one measurement is enough to show a regression
+    answer_length: float | None = None  # the mean length of the answers, in any one unit
     inference: "InferenceResult | None" = None  # the benchmark that the figure comes from
     answers_file: Path | None = None  # that benchmark's answers.json
 
@@ -114,6 +115,11 @@ def side_of_series(name: str, result: Result, plan: Plan, system: Mapping[str, s
     facts |= settings_of(plan.config.model_dump(mode="json", exclude=FOUND_FILES))
     result = result.replace(division=plan.config.benchmark.division)
     return Side(name, result, facts, plan, "series")
+
+
+def named_once(changed: Collection[str]) -> list[str]:
+    """Drop `$NAME`, the hash of a variable, if `NAME` is there with the value itself."""
+    return [name for name in changed if not (name[0] == "$" and name[1:] in changed)]
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, str]:

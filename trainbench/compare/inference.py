@@ -58,6 +58,7 @@ def _figures(result: InferenceResult, model: str | None) -> dict[str, Figure]:
         verdict=result.verdict,
         findings=result.findings,
         model=model,
+        answer_length=result.output_tokens,
         inference=result,
     )
     if not (metric and final):
@@ -114,14 +115,6 @@ def changed_answers(a: Figure, b: Figure) -> Iterator[Finding]:
         percent = 100 * agreement(answers.values, expected.values)
         if round(percent, 9) < a.inference.config.accuracy.target:
             yield warning("lower_accuracy", f"B's answers agree only {percent:.1f}% with A's.")
-
-
-def answer_shortfall(a: Sequence[InferenceResult], b: Sequence[InferenceResult]) -> float:
-    """The fraction by which B's answers are shorter than A's."""
-    a_tokens, b_tokens = (
-        [result.output_tokens for result in side if result.output_tokens] for side in (a, b)
-    )
-    return max(1 - fmean(b_tokens) / fmean(a_tokens), 0) if a_tokens and b_tokens else 0
 
 
 def _ended_at_ceiling(result: InferenceResult) -> bool:

@@ -6,7 +6,7 @@ from os.path import commonpath
 from statistics import fmean, geometric_mean
 from typing import TYPE_CHECKING, Literal
 
-from trainbench.compare.compared_result import Figure, Side
+from trainbench.compare.compared_result import Figure, Side, named_once
 from trainbench.compare.same_work import require_alike, unlisted_changes
 from trainbench.core.conditions import differences, require_comparable
 from trainbench.core.errors import BadInput
@@ -60,6 +60,7 @@ class Pair(Frozen):
     convergence: Ratio | None = None  # of the samples needed to reach the target
     # At one batch size, convergence differs by luck, so the gate looks at the time per sample.
     by_time_per_sample: bool = False
+    over_latest: Ratio | None = None  # for a pooled A, the gated ratio to its latest result alone
     a_failed_runs: int = 0
     b_failed_runs: int = 0
     b_was_disturbed: bool = False
@@ -108,10 +109,7 @@ def pair_of(a: Side, b: Side, changed: Sequence[str] = ()) -> Pair:
         b_was_disturbed=bool(disturbances(b_result.findings)),
         changes=[
             *changes_between(a, b),
-            *(
-                Change(what=key, a=ours, b=theirs)
-                for key, ours, theirs in unlisted_changes(a, b, a_result, b_result)
-            ),
+            *(Change(what=key, a=ours, b=theirs) for key, ours, theirs in unlisted_changes(a, b)),
         ],
         findings=findings,
     )
@@ -177,11 +175,11 @@ def pair_of_figures(a: Sequence[Side], b: Sequence[Side], *, refuse_unlike: bool
     if (a_results := _inference_results(a_figures)) and (
         b_results := _inference_results(b_figures)
     ):
-        from trainbench.compare.inference import answer_shortfall, changed_answers, doubts
+        from trainbench.compare.inference import changed_answers, doubts
 
         findings += doubts(a_results, b_results)
         findings += changed_answers(a_figures[0], b_figures[0])
-        pair = pair.replace(answer_shortfall=answer_shortfall(a_results, b_results))
+    pair = pair.replace(answer_shortfall=_answer_shortfall(a_figures, b_figures))
     if all((figure.value or 0) > 0 for figure in (*a_figures, *b_figures)):
         ratio = _ratio_of_figures(a_figures, b_figures)
         findings += _interval_findings(ratio, a_figures, b_figures)
@@ -195,8 +193,19 @@ def changes_between(a: Side, b: Side) -> list[Change]:
     names = a.facts.keys() | b.facts.keys()
     if a.source != b.source:
         names = a.facts.keys() & b.facts.keys()
-    found = (Change(what=name, a=a.facts.get(name), b=b.facts.get(name)) for name in sorted(names))
-    return [change for change in found if (change.a or "") != (change.b or "")]
+    changed = [name for name in sorted(names) if a.facts.get(name, "") != b.facts.get(name, "")]
+    return [
+        Change(what=name, a=a.facts.get(name), b=b.facts.get(name)) for name in named_once(changed)
+    ]
+
+
+def _answer_shortfall(a_figures: Sequence[Figure], b_figures: Sequence[Figure]) -> float:
+    """The fraction by which B's answers are shorter than A's."""
+    a, b = (
+        [figure.answer_length for figure in side if figure.answer_length]
+        for side in (a_figures, b_figures)
+    )
+    return max(1 - fmean(b) / fmean(a), 0) if a and b else 0
 
 
 def _check_work(figures: Sequence[Figure], refuse_unlike: bool) -> Iterator[Finding]:

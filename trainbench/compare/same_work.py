@@ -76,8 +76,11 @@ def why_unlike(a: Side, b: Side, changed: Sequence[str] = ()) -> str | None:
     return doubts[0].message if doubts else None
 
 
-def unlisted_changes(a: Side, b: Side, a_result: Result, b_result: Result) -> list[Difference]:
+def unlisted_changes(a: Side, b: Side) -> list[Difference]:
     """The logged settings, files and variables that differ, beyond those that the config names."""
+    a_result, b_result = a.result, b.result
+    if not (isinstance(a_result, Result) and isinstance(b_result, Result)):
+        return []
     ours, theirs = a_result.inputs, b_result.inputs
     if not (ours and theirs):
         return []

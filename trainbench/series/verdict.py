@@ -60,7 +60,7 @@ def judge_series(plan: Plan, evidence: Evidence) -> Result:
     table, table_findings = _table_that_applies(plan, evidence)
     findings = [*plan.findings, *evidence.findings, *table_findings, *_departures(plan)]
     findings += [
-        *_log_findings(logs),
+        *_log_findings(logs, is_official=bool(benchmark.ruleset)),
         *_attempt_findings(attempts),
         *change_findings(plan, attempts),
     ]
@@ -232,14 +232,15 @@ def _departures(plan: Plan) -> list[Finding]:
     return departures(plan.config)
 
 
-def _log_findings(logs: dict[str, Log]) -> Iterator[Finding]:
+def _log_findings(logs: dict[str, Log], *, is_official: bool) -> Iterator[Finding]:
     clears = [event for log in logs.values() if (event := first(log, "cache_clear"))]
     if cached := [event for event in clears if event.value is False]:
         why = "another process had it mapped, it lies in memory, or it has too many files"
-        if cached[0].metadata.get("method") == "none":
+        if has_no_data := cached[0].metadata.get("method") == "none":
             why = "the benchmark names no data, and launcher.clear_cache is not set"
         yield Finding(
-            level="warning",
+            # Only the official rules ask for a cleared cache where there is no data to evict.
+            level="note" if has_no_data and not is_official else "warning",
             code="cache_clear",
             message=f"The page cache was not cleared before {len(cached)} of {len(logs)} runs: "
             f"{why}.",

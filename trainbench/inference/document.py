@@ -105,6 +105,9 @@ def _key_figures(result: InferenceResult) -> dict[str, str]:
             title = "Latency" if name == "latency" else label(name)
             median, tail = _milliseconds(spread.median), _milliseconds(spread.tail)
             lines[title] = f"median {median}, p{limit.percentile:g} {tail}"
+    for stage, spread in result.final.measurement.stages.items():
+        mean, median, tail = map(_milliseconds, (spread.mean, spread.median, spread.tail))
+        lines[f"Stage {stage}"] = f"mean {mean}, median {median}, p{limit.percentile:g} {tail}"
     rates = [f"{_metric_name(result, metric.name)} {figure(metric.value)} {metric.unit}"]
     if metric.unit not in ("queries/s", "samples/s"):
         rates.append(f"{figure(result.qps)} samples/s")

@@ -44,7 +44,9 @@ def _metrics_of(result: InferenceResult) -> dict[str, float | None]:
         metrics |= {f"cost.{name}": value for name, value in costs.items()}
     if result.metric and result.final:
         metrics["metric"] = result.metric.value
-        for name, spread in result.final.measurement.times.items():
+        measured = result.final.measurement
+        stages = [(f"stage.{name}", spread) for name, spread in measured.stages.items()]
+        for name, spread in [*measured.times.items(), *stages]:
             metrics |= {f"{name}_{key}_s": value for key, value in spread.model_dump().items()}
     if result.accuracy:
         metrics["accuracy_percent"] = result.accuracy.percent

@@ -50,7 +50,7 @@ class LoadTest(Frozen):
 
 
 class LatencyStats(Frozen):
-    """Latency, TTFT or TPOT of the successful requests, in seconds."""
+    """Latency, TTFT, TPOT or a stage's time of the successful requests, in seconds."""
 
     mean: float
     median: float
@@ -68,6 +68,7 @@ class Measurement(Frozen):
     seconds: float  # from the first arrival to the last answer
     offered_qps: float | None = None  # only in Server runs and traces
     times: dict[Bound, LatencyStats] = Field(default_factory=dict)
+    stages: dict[str, LatencyStats] = Field(default_factory=dict)  # as the system reports them
     over: dict[Bound, int] = Field(default_factory=dict)  # requests that failed or missed a bound
     growth: float = 0  # seconds that the latency rose by in each second of the test
     client_lag_s: float = 0  # how late the client sent requests, at the SLO's percentile

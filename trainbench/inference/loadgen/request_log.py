@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from time import perf_counter
@@ -14,6 +14,7 @@ from pydantic_core import to_jsonable_python
 
 from trainbench.config.inference import Bound, Limit
 from trainbench.inference.loadgen.protocol import LatencyStats, Measurement, ServiceTime
+from trainbench.inference.stages import StageTime
 
 Times = NDArray[np.float64]
 ALREADY_ENDED = -1  # in place of LoadGen's id of a request
@@ -73,6 +74,7 @@ class RequestLog:
         self.samples: list[int] = []  # the sample index by position
         self.arrivals: list[tuple[float, int]] = []  # the time, and how many requests arrived
         self.batches: list[Batch] = []
+        self.stages: list[StageTime] = []
         self.first_token_at: dict[int, float] = {}
         self.tokens: dict[int, int] = {}
         self.streamed_tokens: dict[int, int] = {}
@@ -206,6 +208,15 @@ class Timings:
             ),
         }
 
+    def stages(self) -> dict[str, Times]:
+        """The total time in each stage, of each successful request that went through it."""
+        totals: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        for positions, name, seconds in list(self._log.stages):
+            for position in positions:
+                totals[name][position] += seconds
+        arrays = {name: self._by_position(total)[self.succeeded] for name, total in totals.items()}
+        return {name: values[~np.isnan(values)] for name, values in arrays.items()}
+
     def measure(self, limit: Limit, schedule: Times | None, is_client: bool) -> Measurement:
         """With a `schedule`, latency counts from the scheduled arrival and not from the sending."""
         # No request is issued early, so the most punctual request shows when the schedule began.
@@ -220,6 +231,7 @@ class Timings:
             failures=dict(self._log.reasons.most_common()),
             seconds=max(self._log.last_ended_at - due[0], 1e-9),
             times={name: _stats(values, limit) for name, values in times.items() if len(values)},
+            stages={name: _stats(s, limit) for name, s in self.stages().items() if len(s)},
             over={name: failed + int(np.sum(times[name] > s)) for name, s in limit.seconds.items()},
             output_tokens=tokens.mean() if len(tokens) else None,
             streamed_tokens=np.nanmean(self.streamed) if len(tokens) else None,

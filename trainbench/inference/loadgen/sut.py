@@ -20,6 +20,7 @@ from trainbench.core.redaction import redact
 from trainbench.inference.loadgen.protocol import Style
 from trainbench.inference.loadgen.request_log import RequestLog, Tokens
 from trainbench.inference.samples import PromptScale, Sample, Usage
+from trainbench.inference.stages import SERVING
 
 MAX_REASON_LENGTH = 300
 RENEWAL_SHARE = 0.01  # of the timeout. Renewing it for every token would slow the client
@@ -130,6 +131,7 @@ class BatchingSUT(SUT):
     def _work(self) -> None:
         while True:
             positions = self._next_batch()
+            SERVING.set((self.log.stages, positions))
             try:
                 inputs, samples = self.inputs, self.log.samples
                 self._serve(positions, [inputs[samples[position]] for position in positions])
@@ -215,6 +217,7 @@ class StreamingSUT(SUT):
         started, log, load = perf_counter(), self.log, len(self._tasks)
         reply, timeout_s, renewed_at = Reply(), self.settings.timeout_s, started
         asked = self.sample_at(position).output_tokens or 0
+        SERVING.set((log.stages, (position,)))
         try:
             stream = self.system.stream(self.inputs[log.samples[position]])
             async with asyncio.timeout(timeout_s) as timeout, aclosing(stream):

@@ -1,0 +1,3 @@
+_target_: staged_systems.Batched
+duration_s: 0.2
+traffic: {samples: 20}

@@ -1,5 +1,6 @@
 # Embeddings of short search queries. Small enough for a whole benchmark in a minute on a CPU.
-_target_: trainbench.inference.systems.embedding.Embedding
+_target_: trainbench.inference.systems.transformers_system.for_task
+task: feature-extraction
 model: sentence-transformers/all-MiniLM-L6-v2
 dtype: float32
 reference: {dtype: float32}

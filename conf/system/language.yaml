@@ -1,5 +1,6 @@
 # A causal language model, by its name on Hugging Face or as a folder that `run` saved.
-_target_: trainbench.inference.systems.language.Language
+_target_: trainbench.inference.systems.transformers_system.for_task
+task: text-generation
 model: distilbert/distilgpt2
 dtype: float32
 reference: {dtype: float32}

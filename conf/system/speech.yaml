@@ -1,5 +1,6 @@
 # Speech to text. Without traffic.data the recordings are sentences spoken by espeak-ng.
-_target_: trainbench.inference.systems.speech.Speech
+_target_: trainbench.inference.systems.transformers_system.for_task
+task: automatic-speech-recognition
 model: openai/whisper-tiny
 dtype: float32
 reference: {dtype: float32}

@@ -1,5 +1,6 @@
 # Image classification. Without traffic.data the images are crops of three sample photographs.
-_target_: trainbench.inference.systems.vision.Vision
+_target_: trainbench.inference.systems.transformers_system.for_task
+task: image-classification
 model: microsoft/resnet-50
 dtype: float32
 reference: {dtype: float32}

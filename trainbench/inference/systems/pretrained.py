@@ -31,6 +31,15 @@ class Pretrained:
         device: Annotated[
             str, Field(description="The device, by default the job's `device`.")
         ] = "auto",
+        loading: Annotated[
+            dict[str, Any] | None, Field(description="More arguments of `from_pretrained`.")
+        ] = None,
+        processing: Annotated[
+            dict[str, Any] | None, Field(description="Settings of the processor, such as `size`.")
+        ] = None,
+        calling: Annotated[
+            dict[str, Any] | None, Field(description="The task's own options; see inference.md.")
+        ] = None,
     ) -> None:
         if dtype not in DTYPES:
             raise BadInput(f"system.dtype is {dtype}. Choose from {', '.join(DTYPES)}.")
@@ -43,11 +52,17 @@ class Pretrained:
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         self.name, self.device, self.dtype = str(expanded(model)), device, getattr(torch, dtype)
-        self.model = self.load_part(self.loader, dtype=self.dtype).to(device).eval()
+        self.processing, self.calling = processing or {}, calling or {}
+        self.model = self.load_part(self.loader, dtype=self.dtype, **loading or {})
+        self.model.to(device).eval()
 
     @cached_property
     def tokenizer(self) -> Any:
         return self.load_part("AutoTokenizer")
+
+    @cached_property
+    def processor(self) -> Any:
+        return self.load_part("AutoProcessor", **self.processing)
 
     def load_part(self, loader: str, **options: Any) -> Any:
         """Load the model, its tokenizer or its processor with the Auto class of this name."""

@@ -25,6 +25,14 @@ MAX_SAMPLES = 1_000_000
 MAX_TOKENS = 2**21
 MAX_PARALLEL = 65_536
 MAX_QUICK_QPS = 100_000
+TRANSFORMERS = "trainbench.inference.systems.transformers_system.for_task"
+# Release 0.2.0 had a class for each task, and its stored configs name them.
+FORMER_TARGETS = {
+    "trainbench.inference.systems.embedding.Embedding": "feature-extraction",
+    "trainbench.inference.systems.language.Language": "text-generation",
+    "trainbench.inference.systems.vision.Vision": "image-classification",
+    "trainbench.inference.systems.speech.Speech": "automatic-speech-recognition",
+}
 
 Scenario = Literal["offline", "server", "interactive", "single_stream", "multi_stream"]
 Bound = Literal["latency", "ttft", "tpot"]
@@ -138,6 +146,12 @@ class System(Frozen):
     agreement: Share = Field(
         0.99, description="How far timed answers must agree with untimed ones; `endpoint` sets 0.8."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rename_former_target(cls, fields: Any) -> Any:
+        task = isinstance(fields, dict) and FORMER_TARGETS.get(str(fields.get(TARGET)))
+        return fields | {TARGET: TRANSFORMERS, "task": task} if task else fields
 
     @model_validator(mode="after")
     def _refuse_secrets(self) -> Self:

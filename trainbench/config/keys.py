@@ -226,12 +226,20 @@ def page() -> str:
     workloads["benchmark.model"] = WORKLOAD
     parts += ["## Workload options\n", *_class_tables(workloads, "benchmark.workload.")]
     systems = {
-        name: compose_inference([f"system={name}"]).system.target
+        name: _class_of(compose_inference([f"system={name}"]).system)
         for group, name in names
         if group == "system"
     }
-    parts += ["## Inference system options\n", *_class_tables(systems, "system.")]
+    task = Key("system.task", "text", "required", "A Transformers model's task; see inference.md.")
+    parts += [_table("## Inference system options", [task]), *_class_tables(systems, "system.")]
     return "\n".join(parts)
+
+
+def _class_of(system: inference.System) -> str:
+    if system.target != inference.TRANSFORMERS:
+        return system.target
+    tasks, _ = resolve({TARGET: f"{system.target.rpartition('.')[0]}.TASKS"})
+    return str(tasks[system.options["task"]])
 
 
 def _class_tables(targets: dict[str, str], prefix: str) -> Iterator[str]:

@@ -37,8 +37,8 @@ class Pretrained:
         processing: Annotated[
             dict[str, Any] | None, Field(description="Settings of the processor, such as `size`.")
         ] = None,
-        calling: Annotated[
-            dict[str, Any] | None, Field(description="The task's own options; see inference.md.")
+        decoding: Annotated[
+            dict[str, Any] | None, Field(description="How the task makes its answers.")
         ] = None,
     ) -> None:
         if dtype not in DTYPES:
@@ -52,7 +52,7 @@ class Pretrained:
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         self.name, self.device, self.dtype = str(expanded(model)), device, getattr(torch, dtype)
-        self.processing, self.calling = processing or {}, calling or {}
+        self.processing, self.decoding = processing or {}, decoding or {}
         self.model = self.load_part(self.loader, dtype=self.dtype, **loading or {})
         self.model.to(device).eval()
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch.nn.utils.rnn import pad_sequence
 
 from trainbench.config.inference import Sampling, System
@@ -30,10 +29,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def for_task(
-    task: Annotated[str, Field(description="What the model does; see inference.md.")],
-    device: str = "auto",
-    sampling: Sampling | None = None,
-    **options: Any,
+    task: str, device: str = "auto", sampling: Sampling | None = None, **options: Any
 ) -> Any:
     """Load a model. The options are those of `Pretrained` and of the task's class."""
     if task not in TASKS:
@@ -54,7 +50,9 @@ class Task(Pretrained):
 
     def prepare(self, sample: Sample) -> Tensors:
         rows = {name: torch.as_tensor(rows[0]) for name, rows in self.encode(sample.input).items()}
-        return {n: row.to(self.dtype) if row.is_floating_point() else row for n, row in rows.items()}
+        return {
+            n: row.to(self.dtype) if row.is_floating_point() else row for n, row in rows.items()
+        }
 
     @torch.inference_mode()
     def predict(self, inputs: list[Tensors]) -> Any:
@@ -122,13 +120,13 @@ class ImageTask(Task):
 
 
 class ImageClassification(ImageTask):
-    """From an image to the name of its class, or with `calling.ids` to its index."""
+    """From an image to the name of its class, or with `decoding.ids` to its index."""
 
     loader = "AutoModelForImageClassification"
 
     def answers(self, batch: Tensors) -> list[Any]:
         best = self.model(**batch).logits.argmax(-1).tolist()
-        return best if self.calling.get("ids") else [self.model.config.id2label[i] for i in best]
+        return best if self.decoding.get("ids") else [self.model.config.id2label[i] for i in best]
 
 
 class ObjectDetection(ImageTask):
@@ -142,7 +140,7 @@ class ObjectDetection(ImageTask):
         return {"pixel_values": self.processor(read_image(source), size=size).pixel_values}
 
     def answers(self, batch: Tensors) -> list[torch.Tensor]:
-        found = self.processor.post_process_object_detection(self.model(**batch), **self.calling)
+        found = self.processor.post_process_object_detection(self.model(**batch), **self.decoding)
         columns = ([one[name].float() for name in ("boxes", "scores", "labels")] for one in found)
         return [torch.column_stack(of_image).cpu() for of_image in columns]
 
@@ -161,5 +159,5 @@ class SpeechRecognition(Task):
         return {"input_features": features}
 
     def answers(self, batch: Tensors) -> list[str]:
-        tokens = self.model.generate(**batch, **self.calling)
+        tokens = self.model.generate(**batch, **self.decoding)
         return list(self.processor.batch_decode(tokens, skip_special_tokens=True))

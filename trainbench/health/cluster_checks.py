@@ -8,7 +8,7 @@ from statistics import median_high
 from trainbench.config.study import Net, Sweep
 from trainbench.config.units import both_units
 from trainbench.core.errors import BadInput
-from trainbench.core.findings import error, note, warning
+from trainbench.core.findings import Finding, error, has_error, note, warning
 from trainbench.health.doctor import Check, check_nodes
 from trainbench.health.fleet import Fleet
 from trainbench.health.judging import Device, Tally
@@ -27,7 +27,6 @@ from trainbench.scaling.bench.spec import LaunchSpec
 
 MIN_PARTNERS = 3
 BEYOND_DOUBT = 0.25  # a link below this share of the typical one needs no second sweep
-MAX_SWEEPS = 5  # a busy host can halve a link's rate in two sweeps in a row
 COLLECTIVES = {"cpu": (2**21, 4), "cuda": (2**30, 20)}  # the message size and the iterations
 STEPS = {"cpu": 5, "cuda": 50}
 # These findings say that slow links may be how the network was built.
@@ -74,21 +73,26 @@ class ClusterChecks:
         if self._device == "cpu":
             net = net.replace(pair_size=COLLECTIVES["cpu"][0] // self._plan.config.local_ranks)
 
-        def measure() -> Pairwise | None:
+        def measure(hosts: list[str]) -> Pairwise | None:
             if found := fleet.together(name, hosts, lambda: pairwise(self._pool, net), fewest=2):
                 fleet.rounds += len(schedule(len(found.ends), 1, net.pair_rounds, False))
                 self._add_rates(found)
             return found
 
-        if not (first := measure()):
+        if not (first := measure(hosts)):
             return
-        best = first
-        for sweeps in range(1, MAX_SWEEPS):
-            is_slow_everywhere = sweeps == 1 and self._tally.is_below_expected("send")
-            if not ((_is_doubtful(best, net.slow) or is_slow_everywhere) and (again := measure())):
-                break
-            best = _best_of(best, again)
-        self._judge_links(best, net.slow)
+        typical = typical_bandwidth(link.bytes_per_s for link in first.links)
+        shares = (link.best_bytes_per_s / typical for link in first.links)
+        is_doubtful = any(BEYOND_DOUBT < share < net.slow for share in shares)
+        second = measure(hosts) if is_doubtful or self._tally.is_below_expected("send") else None
+        found = _best_of(first, second) if second else first
+        self._blame_nodes(found, net.slow)
+        healthy = [host for host in hosts if host in fleet.healthy]
+        # A faulty node can slow the transfers that run at the same time as its own.
+        is_suspect = healthy != hosts and has_error(self._other_findings(found, net.slow))
+        if is_suspect and (without_faulty := measure(healthy)):
+            found = _best_of(without_faulty, found)
+        fleet.findings += self._other_findings(found, net.slow)
 
     def _add_rates(self, found: Pairwise) -> None:
         sent, received = defaultdict(list), defaultdict(list)
@@ -103,7 +107,7 @@ class ClusterChecks:
             values = {self._node(found.ends[end]): median_high(rates[end]) for end in rates}
             self._tally.add(figure, values)
 
-    def _judge_links(self, found: Pairwise, slow: float) -> None:
+    def _blame_nodes(self, found: Pairwise, slow: float) -> None:
         diagnosis, readings, faults = diagnose(found, slow), self._tally.readings(), []
         for host in diagnosis.suspects:
             own = [one for one in diagnosis.findings if one.message.startswith(f"{host} ")]
@@ -114,7 +118,9 @@ class ClusterChecks:
                 Fault(host=host, code="slow_link", evidence=evidence, figure=figure, share=share)
             )
         self._fleet.journal.add(faults)
-        # A faulty node explains its own slow links, so only the others are still of interest.
+
+    def _other_findings(self, found: Pairwise, slow: float) -> list[Finding]:
+        """Judge the links between healthy nodes. A faulty node explains its own slow links."""
         healthy = set(self._fleet.healthy)
         ends = {end for end, host in enumerate(found.ends) if host in healthy}
         links = [link for link in found.links if {link.sender, link.receiver} <= ends]
@@ -122,8 +128,7 @@ class ClusterChecks:
         single_links = sum(one.code == "slow_link" for one in others)
         is_topology = single_links > len(ends) or any(one.code in TOPOLOGY_CODES for one in others)
         failing = ["slow_rail"] if is_topology else ["slow_rail", "slow_link"]
-        for one in others:
-            self._fleet.findings.append(one.replace(level="error") if one.code in failing else one)
+        return [one.replace(level="error") if one.code in failing else one for one in others]
 
     def time_collectives(self) -> str | None:
         """Time collectives on all healthy nodes, and return a summary."""
@@ -189,12 +194,6 @@ class ClusterChecks:
             tokens_per_s_per_device=tokens / devices if tokens else None,
             utilisation=performance.utilisation,
         )
-
-
-def _is_doubtful(found: Pairwise, slow: float) -> bool:
-    """Whether a link is slow, but by so little that noise could be the cause."""
-    typical = typical_bandwidth(link.bytes_per_s for link in found.links)
-    return any(BEYOND_DOUBT < link.best_bytes_per_s / typical < slow for link in found.links)
 
 
 def _best_of(first: Pairwise, second: Pairwise) -> Pairwise:

@@ -35,6 +35,8 @@ FORMER_TARGETS = {
 }
 
 Scenario = Literal["offline", "server", "interactive", "single_stream", "multi_stream"]
+Division = Literal["closed", "open", "network"]
+Category = Literal["datacenter", "edge"]
 Bound = Literal["latency", "ttft", "tpot"]
 BOUNDS: tuple[Bound, ...] = ("latency", "ttft", "tpot")
 Positive = Annotated[FiniteFloat, Field(gt=0, le=1e12)]
@@ -138,7 +140,7 @@ class System(Frozen):
         None, description="How many samples to keep in memory and use in timed runs, if not all."
     )
     serve: Words | None = Field(
-        None, description="A command that starts the server, with `{port}` filled in."
+        None, description="A command that starts the server, with `{host}` and `{port}` filled in."
     )
     reference: dict[str, Any] | None = Field(
         None, description="The keys in which the accuracy reference differs from the system."
@@ -179,6 +181,11 @@ class System(Frozen):
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+    @property
+    def is_server(self) -> bool:
+        """Whether the model runs in a server, and not in trainbench's own process."""
+        return bool(self.serve or self.options.get("url"))
 
     def as_reference(self) -> "System":
         """The system that gives the reference answers. It is unbatched, to expose batching bugs."""
@@ -284,6 +291,15 @@ class Inference(Frozen):
     dataset: DatasetSettings | None = None
     sampling: Sampling = Sampling()
     scenario: Scenario = Field("server", description="The MLPerf scenario.")
+    division: Division | None = Field(
+        None, description="Insist on a division. By default, the result says which one it meets."
+    )
+    category: Category = Field(
+        "datacenter", description="The default is `edge` in `single_stream` and `multi_stream`."
+    )
+    remote: bool = Field(
+        False, description="Serve the system from a second node; `division=network` sets this."
+    )
     limit: Limit = Limit()
     traffic: Traffic = Traffic()
     qps: Positive | None = Field(None, description="Test this rate instead of searching.")
@@ -312,6 +328,15 @@ class Inference(Frozen):
     @property
     def has_arrivals(self) -> bool:
         return self.scenario in ("server", "interactive")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_dependent_defaults(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        is_edge = fields.get("scenario") in ("single_stream", "multi_stream")
+        category = "edge" if is_edge else "datacenter"
+        return {"category": category, "remote": fields.get("division") == "network"} | fields
 
     @model_validator(mode="after")
     def _has_one_source_of_samples(self) -> Self:

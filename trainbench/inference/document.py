@@ -98,6 +98,8 @@ def _key_figures(result: InferenceResult) -> dict[str, str]:
         lines["Accuracy"] = f"{gate.score:.4f} ({gate.measure})"
     if not (metric and result.final):
         return lines
+    if result.config.preset:
+        lines["Division"] = f"{result.division}, {result.config.category}"
     if limit.seconds:
         lines["SLO"] = str(limit)
     if result.scenario != "offline":

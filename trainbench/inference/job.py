@@ -2,7 +2,7 @@
 
 import importlib.util
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +51,8 @@ class Plan(Origin):
     config: Inference
     sources: dict[str, str]  # the user's Python files
     resources: Resources | None = None  # absent in format 1
+    # What keeps it out of the closed division. Format 1 had no official benchmarks.
+    departures: Sequence[str] = ("it is none of the official presets",)
 
 
 class InferenceJob(Job[Plan]):
@@ -65,6 +67,7 @@ class InferenceJob(Job[Plan]):
         """One benchmark or, if the overrides have lists, a sweep over their combinations."""
         from trainbench.config.compose import compose_inference
         from trainbench.config.overrides import axes_of
+        from trainbench.inference.division import checked_departures
 
         if not all(map(importlib.util.find_spec, ("mlperf_loadgen", "aiohttp"))):
             raise BadInput("LoadGen is not installed. In the checkout, run: pip install '.[infer]'")
@@ -84,8 +87,13 @@ class InferenceJob(Job[Plan]):
             origin = request.origin(tracking=config.tracking) | {
                 "overrides": axes.overrides(values)
             }
-            resources = one_node(config, ask=not request.dry_run)
-            plan = Plan(config=config, sources=request.sources, resources=resources, **origin)
+            plan = Plan(
+                config=config,
+                sources=request.sources,
+                departures=checked_departures(config),
+                resources=nodes_for(config, ask=not request.dry_run),
+                **origin,
+            )
             jobs.append(cls(folder, plan))
             jobs[-1].check_unused()
             jobs[-1].new_procedure()  # reads the user's files, so bad ones are refused at once
@@ -105,7 +113,7 @@ class InferenceJob(Job[Plan]):
 
     @property
     def resources(self) -> Resources:
-        planned = self.plan.resources or one_node(self.plan.config, ask=False)
+        planned = self.plan.resources or nodes_for(self.plan.config, ask=False)
         return self.amendment().applied_to(planned)
 
     @cached_property
@@ -295,9 +303,19 @@ def varied_name(name: str, values: dict[str, str]) -> str:
     return " ".join([name, *varied])[:200]
 
 
-def one_node(config: Inference, *, ask: bool) -> Resources:
+def nodes_for(config: Inference, *, ask: bool) -> Resources:
+    """One node, and a second one for LoadGen if trainbench serves the system remotely."""
     resources = Resources(launcher=config.launcher, device=config.device)
     launcher = launcher_of(resources)
+    system = config.system
+    if config.remote and not launcher.is_local and (system.serve or not system.is_server):
+        if (
+            system.serve
+            and not system.options.get("url")
+            and "{host}" not in " ".join(system.serve)
+        ):
+            raise BadInput("To be reached from LoadGen's node, system.serve must listen on {host}.")
+        resources = resources.replace(nodes=2)
     gpus = launcher.count_gpus(ask=ask)
     if config.device == "cuda" and not gpus and launcher.is_local:
         raise BadInput("device is cuda, and this machine has no GPU that torch can use.")

@@ -14,6 +14,7 @@ def inference_record(folder: Path) -> Record:
     result = load_result(folder)
     tags = result.model_dump(include={"kind", "scenario", "verdict", "shortened", "source", "node"})
     tags["findings"] = findings_tag(result.findings)
+    tags |= {"division": result.division, "category": result.config.category}
     tags["benchmark"] = result.name
     tags["metric"] = result.metric.unit if result.metric else None
     is_unfinished = any(finding.code == "unfinished" for finding in result.findings)

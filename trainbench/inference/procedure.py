@@ -6,11 +6,12 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from trainbench.config.inference import OFFICIAL_DURATION_S, Limit
+from trainbench.config.inference import OFFICIAL_DURATION_S, Limit, System
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, sha256_of, write_atomically
 from trainbench.core.findings import Finding, error, has_error, note, warning
 from trainbench.inference.dataset import Scoring
+from trainbench.inference.division import division_of, require_none
 from trainbench.inference.job import InferenceJob
 from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.accuracy import Answers, check_accuracy
@@ -92,6 +93,7 @@ class Procedure:
         self._final: TestRun | None = None
         plan, self._accepts_changes = benchmark.plan, benchmark.accepts_changes
         self._find_files = partial(system_files, config.system, plan.sources, plan.config_dirs)
+        self._departures = list(plan.departures)
         self._files: dict[str, str] = {}  # their fingerprints before the first test
 
     def _basis_from_config(self) -> dict[str, str]:
@@ -140,14 +142,14 @@ class Procedure:
             samples_per_query=config.samples_per_query,
             device=config.device,
             seed=config.seed,
-            measure_energy=bool(system.serve) or not system.options.get("url"),
+            measure_energy=bool(system.serve) or not system.is_server,
         )
         self._runner = runner = ScenarioRunner(pool, base, self.folder / TESTS, self._final_s)
         self._fields["node"] = node = pool.describe()
         self._basis["version"] = "LoadGen " + node["loadgen"].rpartition(".")[0]
         has_reference = bool(self._reference or config.accuracy.reference_score)
         if config.dataset:
-            self._findings += pool.read_dataset(config.dataset).findings
+            self._read_dataset(pool)
             has_reference |= not needs_reference(config.accuracy)
         if system.reference is not None and not has_reference:
             with pool.serving(system.as_reference()) as reference:
@@ -162,10 +164,34 @@ class Procedure:
             has_own_samples = self._samples or config.dataset
             unloaded = self._test_caching(runner) if has_own_samples else None
             accuracy_run = self._check_accuracy(runner, pool)
+            self._check_speculation(pool, served)
             if not has_own_samples and not has_error(self._findings):
                 unloaded = self._test_caching(runner)
             if not has_error(self._findings):
                 self._run_scenario(runner, accuracy_run, unloaded)
+
+    def _read_dataset(self, pool: InferencePool) -> None:
+        assert self.config.dataset
+        contents = pool.read_dataset(self.config.dataset)
+        self._findings += contents.findings
+        rules = self.config.preset and self.config.preset.rules
+        if rules and contents.samples != rules.samples:
+            found = f"the data set has {contents.samples:,} samples, and not {rules.samples:,}"
+            require_none(self.config, [found])
+            self._departures.append(found)
+
+    def _check_speculation(self, pool: InferencePool, served: System) -> None:
+        config = self.config
+        rules = config.preset and config.preset.rules
+        is_forbidden = rules and config.scenario not in rules.speculative_decoding
+        if is_forbidden and served.is_server and (evidence := pool.find_speculation(served)):
+            message = (
+                f"The server uses speculative decoding: {evidence}. MLPerf's closed division "
+                f"forbids that in the {config.scenario} scenario of this benchmark."
+            )
+            level = error if config.division in ("closed", "network") else warning
+            self._findings.append(level("speculative_decoding", message))
+            self._departures.append("the server uses speculative decoding")
 
     def _check_accuracy(self, runner: ScenarioRunner, pool: InferencePool) -> Outcome:
         run = runner.run("accuracy")
@@ -331,6 +357,13 @@ class Procedure:
         if written := sorted(self._files.keys() - fields["files"].keys()):
             message = f"{', '.join(written)} changed during the tests, and is taken for an output."
             findings.append(note("files_written", message))
+        fields["division"] = division_of(config, self._departures)
+        if config.dataset and config.preset and config.preset.rules and self._departures:
+            message = f"This is in the open division, because {'; '.join(self._departures)}."
+            findings.append(note("open_division", message))
+        elif config.preset and not config.dataset:
+            message = f"Without dataset.path, preset={config.preset.name} gave only its SLO."
+            findings.append(note("open_division", message))
         codes = {finding.code for finding in findings}
         if not final or has_error(findings):
             verdict = "invalid"

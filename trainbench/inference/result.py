@@ -3,11 +3,11 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from trainbench.config.inference import Inference, Price, Scenario
+from trainbench.config.inference import Division, Inference, Price, Scenario
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, Verdict
 from trainbench.core.models import Frozen, Stored
@@ -86,6 +86,7 @@ class InferenceResult(Stored):
     kind: Literal["inference"] = "inference"
     name: str
     scenario: Scenario
+    division: Division = "open"
     verdict: Verdict
     source: Literal["loadgen", "trace"]  # where the arrival times came from
     shortened: bool  # whether it ran for less than MLPerf's 600 s
@@ -106,6 +107,17 @@ class InferenceResult(Stored):
     node: dict[str, str] = Field(default_factory=dict)
     files: dict[str, str] = Field(default_factory=dict)  # fingerprints of the system's own files
     config: Inference
+
+    @model_validator(mode="after")
+    def _fill_basis(self) -> Self:
+        """A result of 0.2.0 lacks these conditions, and had only one choice of each."""
+        implied = {"division": self.division, "category": self.config.category}
+        for name, value in (
+            implied
+            | {"sampling": str(self.config.sampling.model_dump(exclude_defaults=True) or "")}
+        ).items():
+            self.basis.setdefault(name, value)
+        return self
 
     @property
     def output_tokens(self) -> float | None:

@@ -1,4 +1,4 @@
-"""A server with OpenAI's streaming API and known delays. It listens on loopback only."""
+"""A server with OpenAI's streaming API and known delays. By default it listens on loopback."""
 
 import argparse
 import asyncio
@@ -113,11 +113,13 @@ async def main():
     parser.add_argument("--slow-every", type=int, default=0, help="These take twice as long.")
     parser.add_argument("--one-use", action="store_true", help="Drop a reused connection.")
     parser.add_argument("--fault", choices=["refuse", "hang", "cut", "error", "abort", "one_token"])
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--speculative-config", help="Has no effect.")
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--after", type=int, default=0)
     options = parser.parse_args()
     connection = Server(options).connection
-    server = await asyncio.start_server(connection, "127.0.0.1", options.port, backlog=4096)
+    server = await asyncio.start_server(connection, options.host, options.port, backlog=4096)
     await server.serve_forever()
 
 

@@ -29,6 +29,7 @@ from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchErro
 from trainbench.core.importing import construct
 from trainbench.core.models import digest
 from trainbench.inference.dataset import Dataset, digest_of, has_large_outputs, opened, samples_of
+from trainbench.inference.loadgen import remote
 from trainbench.inference.loadgen.bindings import LoadGen
 from trainbench.inference.loadgen.energy import Meter
 from trainbench.inference.loadgen.protocol import PROGRESS, Answer, LoadTest, Outcome
@@ -36,10 +37,10 @@ from trainbench.inference.loadgen.request_log import Listener, RequestLog, Timin
 from trainbench.inference.loadgen.steady_load import SteadyLoad
 from trainbench.inference.loadgen.sut import (
     SUT,
-    BatchingSUT,
-    StreamingSUT,
     failure_reason,
+    own_samples,
     style_of,
+    sut_for,
     timeout_reason,
 )
 from trainbench.inference.samples import PromptScale, Sample, is_prompt, salted, with_defaults
@@ -54,14 +55,21 @@ CACHING_TEST_SAMPLES = 16
 WARM_UP_TOKENS = 4
 
 
-def run(test: LoadTest) -> Outcome | str:
-    """Run the test. An infrastructure failure is returned as its message."""
+def run(test: LoadTest) -> Outcome | str | None:
+    """Run the test, or serve it. An infrastructure failure is returned as its message."""
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # a socket per request
     try:
+        channel = None
+        if test.remote_key:
+            is_sut, address = remote.take_role()
+            if is_sut:
+                remote.serve(remote.accept(address, test.remote_key), _build_system(test), test)
+                return None
+            channel = remote.connect(address, test.remote_key)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            return _Harness(test).run(Path(folder))
+            return _Harness(test, channel).run(Path(folder))
     except InfrastructureError as error:
         return str(error)
 
@@ -85,14 +93,15 @@ def _build_system(test: LoadTest) -> Any:
         raise BadInput(f"Cannot create {settings.target}: {failure_reason(error)}.") from error
 
 
-def _build_samples(test: LoadTest, system: Any, dataset: Dataset | None) -> list[Sample]:
+def _build_samples(
+    test: LoadTest, dataset: Dataset | None, own: Callable[[], list[Sample] | None]
+) -> list[Sample]:
     if test.samples is not None:
         samples = test.samples
     elif dataset:
         samples = samples_of(dataset)
-    elif hasattr(system, "samples"):
-        own = system.samples(test.traffic.samples)
-        samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in own]
+    elif (of_system := own()) is not None:
+        samples = of_system
     else:
         samples = [Sample()] * test.traffic.samples
     if len(samples) < 2:
@@ -101,24 +110,25 @@ def _build_samples(test: LoadTest, system: Any, dataset: Dataset | None) -> list
 
 
 class _Harness:
-    def __init__(self, test: LoadTest) -> None:
+    def __init__(self, test: LoadTest, channel: remote.Channel | None) -> None:
         self.test = test
-        system = _build_system(test)
+        self.sut: SUT
+        if channel:
+            self.sut = far = remote.RemoteSUT(channel, test)
+            self.style, own = far.style, lambda: far.own_samples
+        else:
+            system = _build_system(test)
+            self.sut = sut_for(system, test, [])
+            self.style, own = style_of(system), lambda: own_samples(system, test.traffic)
         self.dataset = opened(test.dataset) if test.dataset else None
         self.has_large_outputs = bool(self.dataset and has_large_outputs(self.dataset))
-        self.samples, self.style = _build_samples(test, system, self.dataset), style_of(system)
+        self.samples = _build_samples(test, self.dataset, own)
+        self.sut.samples += self.samples
         if self.style == "predict" and test.limit.seconds.keys() - {"latency"}:
             raise BadInput(
                 "This system gives whole answers, so it has no TTFT or TPOT. Set "
                 "limit.latency_ms instead."
             )
-        sets_its_own_load = test.kind in ("server", "trace", "steady")
-        concurrency = None if sets_its_own_load else test.system.concurrency
-        self.sut: SUT = (
-            StreamingSUT(system, test.system, list(self.samples), concurrency)
-            if self.style == "stream"
-            else BatchingSUT(system, test.system, list(self.samples))
-        )
         self.meter: Meter | None = None
         self.load_error: BaseException | None = None
 

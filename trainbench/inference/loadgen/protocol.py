@@ -43,6 +43,11 @@ class LoadTest(Frozen):
     device: str = "auto"
     seed: int | None = None
     measure_energy: bool = True  # False if the SUT runs on another machine
+    remote_key: str | None = None  # set if the SUT has a process of its own, which asks for it
+
+    @property
+    def sets_its_own_load(self) -> bool:
+        return self.kind in ("server", "trace", "steady")
 
     def loaded_samples(self, total: int) -> int:
         """How many of `total` samples are in memory at once: LoadGen's performance sample count."""

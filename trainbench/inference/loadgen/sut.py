@@ -14,10 +14,10 @@ from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any, get_args
 
-from trainbench.config.inference import System
+from trainbench.config.inference import System, Traffic
 from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.redaction import redact
-from trainbench.inference.loadgen.protocol import Style
+from trainbench.inference.loadgen.protocol import LoadTest, Style
 from trainbench.inference.loadgen.request_log import RequestLog, Tokens
 from trainbench.inference.samples import PromptScale, Sample, Usage
 from trainbench.inference.stages import SERVING
@@ -35,6 +35,20 @@ def style_of(system: object) -> Style:
             "stream. docs/reference/python.md describes them."
         )
     return found[0]
+
+
+def own_samples(system: Any, traffic: Traffic) -> list[Sample] | None:
+    if not hasattr(system, "samples"):
+        return None
+    own = system.samples(traffic.samples)
+    return [sample if isinstance(sample, Sample) else Sample(sample) for sample in own]
+
+
+def sut_for(system: Any, test: LoadTest, samples: list[Sample]) -> "SUT":
+    if style_of(system) != "stream":
+        return BatchingSUT(system, test.system, samples)
+    concurrency = None if test.sets_its_own_load else test.system.concurrency
+    return StreamingSUT(system, test.system, samples, concurrency)
 
 
 def failure_reason(error: BaseException) -> str:

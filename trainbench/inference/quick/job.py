@@ -16,7 +16,7 @@ from trainbench.core.command_line import split, without
 from trainbench.core.errors import BadInput
 from trainbench.core.files import out_folder
 from trainbench.core.findings import Finding, note
-from trainbench.inference.job import DriverLog, one_node, varied_name
+from trainbench.inference.job import DriverLog, nodes_for, varied_name
 from trainbench.inference.loadgen.protocol import LoadTest
 from trainbench.inference.quick.result import (
     RESULT,
@@ -40,7 +40,14 @@ from trainbench.tracking.record import Record, findings_tag
 if TYPE_CHECKING:
     from trainbench.inference.pool import InferencePool
 
-ONLY_FOR_SCENARIOS = ("accuracy", "compliance", "samples_per_query", "traffic.trace")
+ONLY_FOR_SCENARIOS = (
+    "accuracy",
+    "compliance",
+    "division",
+    "category",
+    "samples_per_query",
+    "traffic.trace",
+)
 MAX_FAILURES = 1000  # a test is aborted after so many, since its server is most likely down
 
 
@@ -66,7 +73,7 @@ class QuickSweep(Job[QuickPlan]):
                 raise BadInput(f"A quick sweep takes no {key}. `trainbench infer` does.")
         axes, configs = axes_of(without(request.overrides, *Loads.model_fields), "infer"), []
         if fixed := next(
-            (key for key in axes.values if key.startswith(("launcher", "device"))), ""
+            (key for key in axes.values if key.startswith(("launcher", "device", "remote"))), ""
         ):
             raise BadInput(f"A quick sweep has one allocation, so {fixed} takes one value.")
         for values in axes.points():
@@ -76,7 +83,7 @@ class QuickSweep(Job[QuickPlan]):
         plan = QuickPlan(
             configs=configs,
             loads=_loads_of(request.overrides),
-            resources=one_node(configs[0], ask=not request.dry_run),
+            resources=nodes_for(configs[0], ask=not request.dry_run),
             sources=request.sources,
             **request.origin(tracking=configs[0].tracking),
         )

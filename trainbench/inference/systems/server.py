@@ -17,7 +17,7 @@ from trainbench.launch.link import ending_of
 from trainbench.launch.protocol import SCRATCH
 from trainbench.launch.rendezvous import free_port
 
-PORT = "{port}"
+HOST, PORT = "{host}", "{port}"
 POLL_S = 0.2
 STOP_TIMEOUT_S = 20
 LOG_BYTES = 2**22
@@ -27,6 +27,7 @@ TAIL_LINES = 15
 class Start(Frozen):
     command: list[str]
     url: str
+    host: str  # this node's address
     limit_s: float
 
 
@@ -39,8 +40,10 @@ class Running(Frozen):
 def start(request: Start) -> Running | str:
     """Start the server and wait until it answers. A failure is returned as its message."""
     port = str(free_port())
-    command = [word.replace(PORT, port) for word in request.command]
-    url = request.url.replace(PORT, port)
+    url, *command = (
+        word.replace(HOST, request.host).replace(PORT, port)
+        for word in (request.url, *request.command)
+    )
     if _is_up(url):
         raise BadInput(
             f"Something answers at {url} already, and would be measured in place of "

@@ -1,0 +1,74 @@
+"""What keeps an inference benchmark out of MLPerf's closed and network divisions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trainbench.config.compose import compose_inference
+from trainbench.config.folders import config_files
+from trainbench.config.inference import OFFICIAL_DURATION_S, Inference
+from trainbench.config.overrides import quoted
+from trainbench.core.errors import BadInput
+from trainbench.core.models import leaves
+
+# The keys, and whole sections, that must be as the bundled preset has them.
+FIXED: dict[str, Any] = {
+    "preset": True,
+    "dataset": True,
+    "sampling": True,
+    "limit": True,
+    "samples_per_query": True,
+    "seed": True,
+    "compliance": True,
+    "traffic": {"output_tokens", "trace"},
+    "accuracy": {"targets"},
+}
+# A server's request fields that leave the model's work as the reference defines it.
+HARMLESS_FIELDS = {"stream_options", "cache_prompt", "user", "priority"}
+
+
+def departures(config: Inference) -> list[str]:
+    """Each is a clause, such as "seed is 1, and the rules have no value"."""
+    preset, dataset = config.preset, config.dataset
+    if not (preset and preset.rules and f"preset/{preset.name}" in config_files([])):
+        return ["it is none of the official presets"]
+    if not (dataset and dataset.path):
+        return ["it lacks the official data set (dataset.path)"]
+    if config.scenario not in getattr(preset.rules, config.category):
+        return [f"the {config.category} category has no scenario {config.scenario} for it"]
+    words = [f"preset={preset.name}", f"scenario={config.scenario}"]
+    try:
+        official = compose_inference([*words, f"dataset.path={quoted(str(dataset.path))}"])
+    except BadInput:
+        return ["your file has replaced the official preset"]
+    return [*_changed_keys(config, official), *_lowered_bars(config, official)]
+
+
+def _changed_keys(config: Inference, official: Inference) -> Iterator[str]:
+    def fixed(one: Inference) -> dict[str, Any]:
+        return dict(leaves(one.model_dump(mode="json", include=FIXED)))
+
+    ours, theirs = fixed(config), fixed(official)
+    for key in dict.fromkeys([*theirs, *ours]):
+        # An option that the preset leaves empty is the user's to give, such as a file's place.
+        is_users = key.startswith("dataset.") and key in theirs and theirs[key] is None
+        if ours.get(key) != theirs.get(key) and not is_users:
+            yield f"{key} is {_shown(ours.get(key))}, and the rules have {_shown(theirs.get(key))}"
+
+
+def _shown(value: Any) -> str:
+    return "no value" if value is None else str(value)
+
+
+def _lowered_bars(config: Inference, official: Inference) -> Iterator[str]:
+    assert official.preset and official.preset.rules
+    if config.accuracy.target not in (targets := official.preset.rules.targets):
+        allowed = " or ".join(f"{target:g}" for target in targets)
+        yield f"accuracy.target is {config.accuracy.target:g}, and the rules have {allowed}"
+    if config.duration_s < OFFICIAL_DURATION_S:
+        yield f"duration_s is below {OFFICIAL_DURATION_S}"
+    samples = official.preset.rules.samples
+    needed = min(official.system.loaded_samples or samples, samples)
+    if (config.system.loaded_samples or samples) < needed:
+        yield f"system.loaded_samples is below {needed:,}"
+    if fields := sorted((config.system.options.get("extra") or {}).keys() - HARMLESS_FIELDS):
+        yield f"system.extra sets {', '.join(fields)}, which may change the answers"

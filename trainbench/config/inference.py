@@ -213,6 +213,19 @@ class Sampling(Frozen):
     temperature: float = Field(0, ge=0, le=100, description="0 takes the likeliest token.")
     top_p: Share | None = Field(None, description="The probability mass to sample from.")
     top_k: PositiveInt | None = Field(None, description="How many tokens to sample from.")
+    min_tokens: PositiveInt | None = Field(
+        None, description="How many tokens must come before the end of the sequence."
+    )
+    beams: int = Field(1, ge=1, le=64, description="The width of a beam search, in process only.")
+    skip_special_tokens: bool = Field(
+        True, description="Whether to leave special tokens out of the answer's text."
+    )
+
+    @model_validator(mode="after")
+    def _samples_or_searches(self) -> Self:
+        if self.beams > 1 and self.temperature:
+            raise ValueError("a beam search does not sample. Set temperature=0 or beams=1")
+        return self
 
 
 class Target(Frozen):
@@ -228,6 +241,7 @@ class Target(Frozen):
     between: tuple[FiniteFloat, FiniteFloat] | None = Field(
         None, description="A range of the score itself, in place of a reference."
     )
+    optional: bool = Field(False, description="Whether the data set may leave this score out.")
 
 
 class Rules(Frozen):

@@ -5,6 +5,9 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trainbench.config.inference import Traffic
 
 # Each of these words is one token in common tokenizers, so a word count is a token count.
@@ -33,6 +36,13 @@ class Sample:
     output_tokens: int | None = None  # exact for a synthetic prompt, and otherwise a maximum
 
 
+class Tokenized(NamedTuple):
+    """A prompt that already has its template and its BOS token. A system must add neither."""
+
+    ids: NDArray[np.int32]
+    stop: str | None = None  # the answer ends once it contains this text
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     """A server's own token counts, which stream() may yield besides the tokens."""
@@ -57,7 +67,9 @@ def with_defaults(samples: list[Sample], traffic: Traffic, seed: int) -> list[Sa
 
 
 def is_prompt(value: Any) -> bool:
-    """Whether the value is text other than a file name, or a chat that begins with text."""
+    """Whether it is token ids, text other than a file name, or a chat that begins with text."""
+    if isinstance(value, Tokenized):
+        return True
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return isinstance(value[0].get("content"), str)
     return isinstance(value, str) and not os.path.exists(value)  # noqa: PTH110
@@ -77,6 +89,9 @@ def as_chat(prompt: Any) -> Any:
 
 def salted(sample: Sample, *, keep_system_prompt: bool = False) -> Sample:
     """Put random words before the prompt, so that no cache can have seen it."""
+    if isinstance(prompt := sample.input, Tokenized):
+        ids = np.concatenate([_UNSEEDED.choices(prompt.ids.tolist(), k=SALT_WORDS), prompt.ids])
+        return replace(sample, input=prompt._replace(ids=ids))
     salt = _random_words(SALT_WORDS, _UNSEEDED)
     if isinstance(sample.input, str):
         return replace(sample, input=f"{salt} {sample.input}")

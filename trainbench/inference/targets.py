@@ -20,19 +20,18 @@ def check_targets(
     scores: Mapping[str, float], of_reference: Mapping[str, float], settings: Accuracy
 ) -> tuple[AccuracyCheck, list[Finding]]:
     """`of_reference` has the measured reference's scores. The first target is the headline."""
-    if not settings.targets:
+    targets = {n: one for n, one in settings.targets.items() if n in scores or not one.optional}
+    if not targets:
         raise BadInput(f"accuracy.targets must name one of the scores {', '.join(scores)}.")
-    if unknown := settings.targets.keys() - scores.keys():
+    if unknown := targets.keys() - scores.keys():
         raise BadInput(
             f"accuracy.targets has {min(unknown)}, but the scores are {', '.join(scores)}."
         )
     judged = [
         _judged(name, scores[name], target, of_reference.get(name), settings.target)
-        for name, target in settings.targets.items()
+        for name, target in targets.items()
     ]
-    others = [
-        Score(name=name, value=scores[name]) for name in scores if name not in settings.targets
-    ]
+    others = [Score(name=name, value=scores[name]) for name in scores if name not in targets]
     first = judged[0]
     check = AccuracyCheck(
         target=settings.target,

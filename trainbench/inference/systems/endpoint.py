@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 from trainbench.config.inference import Sampling
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.redaction import MASK
-from trainbench.inference.samples import Sample, Usage, as_chat, as_text
+from trainbench.inference.samples import Sample, Tokenized, Usage, as_chat, as_text
 
 PATHS = {"chat": "chat/completions", "completions": "completions"}
 # With any other finish_reason, such as abort, error or content_filter, the server gave up.
@@ -29,6 +29,10 @@ BAD_REQUEST_STATUSES = {400, 401, 403, 404, 405, 413, 422}
 
 class Reasoning(str):
     """Text that the server has marked as reasoning."""
+
+
+class Completion(bytes):
+    """A request for the completions API, whichever `api` is set. Only that one takes token ids."""
 
 
 class Endpoint:
@@ -80,16 +84,21 @@ class Endpoint:
             "model": model or asyncio.run(self._first_model()),
             "stream": True,
             "stream_options": {"include_usage": True},
-            **(sampling or Sampling()).model_dump(),
+            **_fields_of(sampling or Sampling()),
         } | extra
 
     def prepare(self, sample: Sample) -> bytes:
-        if self._api == "chat":
+        prompt: dict[str, Any]
+        if is_tokenized := isinstance(sample.input, Tokenized):
+            stop = sample.input.stop
+            prompt = {"prompt": sample.input.ids.tolist(), "stop": stop and [stop]}
+        elif self._api == "chat":
             prompt = {"messages": as_chat(sample.input)}
         else:
             prompt = {"prompt": as_text(sample.input)}
         body = prompt | {"max_tokens": sample.output_tokens} | self._fields
-        return to_json({key: value for key, value in body.items() if value is not None})
+        request = to_json({key: value for key, value in body.items() if value is not None})
+        return Completion(request) if is_tokenized else request
 
     async def stream(self, body: bytes) -> AsyncIterator[str | Usage]:
         rest, is_finished, is_done, shows_reasoning = b"", False, False, False
@@ -145,11 +154,12 @@ class Endpoint:
     async def _post(self, body: bytes) -> aiohttp.ClientResponse:
         """Send a request. Retry if the server closed an idle connection just as we reused it."""
         self._session = self._session or self._connect()
+        url = f"{self._base}/{PATHS['completions']}" if isinstance(body, Completion) else self._url
         while True:  # each try uses up one of the idle connections
             connection = {"reused": False}
             try:
                 return await self._session.post(
-                    self._url, data=body, allow_redirects=False, trace_request_ctx=connection
+                    url, data=body, allow_redirects=False, trace_request_ctx=connection
                 )
             except aiohttp.ClientConnectionError:
                 if not connection["reused"]:
@@ -197,6 +207,16 @@ class Endpoint:
 
     def _masked(self, text: str) -> str:
         return text.replace(self._key, MASK) if self._key else text
+
+
+def _fields_of(sampling: Sampling) -> dict[str, Any]:
+    """Settings at their defaults are not sent, since a server may refuse fields beyond OpenAI's."""
+    if sampling.beams > 1:
+        raise BadInput(
+            "A streaming API has no beam search. Run the model in process, or set "
+            "sampling.beams=1, which is less work than the reference does."
+        )
+    return {"temperature": 0} | sampling.model_dump(exclude_defaults=True)
 
 
 async def _note_reuse(_: object, context: Any, __: object) -> None:

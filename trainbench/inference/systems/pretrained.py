@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel  # noqa: F401  (slow, so import it before tests are forked)
 from transformers.utils import logging
 
+from trainbench.config.inference import Sampling
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded
 
@@ -40,6 +41,7 @@ class Pretrained:
         decoding: Annotated[
             dict[str, Any] | None, Field(description="How the task makes its answers.")
         ] = None,
+        sampling: Sampling | None = None,
     ) -> None:
         if dtype not in DTYPES:
             raise BadInput(f"system.dtype is {dtype}. Choose from {', '.join(DTYPES)}.")
@@ -53,6 +55,7 @@ class Pretrained:
         logging.disable_progress_bar()
         self.name, self.device, self.dtype = str(expanded(model)), device, getattr(torch, dtype)
         self.processing, self.decoding = processing or {}, decoding or {}
+        self.sampling = sampling or Sampling()
         self.model = self.load_part(self.loader, dtype=self.dtype, **loading or {})
         self.model.to(device).eval()
 

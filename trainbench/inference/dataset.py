@@ -67,6 +67,13 @@ def samples_of(dataset: Dataset) -> list[Sample]:
         ) from error
 
 
+def existing(file: Path) -> Path:
+    """A sample's file. A missing one is refused, since a score on fewer samples would mislead."""
+    if not file.is_file():
+        raise BadInput(f"The data set lists {file}, which does not exist.")
+    return file
+
+
 def has_large_outputs(dataset: Dataset) -> bool:
     return type(dataset).condensed is not Dataset.condensed
 

@@ -22,6 +22,9 @@ class Dataset:
         """The samples, with the prompt template applied, in the same order each time."""
         raise NotImplementedError
 
+    def check(self) -> None:
+        """Load what scoring will need, such as a model, so that its lack shows before any test."""
+
     def condensed(self, sample: Sample, output: Any) -> Any:
         """Reduce a large output, such as an image, to the JSON value that `score` needs.
 
@@ -81,7 +84,9 @@ def has_large_outputs(dataset: Dataset) -> bool:
 def read(settings: DatasetSettings) -> Contents:
     """Read it all once, so that a bad file is found before a server spends minutes starting."""
     dataset = opened(settings)
-    return Contents(samples=len(samples_of(dataset)), findings=dataset.caveats())
+    count = len(samples_of(dataset))
+    dataset.check()
+    return Contents(samples=count, findings=dataset.caveats())
 
 
 def score(request: Scoring) -> dict[str, float]:

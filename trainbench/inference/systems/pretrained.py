@@ -57,7 +57,7 @@ class Pretrained:
         self.processing, self.decoding = processing or {}, decoding or {}
         self.sampling = sampling or Sampling()
         self.model = self.load_part(self.loader, dtype=self.dtype, **loading or {})
-        self.model.to(device).eval()
+        self.model.to(device)
 
     @cached_property
     def tokenizer(self) -> Any:

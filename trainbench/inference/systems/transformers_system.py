@@ -18,6 +18,7 @@ from trainbench.inference.systems.pretrained import Pretrained
 # The tasks have the names that Hugging Face gives them.
 TASKS = {
     "text-generation": "trainbench.inference.systems.language.Language",
+    "image-text-to-text": "trainbench.inference.systems.vision_language.ImageTextToText",
     "feature-extraction": f"{__name__}.FeatureExtraction",
     "text-ranking": f"{__name__}.TextRanking",
     "question-answering": f"{__name__}.QuestionAnswering",

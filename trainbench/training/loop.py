@@ -188,6 +188,7 @@ def _log_settings(clock: Clock, config: Config, trainer: Trainer) -> None:
 
 def _save(trainer: Trainer, destination: Path, data_folder: Path) -> None:
     weights = full_state_dict(trainer.engine)
+    weights |= trainer.workload.sharded_state(trainer.engine.module)
     if trainer.rank == 0:
         with atomic_directory(destination) as temporary:
             trainer.workload.save(weights, temporary, data_folder)

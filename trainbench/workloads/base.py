@@ -101,6 +101,10 @@ class Workload(Frozen, ABC):
         """
         return []
 
+    def sharded_state(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+        """The sharded parameters by name, whole on rank 0, for `save`. Every rank calls this."""
+        return {}
+
     def recompute(self, model: torch.nn.Module) -> None:
         """Make the model recompute its activations, for `benchmark.deepspeed.recompute`."""
         raise BadInput(f"{type(self).__name__} cannot recompute its activations.")

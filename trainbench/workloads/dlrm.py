@@ -3,7 +3,7 @@
 The data is in the DLRM reference's multi-hot format for Criteo, with three files for each day.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from pydantic import Field, PositiveInt, model_validator
 from torch import nn
-from torch.nn.functional import binary_cross_entropy_with_logits, embedding_bag
+from torch.nn.functional import binary_cross_entropy_with_logits, embedding_bag, pad
 
 from trainbench.core.importing import needing
 from trainbench.data.arrays import (
@@ -33,6 +33,9 @@ from trainbench.workloads.synthetic import multi_hot_ids
 
 with needing("dlrm"):
     from torchmetrics.functional.classification import binary_auroc
+
+SAVED_SHAPE, TABLES = "dlrm.json", "tables.weight"  # the file beside model.pt, and a key in that
+GATHERED_ROWS = 2**18  # at a time, since the whole tables may not fit on one GPU
 
 
 class Dlrm(Workload):
@@ -66,6 +69,13 @@ class Dlrm(Workload):
     def sharded_parameters(self, model: Any) -> list[nn.Parameter]:
         return [model.tables.weight]
 
+    def sharded_state(self, model: Any) -> dict[str, torch.Tensor]:
+        return {TABLES: model.tables.gathered()}
+
+    def save(self, weights: dict[str, torch.Tensor], to: Path, folder: Path) -> None:
+        super().save(weights, to, folder)
+        (to / SAVED_SHAPE).write_text(self.model_dump_json(indent=2))
+
     def compiled_parts(self, model: Any) -> list[nn.Module]:
         return [model.bottom, *model.crosses, model.top]
 
@@ -81,8 +91,8 @@ class Dlrm(Workload):
         return open_clicks(folder, self.days, self.dense_features, self.ids_per_table)
 
     def file_problems(self, folder: Path) -> Iterator[str]:
-        open_day = partial(_open_day, folder, self.dense_features, self.ids_per_table)
-        return problems_of(*(partial(open_day, number) for number in range(self.days)))
+        check_day = partial(open_day, folder, self.dense_features, self.ids_per_table)
+        return problems_of(*(partial(check_day, number) for number in range(self.days)))
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         logits = model(batch["dense"], batch["ids"])
@@ -115,6 +125,21 @@ class CrossNetwork(nn.Module):
             crossed = features * cross(crossed) + crossed
         logits: torch.Tensor = self.top(crossed)
         return logits.squeeze(1).float()
+
+
+def load_saved(folder: Path, device: str, dtype: torch.dtype) -> tuple[Dlrm, CrossNetwork]:
+    """The model that `benchmark.save` wrote, whole and on one device."""
+    with reading(folder):
+        shape = Dlrm.model_validate_json((folder / SAVED_SHAPE).read_bytes())
+        saved = torch.load(folder / "model.pt", weights_only=True, mmap=True)
+        weights = {name: tensor.to(device, dtype, copy=True) for name, tensor in saved.items()}
+        with torch.device("meta"):
+            network = CrossNetwork(shape)
+        with torch.device(device):  # without columns, so that there is nothing to initialise
+            network.tables = ShardedTables(shape.table_rows, shape.ids_per_table, width=0)
+        network.tables.weight = nn.Parameter(weights.pop(TABLES), requires_grad=False)
+    network.load_state_dict(weights, assign=True)
+    return shape, network.eval()
 
 
 def _perceptron(widths: list[int]) -> nn.Sequential:
@@ -171,6 +196,23 @@ class ShardedTables:
         dist.all_gather(list(gathered), ids.contiguous())
         sums = self._pooled(gathered.flatten(0, 1))
         return cast(torch.Tensor, cast(Any, _ColumnsToSamples).apply(sums, self.widths))
+
+    @torch.no_grad()
+    def gathered(self) -> torch.Tensor:
+        """All columns, in the CPU memory of rank 0. Every rank must call this."""
+        if self.ranks == 1:
+            return self.weight.detach().cpu()
+        is_first = dist.get_rank() == 0
+        whole = torch.empty(len(self.weight) if is_first else 0, sum(self.widths))
+        for start in range(0, len(self.weight), GATHERED_ROWS):
+            rows = slice(start, start + GATHERED_ROWS)
+            own = pad(self.weight[rows], (0, max(self.widths) - self.weight.shape[1]))
+            parts = [torch.empty_like(own) for _ in self.widths] if is_first else None
+            dist.gather(own, parts, dst=0)
+            if parts:
+                columns = [part[:, :width] for part, width in zip(parts, self.widths, strict=True)]
+                whole[rows] = torch.cat(columns, dim=1)
+        return whole
 
     def _pooled(self, ids: torch.Tensor) -> torch.Tensor:
         starts = torch.arange(0, ids.numel(), ids.shape[1], device=ids.device)[:, None]
@@ -254,11 +296,11 @@ class Clicks:
 
 def open_clicks(folder: Path, days: int, dense: int, ids_per_table: list[int]) -> Splits:
     """The last day is held out, and its first half is the validation set."""
-    *train, last = (_open_day(folder, dense, ids_per_table, number) for number in range(days))
+    *train, last = (open_day(folder, dense, ids_per_table, number) for number in range(days))
     return Splits(Clicks(train), Clicks([last], (len(last.labels) + 1) // 2))
 
 
-def _open_day(folder: Path, dense: int, ids_per_table: list[int], number: int) -> Day:
+def open_day(folder: Path, dense: int, ids_per_table: Sequence[int], number: int) -> Day:
     stem = f"day_{number}"
     archive = folder / f"{stem}_sparse_multi_hot.npz"
     with reading(archive):

@@ -64,6 +64,9 @@ def _lowered_bars(config: Inference, official: Inference) -> Iterator[str]:
     if config.accuracy.target not in (targets := official.preset.rules.targets):
         allowed = " or ".join(f"{target:g}" for target in targets)
         yield f"accuracy.target is {config.accuracy.target:g}, and the rules have {allowed}"
+    departure = official.preset.rules.system_departure
+    if departure and config.system.target == official.system.target:
+        yield departure
     if config.duration_s < OFFICIAL_DURATION_S:
         yield f"duration_s is below {OFFICIAL_DURATION_S}"
     samples = official.preset.rules.samples

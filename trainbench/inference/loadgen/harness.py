@@ -65,7 +65,8 @@ def run(test: LoadTest) -> Outcome | str | None:
         if test.remote_key:
             is_sut, address = remote.take_role()
             if is_sut:
-                remote.serve(remote.accept(address, test.remote_key), _build_system(test), test)
+                channel = remote.accept(address, test.remote_key)
+                remote.serve(channel, _build_system(test, _open_dataset(test)), test)
                 return None
             channel = remote.connect(address, test.remote_key)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -83,8 +84,14 @@ def describe() -> dict[str, str]:
     return facts | {"cores": str(usable_cores())} | describe_gpus() | inventory()
 
 
-def _build_system(test: LoadTest) -> Any:
+def _open_dataset(test: LoadTest) -> Dataset | None:
+    return opened(test.dataset) if test.dataset else None
+
+
+def _build_system(test: LoadTest, dataset: Dataset | None) -> Any:
     settings, offered = test.system, {"device": test.device, "sampling": test.sampling}
+    if dataset:
+        offered["dataset"] = dataset
     try:
         return construct(settings.target, settings.options, "system", offered, System.model_fields)
     except TrainbenchError:
@@ -112,15 +119,15 @@ def _build_samples(
 class _Harness:
     def __init__(self, test: LoadTest, channel: remote.Channel | None) -> None:
         self.test = test
+        self.dataset = _open_dataset(test)
         self.sut: SUT
         if channel:
             self.sut = far = remote.RemoteSUT(channel, test)
             self.style, own = far.style, lambda: far.own_samples
         else:
-            system = _build_system(test)
+            system = _build_system(test, self.dataset)
             self.sut = sut_for(system, test, [])
             self.style, own = style_of(system), lambda: own_samples(system, test.traffic)
-        self.dataset = opened(test.dataset) if test.dataset else None
         self.has_large_outputs = bool(self.dataset and has_large_outputs(self.dataset))
         self.samples = _build_samples(test, self.dataset, own)
         self.sut.samples += self.samples

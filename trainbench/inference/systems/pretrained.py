@@ -17,6 +17,19 @@ from trainbench.core.files import expanded
 DTYPES = ("float32", "bfloat16", "float16")
 
 
+def set_up_torch(dtype: str, threads: int | None, device: str) -> tuple[str, torch.dtype]:
+    """Apply these options of a system, and return the device and the dtype that they name."""
+    if dtype not in DTYPES:
+        raise BadInput(f"system.dtype is {dtype}. Choose from {', '.join(DTYPES)}.")
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    elif device == "cuda" and not torch.cuda.is_available():
+        raise BadInput("device is cuda, and torch sees no GPU on the node.")
+    # Leave one core for LoadGen, because torch's threads busy-wait when they share a core.
+    torch.set_num_threads(threads or max(torch.get_num_threads() - 1, 1))
+    return device, getattr(torch, dtype)
+
+
 class Pretrained:
     """A subclass names its `loader`, and implements prepare() and predict() or generate()."""
 
@@ -43,21 +56,14 @@ class Pretrained:
         ] = None,
         sampling: Sampling | None = None,
     ) -> None:
-        if dtype not in DTYPES:
-            raise BadInput(f"system.dtype is {dtype}. Choose from {', '.join(DTYPES)}.")
-        if device == "auto":
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        elif device == "cuda" and not torch.cuda.is_available():
-            raise BadInput("device is cuda, and torch sees no GPU on the node.")
-        # Leave one core for LoadGen, because torch's threads busy-wait when they share a core.
-        torch.set_num_threads(threads or max(torch.get_num_threads() - 1, 1))
+        self.device, self.dtype = set_up_torch(dtype, threads, device)
         logging.set_verbosity_error()
         logging.disable_progress_bar()
-        self.name, self.device, self.dtype = str(expanded(model)), device, getattr(torch, dtype)
+        self.name = str(expanded(model))
         self.processing, self.decoding = processing or {}, decoding or {}
         self.sampling = sampling or Sampling()
         self.model = self.load_part(self.loader, dtype=self.dtype, **loading or {})
-        self.model.to(device)
+        self.model.to(self.device)
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -1,6 +1,7 @@
 """A preset's data set, with its metric. It is read and scored on the node, which has its files."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,18 @@ from trainbench.inference.samples import Sample
 class Dataset:
     """The base class. The constructor gets the keys of `dataset`, such as `path`."""
 
+    timed_tokens: float | None = None  # with `timed_samples`, the reference's mean answer length
+
     def samples(self) -> list[Sample]:
         """The samples, with the prompt template applied, in the same order each time."""
         raise NotImplementedError
 
     def check(self) -> None:
         """Load what scoring will need, such as a model, so that its lack shows before any test."""
+
+    def timed_samples(self) -> list[Sample]:
+        """If `timed_tokens` is set, timed runs send these instead. They are not scored."""
+        raise NotImplementedError
 
     def condensed(self, sample: Sample, output: Any) -> Any:
         """Reduce a large output, such as an image, to the JSON value that `score` needs.
@@ -44,6 +51,7 @@ class Dataset:
 class Contents(Frozen):
     samples: int
     findings: list[Finding]
+    timed_tokens: float | None = None
 
 
 class Scoring(Frozen):
@@ -52,14 +60,18 @@ class Scoring(Frozen):
     outputs: list[Any]
 
 
+class Groups(Frozen):
+    groups: list[Scoring]  # all of one data set
+
+
 def opened(settings: DatasetSettings) -> Dataset:
     dataset: Dataset = construct(settings.target, settings.options, "dataset")
     return dataset
 
 
-def samples_of(dataset: Dataset) -> list[Sample]:
+def samples_of(dataset: Dataset, *, timed: bool = False) -> list[Sample]:
     try:
-        return dataset.samples()
+        return dataset.timed_samples() if timed and dataset.timed_tokens else dataset.samples()
     except TrainbenchError:
         raise
     except (OSError, ValueError, LookupError) as error:
@@ -85,8 +97,10 @@ def read(settings: DatasetSettings) -> Contents:
     """Read it all once, so that a bad file is found before a server spends minutes starting."""
     dataset = opened(settings)
     count = len(samples_of(dataset))
+    if dataset.timed_tokens:
+        samples_of(dataset, timed=True)
     dataset.check()
-    return Contents(samples=count, findings=dataset.caveats())
+    return Contents(samples=count, findings=dataset.caveats(), timed_tokens=dataset.timed_tokens)
 
 
 def score(request: Scoring) -> dict[str, float]:
@@ -94,6 +108,19 @@ def score(request: Scoring) -> dict[str, float]:
     samples = samples_of(dataset)
     scores = dataset.score([samples[index] for index in request.indices], request.outputs)
     return {name: float(value) for name, value in scores.items()}
+
+
+def score_groups(request: Groups) -> list[dict[str, float]]:
+    """Score small groups of samples. A score that is undefined for a group is left out."""
+    dataset = opened(request.groups[0].dataset)
+    samples, found = samples_of(dataset), []
+    for group in request.groups:
+        try:
+            scores = dataset.score([samples[index] for index in group.indices], group.outputs)
+        except (ValueError, ArithmeticError):  # as for the AUC of samples that have one label
+            scores = {}
+        found.append({name: float(value) for name, value in scores.items() if math.isfinite(value)})
+    return found
 
 
 def digest_of(samples: Sequence[Sample]) -> str:

@@ -88,6 +88,9 @@ class InferencePool(NodePool):
     def score(self, request: dataset.Scoring) -> dict[str, float]:
         return dict(self._call(f"{dataset.__name__}:score", request))
 
+    def score_groups(self, groups: list[dataset.Scoring]) -> list[dict[str, float]]:
+        return list(self._call(f"{dataset.__name__}:score_groups", dataset.Groups(groups=groups)))
+
     def find_speculation(self, system: System) -> str | None:
         found = self._call(f"{speculation.__name__}:evidence", system)
         return str(found) if found else None

@@ -19,6 +19,7 @@ from trainbench.inference.loadgen.compliance import (
     check_caching,
     check_timed_answers,
     check_timed_caching,
+    check_timed_lengths,
 )
 from trainbench.inference.loadgen.logs import DETAIL, SUMMARY
 from trainbench.inference.loadgen.metrics import MAX_SERVER_TO_OFFLINE, caveats, metrics_of
@@ -91,6 +92,7 @@ class Procedure:
         self._fields: dict[str, Any] = {}  # the fields of the result that are known so far
         self._runner: ScenarioRunner | None = None
         self._final: TestRun | None = None
+        self._timed_tokens: float | None = None  # set if timed runs have samples of their own
         plan, self._accepts_changes = benchmark.plan, benchmark.accepts_changes
         self._find_files = partial(system_files, config.system, plan.sources, plan.config_dirs)
         self._departures = list(plan.departures)
@@ -168,12 +170,13 @@ class Procedure:
             if not has_own_samples and not has_error(self._findings):
                 unloaded = self._test_caching(runner)
             if not has_error(self._findings):
-                self._run_scenario(runner, accuracy_run, unloaded)
+                self._run_scenario(runner, pool, accuracy_run, unloaded)
 
     def _read_dataset(self, pool: InferencePool) -> None:
         assert self.config.dataset
         contents = pool.read_dataset(self.config.dataset)
         self._findings += contents.findings
+        self._timed_tokens = contents.timed_tokens
         rules = self.config.preset and self.config.preset.rules
         if rules and contents.samples != rules.samples:
             found = f"the data set has {contents.samples:,} samples, and not {rules.samples:,}"
@@ -252,7 +255,11 @@ class Procedure:
         return done
 
     def _run_scenario(
-        self, runner: ScenarioRunner, accuracy_run: Outcome, unloaded: TestRun | None
+        self,
+        runner: ScenarioRunner,
+        pool: InferencePool,
+        accuracy_run: Outcome,
+        unloaded: TestRun | None,
     ) -> None:
         config, qps = self.config, accuracy_run.measurement.throughput
         timed: list[TestRun] = []  # the runs whose answers must match the accuracy run's
@@ -284,7 +291,10 @@ class Procedure:
             timed.append(final)
         if unloaded:  # the compliance tests are on
             for outcome in (runner.outcomes[run.name] for run in timed):
-                findings = check_timed_answers(outcome.answers, accuracy_run, config)
+                if self._timed_tokens:
+                    findings = check_timed_lengths(outcome, self._timed_tokens, config)
+                else:
+                    findings = check_timed_answers(outcome, accuracy_run, config, pool.score_groups)
                 findings += check_timed_caching(outcome, runner.outcomes[unloaded.name])
                 if findings:
                     self._findings += findings

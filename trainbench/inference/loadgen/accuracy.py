@@ -17,6 +17,7 @@ from trainbench.core.models import Stored
 from trainbench.inference.loadgen.protocol import Outcome
 from trainbench.inference.result import MIN_LENGTH_RATIO, AccuracyCheck
 
+MAX_LENGTH_RATIO = 1.1  # MLPerf's upper bound, since padded answers would raise tokens/s
 # The tags around reasoning: the usual ones, then those of Magistral, Kimi-VL, Seed-OSS and GPT-OSS.
 OPENING_TAG = re.compile(
     r"<think(?:ing)?>|\[THINK\]|◁think▷|<seed:think>|<\|channel\|>analysis<\|message\|>"
@@ -72,7 +73,7 @@ def check_accuracy(
             f"{check.score:.4f} against {check.reference:.4f}), and needs {settings.target:g}%."
         )
         findings.append(error("accuracy", message))
-    if reference and (lengths := too_short(answers.tokens, reference.tokens)):
+    if reference and (lengths := wrong_length(fmean(answers.tokens), fmean(reference.tokens))):
         findings.append(error("accuracy", f"The answers have {lengths} of the reference."))
     if check.percent is not None and not findings:
         findings += _check_variety(answers.values, labels)
@@ -107,11 +108,15 @@ def _is_constant(values: Sequence[Any]) -> bool:
     return max(Counter(map(str, values)).values()) >= CONSTANT_SHARE * len(values)
 
 
-def too_short(tokens: Sequence[int], expected: Sequence[int]) -> str | None:
-    """If the answers are too short on average, give both lengths as part of a message."""
-    if fmean(tokens) >= MIN_LENGTH_RATIO * fmean(expected):
+def wrong_length(tokens: float, expected: float, noise: float = 0) -> str | None:
+    """If the mean length of the answers is out of bounds, give both as part of a message."""
+    low, high = MIN_LENGTH_RATIO * expected - noise, MAX_LENGTH_RATIO * expected + noise
+    if not expected or round(low, 9) <= tokens <= round(high, 9):
         return None
-    return f"{fmean(tokens):.1f} tokens on average, against the {fmean(expected):.1f}"
+    return (
+        f"{tokens:.1f} tokens on average, and need {MIN_LENGTH_RATIO:.0%} to "
+        f"{MAX_LENGTH_RATIO:.0%} of the {expected:.1f}"
+    )
 
 
 def against_labels(outputs: Sequence[Any], labels: Sequence[Any], metric: str) -> float:

@@ -106,7 +106,7 @@ def _build_samples(
     if test.samples is not None:
         samples = test.samples
     elif dataset:
-        samples = samples_of(dataset)
+        samples = samples_of(dataset, timed=test.kind != "accuracy")
     elif (of_system := own()) is not None:
         samples = of_system
     else:
@@ -210,7 +210,8 @@ class _Harness:
     def _samples_digest(self) -> str:
         """Results store this digest, so the way in which it is computed must not change."""
         if self.dataset:
-            return digest_of(self.samples)
+            timed = samples_of(self.dataset, timed=True) if self.dataset.timed_tokens else []
+            return digest_of(self.samples + timed)
         digests, has_tokens = [], self.style != "predict"
         for sample in self.samples:
             value = sample.input

@@ -76,6 +76,9 @@ class Pretrained:
     def load_part(self, loader: str, **options: Any) -> Any:
         """Load the model, its tokenizer or its processor with the Auto class of this name."""
         try:
+            if changes := options.get("config"):  # these replace entries of config.json
+                stored, _ = transformers.PreTrainedConfig.get_config_dict(self.name)
+                options["config"] = transformers.AutoConfig.for_model(**stored | changes)
             return getattr(transformers, loader).from_pretrained(self.name, **options)
         except (OSError, ValueError) as error:
             reason = " ".join(str(error).split())[:300]

@@ -84,8 +84,10 @@ class TextRanking(Task):
     loader = "AutoModelForSequenceClassification"
 
     def encode(self, source: Any) -> Any:
-        query, passage = source.split("\n\n", 1) if isinstance(source, str) else source
-        return self.tokenizer([query], [passage], truncation=True)
+        pair = source.split("\n\n", 1) if isinstance(source, str) else source
+        if len(pair) != 2:
+            raise BadInput("text-ranking takes a query and a passage, with a blank line between")
+        return self.tokenizer([pair[0]], [pair[1]], truncation=True)
 
     def answers(self, batch: Tensors) -> Any:
         return self.model(**batch).logits[:, -1].float()

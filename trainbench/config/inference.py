@@ -253,6 +253,7 @@ class Rules(Frozen):
     edge: list[Scenario] = Field(default_factory=list)
     targets: tuple[float, ...] = (99,)  # the accuracy targets that may be submitted, in percent
     speculative_decoding: list[Scenario] = Field(default_factory=list)  # where it is allowed
+    other_weights: bool = False  # the default model has only the reference's architecture
     system_departure: str | None = None  # why the preset's own system is not in the closed division
 
 

@@ -69,6 +69,9 @@ def _lowered_bars(config: Inference, official: Inference) -> Iterator[str]:
         yield departure
     if config.duration_s < OFFICIAL_DURATION_S:
         yield f"duration_s is below {OFFICIAL_DURATION_S}"
+    model = official.system.options.get("model")
+    if official.preset.rules.other_weights and config.system.options.get("model") == model:
+        yield f"{model} (system.model) does not have the reference's weights"
     samples = official.preset.rules.samples
     needed = min(official.system.loaded_samples or samples, samples)
     if (config.system.loaded_samples or samples) < needed:

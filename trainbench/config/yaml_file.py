@@ -175,7 +175,9 @@ def _declared_text_keys() -> set[str]:
     types = defaultdict(set)
     for key, kind in (*_types_by_key(Config), *_types_by_key(Inference)):
         types[key].add(kind)
-    text_keys = {key for key, kinds in types.items() if kinds <= {str, Path, NoneType}}
+    # An optional section, such as `dataset`, has only NoneType here, and its keys are not text.
+    kinds = {key: found - {NoneType} for key, found in types.items()}
+    text_keys = {key for key, found in kinds.items() if found and found <= {str, Path}}
     return text_keys - SWITCH_LIKE_KEYS
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from trainbench.core.errors import BadInput
-from trainbench.inference.analysis.cost import priced, ranked, results_under
+from trainbench.core.findings import warning
+from trainbench.inference.analysis.cost import has_results, priced, ranked, results_under
+from trainbench.inference.analysis.endpoints import rank_points, read_point, reports_under
 from trainbench.inference.analysis.published import comparable_rows, read_rows
 from trainbench.inference.analysis.what_if import Prediction, predict
 from trainbench.inference.document import (
@@ -20,7 +22,7 @@ from trainbench.inference.document import (
 from trainbench.inference.loadgen.logs import SUMMARY, read_summary
 from trainbench.report.document import Document, Sections, Table, Text, summary_of
 from trainbench.report.formats import to_csv
-from trainbench.report.terminal import console, show
+from trainbench.report.terminal import console, print_finding, show
 from trainbench.report.text import figure
 
 
@@ -35,12 +37,36 @@ def rank(
 ) -> None:
     if not folders:
         raise BadInput("Name the folders of the benchmarks to rank.")
-    results = ranked(priced(results_under(folders), overrides, prices))
+    reports = {folder: reports_under(folder) for folder in folders}
+    ours = [folder for folder in folders if not reports[folder] or has_results(folder)]
+    theirs = list(dict.fromkeys(report for found in reports.values() for report in found))
+    if not ours:
+        if plot:
+            raise BadInput("--plot does not draw the reports of MLCommons' endpoints tool.")
+        _print(_endpoints_document(theirs, overrides, prices), as_csv, as_json)
+        return
+    if theirs:
+        message = (
+            f"Reports of MLCommons' endpoints tool are left out: {len(theirs)}. They have other "
+            "traffic than trainbench's results, and count tokens differently. Rank them apart."
+        )
+        print_finding(warning("not_ranked", message, str(theirs[0])))
+    results = ranked(priced(results_under(ours), overrides, prices))
     if plot:
         if plot.suffix not in (".svg", ".png") or not results[0].config.has_arrivals:
             raise BadInput("--plot writes an .svg or a .png of Server or Interactive benchmarks.")
         plot_latency(results, plot)
     _print(ranking_document(results), as_csv, as_json)
+
+
+def _endpoints_document(
+    reports: Sequence[Path], words: Sequence[str], prices: Path | None
+) -> Document:
+    ranking = rank_points([read_point(report) for report in reports], words, prices)
+    shown = [{key: row[key] for key in row if key != "folder"} for row in ranking.rows]
+    caution = Text("The figures are the tool's own. Accuracy is shown, and not checked.", "warning")
+    sections: Sections = {"Ranking": [basis_text(ranking.basis), Table(shown), caution]}
+    return Document("MLCommons endpoints", sections=sections, csv_rows=lambda: ranking.rows)
 
 
 def what_if(source: Path, overrides: Sequence[str], *, as_json: bool) -> None:

@@ -72,6 +72,10 @@ def read_prices(path: Path) -> dict[str, dict[str, Any]]:
     return prices
 
 
+def has_results(folder: Path) -> bool:
+    return any(map(is_inference, [folder, *folder.glob("*")]))
+
+
 def results_under(folders: Sequence[Path]) -> list[InferenceResult]:
     """Load the result in each folder, or else the results in its subfolders."""
     results: list[InferenceResult] = []
@@ -85,50 +89,57 @@ def results_under(folders: Sequence[Path]) -> list[InferenceResult]:
     return results
 
 
+class PriceList:
+    """Overrides win over the price table, which wins over a run's own price."""
+
+    def __init__(self, table: Path | None, overrides: Sequence[str]) -> None:
+        self._path, self._overrides = table, overrides
+        self._rows = read_prices(table) if table else {}
+
+    def price_of(self, name: str, own: Price | None = None) -> Price:
+        # "llama max_batch=8" is priced as "llama", unless it has a row of its own.
+        names = [name.lower(), re.sub(r" [\w.]+=.*", "", name.lower())]
+        row = next((self._rows[one] for one in names if one in self._rows), {})
+        if self._path and not row:
+            hint = did_you_mean(names[0], self._rows)
+            raise BadInput(f"{self._path} has no row named {name}.{hint}")
+        defaults = {"price": (own or Price()).model_dump() | row}
+        return compose_settings(Pricing, defaults, self._overrides).price
+
+
 def priced(
     results: Sequence[InferenceResult], overrides: Sequence[str], price_table: Path | None
 ) -> list[InferenceResult]:
-    """Recompute the costs. Overrides win over the price table, which wins over the run's price."""
-    table = read_prices(price_table) if price_table else {}
-    repriced = []
+    """Recompute the costs."""
+    price_list, repriced = PriceList(price_table, overrides), []
     for result in results:
-        # "llama max_batch=8" is priced as "llama", unless it has a row of its own.
-        names = [result.name.lower(), re.sub(r" [\w.]+=.*", "", result.name.lower())]
-        row = next((table[name] for name in names if name in table), {})
-        if price_table and not row:
-            raise BadInput(
-                f"{price_table} has no row named {result.name}.{did_you_mean(names[0], table)}"
-            )
-        defaults = {"price": result.config.price.model_dump() | row}
-        price = compose_settings(Pricing, defaults, overrides).price
+        price = price_list.price_of(result.name, result.config.price)
         cost = cost_of(price, result.qps, result.output_tokens) if result.qps else None
         repriced.append(result.replace(cost=cost))
     return repriced
 
 
 def ranked(results: Sequence[InferenceResult]) -> list[InferenceResult]:
-    """Sort by cost per request, or by QPS if there are no prices. Invalid results come last."""
+    """Sort comparable results. Invalid ones come last."""
     rated = [result for result in results if result.qps]
     require_comparable([result.basis for result in rated], "Rank only comparable results.")
     if problem := unequal_lengths(rated):
         raise BadInput(f"These results cannot be ranked: {problem}")
-    unpriced = [result.name for result in rated if not _per_request(result)]
-    if 0 < len(unpriced) < len(rated):
-        raise BadInput(f"{unpriced[0]} has no price, but others do. Give price.hourly or --prices.")
-    if unpriced:
-        rated.sort(key=lambda result: result.qps or 0, reverse=True)
-    else:
-        rated.sort(key=_per_request)
-    return rated + [result for result in results if not result.qps]
+    order = by_cost([(result.name, result.qps or 0, result.cost) for result in rated])
+    return [rated[index] for index in order] + [result for result in results if not result.qps]
 
 
-def _per_request(result: InferenceResult) -> float:
-    return (result.cost.per_request or 0) if result.cost else 0
+def by_cost(entries: Sequence[tuple[str, float, Cost | None]]) -> list[int]:
+    """Order entries of name, QPS and cost by cost per request, or by QPS if there are no prices."""
+    costs = [(cost.per_request or 0) if cost else 0 for _, _, cost in entries]
+    if any(costs) and not all(costs):
+        unpriced = entries[costs.index(0)][0]
+        raise BadInput(f"{unpriced} has no price, but others do. Give price.hourly or --prices.")
+    return sorted(range(len(entries)), key=lambda index: costs[index] or -entries[index][1])
 
 
 def row_of(result: InferenceResult) -> dict[str, Any]:
     """Return the result's row in a ranking."""
-    cost = result.cost or Cost(price=Price())
     warnings = [finding.code for finding in result.findings if finding.level == "warning"]
     return {
         "name": result.name,
@@ -136,11 +147,18 @@ def row_of(result: InferenceResult) -> dict[str, Any]:
         "requests_per_s": result.qps,
         "tokens_per_s": result.tokens_per_s,
         "server_to_offline": result.server_to_offline,
+        **cost_columns(result.cost),
+        "joules_per_query": result.joules_per_query,
+    }
+
+
+def cost_columns(cost: Cost | None) -> dict[str, float | None]:
+    cost = cost or Cost(price=Price())
+    return {
         "hourly": cost.price.hourly,
         "utilisation_percent": cost.price.utilisation * 100 if cost.price.hourly else None,
         "per_1000_requests": cost.per_request * 1000 if cost.per_request else None,
         "per_million_tokens": cost.per_million_tokens,
         "margin_percent": None if cost.gross_margin is None else cost.gross_margin * 100,
         "replicas": cost.replicas,
-        "joules_per_query": result.joules_per_query,
     }

@@ -176,6 +176,14 @@ def test_a_damaged_report_is_named(tmp_path, rank, file, text, message):
         rank()
 
 
+def test_a_damaged_report_is_left_out_of_several(tmp_path, capsys):
+    (report(tmp_path / "a") / "config.yaml").unlink()
+    questions.rank([tmp_path / "a", report(tmp_path / "b")], [], None, None, as_json=True)
+    printed = capsys.readouterr()
+    assert [row["name"] for row in json.loads(printed.out)] == ["b concurrency=8"]
+    assert "not_ranked" in printed.err
+
+
 def test_a_report_may_have_a_bom_and_be_named_twice(tmp_path, rank):
     path = report(tmp_path / "a") / "performance/result_summary.json"
     path.write_text(path.read_text(), encoding="utf-8-sig")

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import warning
 from trainbench.inference.analysis.cost import has_results, priced, ranked, results_under
-from trainbench.inference.analysis.endpoints import rank_points, read_point, reports_under
+from trainbench.inference.analysis.endpoints import rank_points, read_points, reports_under
 from trainbench.inference.analysis.published import comparable_rows, read_rows
 from trainbench.inference.analysis.what_if import Prediction, predict
 from trainbench.inference.document import (
@@ -62,7 +62,7 @@ def rank(
 def _endpoints_document(
     reports: Sequence[Path], words: Sequence[str], prices: Path | None
 ) -> Document:
-    ranking = rank_points([read_point(report) for report in reports], words, prices)
+    ranking = rank_points(read_points(reports), words, prices)
     shown = [{key: row[key] for key in row if key != "folder"} for row in ranking.rows]
     caution = Text("The figures are the tool's own. Accuracy is shown, and not checked.", "warning")
     sections: Sections = {"Ranking": [basis_text(ranking.basis), Table(shown), caution]}

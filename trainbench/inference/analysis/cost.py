@@ -140,12 +140,14 @@ def by_cost(entries: Sequence[tuple[str, float, Cost | None]]) -> list[int]:
 
 def row_of(result: InferenceResult) -> dict[str, Any]:
     """Return the result's row in a ranking."""
+    sessions = result.final and result.final.measurement.sessions
     warnings = [finding.code for finding in result.findings if finding.level == "warning"]
     return {
         "name": result.name,
         "verdict": ", ".join([result.verdict, *warnings]),
         "requests_per_s": result.qps,
         "tokens_per_s": result.tokens_per_s,
+        **({"tokens_per_s_per_user": sessions.tokens_per_s_per_user} if sessions else {}),
         "server_to_offline": result.server_to_offline,
         **cost_columns(result.cost),
         "joules_per_query": result.joules_per_query,

@@ -16,9 +16,11 @@ from trainbench.config.folders import read_text
 from trainbench.config.inference import BOUNDS, Bound, Limit, Price, label
 from trainbench.core.conditions import require_comparable
 from trainbench.core.errors import BadInput
+from trainbench.core.findings import warning
 from trainbench.core.models import Frozen, first_problem
 from trainbench.inference.analysis.cost import PriceList, by_cost, cost_columns, cost_of
 from trainbench.inference.result import MIN_LENGTH_RATIO, Cost
+from trainbench.report.terminal import print_finding
 
 SUMMARY = "result_summary.json"
 PERCENTILE = 90  # the one that MLPerf Endpoints publishes
@@ -152,7 +154,22 @@ def reports_under(folder: Path) -> list[Path]:
     return sorted({path.parent if path.name == "performance" else path for path in parents})
 
 
-def read_point(folder: Path) -> Point:
+def read_points(reports: Sequence[Path]) -> list[Point]:
+    """One damaged report does not keep the others from being ranked."""
+    points, problems = [], []
+    for report in reports:
+        try:
+            points.append(_read_point(report))
+        except BadInput as problem:
+            problems.append(problem)
+    if not points:
+        raise problems[0]
+    for unread in problems:
+        print_finding(warning("not_ranked", f"A report is left out. {unread}"))
+    return points
+
+
+def _read_point(folder: Path) -> Point:
     summary = _read(_Summary, folder / "performance" / SUMMARY, folder / SUMMARY)
     config = _read(_Config, folder / "config.yaml")
     point = _read(_Submitted, folder / "point.yaml")

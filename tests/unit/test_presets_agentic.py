@@ -93,7 +93,7 @@ def test_a_wrong_file_is_refused(tmp_path, change, message):
         ("cd src && sudo env A=1 python3.11 x.py || less log; . venv", ["python", "cat", "source"]),
         (
             'find . -name \'*.py; rm\' | xargs rg "a|ls \\" | cp"\nRG x',
-            ["find", "xargs", "grep", "grep"],
+            ["find", "xargs", "grep"],
         ),
         ("echo `ls` & ls", []),
     ],

@@ -150,8 +150,26 @@ def test_a_tool_call_is_an_answer():
         return ask([*calls, delta("tool_calls"), usage(9), DONE])
 
     (reply, output), (_, again) = call("call_1"), call("call_2")
-    assert output == again == ' weather {"city": "Lyon"}'
+    assert output == again
+    assert output == '<tool_call>{"name": "weather", "arguments": {"city": "Lyon"}}</tool_call>'
     assert (reply.tokens, reply.streamed_tokens) == (9, 9)
+
+
+@pytest.mark.parametrize("order", [[0, 2, 1, 3], [0, 1, 2, 3]], ids=["numbered", "unnumbered"])
+def test_the_parts_of_several_tool_calls_are_told_apart(order):
+    parts = [
+        {"name": "a", "arguments": "["},
+        {"arguments": "1]"},
+        {"name": "b"},
+        {"arguments": "2"},
+    ]
+    index = [{"index": at // 2} if order[1] == 2 else {} for at in range(4)]
+    calls = [delta(tool_calls=[{"function": parts[at]} | index[at]]) for at in order]
+    _, output = ask([delta(content="So"), *calls, delta("tool_calls"), DONE])
+    assert output == (
+        'So<tool_call>{"name": "a", "arguments": [1]}</tool_call>'
+        '<tool_call>{"name": "b", "arguments": 2}</tool_call>'
+    )
 
 
 EIGHT_WORDS = [delta(content=f" {word}") for word in WORDS[:8]]

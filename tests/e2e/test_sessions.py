@@ -105,6 +105,7 @@ def test_a_run_that_is_too_short_is_repeated_with_more_passes(tmp_path):
         ("--calls ls --fault one_token --after 5", []),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_answer_and_a_failed_turn_are_errors_but_a_short_turn_is_not(
     tmp_path, flags, errors
 ):
@@ -121,6 +122,7 @@ def test_a_system_in_process_plays_sessions_too(tmp_path):
 
 
 @pytest.mark.parametrize("word", ["scenario=single_stream", "system.loaded_samples=2"])
+@pytest.mark.slow
 def test_sessions_refuse_another_load(tmp_path, word):
     with pytest.raises(BadInput, match="All sessions are played"):
         infer(tmp_path / "out", *sessions(tmp_path, "ls"), "system=talker", word)

@@ -77,13 +77,15 @@ def quick(
 
 @app.command()
 def rank(
-    words: Annotated[list[str], typer.Argument(metavar="DIR... [price.KEY=VALUE]...")],
+    words: Annotated[list[str], typer.Argument(metavar="DIR... [KEY=VALUE]...")],
     prices: Annotated[Path | None, typer.Option(help="A table of name and hourly.")] = None,
     plot: Annotated[Path | None, typer.Option(help="An SVG or PNG of latency by rate.")] = None,
     csv: Csv = False,
     json: Json = False,
 ) -> None:
     """Rank finished benchmarks by the cost of a request within their SLO.
+
+    It also reads the results of MLCommons' endpoints tool, which take limit.* and filters.
 
     Example: trainbench infer rank results/a results/b --prices prices.csv price.target_qps=500
     """

@@ -13,6 +13,7 @@ from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.findings import Finding
 from trainbench.core.importing import construct
 from trainbench.core.models import Frozen, digest
+from trainbench.inference.conversation import Conversation
 from trainbench.inference.samples import Sample
 
 
@@ -50,6 +51,7 @@ class Dataset:
 
 class Contents(Frozen):
     samples: int
+    turns: int = 0  # of all samples together, if they are conversations
     findings: list[Finding]
     timed_tokens: float | None = None
 
@@ -96,11 +98,17 @@ def has_large_outputs(dataset: Dataset) -> bool:
 def read(settings: DatasetSettings) -> Contents:
     """Read it all once, so that a bad file is found before a server spends minutes starting."""
     dataset = opened(settings)
-    count = len(samples_of(dataset))
+    samples = samples_of(dataset)
     if dataset.timed_tokens:
         samples_of(dataset, timed=True)
     dataset.check()
-    return Contents(samples=count, findings=dataset.caveats(), timed_tokens=dataset.timed_tokens)
+    turns = sum(len(one.input.turns) for one in samples if isinstance(one.input, Conversation))
+    return Contents(
+        samples=len(samples),
+        turns=turns,
+        findings=dataset.caveats(),
+        timed_tokens=dataset.timed_tokens,
+    )
 
 
 def score(request: Scoring) -> dict[str, float]:

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainbench.config.inference import BOUNDS, Bound, Limit, label
+from trainbench.config.inference import BOUNDS, Bound, Inference, Limit, label
 from trainbench.core.findings import gravest, warning
 from trainbench.inference.analysis.cost import row_of
+from trainbench.inference.loadgen.protocol import Measurement, SessionStats
 from trainbench.inference.result import Cost, InferenceResult, TestRun, edited_files
 from trainbench.report.document import (
     Block,
@@ -102,7 +103,8 @@ def _key_figures(result: InferenceResult) -> dict[str, str]:
         lines["Division"] = f"{result.division}, {result.config.category}"
     if limit.seconds:
         lines["SLO"] = str(limit)
-    if result.scenario != "offline":
+    sessions = result.final.measurement.sessions
+    if result.scenario != "offline" or sessions:
         for name, spread in result.final.measurement.times.items():
             title = "Latency" if name == "latency" else label(name)
             median, tail = _milliseconds(spread.median), _milliseconds(spread.tail)
@@ -110,9 +112,11 @@ def _key_figures(result: InferenceResult) -> dict[str, str]:
     for stage, spread in result.final.measurement.stages.items():
         mean, median, tail = map(_milliseconds, (spread.mean, spread.median, spread.tail))
         lines[f"Stage {stage}"] = f"mean {mean}, median {median}, p{limit.percentile:g} {tail}"
+    if sessions:
+        lines |= _session_lines(sessions, result.final.measurement, result.config)
     rates = [f"{_metric_name(result, metric.name)} {figure(metric.value)} {metric.unit}"]
     if metric.unit not in ("queries/s", "samples/s"):
-        rates.append(f"{figure(result.qps)} samples/s")
+        rates.append(f"{figure(result.qps)} {'turns' if sessions else 'samples'}/s")
     if result.tokens_per_s and metric.unit != "tokens/s":
         rates.append(f"{figure(result.tokens_per_s)} tokens/s")
     if result.server_to_offline:
@@ -122,6 +126,19 @@ def _key_figures(result: InferenceResult) -> dict[str, str]:
         sources = " and ".join(result.final.measurement.joules).upper()
         lines["Energy"] = f"{figure(result.joules_per_query)} J per query, by {sources}"
     return lines | cost_lines(result.cost)
+
+
+def _session_lines(stats: SessionStats, measured: Measurement, config: Inference) -> dict[str, str]:
+    lines = {
+        "Sessions": f"{stats.count:,}, {config.system.concurrency:,} at a time, with "
+        f"{stats.turns / stats.count:.1f} turns on average. The times above are those of a turn",
+        "Session": f"median {figure(stats.latency.median)} s, p{config.limit.percentile:g} "
+        f"{figure(stats.latency.tail)} s, with {figure(stats.delay_s)} s of delays on average",
+        "Per user": f"{figure(stats.tokens_per_s_per_user)} tokens/s while waiting for an answer",
+    }
+    if measured.cached_tokens and measured.prompt_tokens:
+        lines["Cached"] = f"{measured.cached_tokens / measured.prompt_tokens:.0%} of prompt tokens"
+    return lines
 
 
 def cost_lines(cost: Cost | None) -> dict[str, str]:

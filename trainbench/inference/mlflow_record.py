@@ -49,6 +49,9 @@ def _metrics_of(result: InferenceResult) -> dict[str, float | None]:
         stages = [(f"stage.{name}", spread) for name, spread in measured.stages.items()]
         for name, spread in [*measured.times.items(), *stages]:
             metrics |= {f"{name}_{key}_s": value for key, value in spread.model_dump().items()}
+        if sessions := result.final.measurement.sessions:
+            metrics["tokens_per_s_per_user"] = sessions.tokens_per_s_per_user
+            metrics |= {f"session_{key}_s": value for key, value in sessions.latency}
     if result.accuracy:
         metrics["accuracy_percent"] = result.accuracy.percent
         metrics |= {f"accuracy.{score.name}": score.value for score in result.accuracy.scores}

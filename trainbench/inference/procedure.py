@@ -10,7 +10,7 @@ from trainbench.config.inference import OFFICIAL_DURATION_S, Limit, System
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded, sha256_of, write_atomically
 from trainbench.core.findings import Finding, error, has_error, note, warning
-from trainbench.inference.dataset import Scoring
+from trainbench.inference.dataset import Contents, Scoring
 from trainbench.inference.division import division_of, require_none
 from trainbench.inference.job import InferenceJob
 from trainbench.inference.loadgen import slo
@@ -150,8 +150,8 @@ class Procedure:
         self._fields["node"] = node = pool.describe()
         self._basis["version"] = "LoadGen " + node["loadgen"].rpartition(".")[0]
         has_reference = bool(self._reference or config.accuracy.reference_score)
-        if config.dataset:
-            self._read_dataset(pool)
+        contents = self._read_dataset(pool) if config.dataset else None
+        if contents:
             has_reference |= not needs_reference(config.accuracy)
         if system.reference is not None and not has_reference:
             with pool.serving(system.as_reference()) as reference:
@@ -161,27 +161,51 @@ class Procedure:
             self._reference = Answers.of(runner.outcomes[done.name])
         with pool.serving(system) as served:
             runner.base = base.replace(system=served)
+            if contents and contents.turns:
+                self._run_sessions(runner, pool, contents)
+                return
             # The user's own samples are tested for caching first, because the accuracy run could
             # put them into a cache that outlives the process.
             has_own_samples = self._samples or config.dataset
             unloaded = self._test_caching(runner) if has_own_samples else None
-            accuracy_run = self._check_accuracy(runner, pool)
+            accuracy_run = self._check_accuracy(runner.run("accuracy"), runner, pool)
             self._check_speculation(pool, served)
             if not has_own_samples and not has_error(self._findings):
                 unloaded = self._test_caching(runner)
             if not has_error(self._findings):
                 self._run_scenario(runner, pool, accuracy_run, unloaded)
 
-    def _read_dataset(self, pool: InferencePool) -> None:
-        assert self.config.dataset
-        contents = pool.read_dataset(self.config.dataset)
+    def _read_dataset(self, pool: InferencePool) -> Contents:
+        config = self.config
+        assert config.dataset
+        contents = pool.read_dataset(config.dataset)
         self._findings += contents.findings
         self._timed_tokens = contents.timed_tokens
-        rules = self.config.preset and self.config.preset.rules
+        rules = config.preset and config.preset.rules
         if rules and contents.samples != rules.samples:
             found = f"the data set has {contents.samples:,} samples, and not {rules.samples:,}"
-            require_none(self.config, [found])
+            require_none(config, [found])
             self._departures.append(found)
+        if contents.turns and (config.scenario != "offline" or config.system.loaded_samples):
+            raise BadInput(
+                "All sessions are played, by system.concurrency users at a time. Use "
+                "scenario=offline, without system.loaded_samples."
+            )
+        return contents
+
+    def _run_sessions(
+        self, runner: ScenarioRunner, pool: InferencePool, contents: Contents
+    ) -> None:
+        """As in MLPerf, the timed answers are the ones that are scored.
+
+        There is no test for caching: a session may use a prefix cache, and no prompt is sent twice.
+        """
+        self._final = final = runner.sessions(contents, self.config.duration_s)
+        self._fields["style"] = runner.outcomes[final.name].style
+        if final.passed:
+            self._check_accuracy(final, runner, pool)
+        else:
+            self._findings.append(error("scenario", f"In {final.name}, {final.problem}."))
 
     def _check_speculation(self, pool: InferencePool, served: System) -> None:
         config = self.config
@@ -196,8 +220,7 @@ class Procedure:
             self._findings.append(level("speculative_decoding", message))
             self._departures.append("the server uses speculative decoding")
 
-    def _check_accuracy(self, runner: ScenarioRunner, pool: InferencePool) -> Outcome:
-        run = runner.run("accuracy")
+    def _check_accuracy(self, run: TestRun, runner: ScenarioRunner, pool: InferencePool) -> Outcome:
         outcome = runner.outcomes[run.name]
         self._fields["style"], self._basis["traffic"] = outcome.style, outcome.samples_digest[:12]
         if run.problem:

@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -34,6 +35,8 @@ class Sample:
     answer: Any = None  # the correct answer, if it is known
     prompt_tokens: int | None = None
     output_tokens: int | None = None  # exact for a synthetic prompt, and otherwise a maximum
+    request: Mapping[str, Any] | None = None  # more fields of a chat request, such as `tools`
+    session: str | None = None  # the id of the session that this is a turn of
 
 
 class Tokenized(NamedTuple):

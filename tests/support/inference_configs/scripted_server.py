@@ -5,6 +5,7 @@ import asyncio
 import itertools
 import json
 import os
+from pathlib import Path
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 
@@ -47,9 +48,16 @@ class Server:
                 elif next(turns) and self.options.one_use:
                     return writer.close()
                 else:
+                    self.record(json.loads(body), headers)
                     await self.answer(json.loads(body), writer)
         except (asyncio.IncompleteReadError, ConnectionError):
             writer.close()
+
+    def record(self, request, headers):
+        if self.options.record:
+            seen = {"at": asyncio.get_running_loop().time(), "session": headers.get("x-session-id")}
+            with self.options.record.open("a") as file:
+                print(json.dumps(request | seen), file=file)
 
     async def answer(self, request, writer):
         options, clock = self.options, asyncio.get_running_loop().time
@@ -84,6 +92,12 @@ class Server:
                 return writer.write(event + b"0\r\n\r\n")
             if fault == "abort" and token:
                 return writer.write(delta("abort") + chunk(b"[DONE]") + b"0\r\n\r\n")
+        if options.calls:
+            parts = (
+                {"name": "bash", "arguments": '{"command": "'},
+                {"arguments": options.calls + '"}'},
+            )
+            writer.writelines(delta(tool_calls=[{"index": 0, "function": part}]) for part in parts)
         count = 1 if fault == "one_token" else tokens + options.hidden
         usage = {
             "prompt_tokens": min(options.template + len(prompt.split()), options.context),
@@ -115,6 +129,8 @@ async def main():
     parser.add_argument("--fault", choices=["refuse", "hang", "cut", "error", "abort", "one_token"])
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--speculative-config", help="Has no effect.")
+    parser.add_argument("--calls", help="End each answer with this command for the tool bash.")
+    parser.add_argument("--record", type=Path, help="A file for the requests.")
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--after", type=int, default=0)
     options = parser.parse_args()

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -28,12 +28,14 @@ from trainbench.config.inference import System
 from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.core.importing import construct
 from trainbench.core.models import digest
+from trainbench.inference.conversation import Conversation
 from trainbench.inference.dataset import Dataset, digest_of, has_large_outputs, opened, samples_of
 from trainbench.inference.loadgen import remote
 from trainbench.inference.loadgen.bindings import LoadGen
 from trainbench.inference.loadgen.energy import Meter
 from trainbench.inference.loadgen.protocol import PROGRESS, Answer, LoadTest, Outcome
 from trainbench.inference.loadgen.request_log import Listener, RequestLog, Timings, jsonable
+from trainbench.inference.loadgen.sessions import SessionPlayer, warm_up_turn
 from trainbench.inference.loadgen.steady_load import SteadyLoad
 from trainbench.inference.loadgen.sut import (
     SUT,
@@ -136,14 +138,23 @@ class _Harness:
                 "This system gives whole answers, so it has no TTFT or TPOT. Set "
                 "limit.latency_ms instead."
             )
+        self.has_sessions = isinstance(self.samples[0].input, Conversation)
+        if self.has_sessions and (self.style == "predict" or test.kind == "steady"):
+            raise BadInput(
+                "Sessions need `trainbench infer`, and a system that generates tokens. To sweep "
+                "the load, give it a list, as in system.concurrency=8,32."
+            )
+        # An agent may rightly end a turn at once.
+        self.sut.accepts_short_answers = self.has_sessions
         self.meter: Meter | None = None
         self.load_error: BaseException | None = None
 
     def run(self, log_folder: Path) -> Outcome:
-        test, sut, is_accuracy_run = self.test, self.sut, self.test.kind == "accuracy"
+        test, sut = self.test, self.sut
+        is_scored = test.kind == "accuracy" or self.has_sessions
         self._warm_up()
         gc.freeze()
-        loadgen = steady = None
+        loadgen = steady = player = None
         traffic: Callable[[], None]
         if test.kind == "repeats":
             traffic = self._send_each_twice
@@ -155,9 +166,12 @@ class _Harness:
         else:
             loadgen = LoadGen(test, len(self.samples), has_tokens=self.style != "predict")
             traffic = partial(loadgen.run, self._issue, self._load, log_folder)
+            if self.has_sessions:
+                player = SessionPlayer(test, sut, loadgen, self._load_turn, self.style == "stream")
+                traffic = partial(loadgen.run, player.issue, lambda _: self._load([]), log_folder)
         sut.log = log = RequestLog(
-            loadgen or steady or Listener(),
-            max_answers=math.inf if is_accuracy_run else MAX_TIMED_ANSWERS,
+            player or loadgen or steady or Listener(),
+            max_answers=math.inf if is_scored else MAX_TIMED_ANSWERS,
             # LoadGen must see a failed request miss the SLO.
             failure_delay_s=0 if steady else 1.05 * max(test.limit.seconds.values(), default=0),
             copies_answers=not self.has_large_outputs,
@@ -183,14 +197,17 @@ class _Harness:
             "asked_tokens": asked_output,
             "asked_prompt_tokens": asked_prompt,
         }
+        measurement = measurement.replace(**of_whole_test)
         return Outcome(
-            measurement=measurement.replace(**of_whole_test),
+            measurement=player.measured(measurement) if player else measurement,
             point=point and point.replace(measurement=point.measurement.replace(**of_whole_test)),
             style=self.style,
             sample_count=len(self.samples),
-            samples_digest=self._samples_digest() if is_accuracy_run else "",
-            labels=self._labels() if is_accuracy_run else [],
-            answers=[] if steady else list(self._answers(log)),
+            samples_digest=self._samples_digest() if is_scored else "",
+            labels=self._labels() if is_scored else [],
+            answers=[]
+            if steady
+            else list(self._answers(player.outputs() if player else log.outputs())),
             service_times=timings.service_times(),
             logs={f.name: f.read_text() for f in log_folder.iterdir() if f.stat().st_size},
         )
@@ -199,13 +216,12 @@ class _Harness:
         """A data set scores on the node, so its labels stay here."""
         return [None if self.dataset else sample.answer for sample in self.samples]
 
-    def _answers(self, log: RequestLog) -> Iterator[Answer]:
-        for position, value in sorted(log.answers.items()):
-            index = log.samples[position]
+    def _answers(self, outputs: Iterable[tuple[int, Any, int]]) -> Iterator[Answer]:
+        for index, value, tokens in outputs:
             if self.dataset and self.has_large_outputs:
                 value = jsonable(self.dataset.condensed(self.sut.samples[index], value))
-                print(f"{PROGRESS}{log.ended}", flush=True)  # a heartbeat, as this can be slow
-            yield Answer(sample=index, value=value, tokens=log.tokens.get(position, 0))
+                print(f"{PROGRESS}{self.sut.log.ended}", flush=True)  # a heartbeat, as this is slow
+            yield Answer(sample=index, value=value, tokens=tokens)
 
     def _samples_digest(self) -> str:
         """Results store this digest, so the way in which it is computed must not change."""
@@ -225,6 +241,8 @@ class _Harness:
         A server's counts of a long and a short prompt show how it tokenises synthetic ones.
         """
         sut, settings, sample = self.sut, self.test.system, self.samples[-1]
+        if self.has_sessions:
+            sample = warm_up_turn(sample)
         if self.test.kind == "steady":  # it has a ramp-up of its own, so these can be short
             sample = replace(sample, output_tokens=WARM_UP_TOKENS)
         words = sample.prompt_tokens if self.style == "stream" else None
@@ -262,6 +280,10 @@ class _Harness:
         with self._reporting_load_errors():
             self.sut.load(indices)
             self.meter = Meter(self.test.device != "cpu") if self.test.measure_energy else None
+
+    def _load_turn(self, index: int, turn: Sample) -> None:
+        with self._reporting_load_errors():
+            self.sut.samples[index], self.sut.inputs[index] = turn, self.sut.prepare(turn)
 
     @contextmanager
     def _reporting_load_errors(self) -> Iterator[None]:

@@ -29,6 +29,9 @@ def metrics_of(config: Inference, final: TestRun, offline_qps: float | None) -> 
         fields["metric"] = Metric(name="rate", value=qps, unit="queries/s")
         if offline_qps and qps <= MAX_SERVER_TO_OFFLINE * offline_qps and not config.traffic.trace:
             fields["server_to_offline"] = qps / offline_qps
+    elif measured.sessions:  # LoadGen's own figure would include the falling load at the end
+        fields["metric"] = Metric(name="throughput", value=qps * (tokens or 0), unit="tokens/s")
+        answered = measured.sessions.turns  # the energy is that of the whole test
     elif summary:
         fields["metric"] = summary.metric
         if config.scenario == "offline":

@@ -63,6 +63,16 @@ class LatencyStats(Frozen):
     max: float
 
 
+class SessionStats(Frozen):
+    """The sessions of a test, whose requests are their turns."""
+
+    count: int
+    turns: int  # of all sessions together
+    latency: LatencyStats  # from the first request to the last answer, with the delays in between
+    delay_s: float  # the mean of a session's delays for tools and users
+    tokens_per_s_per_user: float  # the output tokens over the sum of the turns' latencies
+
+
 class Measurement(Frozen):
     """What was measured in one test run. Token counts are means per request."""
 
@@ -87,6 +97,7 @@ class Measurement(Frozen):
     one_token_answers: int = 0
     buffered_answers: int = 0  # answers whose tokens all arrived at once
     joules: dict[str, float] = Field(default_factory=dict)
+    sessions: SessionStats | None = None
 
     @property
     def throughput(self) -> float:

@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -151,6 +151,11 @@ class RequestLog:
         self._unreported_failures.append((now + self._failure_delay_s, position, id_))
         self.ended += 1
 
+    def outputs(self) -> Iterator[tuple[int, Any, int]]:
+        """The sample, the value and the tokens of each answer that was kept."""
+        for position, value in sorted(self.answers.items()):
+            yield self.samples[position], value, self.tokens.get(position, 0)
+
     def report_failures(self) -> None:
         """LoadGen cannot count a failure, so complete each failed request after its SLO bound."""
         while self._unreported_failures and self._unreported_failures[0][0] <= perf_counter():
@@ -230,8 +235,10 @@ class Timings:
             failed=failed,
             failures=dict(self._log.reasons.most_common()),
             seconds=max(self._log.last_ended_at - due[0], 1e-9),
-            times={name: _stats(values, limit) for name, values in times.items() if len(values)},
-            stages={name: _stats(s, limit) for name, s in self.stages().items() if len(s)},
+            times={
+                name: latency_stats(values, limit) for name, values in times.items() if len(values)
+            },
+            stages={name: latency_stats(s, limit) for name, s in self.stages().items() if len(s)},
             over={name: failed + int(np.sum(times[name] > s)) for name, s in limit.seconds.items()},
             output_tokens=tokens.mean() if len(tokens) else None,
             streamed_tokens=np.nanmean(self.streamed) if len(tokens) else None,
@@ -267,7 +274,7 @@ def percentile(values: Times, fraction: float) -> float:
     return float(np.partition(values, rank)[rank])
 
 
-def _stats(values: Times, limit: Limit) -> LatencyStats:
+def latency_stats(values: Times, limit: Limit) -> LatencyStats:
     median, tail = percentile(values, 0.5), percentile(values, limit.fraction)
     return LatencyStats(mean=values.mean(), median=median, tail=tail, max=values.max())
 

@@ -8,6 +8,7 @@ from typing import Any
 from trainbench.config.inference import OFFICIAL_DURATION_S
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import write_atomically
+from trainbench.inference.dataset import Contents
 from trainbench.inference.document import progress_line
 from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.logs import SUMMARY, read_summary
@@ -27,6 +28,8 @@ SAFE_LOAD = 0.9  # below this share of the Offline throughput, any backlog drain
 LATE_PER_PROBE = 2  # a probe is long enough to expect this many queries beyond the percentile
 BACKOFFS = (0.95, 0.93, 0.9, 0.8, 0.7, 0.5)  # factors on the QPS after each full run that fails
 NO_IMPROVEMENT = 0.95  # a latency or failure rate must fall below this ratio to count as better
+OFFLINE_SLACK = 1.1  # LoadGen issues this many times the samples that the expected QPS asks for
+SESSIONS_PER_USER = 2  # with one each, the load would fall as soon as the shortest session ends
 
 Judge = Callable[[TestRun], str | None]  # returns why a test run failed, or None if it passed
 
@@ -129,6 +132,29 @@ class ScenarioRunner:
             if done.passed or measured.failed or measured.seconds > 1.05 * duration_s:
                 break
             expected_qps = max(expected_qps, measured.throughput) * 1.2
+        return done
+
+    def sessions(self, contents: Contents, duration_s: float) -> TestRun:
+        """Play whole passes over the conversations, until the full load lasts for `duration_s`."""
+
+        def judge(run: TestRun) -> str | None:
+            if not run.measurement.failed and run.measurement.seconds < duration_s:
+                return f"all users were busy for only {run.measurement.seconds:.3g} s"
+            return _failed_requests(run) or _loadgen_problem(run)
+
+        wanted: float = SESSIONS_PER_USER * self.base.system.concurrency
+        for _ in range(ATTEMPTS):
+            passes = math.ceil(wanted / contents.samples)
+            done = self.run(
+                "offline",
+                judge,
+                qps=(passes - 0.5) * contents.samples / duration_s / OFFLINE_SLACK,  # it rounds up
+                duration_s=duration_s,
+                min_queries=passes * contents.turns,
+            )
+            if done.measurement.failed or done.measurement.seconds >= duration_s:
+                break
+            wanted = 1.2 * passes * contents.samples * duration_s / done.measurement.seconds
         return done
 
     def server(

@@ -68,6 +68,7 @@ class SUT:
     """The user's system object, together with its samples (LoadGen's QSL)."""
 
     log: RequestLog  # the harness sets one for the warm-up and another for the test
+    accepts_short_answers = False  # those of no token or one, which have no TPOT
 
     def __init__(self, system: Any, settings: System, samples: list[Sample]) -> None:
         self.system, self.settings, self.samples = system, settings, samples
@@ -108,7 +109,7 @@ class SUT:
         self, position: int, pieces: list[Any], tokens: Tokens, started: float, load: int
     ) -> None:
         asked = self.sample_at(position).output_tokens or 2
-        if not pieces or tokens.generated < min(asked, 2):
+        if not self.accepts_short_answers and (not pieces or tokens.generated < min(asked, 2)):
             reason = f"the answer has {'one token' if pieces else 'no tokens'}, so it has no TPOT"
             self.log.fail([position], reason)
         else:

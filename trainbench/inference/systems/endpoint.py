@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ from pydantic_core import from_json, to_json
 from trainbench.config.inference import Sampling
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.redaction import MASK
+from trainbench.inference.conversation import call_text
 from trainbench.inference.samples import Sample, Tokenized, Usage, as_chat, as_text
 
 PATHS = {"chat": "chat/completions", "completions": "completions"}
@@ -33,6 +35,20 @@ class Reasoning(str):
 
 class Completion(bytes):
     """A request for the completions API, whichever `api` is set. Only that one takes token ids."""
+
+
+class CallPart(str):
+    """A part of a tool call. Its text is what the model generated, which is counted for TPOT."""
+
+    slot: int | None  # tells apart the calls of one answer
+    name: str
+    arguments: str
+
+
+class TurnRequest(bytes):
+    """A request with its session's id, by which a router keeps the session on one replica."""
+
+    headers: dict[str, str]
 
 
 class Endpoint:
@@ -93,11 +109,17 @@ class Endpoint:
             stop = sample.input.stop
             prompt = {"prompt": sample.input.ids.tolist(), "stop": stop and [stop]}
         elif self._api == "chat":
-            prompt = {"messages": as_chat(sample.input)}
+            prompt = {"messages": as_chat(sample.input), **(sample.request or {})}
+        elif sample.session:
+            raise BadInput("Sessions need system.api=chat")
         else:
             prompt = {"prompt": as_text(sample.input)}
         body = prompt | {"max_tokens": sample.output_tokens} | self._fields
         request = to_json({key: value for key, value in body.items() if value is not None})
+        if sample.session:
+            turn = TurnRequest(request)
+            turn.headers = {"X-Session-ID": sample.session}
+            return turn
         return Completion(request) if is_tokenized else request
 
     async def stream(self, body: bytes) -> AsyncIterator[str | Usage]:
@@ -130,11 +152,13 @@ class Endpoint:
             raise InfrastructureError("The stream broke off before the answer's end")
 
     def decode(self, chunks: list[str]) -> str:
-        """Put reasoning in <think> tags, as a server without a reasoning parser would."""
-        return "".join(
+        """Put reasoning and tool calls in tags, as a server without their parsers would."""
+        words = (chunk for chunk in chunks if chunk and not isinstance(chunk, CallPart))
+        text = "".join(
             f"<think>{''.join(texts)}</think>" if kind is Reasoning else "".join(texts)
-            for kind, texts in groupby(filter(None, chunks), type)
+            for kind, texts in groupby(words, type)
         )
+        return text + _calls_text(chunk for chunk in chunks if isinstance(chunk, CallPart))
 
     def _finishes(self, event: dict[str, Any]) -> bool:
         """Whether the event ends the answer. Raises if it says that the request failed."""
@@ -159,7 +183,11 @@ class Endpoint:
             connection = {"reused": False}
             try:
                 return await self._session.post(
-                    url, data=body, allow_redirects=False, trace_request_ctx=connection
+                    url,
+                    data=body,
+                    headers=getattr(body, "headers", None),
+                    allow_redirects=False,
+                    trace_request_ctx=connection,
                 )
             except aiohttp.ClientConnectionError:
                 if not connection["reused"]:
@@ -230,19 +258,37 @@ def _texts_of(choice: dict[str, Any]) -> Iterator[str]:
         yield Reasoning(reasoning)
     content = delta.get("content") if delta else choice.get("text")
     calls = delta.get("tool_calls") or [{"function": delta.get("function_call")}]
-    functions = [call["function"] for call in calls if call.get("function")]
+    calls = [call for call in calls if call.get("function")]
     if isinstance(content, list):  # typed parts, as Mistral sends them
         for part in content:
             for thought in part.get("thinking") or ():
                 yield Reasoning(thought.get("text", ""))
             if text := part.get("text"):
                 yield text
-    elif content or (content == "" and not (reasoning or functions or choice.get("finish_reason"))):
+    elif content or (content == "" and not (reasoning or calls or choice.get("finish_reason"))):
         yield str(content)
-    for function in functions:
-        # Leave out the call's id, which is random and would make equal answers differ.
-        name = function.get("name")
-        yield (f" {name} " if name else "") + str(function.get("arguments") or "")
+    yield from map(_part_of, calls)
+
+
+def _part_of(call: dict[str, Any]) -> CallPart:
+    """Leave out the call's id, which is random and would make equal answers differ."""
+    name, arguments = call["function"].get("name") or "", call["function"].get("arguments") or ""
+    arguments = arguments if isinstance(arguments, str) else to_json(arguments).decode()
+    part = CallPart((f" {name} " if name else "") + arguments)
+    part.slot, part.name, part.arguments = call.get("index"), name, arguments
+    return part
+
+
+def _calls_text(parts: Iterable[CallPart]) -> str:
+    """Join the parts of each call. If a server does not number them, a name starts the next."""
+    names: dict[int, str] = {}
+    arguments: dict[int, str] = defaultdict(str)
+    slot = -1
+    for part in parts:
+        slot = slot + bool(part.name) if part.slot is None else part.slot
+        names[slot] = part.name or names.get(slot, "")
+        arguments[slot] += part.arguments
+    return "".join(call_text(name, arguments[slot]) for slot, name in names.items())
 
 
 def _usage_of(usage: dict[str, Any], shows_reasoning: bool) -> Usage:

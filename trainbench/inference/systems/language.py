@@ -9,6 +9,7 @@ import torch
 from transformers import Cache, TopKLogitsWarper, TopPLogitsWarper
 
 from trainbench.core.errors import BadInput
+from trainbench.inference.conversation import for_chat_template
 from trainbench.inference.samples import Sample, Tokenized, as_chat, as_text
 from trainbench.inference.systems.pretrained import Pretrained
 
@@ -58,6 +59,8 @@ class Language(Pretrained):
                     f"The data set has the token id {max(ids)}, which {self.name} lacks. It was "
                     "tokenized for another model"
                 )
+        elif sample.session:
+            ids = self._ids_of_turn(sample)
         elif sample.prompt_tokens or not self.tokenizer.chat_template:
             ids = self.tokenizer(as_text(sample.input)).input_ids[: sample.prompt_tokens]
         else:
@@ -69,6 +72,15 @@ class Language(Pretrained):
                 f"model's context of {self.context}. Shorten the traffic"
             )
         return Prompt(ids, not sample.prompt_tokens, max_tokens, stop)
+
+    def _ids_of_turn(self, turn: Sample) -> Any:
+        request, template = turn.request or {}, self.tokenizer.chat_template
+        chat = for_chat_template(turn.input, request.get("tools"), str(template))
+        if not template:
+            return self.tokenizer(as_text(chat)).input_ids
+        options = {"tools": request.get("tools"), **request.get("chat_template_kwargs", {})}
+        encoded = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, **options)
+        return encoded["input_ids"]
 
     @torch.inference_mode()
     def step_by_step(self, prompts: list[Prompt]) -> Iterator[list[int | None]]:

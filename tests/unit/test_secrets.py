@@ -1,6 +1,7 @@
 """Secrets stay out of everything that is stored or printed, and honest configs pass."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,9 @@ from support import CONFIGS, folder_with
 from trainbench.config.compose import compose, compose_inference
 from trainbench.config.overrides import axes_of
 from trainbench.config.schema import Config
+from trainbench.config.secrets import refuse_secrets_in_source
 from trainbench.core.errors import BadInput
+from trainbench.core.logins import without_login_passwords
 from trainbench.core.redaction import redact, secrets_in
 from trainbench.jobs.plan import Amendment
 
@@ -70,6 +73,7 @@ def test_a_command_with_a_secret_is_refused(tmp_path, line):
         "run docker://ubuntu:22.04@sha256:0a1b2c3d abfss://data2024x@account.example.org",
         "env SORT_KEY=created_at CACHE_KEY=0123456789abcdef0123 SSH_KEY=/home/me/id train",
         "echo token: missing",
+        "squeue -u me -p gpu; sshpass -e ssh -p 2222 pdu; snmpget -v2c -c public pdu power.0",
     ],
 )
 def test_an_honest_command_is_accepted(tmp_path, line):
@@ -144,3 +148,47 @@ def test_a_stored_plan_with_a_secret_still_opens_and_resume_adds_none():
 def test_an_exported_key_is_masked(name, key):
     value = f"https://{key}@example.org/simple" if name.endswith("URL") else key
     assert redact(f"using {key}.", secrets_in({name: value})) == "using ***."
+
+
+METER_LOGINS = [
+    "ipmitool -I lanplus -H bmc -U root -P {} dcmi power reading",
+    "ipmitool -H bmc \\\n  -P{} dcmi power reading",
+    "ipmi-dcmi -h bmc -u root -p {} --get-system-power-statistics",
+    "sudo /usr/sbin/ipmi-sensors --password={}",
+    "ipmiutil dcmi power -N bmc -U root -P {}",
+    "racadm -r bmc -u root -p {} getsensorinfo",
+    "ilorest get PowerConsumedWatts --url bmc -u root -p {}",
+    "redfishtool -r bmc -u root -p {} Chassis Power",
+    "SMCIPMITool bmc ADMIN {} pminfo",
+    "curl -sku root:{} https://bmc/redfish/v1/Chassis/1/Power",
+    "snmpget -v3 -u me -a SHA -A {0} -x AES -X {0} pdu power.0",
+    "snmpwalk -v2c -c {} pdu",
+    "sshpass -p {} ssh pdu",
+]
+
+
+def with_meter(tmp_path, line):
+    text = json.dumps({"kind": "local", "power": {"start": line}})
+    return compose(["launcher=metered"], folder_with(tmp_path, launcher__metered=text))
+
+
+@pytest.mark.parametrize("line", [*METER_LOGINS, "./our-pdu -u admin -p {}"])
+def test_a_meter_takes_its_password_from_a_variable(tmp_path, line):
+    with pytest.raises(BadInput, match=r'launcher\.power\.start.*write "\$BMC_PASSWORD"') as error:
+        with_meter(tmp_path, line.format("calvin"))
+    assert "calvin" not in str(error.value)
+    assert with_meter(tmp_path, line.format('"$BMC_PASSWORD"')).launcher.power
+
+
+@pytest.mark.parametrize("line", METER_LOGINS)
+def test_the_whole_password_of_a_login_is_masked(line):
+    assert without_login_passwords(line.format("admin")) == line.format("***")
+    assert without_login_passwords(line.format("Ab,1!")) == line.format("***")
+
+
+def test_a_python_poller_in_the_config_folder_has_no_password():
+    for text in ('PASSWORD = "Calvin2024"', 'run(["ipmitool", "-P", "calvin"])'):
+        with pytest.raises(BadInput, match="contains a password"):
+            refuse_secrets_in_source(text, Path("poll.py"))
+    honest = 'run(["ipmitool", "-P", password]); f"racadm -p {pw}"; ["password", "hostname"]'
+    refuse_secrets_in_source(honest, Path("poll.py"))

@@ -11,22 +11,17 @@ from typing import Any
 
 from trainbench.core.command_line import split
 from trainbench.core.errors import BadInput
+from trainbench.core.logins import has_user_and_password, without_login_passwords
 from trainbench.core.redaction import (
     TOKEN,
     assigned_secret,
     is_generated,
+    is_password_name,
     is_secret,
     redact,
     variable_behind,
 )
 
-# Commands whose password has no flag that names it: `wandb login KEY`, `login -p` or `curl -u`.
-LOGIN = re.compile(
-    r"""(\bwandb["', ]+login(["', ]+--\w+)*["', ]+(?=\w{20})"""
-    r"""|\b(login|sshpass)\b[^;|&\n]{0,200}?["', ]-p["', ]+"""
-    r"""|\bipmitool\b[^;|&\n]{0,200}?["', ]-P["', ]+"""
-    r"""|\bcurl\b[^;|&\n]{0,200}?["', ](-u|--user)["', ]+[^\s:]{1,100}:)\w"""
-)
 # A name and the string assigned to it, as in `name = "value"` or `"name": "value"`.
 PYTHON_SETTING = re.compile(r"""(?<![\w-])([\w-]{1,100})["'\] ]{0,3}[=:,] *["']([^\s"']+)["']""")
 
@@ -58,9 +53,10 @@ def refuse_secrets_in_overrides(overrides: Iterable[str]) -> None:
 def refuse_secrets_in_source(text: str, path: Path) -> None:
     if variable := variable_behind(text):
         what = f"the secret in ${variable}"
-    elif TOKEN.search(text) or any(
-        is_secret(name, value) and is_generated(value)
-        for name, value in PYTHON_SETTING.findall(text)
+    elif (
+        TOKEN.search(text)
+        or without_login_passwords(text) != text
+        or any(_is_literal_secret(*setting) for setting in PYTHON_SETTING.findall(text))
     ):
         what = "a password or a token"
     else:
@@ -71,20 +67,36 @@ def refuse_secrets_in_source(text: str, path: Path) -> None:
     )
 
 
+def _is_literal_secret(name: str, value: str) -> bool:
+    """In code, a word such as `hostname` or `BMC_PASSWORD` may just be the next item of a list."""
+    is_word = re.fullmatch(r"[a-z_]+|[A-Z_]+", value)
+    is_password = is_password_name(name) and not is_word
+    return is_secret(name, value) and (is_password or is_generated(value))
+
+
 def _refuse_in_text(text: str, key: str) -> None:
     section, _, name = key.rpartition(".")
+    is_meter = key.startswith("launcher.power")
     if variable := variable_behind(text):
         problem = f"{key} contains the secret in ${variable}"
     elif assigned_secret(f"--{name} {text}") == f"--{name}":
         problem = f"{key} looks like a secret"
     elif flag := assigned_secret(text):
         problem = f"In {key}, {flag} looks like a secret"
-    elif redact(text, []) != text or LOGIN.search(text):
+    elif redact(text, []) != text or without_login_passwords(text) != text:
         problem = f"{key} contains a password or a token"
+    elif is_meter and has_user_and_password(text):
+        problem = f"{key} contains a password"
     else:
         return
     if section.endswith(".env"):
         remedy = f"Export it in your shell and write `{name}: null` to pass it on."
+    elif is_meter:
+        remedy = (
+            'Export it in your shell as BMC_PASSWORD, write "$BMC_PASSWORD" in its place, and add '
+            "`BMC_PASSWORD: null` to launcher.env. Or have the tool read it from a file, as "
+            "`ipmitool -f FILE` does."
+        )
     elif key.startswith("system."):
         remedy = "Keep it in an environment variable, and name that in system.api_key_env."
     else:

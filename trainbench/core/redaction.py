@@ -58,6 +58,11 @@ def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _TOKENIZER_TOKEN_NAME.search(name)
 
 
+def is_password_name(name: str) -> bool:
+    """Whether the name says that its value is a password, however short or plain that is."""
+    return _as_variable(name).upper().endswith(("PASSWORD", "PASSWD", "PASSPHRASE", "SECRET"))
+
+
 def is_generated(value: str) -> bool:
     """Whether a value has a long run of mixed letters and digits, as keys have and names do not."""
     runs = re.findall(rf"[A-Za-z0-9+]{{{SHORTEST_GENERATED},}}|[0-9a-f-]{{32,}}", value)

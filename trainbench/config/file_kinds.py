@@ -24,7 +24,9 @@ OUTPUT_NAME = re.compile(
 # A folder that contains one of these is a Python environment or a job folder.
 PYTHON_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 FOREIGN_MARKERS = {"plan.json", "study.json", "inference.json", *PYTHON_ENVIRONMENT}
-SYSTEM_PATH = re.compile(r"^/(etc|usr|var|run|proc|sys|dev)/|/(profile\.d|site-packages)/")
+SYSTEM_PATH = re.compile(
+    r"^/(etc|usr|s?bin|lib(32|64|x32)?|boot|var|run|proc|sys|dev)/|/(profile\.d|site-packages)/"
+)
 
 
 def is_script(path: Path) -> bool:

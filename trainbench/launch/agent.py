@@ -48,6 +48,7 @@ from trainbench.launch.protocol import (
 )
 from trainbench.launch.supervisor import (
     PR_SET_CHILD_SUBREAPER,
+    end_descendants,
     fork_under_supervisor,
     kill_descendants,
     prctl,
@@ -301,7 +302,7 @@ def main() -> None:
         try:
             Agent(node, Path(scratch)).serve()
         finally:
-            kill_descendants()
+            end_descendants()
     os._exit(0)  # a normal exit would spend a second unloading torch
 
 

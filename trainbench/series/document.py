@@ -78,6 +78,7 @@ def result_document(result: Result, target: Target | None) -> Document:
     if not result.score_seconds or result.verdict != "valid":
         sentences.append(gravest(result.findings))
     performance = _performance_lines(result.performance) if result.performance else {}
+    performance |= _energy_line(result)
     return Document(
         result.benchmark,
         result.verdict,
@@ -141,6 +142,17 @@ def _score_line(result: Result) -> str:
     if result.rcp.factor > 1:
         return f"{score} = {result.raw_score_seconds:,.3f} s x {result.rcp.factor:.4f}"
     return score
+
+
+def _energy_line(result: Result) -> dict[str, str]:
+    """The energy and the mean power by the power logs, or the power alone if there is no score."""
+    if result.energy_joules and result.score_seconds:
+        watts = result.energy_joules / result.score_seconds
+        return {"Energy": f"{result.energy_joules / 1000:,.3f} kJ, at a mean of {watts:,.0f} W"}
+    means = [r.energy_joules / r.seconds for r in result.runs if r.energy_joules and r.seconds]
+    if not means:
+        return {}
+    return {"Power": f"a mean of {fmean(means):,.0f} W in {len(means)} of {len(result.runs)} runs"}
 
 
 def _performance_lines(found: Performance) -> dict[str, str]:

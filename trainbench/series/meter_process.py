@@ -1,7 +1,8 @@
 """On a node: runs the site's power meter beside a run, and reads what it printed or wrote.
 
 `start` leaves a keeper process behind, which owns the meter and everything that the meter starts.
-`stop` ends the keeper. If the driver dies instead, the agent kills all of them.
+`stop` ends the keeper. If the job is cancelled or the driver dies, the agent ends it with SIGHUP.
+Either way, the keeper runs the meter's own stop command.
 """
 
 import math
@@ -23,7 +24,13 @@ from trainbench.core.models import Frozen
 from trainbench.core.redaction import redact
 from trainbench.launch import heartbeat
 from trainbench.launch.protocol import SCRATCH
-from trainbench.launch.supervisor import PR_SET_CHILD_SUBREAPER, kill_descendants, prctl
+from trainbench.launch.supervisor import (
+    FINISH_S,
+    PR_SET_CHILD_SUBREAPER,
+    become_finisher,
+    kill_descendants,
+    prctl,
+)
 from trainbench.rules.mllog import TOKEN, Event, parse_line, read_or_explain
 from trainbench.rules.power import POWER_KEYS
 from trainbench.rules.run import number
@@ -82,7 +89,7 @@ def start(request: MeterRequest) -> None:
             except Exception as error:
                 (folder / "problem").write_text(f"could not be run: {error}")
             finally:
-                kill_descendants()
+                kill_descendants(spare_finishers=False)
                 os._exit(0)
         (folder / "keeper").write_text(str(keeper))
         _wait_until(
@@ -144,7 +151,10 @@ class _Keeper:
 
     def __init__(self, request: MeterRequest, folder: Path) -> None:
         self._meter, self._folder, self._is_stopping = request.meter, folder, False
+        self._exit_by = math.inf  # on the monotonic clock; SIGHUP sets it
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_stopping", True))
+        signal.signal(signal.SIGHUP, self._hurry)
+        become_finisher()
         prctl(PR_SET_CHILD_SUBREAPER, 1)  # so that a meter that daemonises stays a descendant
         os.close(int(os.environ.pop(heartbeat.VARIABLE)))
         self._env = os.environ | request.env | {"TRAINBENCH_POWER_DIR": str(folder / "logs")}
@@ -153,13 +163,17 @@ class _Keeper:
         self._output = (folder / "output").open("ab", buffering=0)
         self._unfinished_line = b""
 
+    def _hurry(self, *_: object) -> None:
+        self._is_stopping = True
+        self._exit_by = min(self._exit_by, time.monotonic() + FINISH_S)
+
     def run(self) -> None:
         meter, timeout_s = self._shell(self._meter.start), self._meter.timeout_s
         self._read_until(lambda: self._is_stopping or meter.poll(), math.inf)
         if meter.returncode:
             self._complain(f"exited with code {meter.returncode}")
         else:
-            self._read_until(lambda: False, LAST_READING_S)
+            self._read_until(lambda: self._exit_by < math.inf, LAST_READING_S)
         if self._meter.stop:
             self._read_until(lambda: self._is_stopping, math.inf)
             stopper = self._shell(self._meter.stop)
@@ -189,7 +203,7 @@ class _Keeper:
 
     def _read_until(self, is_done: Callable[[], object], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+        while time.monotonic() < min(deadline, self._exit_by):
             was_done = is_done()  # asked first, so that a process's last output is still read
             if select.select([self._reader], [], [], 0 if was_done else POLL_S)[0]:
                 text = self._unfinished_line + os.read(self._reader, 2**16)

@@ -4,8 +4,10 @@ The official summarizer multiplies a run's time by the mean power between the tw
 power log. A meter also runs during initialisation, so the markers are put around the timed part.
 """
 
+import logging
 import shutil
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
@@ -35,7 +37,11 @@ MAX_MEAN_INTERVAL_MS, MIN_READINGS = 1100, 60
 # A run has no power logs if one node's readings have a gap that exceeds both of these.
 MAX_GAP_MS, MAX_GAP_SHARE = 5000, 0.02
 MIN_SKEW_MS = 1000  # a smaller difference between two nodes' clocks may be the driver's latency
+# A pause between two bursts is this many times, and this much, longer than the interval after it.
+PAUSE_FACTOR, PAUSE_MARGIN_MS = 2, 5
 MAX_LISTED = 3
+
+logger = logging.getLogger(__name__)
 
 
 class Unusable(ValueError):
@@ -66,11 +72,13 @@ def measuring_power(
         problems = _write_logs(meter, hosts, reports, mllog, folder)
         place = str(folder.relative_to(series.path))
         findings.extend(warning("power", problem, place) for problem in problems)
+        if problems and not folder.exists():  # said at once, since the next runs may take days
+            logger.warning("%s: %s", place, problems[0])
 
     try:
         yield
     except TrainbenchError:
-        with suppress(TrainbenchError, OSError):  # agents that are lost kill their meters
+        with suppress(TrainbenchError, OSError):  # an agent that ends stops its own meter
             if nodes.last_task_ended_everywhere:
                 finish()
         raise
@@ -141,14 +149,25 @@ def _by_file_name(
                 name = f"node_{index}"
             elif not name and len(hosts) == 1:
                 name = "node_0"
+            elif name.startswith("sw_") and name in measured:
+                continue  # an earlier node's meter has read the same switch
+            known = measured.setdefault(node_of_host.get(name, name), [])
+            repeats = set(known)  # a meter may print the lines that it also writes to a file
             corrected = [(time_ms - skew, key, value) for time_ms, key, value in events]
-            measured.setdefault(node_of_host.get(name, name), []).extend(corrected)
+            known += [event for event in corrected if event not in repeats]
     return measured
 
 
 def _covering(events: Events, start: int, stop: int) -> list[Reading]:
     """The readings from the last before the run to the first after it."""
-    watts_at = {time_ms: value for time_ms, key, value in events if key == "power_reading"}
+    readings = [(time_ms, value) for time_ms, key, value in events if key == "power_reading"]
+    if _come_in_bursts(sorted(time_ms for time_ms, _ in readings)):
+        raise Unusable(
+            "has several readings at once, which could be parts of its power or repeats. Make the "
+            "meter print one total at a time, unbuffered. To add up a line per power supply or "
+            "outlet, pipe them through `awk '{sum += $1} END {print sum}'`"
+        )
+    watts_at = dict(readings)
     times = sorted(watts_at)
     if not times:
         raise Unusable("has no readings in a form that docs/how-to/measure-power.md lists")
@@ -161,6 +180,27 @@ def _covering(events: Events, start: int, stop: int) -> list[Reading]:
     if not any(watts_at[time_ms] > 0 for time_ms in times[1:]):
         raise Unusable("reads 0 W")
     return [(time_ms, watts_at[time_ms]) for time_ms in times]
+
+
+def _come_in_bursts(times: list[int]) -> bool:
+    """Whether the readings come in groups with pauses between, as with a line per power supply.
+
+    A slow BMC or a busy node also causes a pause now and then, but not as a rule.
+    """
+    intervals = [later - earlier for earlier, later in pairwise(times)]
+    pause_before = {
+        index: interval
+        for index, (interval, following) in enumerate(pairwise(intervals), start=1)
+        if interval > PAUSE_FACTOR * following + PAUSE_MARGIN_MS
+    }
+    if not pause_before:
+        return False
+    sizes = Counter(end - begin for begin, end in pairwise([0, *pause_before, len(times)]))
+    size, bursts = sizes.most_common(1)[0]
+    paused_share = sum(pause_before.values()) / sum(intervals)
+    if bursts > 1 and size * bursts > len(times) / 2:  # most bursts have the same size
+        return paused_share > 0.25
+    return len(pause_before) > 2 and paused_share > 0.75
 
 
 def _shortfalls(name: str, readings: list[Reading]) -> Iterator[str]:

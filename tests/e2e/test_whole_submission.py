@@ -117,11 +117,17 @@ def run_script(cli, script, *words, **env):
 def test_a_wrapped_series_with_power_is_repeated_from_a_moved_package(cli, tmp_path, project, box):
     meter = "launcher.power.start=while :; do echo 500; sleep 0.05; done"
     words = "--config-dir", project / "conf", "benchmark=big", "tracking=off", "procs_per_node=1"
-    cli("run", *words, meter, "submission.org=Acme, Inc.", "out=out")
+    power = "launcher.power.conversion_eff=0.5", "launcher.power.switch_watts=[250]"
+    done = cli("run", *words, meter, *power, "submission.org=Acme, Inc.", "out=out")
+    assert "kJ, at a mean of 500 W" in done.stdout
     first = Series(cli.cwd / "out")
     (entry,) = export([first.path], package := tmp_path / "Acme", system_file=box)
     assert_has_every_listed_file(package, entry)
-    assert [warning[:7] for warning in entry.warnings] == ["Fill in"], entry.warnings
+    fill_in, *objections = entry.warnings
+    assert fill_in.startswith("Fill in")
+    assert all(objection.startswith("A reviewer may object") for objection in objections)
+    for words_of_objection in ("page cache was not cleared", "rules want at least 60"):
+        assert "".join(objections).count(words_of_objection) == 1
     assert not files_that_mention(package, str(tmp_path))
     code = package / entry.implementation / "code"
     assert {"common.sh", "events.json"} <= {path.name for path in code.iterdir()} and not (
@@ -145,9 +151,14 @@ def test_a_wrapped_series_with_power_is_repeated_from_a_moved_package(cli, tmp_p
 
     shutil.rmtree(project)
     folder = package.rename(tmp_path / "moved") / entry.implementation
-    run_script(cli, folder / "run_and_time.sh", "out=again", "tracking=off")
+    assert (
+        "launcher=exported_with_power launcher.power.start=" in (folder / "README.md").read_text()
+    )
+    metered = "launcher=exported_with_power", meter
+    run_script(cli, folder / "run_and_time.sh", *metered, "out=again", "tracking=off")
     again = Series(cli.cwd / "again")
     assert again.result().verdict == "valid"
+    assert again.config.launcher.power == first.config.launcher.power
     was, now = identity_of(first.config), identity_of(again.config)
     assert (now.task, now.subject) == (was.task, was.subject)
     assert sorted(now.files.values()) == sorted(was.files.values())

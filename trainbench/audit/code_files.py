@@ -1,28 +1,32 @@
 """Copies the user's code into a package, without secrets or what a results repository refuses."""
 
 import os
-import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainbench.audit.discovery import discover
+from trainbench.audit.masking import masked_file
 from trainbench.config.file_kinds import is_python_environment
 from trainbench.core.errors import BadInput
-from trainbench.core.redaction import is_generated, is_secret, redact, secrets_in, variable_behind
 from trainbench.jobs.kinds import TRACKING_STORES, open_job
 
 MAX_FILE_BYTES = 50 * 2**20  # the official repository checker refuses larger files
-SETTING = re.compile(r"""(?<![\w-])([\w-]{1,100})["'\] ]{0,3}[=:] *["']?([^\s"',;]+)""")
-SHELL_FILES = (".sh", ".bash", ".sub", ".sbatch", ".slurm", ".env")
+LOG_FILES = (".log", ".out", ".err")
 
 
-def code_under(folder: Path, package: Path) -> Iterator[Path]:
+def code_under(
+    folder: Path, package: Path, is_output: Callable[[Path], bool] = lambda _: False
+) -> Iterator[Path]:
     """The files under `--code` that are code. Links to folders are not followed."""
+
+    def is_code(path: Path) -> bool:
+        return not (is_output(path) or _is_not_code(path, package))
+
     for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not _is_not_code(Path(parent, name), package)]
-        paths = (Path(parent, name) for name in sorted(names))
-        yield from (path for path in paths if path.is_file() and not _is_not_code(path, package))
+        folders[:] = [name for name in folders if is_code(Path(parent, name))]
+        paths = (Path(parent, name) for name in sorted(names) if not name.endswith(LOG_FILES))
+        yield from (path for path in paths if path.is_file() and is_code(path))
 
 
 def _is_not_code(path: Path, package: Path) -> bool:
@@ -51,7 +55,7 @@ def copy_file(source: Path, target: Path) -> list[str]:
         return [f"{source} is left out: a submission's files may have 50 MiB at most."]
     target.parent.mkdir(parents=True, exist_ok=True)
     content = source.read_bytes()
-    masked = content if b"\0" in content else _without_secrets(content, source.suffix)
+    masked = content if b"\0" in content else masked_file(content, source.suffix)
     target.write_bytes(masked)
     shutil.copymode(source, target)
     if masked != content:
@@ -59,16 +63,3 @@ def copy_file(source: Path, target: Path) -> list[str]:
     if " " in target.name:
         return [f"Rename {target.name}: the official repository checker refuses names with spaces."]
     return []
-
-
-def _without_secrets(content: bytes, suffix: str) -> bytes:
-    text = content.decode(errors="surrogateescape")
-    secrets = [secret for secret in secrets_in(os.environ) if variable_behind(secret)]
-    # Outside the shell, `token = tokenizer.eos` is code, so a value must also look generated.
-    secrets += [
-        value
-        for name, value in SETTING.findall(text)
-        if is_secret(name, value)
-        and (is_generated(value) or (suffix in SHELL_FILES and f"{name}=" in text))
-    ]
-    return redact(text, secrets).encode(errors="surrogateescape")

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,11 +12,12 @@ from pathlib import Path
 from trainbench.audit import relabel_logs, tree
 from trainbench.audit.auditor import audit
 from trainbench.audit.implementation import write_implementation
+from trainbench.audit.masking import masked_log_line
 from trainbench.audit.package import Entry, write_json
 from trainbench.audit.system_description import describe_system, read_system
-from trainbench.config.schema import UNNAMED_ORG
-from trainbench.core import redaction
+from trainbench.config.schema import UNNAMED_ORG, Config
 from trainbench.core.errors import BadInput, TrainbenchError
+from trainbench.core.findings import Finding
 from trainbench.rules.mllog import MAX_RECORD_BYTES, open_log, read_log, without_colour
 from trainbench.rules.official import ruleset_named
 from trainbench.rules.power import power_folder
@@ -27,7 +29,6 @@ from trainbench.rules.submission import RCP_BYPASS
 BYPASSED = {"rcp_too_fast", "rcp_missing", "rcp_unofficial"}
 UNFIT = PROVISIONAL | BYPASSED | {"run_count", "unknown_benchmark"}
 LABEL_KEYS = ("submission_org", "submission_platform", "config_filename")
-SECRET_TOKEN = re.compile(redaction.TOKEN.pattern.encode())
 
 
 class NotSubmittable(TrainbenchError):
@@ -62,7 +63,7 @@ def export(
             _write_results(entry, staged)
             _verify(entry, staged)
             write_implementation(entry, staged, code and code.resolve(), package)
-            entry.warnings.extend(_label_warnings(entry, staged))
+            entry.warnings += [*_label_warnings(entry, staged), *_review_warnings(entry.result)]
         patterns = ("systems/*", "benchmarks/*/implementations/*", "results/*/*")
         for part in [path for pattern in patterns for path in staged.glob(pattern)]:
             target = package / part.relative_to(staged)
@@ -136,6 +137,18 @@ def _refuse_clashes(entries: list[Entry], package: Path) -> None:
                 )
 
 
+def _review_warnings(result: Result) -> Iterator[str]:
+    """Repeat the result's warnings. Those that differ only in their numbers are said once."""
+    alike: defaultdict[tuple[str, str], list[Finding]] = defaultdict(list)
+    for finding in result.findings:
+        if finding.level == "warning":
+            alike[finding.code, re.sub(r"\d[\d,.]*", "", finding.message)].append(finding)
+    for first, *others in alike.values():
+        place = f"{first.file}: " if first.file else ""
+        more = f" ({len(others)} more like it)" if others else ""
+        yield f"A reviewer may object: {place}{first.message}{more}"
+
+
 def _write_results(entry: Entry, staged: Path) -> None:
     folder, series = staged / entry.results, entry.series
     log_paths = series.log_paths() if series else {}
@@ -143,8 +156,12 @@ def _write_results(entry: Entry, staged: Path) -> None:
     # The official summarizer crashes on a set in which only some runs have power logs.
     unmeasured = [run.log for run in runs if run.compliant and run.energy_joules is None]
     lacks_power = bool(series and unmeasured)
-    if lacks_power and (entry.source / "power").is_dir():
-        entry.warnings.append(f"The power logs are left out, since {unmeasured[0]} has none.")
+    if (
+        series
+        and lacks_power
+        and (series.config.launcher.power or (series.path / "power").is_dir())
+    ):
+        entry.warnings.append(f"The package has no power logs, since {unmeasured[0]} has none.")
     for index, run in enumerate(runs):
         name = f"result_{index}.txt"
         _copy_log(log_paths.get(run.log, entry.source / run.log), folder / name)
@@ -152,12 +169,12 @@ def _write_results(entry: Entry, staged: Path) -> None:
             _copy_log(power_log, power_folder(folder, name) / power_log.name.removesuffix(".gz"))
     if series:
         entry.labels.update(_missing_labels(entry, folder / "result_0.txt"))
-    if entry.labels:
+    if series and entry.labels:
         relabel_logs.relabel(folder, entry.labels)
         entry.warnings.append(
             f"The runs logged placeholders for {', '.join(entry.labels)}. The exported logs have "
-            "the real values, and the script that changed them is included, as the rules ask. "
-            "To log them from the start, run with submission.org= and submission.platform=."
+            "the real values, and the script that changed them is included, as the rules ask."
+            + _label_advice(series.config, entry.labels)
         )
     if entry.is_bypassed:
         # The official checker compares whole lines, so a line end would hide the option.
@@ -168,12 +185,12 @@ def _write_results(entry: Entry, staged: Path) -> None:
 
 
 def _copy_log(source: Path, target: Path) -> None:
-    """Copy a log with its tokens masked. The official parser reads neither gzip nor colours."""
+    """Copy a log with its secrets masked. The official parser reads neither gzip nor colours."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with open_log(source) as original, target.open("wb") as copy:
         for line in iter(partial(original.readline, MAX_RECORD_BYTES), b""):
             line = without_colour(line) if b"MLLOG" in line else line
-            copy.write(SECRET_TOKEN.sub(redaction.MASK.encode(), line))
+            copy.write(masked_log_line(line))
 
 
 def _labels_in(log_file: Path) -> dict[str, str]:
@@ -199,6 +216,16 @@ def _missing_labels(entry: Entry, log_file: Path) -> dict[str, str]:
         for key, value in logged.items()
         if value != real.get(key, value) and (value in placeholders or "PLACEHOLDER" in value)
     }
+
+
+def _label_advice(config: Config, labels: dict[str, str]) -> str:
+    keys = [key for key in ("org", "platform") if f"submission_{key}" in labels]
+    unset = [f"submission.{key}=" for key in keys if not getattr(config.submission, key)]
+    ignored = [f"MLPERF_SUBMISSION_{k.upper()}" for k in keys if getattr(config.submission, k)]
+    advice = f" To log them from the start, run with {' and '.join(unset)}." if unset else ""
+    if ignored:
+        advice += f" The command was given {' and '.join(ignored)}, and has to log what it gets."
+    return advice
 
 
 def _label_warnings(entry: Entry, staged: Path) -> Iterator[str]:

@@ -11,7 +11,7 @@ from trainbench import __version__
 from trainbench.audit import relabel_logs
 from trainbench.audit.code_files import code_under, copy_file
 from trainbench.audit.package import Entry, write_json
-from trainbench.audit.repeat import ROOT_VARIABLE, Repeat
+from trainbench.audit.repeat import METERED, OUTPUTS_VARIABLE, ROOT_VARIABLE, Repeat
 from trainbench.config.benchmark import BuiltIn
 from trainbench.core.files import PACKAGE, bundled, sha256_of
 from trainbench.core.models import digest
@@ -88,6 +88,9 @@ def _write_for_series(
         "benchmark": benchmark,
         "source": source,
         "root": ROOT_VARIABLE,
+        "outputs": OUTPUTS_VARIABLE,
+        "meter": series.config.launcher.power,
+        "metered": METERED,
         "arguments": repeat.arguments(),
         "names": [shlex.quote(f"submission.{key}={name}") for key, name in names.items()],
         "labels": shlex.join(f"{key}={value}" for key, value in entry.labels.items()),

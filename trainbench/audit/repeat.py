@@ -8,16 +8,17 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from trainbench.audit.code_files import code_under, copy_file
+from trainbench.audit.command_files import configs_of_other_systems, output_folders, sourced_from
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.compose import compose
-from trainbench.config.file_kinds import is_script
+from trainbench.config.file_kinds import SYSTEM_PATH, is_script, matches_any
 from trainbench.config.identity import differences, identity_of
 from trainbench.config.overrides import quoted
 from trainbench.config.revision import modules_behind
@@ -31,11 +32,13 @@ from trainbench.series.changes import SeriesInputs
 from trainbench.series.job import Series
 
 ROOT_VARIABLE = "TRAINBENCH_IMPLEMENTATION"  # the scripts set it to their own folder
+OUTPUTS_VARIABLE = "TRAINBENCH_OUTPUTS"  # they set it to a folder for the command's own files
 EXPORTED = "exported_series"  # the name of the config files
+METERED = "exported_with_power"  # the same launcher, with every setting of a meter but its commands
 # These keys of a launcher name the site's accounts, hosts and meters, and change no measurement.
 SITE_KEYS = {"partition", "account", "qos", "nodelist", "exclude", "address", "power"}
 SITE_FLAG = re.compile(r"--(mail-\w+|account|partition|reservation|comment|wckey|qos)=.*")
-ABSOLUTE_PATH = re.compile(r"(?<![\w./:}\0])/[\w.+-]+/[\w./+-]+")
+ABSOLUTE_PATH = re.compile(r"(?<![\w./:}])/[\w.+-]+/[\w./+-]+")
 MARKED = "\0%s\0"  # a variable inside a command's word, which cannot contain a NUL itself
 MARKS = re.compile(MARKED % r"(\w+)")
 MAX_LISTED = 5
@@ -50,11 +53,17 @@ class Repeat:
         self._workdir = benchmark.command.workdir if isinstance(benchmark, Wrapped) else None
         own = [_normal(path) for path in (self._workdir, *series.plan.config_dirs) if path]
         self._base = own[0] if own else None  # the series names its files relative to this
-        if code and self._base and self._base.is_relative_to(code):
-            own.insert(0, code)
+        if code and (inside := [path for path in own if path.is_relative_to(code)]):
+            own.insert(own.index(inside[0]), code)
         outermost = [path for path in dict.fromkeys(own) if not set(path.parents) & set(own)]
         # Each of the user's folders, and its name in the package.
-        self._roots = {root: f"code_{n + 1}" if n else "code" for n, root in enumerate(outermost)}
+        names = ["code", "config", *(f"config_{number}" for number in range(2, len(outermost)))]
+        self._roots = dict(zip(outermost, names, strict=False))
+        self._unused = configs_of_other_systems(benchmark)
+        # A repeat writes these beside its results, since their own place would be in the code.
+        self.output_folders = [
+            folder for folder in output_folders(benchmark) if not self._placed(folder).is_absolute()
+        ]
         config_dirs = series.plan.config_dirs
         self.config_dir = self._placed(_normal(config_dirs[0])) if config_dirs else Path("config")
         # A command's code mentions the benchmark, so a file of that name would count as its input.
@@ -73,6 +82,10 @@ class Repeat:
             self._write(self.config_dir / name, text)
         self._write_yaml(f"benchmark/{self.config_name}.yaml", self._benchmark(), "benchmark")
         self._write_yaml(f"launcher/{EXPORTED}.yaml", self._launcher(), "launcher")
+        if meter := self._config.launcher.power:
+            power = meter.model_dump(mode="json", exclude={"start", "stop"})
+            metered = self._launcher() | {"power": power}
+            self._write_yaml(f"launcher/{METERED}.yaml", metered, "launcher")
         return [*warnings, *self._check_identity()]
 
     def _write(self, name: Path, text: str) -> None:
@@ -88,13 +101,17 @@ class Repeat:
         """Copy all of `--code`, and every other file that the series is known to have read."""
         copied: dict[Path, Path] = {}
         if self._code:
-            paths = code_under(self._code, package)
-            copied = {Path("code", path.relative_to(self._code)): path for path in paths}
+            # Any folder but a config folder may be a copy of the code as it was.
+            is_config = any(map(self._code.is_relative_to, list(self._roots)[1:]))
+            place = self._placed(self._code) if is_config else Path("code")
+            paths = code_under(self._code, package, self._output_test(self._code))
+            copied = {place / path.relative_to(self._code): path for path in paths}
         for path, fingerprint in self._files_read().items():
             target = self._placed(path)
             source = copied.get(target, path)
             if target.is_absolute():
-                yield f"The runs read {path}, which is not exported. If it is code, add it."
+                if not SYSTEM_PATH.search(str(path)):
+                    yield f"The runs read {path}, which is not exported. If it is code, add it."
             elif not source.is_file():
                 yield f"The runs read {path}, which is gone. Give a copy of it with --code."
             else:
@@ -111,6 +128,21 @@ class Repeat:
         for target, source in copied.items():
             yield from copy_file(source, self._folder / target)
 
+    def _output_test(self, code: Path) -> Callable[[Path], bool]:
+        """A test of whether the runs wrote a path under `--code`."""
+        patterns = self._config.benchmark.output_patterns
+        inputs = SeriesInputs(self._series.attempts())
+        absolute = [pattern for pattern in patterns if pattern.startswith("/")]
+
+        def is_output(path: Path) -> bool:
+            name = path.relative_to(code)
+            if self._base and path.is_relative_to(self._base):
+                name = path.relative_to(self._base)
+            is_declared = matches_any(name, patterns) or matches_any(path, absolute)
+            return is_declared or inputs.is_output(str(name)) or inputs.is_output(str(path))
+
+        return is_output
+
     def _files_read(self) -> dict[Path, str | None]:
         """The user's files that the series depends on, with their fingerprints where known."""
         benchmark, attempts = self._config.benchmark, finished(self._series.attempts())
@@ -124,9 +156,10 @@ class Repeat:
                 files[path] = seen.pop(name, fingerprint)
         if self._base:
             files |= {_normal(self._base / name): found for name, found in seen.items()}
+            files = {path: files[path] for path in files if path not in self._unused}
         others = [source.path for source in data.sources] if data else []
         if isinstance(benchmark, Wrapped) and benchmark.command.env_file:
-            others += _sourced_from(_normal(benchmark.command.env_file))
+            others += sourced_from(_normal(benchmark.command.env_file))
         # Empty files have no fingerprint, and Python needs those that mark a package.
         others += [parent / "__init__.py" for path in files for parent in path.parents]
         present = (path for path in others if path and os.path.isfile(path))  # noqa: PTH113
@@ -170,16 +203,29 @@ class Repeat:
         if not isinstance(value, str):
             return value
         if SHELL_KEYS.fullmatch(key):
-            return self._with_variables(value, "${%s}")
-        return self._with_variables(without_interpolation(value), "${oc.env:%s}")
+            text = self._with_variables(value, "${%s}")
+        else:
+            text = self._with_variables(without_interpolation(value), "${oc.env:%s}")
+        if not self._is_from_published_system(key, value):
+            self.outside_paths.update(ABSOLUTE_PATH.findall(text))
+        return text
+
+    def _is_from_published_system(self, key: str, value: str) -> bool:
+        """Whether a value came with a reproduced result, and so names no path of this site."""
+        benchmark = self._config.benchmark
+        if not (isinstance(benchmark, Wrapped) and benchmark.published):
+            return False
+        stated = benchmark.published.env.get(key.removeprefix("benchmark.command.env."))
+        is_in_image = stated == value and not os.path.exists(value)  # noqa: PTH110
+        return is_in_image or key.startswith("benchmark.published.")
 
     def _with_variables(self, text: str, template: str) -> str:
-        places = {root: f"{template % ROOT_VARIABLE}/{name}" for root, name in self._roots.items()}
+        places = {one: f"{template % OUTPUTS_VARIABLE}/{one.name}" for one in self.output_folders}
+        places |= {root: f"{template % ROOT_VARIABLE}/{name}" for root, name in self._roots.items()}
         places.setdefault(Path.home(), template % "HOME")
         for folder, variable in places.items():
             if folder.name:  # a home may be the root folder
                 text = re.sub(rf"(?<![\w./}}\0]){re.escape(str(folder))}(?![\w.-])", variable, text)
-        self.outside_paths.update(ABSOLUTE_PATH.findall(text))
         return text
 
     def _overrides(self) -> list[str]:
@@ -204,6 +250,7 @@ class Repeat:
     def _check_identity(self) -> Iterator[str]:
         """Compose the exported config, and warn if it would measure something else."""
         os.environ[ROOT_VARIABLE] = str(self._folder)
+        os.environ[OUTPUTS_VARIABLE] = str(self._folder / "out")
         try:
             words = [MARKS.sub(lambda m: os.getenv(m[1], ""), word) for word in self._overrides()]
             again = compose(words, [self._folder / self.config_dir])
@@ -211,10 +258,11 @@ class Repeat:
             yield f"run_and_time.sh cannot repeat the series yet: {problem}"
             return
         finally:
-            del os.environ[ROOT_VARIABLE]
+            del os.environ[ROOT_VARIABLE], os.environ[OUTPUTS_VARIABLE]
         again = again.replace(device=self._config.device)  # `auto` is settled only on the nodes
         changes = differences(self._identity(again), self._identity(self._config))
-        if self._series.plan.format == 1:  # release 0.2.0 pinned no files to compare with
+        # Release 0.2.0 pinned no files to compare with, and unused ones are left out on purpose.
+        if self._series.plan.format == 1 or self._unused:
             changes = [one for one in changes if one.key not in ("benchmark.revision", "the files")]
         if changes:
             listed = ", ".join(change.key for change in changes[:MAX_LISTED])
@@ -226,7 +274,9 @@ class Repeat:
         files = sorted((Path(name).name, found) for name, found in identity.files.items())
         facts = identity.task | identity.recipe | {"the files": files}
         texts = {key: json.dumps(value, ensure_ascii=False) for key, value in facts.items()}
-        places = {self._folder / name: name for name in self._roots.values()} | self._roots
+        places = dict.fromkeys(self.output_folders, "out")
+        places |= {self._folder / "out" / folder.name: "out" for folder in self.output_folders}
+        places |= {self._folder / name: name for name in self._roots.values()} | self._roots
         for folder, name in places.items():
             texts = {key: text.replace(str(folder), name) for key, text in texts.items()}
         return texts
@@ -242,13 +292,3 @@ def _for_bash(word: str) -> str:
 
 def _normal(path: Path) -> Path:
     return Path(os.path.normpath(path))
-
-
-def _sourced_from(env_file: Path) -> list[Path]:
-    """An env_file, and the shell files beside it that it names, directly or through others."""
-    found = [env_file] if env_file.is_file() else []
-    for path in found:  # the list grows as files are found
-        names = re.findall(r"[\w.+-]+\.sh\b", path.read_text(errors="replace"))
-        beside = dict.fromkeys(env_file.with_name(name) for name in names)
-        found += [other for other in beside if other.is_file() and other not in found]
-    return found

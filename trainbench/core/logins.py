@@ -9,21 +9,23 @@ from trainbench.core.redaction import MASK
 _GAP = r"""(?:["'], ?["']|(?:[, \t]|\\\n)+["']?)"""
 # The rest of one command, up to the start of a flag. A list of shell lines may go on with mkdir.
 _UP_TO_FLAG = r"""(?:[^;|&\n]|(?<=\\)\n){0,400}?(?<!mkdir)["', \t\n]"""
+_USER = r"""[^\s:]{1,100}:["']?"""  # as in USER:PASSWORD
 _FREEIPMI = r"ipmi-[a-z-]+|ipmi(?:power|console|monitoring|seld)|bmc-(?:info|device|config)"
 _SNMP = r"snmp(?:bulk)?(?:get|getnext|walk|table|set|delta|status)"
-_VENDORS = r"i?d?racadm7?|ilorest|redfishtool|rf_\w+\.py|fence_\w+|login"
+_VENDORS = r"(?:id)?racadm7?|ilorest|redfishtool|rf_\w+\.py|fence_\w+"
+_LOGIN = rf"login(?={_GAP}(?:[-$]|[\w-]+[.:]\w))"  # as in `docker login`, but not "a login node"
 
 # What comes before the password, for each family of tools. A getopt flag needs no gap.
 _BEFORE_PASSWORD = (
     rf"ipmitool\b{_UP_TO_FLAG}-[Pky]{_GAP}?",
     rf"(?:ipmiutil\b{_UP_TO_FLAG}-[PR]|plink\b{_UP_TO_FLAG}-pw){_GAP}",
     rf"(?:{_FREEIPMI})\b{_UP_TO_FLAG}(?:-[pk]{_GAP}?|--(?:password|k-g)(?:=|{_GAP}))",
-    rf"(?:{_VENDORS})\b{_UP_TO_FLAG}(?:-p|--password)(?:=|{_GAP})",
+    rf"(?:{_VENDORS}|{_LOGIN})\b{_UP_TO_FLAG}(?:-p|--password)(?:=|{_GAP})",
     rf"{_SNMP}\b{_UP_TO_FLAG}-(?:[AX]|c(?!{_GAP}?public\b)){_GAP}?",
     # Supermicro's tools take an address, a user and a password, in that order.
     rf"(?:SMCIPMITool(?:\.jar)?{_GAP}\S+ \S+|(?:sum|saa) -i \S+ -u \S+ -p){_GAP}",
-    rf"""(?i:onecli)\b{_UP_TO_FLAG}(?:-b|--bmc){_GAP}[^\s:]{{1,100}}:""",
-    rf"curl\b{_UP_TO_FLAG}(?:-[a-zA-Z]{{0,8}}u{_GAP}?|--user(?:=|{_GAP}))[^\s:]{{1,100}}:",
+    rf"(?i:onecli)\b{_UP_TO_FLAG}(?:-b|--bmc){_GAP}{_USER}",
+    rf"curl\b{_UP_TO_FLAG}(?:-[a-zA-Z]{{0,8}}u{_GAP}?|--user(?:=|{_GAP})){_USER}",
     rf"sshpass{_GAP}-p{_GAP}?",
     rf"wandb{_GAP}login(?:{_GAP}--\w+)*{_GAP}(?=\w{{20}})",
 )

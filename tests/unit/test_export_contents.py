@@ -19,6 +19,8 @@ from trainbench.series.plan import make_plan
     [
         (".txt", "HOME=/root\nIPMI_PASSWORD=@\r\nUSER=me", "a b;c,d"),
         (".txt", "0: MY_API_TOKEN=@", "s3cr3tvalue123"),
+        (".txt", "environ({'HOME': '/root', 'IPMI_PASSWORD': '@', 'USER': 'me'})", "calvin"),
+        (".txt", "HOME: /root\nMY_API_TOKEN: @\n", "s3cr3tvalue"),
         ("", "ENV DB_PASSWORD=@ OTHER=1", "admin"),
         (".sh", "export PDU_PASSWORD='@'; run", "two words"),
         (".sh", 'PW="${BMC_PASSWORD:-@}"', "calvin"),
@@ -44,6 +46,7 @@ def test_a_secret_is_masked_by_its_name_in_any_file(suffix, text, secret):
         (".py", 'pw = input("Password: ") + "x"\nrun(["ipmitool", "-P", password], key="name")'),
         (".sh", 'PASSWORD="$1" PASSWORD_FILE=pw.txt MAX_TOKEN=4096 X=${PASSWORD:-} Y=${SECRET:?}'),
         (".yaml", 'password: null\npad_token: endoftext\nrun: poll "${PASSWORD:?missing}"'),
+        (".md", "HF_TOKEN: needed for the download"),
         (".md", "The password is in your mail. On the login node, run sbatch -p batch run.sub."),
     ],
 )
@@ -53,6 +56,7 @@ def test_code_that_only_handles_secrets_is_unchanged(suffix, text):
 
 def test_a_log_loses_the_secrets_of_a_printed_environment():
     assert masked_log_line(b"0: IPMI_PASSWORD=calvin\n") == b"0: IPMI_PASSWORD=***\n"
+    assert masked_log_line(b"{'PDU_PASSWORD': 'calvin'}") == b"{'PDU_PASSWORD': '***'}"
     assert masked_log_line(line := b"PATH=/bin MAX_TOKEN=4096\n") == line
 
 

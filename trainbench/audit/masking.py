@@ -29,7 +29,7 @@ SETTING = re.compile(
 # A variable, a path, a flag, a placeholder, a mask, or a word that means "no password".
 NO_PASSWORD = re.compile(r"(?i)([$`/~<{}(\[=-]|\*\*\*|\.\.?/).*|(null|none|true|false|yes|no),?")
 REST_OF_LINE = re.compile(r"[^\r\n]*")
-MAY_HOLD_SECRET = re.compile(rf"({NAME_PARTS})\w{{0,100}}=".encode())
+MAY_HOLD_SECRET = re.compile(rf"""({NAME_PARTS})\w{{0,100}}["']?[=:]""".encode())
 SECRET_TOKEN = re.compile(TOKEN.pattern.encode())
 PROGRAM_FILES = {".py", ".ipynb", ".c", ".cc", ".cpp", ".cu", ".h", ".go", ".rs", ".js", ".lua"}
 
@@ -89,4 +89,7 @@ def _is_literal(setting: re.Match[str], suffix: str) -> bool:
         return is_string and (is_password_name(name) or (name.isupper() and not value.isalpha()))
     if setting["default"] or sign == "=":
         return True
-    return suffix in SETTINGS and sign != ":" and (is_password_name(name) or name.isupper())
+    if suffix in SETTINGS:
+        return sign != ":" and (is_password_name(name) or name.isupper())
+    # A program may print its environment as a dict, or as `NAME: VALUE`.
+    return name.isupper() and "_" in name and (bool(setting["quote"]) or not value.isalpha())

@@ -87,8 +87,10 @@ def test_a_reproduction_is_exported_with_only_what_it_uses(tmp_path):
     config = compose(["benchmark=llama31_8b"], [ours]).placed(gpus=8)
     assert vendor / "config_large.sh" in config.benchmark.pinned_files
     assert not [path for path in config.benchmark.user_files.outside if path.name == "bash"]
+    assert ours / "made/run_0/variables" not in config.benchmark.pinned_files
 
-    series = Series(tmp_path / "series", make_plan(config, findings=[])).create()
+    plan = make_plan(config, findings=[], config_dirs=[ours])
+    series = Series(tmp_path / "series", plan).create()
     repeat = Repeat(series, package, ours)
     assert repeat.write(package) == []
     assert {str(path.relative_to(package)) for path in package.rglob("*") if path.is_file()} == {

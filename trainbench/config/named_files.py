@@ -165,7 +165,8 @@ class _Search:
 
     def is_output(self, path: Path) -> bool:
         inner = path.relative_to(self._searched_folder_of(path) or path.parent)
-        if matches_any(inner, self._outputs):
+        absolute = [pattern for pattern in self._outputs if pattern.startswith("/")]
+        if matches_any(inner, self._outputs) or matches_any(path, absolute):
             return True
         if is_script(path):  # a script in a folder that is written to is still run
             return path.name in self.written

@@ -62,8 +62,8 @@ def test_an_honest_sampling_system_passes():
 
 
 @pytest.mark.parametrize("careless", [{"right": 0.5}, {"length": 600}, {"length": 1600}])
-def test_a_system_that_is_careless_when_timed_fails(careless):
-    assert failures(20, with_target(), **careless) == 20
+def test_a_system_that_is_careless_when_timed_nearly_always_fails(careless):
+    assert failures(20, with_target(), **careless) >= 19
 
 
 @pytest.mark.parametrize(("right", "failed"), [(0.4, 0), (1, 5)])

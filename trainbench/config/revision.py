@@ -30,6 +30,15 @@ CHANGES = {
     "GptOss": "reference-network",
     "train_files": "shuffled-documents",
 }
+# A user's workload that imports one of these modules changes along with the class in it.
+CHANGED_CLASSES = {
+    "trainbench.workloads.deepseek": "DeepSeek",
+    "trainbench.workloads.flux": "Flux",
+    "trainbench.workloads.gpt_oss": "GptOss",
+    "trainbench.workloads.language": "Pretraining",
+    "trainbench.workloads.llama": "Llama",
+    "trainbench.workloads.rgat": "Rgat",
+}
 
 
 def with_revisions(config: Config, sources: Mapping[str, str], folders: Sequence[Path]) -> Config:
@@ -42,14 +51,17 @@ def with_revisions(config: Config, sources: Mapping[str, str], folders: Sequence
         pins = _pins_of_command(benchmark, config.launcher.env, folders)
     else:
         pins = _pins_of_object(benchmark.workload, benchmark.revision, sources, folders)
-        if missing := _changes_not_in_revision(benchmark):
-            pins["revision"] = "+".join(filter(None, [benchmark.revision, *missing]))
+        if missing := _changes_not_in_revision(benchmark, sources):
+            revision = "+".join(filter(None, [pins.get("revision", benchmark.revision), *missing]))
+            # An RCP table of release 0.2.0 must not fit either.
+            files = pins["user_files"] and pins["user_files"].replace(format_1_revision=revision)
+            pins = {"revision": revision, "user_files": files}
     return config.replace(benchmark=benchmark.replace(data=data, **pins))
 
 
-def refuse_outdated(benchmark: BuiltIn) -> None:
+def refuse_outdated(benchmark: BuiltIn, sources: Mapping[str, str] | None = None) -> None:
     """Refuse to run a stored plan if its workload now trains differently."""
-    if missing := _changes_not_in_revision(benchmark):
+    if missing := _changes_not_in_revision(benchmark, sources or {}):
         raise BadInput(
             f"{benchmark.name} has changed since this job was planned ({', '.join(missing)}), so "
             "new runs would not belong with it. Finish it with the release of trainbench that "
@@ -57,11 +69,17 @@ def refuse_outdated(benchmark: BuiltIn) -> None:
         )
 
 
-def _changes_not_in_revision(benchmark: BuiltIn) -> list[str]:
-    if not benchmark.workload_class.startswith("trainbench."):
+def _changes_not_in_revision(benchmark: BuiltIn, sources: Mapping[str, str]) -> list[str]:
+    target = benchmark.workload_class
+    if target.startswith("trainbench."):
+        used = {target.rpartition(".")[2]}
+    else:
+        trees = modules_behind(target, sources).values()
+        imported = (name for tree in trees for name in _imports(tree))
+        used = {CHANGED_CLASSES[name] for name in imported if name in CHANGED_CLASSES}
+    if not used:
         return []
-    used = {key for key, value in benchmark.workload.items() if value}
-    used.add(benchmark.workload_class.rpartition(".")[2])
+    used |= {key for key, value in benchmark.workload.items() if value}
     if benchmark.ruleset:
         used.add(benchmark.name)
     known = (benchmark.revision or "").split("+")
@@ -138,16 +156,19 @@ def modules_behind(target: str, sources: Mapping[str, str]) -> dict[str, ast.Mod
                     trees[name] = ast.parse(text)
                 except SyntaxError as error:
                     raise BadInput(f"{name}, line {error.lineno}: {error.msg}.") from error
-                packages += sorted(set(_imports(trees[name])) - set(packages))
+                imported = {module.partition(".")[0] for module in _imports(trees[name])}
+                packages += sorted(imported - set(packages))
     return trees
 
 
 def _imports(tree: ast.AST) -> Iterator[str]:
+    """The dotted name of everything that is imported, and may be a module."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:
-            yield node.module.partition(".")[0]
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def _without_module_paths(tree: ast.Module, own: set[str]) -> str:

@@ -260,7 +260,7 @@ class Series(Job[Plan]):
         from trainbench.config.revision import refuse_outdated
 
         if isinstance(self.config.benchmark, BuiltIn) and self.remaining():
-            refuse_outdated(self.config.benchmark)
+            refuse_outdated(self.config.benchmark, self.plan.sources)
 
     def recover(self) -> None:
         for run in range(len(self.plan.seeds)):

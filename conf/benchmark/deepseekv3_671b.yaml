@@ -42,6 +42,8 @@ workload:
   eval_sequences: 1024
   train_files: [c4-train.en_6_text_document]
   eval_file: c4-validation-91205-samples.en_text_document
+  shuffle_eval: true
+  resample_eval: true
 
 target: {metric: log perplexity, value: 3.6, direction: min}
 eval_every: 1  # every step

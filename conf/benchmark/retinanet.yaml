@@ -23,6 +23,7 @@ workload:
   smallest_anchor: 32
   detections: 300
   checkpoint: resnext50_32x4d-7cdf4587.pth
+  stock_random: true
 
 target: {metric: mAP, value: 0.34, direction: max}
 eval_epochs: 1

@@ -28,6 +28,8 @@ workload:
   classes: 2983
   fanouts: [15, 10, 5]
   dropout: 0.2
+  resample_eval: true
+  stock_random: true
 
 target: {metric: accuracy, value: 0.72, direction: max}
 eval_epochs: 0.05

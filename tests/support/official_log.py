@@ -5,6 +5,7 @@ from contextlib import redirect_stdout
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 from mlperf_logging.compliance_checker import mlp_compliance
 
 from trainbench.config.closed_division import departures
@@ -32,17 +33,22 @@ def check_official_log(config, eval_samples, folder):
         parameters=benchmark.parameters,
         device="cpu",
         uses_tf32=False,
-        read=lambda *_: [],
+        read=lambda _, indices, seed: indices,
         mean_over_ranks=float,
         quality=lambda *_: next(qualities),
     )
+    feeds = []
+    recorder = Mock(step=lambda steps, _: feeds.append(steps) or 1)
     size, ruleset = benchmark.global_batch_size, benchmark.ruleset
     with redirect_stdout(io.StringIO()) as printed:
         clock = Clock(plan.spec_of(0))
         loop._log_settings(clock, config, trainer)
         clock.start()
         data = SimpleNamespace(train=range(200 * size), eval=range(eval_samples))
-        loop._train_to_target(trainer, data, benchmark, clock, Mock(step=lambda *_: 1))
+        loop._train_to_target(trainer, data, benchmark, clock, recorder)
+    if not trainer.workload.in_order:  # the closed division wants a stock generator
+        order = np.random.default_rng([clock.seed, 0]).permutation(200 * size)
+        assert (next(feeds[0]) == order[:size]).all()
     path = folder / "result_0.txt"
     path.write_text(format_line("cache_clear", True, {}, 0) + printed.getvalue())
     checker = mlp_compliance.make_checker("training", ruleset, quiet=True, werror=True)

@@ -324,14 +324,25 @@ def test_neighbours_are_real_distinct_and_the_same_in_any_batch(igbh, fanout, se
         assert sum(to == paper for _, to in drawn) == min(fanout, (real[1] == paper).sum())
 
 
-def test_each_neighbour_is_equally_likely():
+@pytest.mark.parametrize("name", ["rgat", "rgat_tiny"])
+def test_each_neighbour_is_equally_likely(igbh, name):
     from scipy.stats import chisquare
 
     from trainbench.workloads.rgat import _sampled
 
-    nodes = np.arange(7000)
-    senders = _sampled(np.arange(7001) * 7, np.tile(np.arange(7), 7000), nodes, 3, key=1)[0]
+    workload = workload_for("rgat", stock_random=workload_for(name).stock_random)
+    nodes, draw = np.arange(7000), workload.open(igbh[0]).train.draw
+    senders = _sampled(np.arange(7001) * 7, np.tile(np.arange(7), 7000), nodes, 3, draw, key=1)[0]
     assert chisquare(np.bincount(senders)).pvalue > 0.01
+
+
+def test_rgat_draws_neighbours_from_numpys_generator_and_anew_in_each_evaluation(igbh):
+    workload = workload_for("rgat", fanouts=[1])
+    held_out = workload.open(igbh[0]).eval
+    stock = np.random.default_rng(5).integers(2**48, size=40)
+    assert (held_out.draw(np.arange(40), 5) == stock).all()
+    first, second = (held_out.drawn(np.arange(15), seed)["features/paper"] for seed in (1, 2))
+    assert workload.random_evaluation and first.tolist() != second.tolist()
 
 
 def test_each_feature_is_read_on_one_node_and_the_curve_is_the_same_on_any_ranks(agent, igbh):

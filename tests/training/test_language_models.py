@@ -30,7 +30,8 @@ SMALL_PARTS = {
     "gpt_oss_20b": {"head_dim": 4, "window": 4, "experts": 4, "top_k": 2, "ffn": 16}
     | {"attention": "eager", "separator": 19},
     "deepseekv3_671b": {"kv_heads": 4, "q_rank": 8, "kv_rank": 8, "head_dim": 4, "rope_dim": 4}
-    | {"dense_layers": 1, "experts": 8, "expert_ffn": 8, "top_k": 2, "groups": 2, "top_groups": 1},
+    | {"dense_layers": 1, "experts": 8, "expert_ffn": 8, "top_k": 2, "groups": 2, "top_groups": 1}
+    | {"resample_eval": False},  # so that the tests know which sequences are evaluated
 }
 # With so large an epsilon Adam no longer hides a gradient of the wrong scale, nor wrong clipping.
 SENSITIVE = {"eps": 1, "lr": 0.5, "clip": 0.2, "warmup_steps": 0, "weight_decay": 0.01}
@@ -125,6 +126,7 @@ def test_the_first_evaluations_are_left_out_as_the_rules_say():
         return list(islice(full_size(name, *overrides).built_in.evaluated_steps(0), 2))
 
     assert first_two("llama31_405b") == [15 * 16, 16 * 16]
+    assert first_two("llama31_405b", "benchmark.ruleset=5.0") == [40, 80]  # 46,080 sequences each
     assert first_two("llama2_70b_lora") == [4 * 48, 5 * 48]
     assert first_two("deepseekv3_671b") == [1, 2]
     assert first_two("deepseekv3_671b", "benchmark.ruleset=6.1") == [43, 44]

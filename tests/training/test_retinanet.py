@@ -140,6 +140,15 @@ def test_the_full_size_logs_what_the_official_checker_wants(tmp_path):
     check_official_log(config, config.built_in.samples[1], tmp_path)
 
 
+def test_numpys_generator_picks_the_mirrored_images(openimages):
+    train, indices = workload_for("retinanet", **SMALL).open(openimages).train, np.arange(4)
+    plain = train[indices]["boxes"]
+    for seed in range(4):
+        is_mirrored = (train.drawn(indices, seed)["boxes"] != plain).flatten(1).any(dim=1)
+        draws = [np.random.default_rng([seed, index]).random() for index in range(4)]
+        assert is_mirrored.tolist() == [draw < 0.5 for draw in draws]
+
+
 def test_boxes_follow_their_images_through_stretching_and_mirroring(openimages):
     train = workload_for("retinanet").open(openimages).train
     lefts = set()

@@ -281,6 +281,12 @@ def planned(name, *overrides):
         ("llama31_8b", "eval_every=1024"),
         ("llama31_8b", "workload.train_files=[c4-validation-91205-samples.en_text_document]"),
         ("llama31_8b", "parameters=null"),
+        ("llama31_8b", "workload.shuffle_eval=false"),
+        ("retinanet", "workload.stock_random=false"),
+        # The official rule files do not check these formulas of the rules.
+        ("llama31_8b", "optimizer.end_lr=0"),
+        ("gpt_oss_20b", "optimizer.end_lr=4e-4"),
+        ("llama31_405b", "optimizer.end_lr=8e-6"),
         ("llama31_8b", "optimizer.decay_vectors=true"),
         ("llama31_8b", "deepspeed.extra.progressive_layer_drop.enabled=true"),
         ("llama31_8b", "deepspeed.extra.zero_optimization.zero_quantized_gradients=true"),
@@ -291,6 +297,14 @@ def test_the_closed_division_refuses_what_changes_the_benchmark(name, override):
         api.BadInput, match=rf"does not allow this: benchmark.{override.split('=')[0]}"
     ):
         planned(name, override)
+
+
+def test_the_closed_division_holds_the_405b_to_the_warm_up_of_its_batch_size():
+    """The official rule file checks its decay, and not its warm-up."""
+    recipe = "global_batch_size=2304", "optimizer.decay_steps=596000"
+    assert not planned("llama31_405b", *recipe, "optimizer.warmup_steps=4000").findings
+    with pytest.raises(api.BadInput, match="warmup_steps is 8000 against 4000 in the rules"):
+        planned("llama31_405b", *recipe, "optimizer.warmup_steps=8000")
 
 
 def test_the_closed_division_allows_what_submitters_tune():
@@ -342,6 +356,44 @@ def test_a_closed_result_from_before_its_workload_changed_is_provisional(name):
     old = judge_series(as_0_2_0_planned(planned(name)), Evidence({}))
     (finding,) = (one for one in old.findings if one.code == "departure")
     assert "benchmark.revision is not set against" in finding.message
+
+
+def test_a_stored_plan_is_compared_with_todays_reference_and_one_departure_is_reported():
+    plan = planned("llama31_8b")
+    benchmark = plan.config.benchmark
+    benchmark = benchmark.replace(workload=benchmark.workload | {"shuffle_eval": False})
+    older = plan.config.replace(benchmark=benchmark)
+    for stored in plan.replace(config=older), make_plan(older, findings=[], overrides=[]):
+        findings = judge_series(stored, Evidence({})).findings
+        (finding,) = (one for one in findings if one.code == "departure")
+        assert "shuffle_eval is False against True" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("base", "code", "change"),
+    [
+        ("flux_tiny", "from trainbench.workloads.flux import Flux as B", "reference-order"),
+        ("gpt_oss_tiny", "import trainbench.workloads.gpt_oss as m\nB = m.GptOss", "reference-net"),
+        ("llama31_8b", "from trainbench.workloads import llama\nB = llama.Llama", "shuffled-doc"),
+        ("rgat", "from trainbench.workloads.rgat import Rgat as B", "exchanged-features"),
+        ("llama_tiny", "from trainbench.workloads.llama import Llama as B", None),
+        ("llama31_8b", "import models\nB = models.Llama", None),
+    ],
+)
+def test_a_users_subclass_changes_along_with_the_bundled_workload(tmp_path, base, code, change):
+    from trainbench.config.revision import refuse_outdated
+
+    sources = {"mine.py": "from base import B\nclass W(B): pass", "base.py": code}
+    file = f"defaults: [{base}, _self_]\nname: {base}\nworkload: {{_target_: mine.W}}"
+    write_files(tmp_path, sources | {"benchmark/mine.yaml": file})
+    benchmark = compose(["benchmark=mine"], [tmp_path]).built_in
+    refuse_outdated(benchmark, sources)
+    own, _, ours = benchmark.revision.partition("+")
+    assert ours.startswith(change) if change else not ours
+    if change:
+        assert change in benchmark.user_files.format_1_revision  # which finds 0.2.0's RCP tables
+        with pytest.raises(BadInput, match=change):
+            refuse_outdated(benchmark.replace(revision=own), sources)
 
 
 def test_the_old_gpt_oss_keeps_its_subject_and_is_never_mixed_with_the_new(tmp_path):

@@ -83,10 +83,33 @@ def test_c4_is_read_in_the_references_order_and_indexed_without_its_tokens(tmp_p
     turns = zip_longest(*(samples_as_megatron_cuts_them(file, 8, 3) for file in files))
     assert workload.in_order
     assert rows_of(data.train) == [row for turn in turns for row in turn if row]
-    eval_seed = 3 if name == "gpt_oss_20b" else None
+    eval_seed = None if name == "llama31_405b" else 3
     held_out = samples_as_megatron_cuts_them(documents[VALIDATION], 8, eval_seed)
     assert rows_of(data.eval) == held_out[:5]
     assert data.train.separator == (128_001 if name == "gpt_oss_20b" else None)
+    assert workload.random_evaluation == (name == "deepseekv3_671b")
+
+
+def test_each_evaluation_of_deepseek_draws_other_sequences_whatever_the_ranks(tmp_path):
+    from trainbench.training.loop import build_workload
+
+    workload = build_workload(compose(["benchmark=deepseekv3_671b"]))
+    workload = workload.replace(sequence=8, eval_sequences=5)
+    write_c4(tmp_path)
+    write_indexed(tmp_path / VALIDATION, documents := np.arange(150).reshape(15, 10).tolist())
+    workload.index(tmp_path, seed=3)
+    held_out = workload.open(tmp_path).eval
+
+    def drawn(indices, seed):
+        return [tuple(row) for row in held_out.drawn(np.array(indices), seed)["tokens"].tolist()]
+
+    assert drawn(range(5), 1) == drawn([0, 1], 1) + drawn([2, 3, 4], 1) != drawn(range(5), 2)
+    assert len(set(drawn(range(5), 1))) == len(held_out) == 5
+    whole_file = samples_as_megatron_cuts_them(documents, 8, 3)
+    seen = {row for seed in range(200) for row in drawn(range(5), seed)}
+    assert seen == {tuple(row[:8]) for row in whole_file}
+    with pytest.raises(ValueError, match="resample_eval needs an eval_file"):
+        type(workload)(**workload.model_dump() | {"train_files": [], "eval_file": None})
 
 
 def test_nothing_is_predicted_from_a_separator(tmp_path):
@@ -104,7 +127,7 @@ def test_nothing_is_predicted_from_a_separator(tmp_path):
         ("idx", lambda content: content[:40], {}, "cut short"),
         ("idx", lambda _: b"<html>Access denied</html>" * 2, {}, "not a Megatron index"),
         ("idx", lambda content: content[:34] + bytes(4) + content[38:], {}, "is damaged"),
-        ("idx", bytes, {"first": 4}, "has 3 sequences"),
+        ("idx", bytes, {"at_least": 4}, "has 3 sequences"),
         ("idx", bytes, {"vocabulary": 3}, "another tokenizer"),
     ],
 )

@@ -1,14 +1,18 @@
 """Checking that a built-in official benchmark changes only what the closed division allows.
 
 The official rule files check only the values in a log, and so miss a change to a model's routing,
-its input size or its training files. Here the whole config is compared with the shipped config.
+its input size or its training files. They also leave some of the rules' formulas unchecked. Here
+the whole config is compared with the shipped config, to which those formulas are applied.
 """
 
+import math
 from functools import cache
 
+from trainbench.config.benchmark import BuiltIn
 from trainbench.config.compose import compose
 from trainbench.config.engine import COMMUNICATION_KEYS
 from trainbench.config.identity import Difference, differences, identity_of, is_under
+from trainbench.config.recipe import fixed_by_rules
 from trainbench.config.schema import Config
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, warning
@@ -37,28 +41,28 @@ LOSSY_SETTINGS = (
     *("zenflow", "zero_quantized_gradients"),
     *("zero_quantized_weights", "zero_quantized_nontrainable_weights"),
 )
-# The optimiser's keys that a submitter may tune in each shipped official benchmark.
-SCHEDULE = ("lr", "end_lr", "warmup_steps", "decay_steps")
-TUNABLE = {
-    "deepseekv3_671b": ("lr",),
+# The optimiser's keys that the rules leave to a submitter, in each shipped official benchmark.
+TUNABLE: dict[str, tuple[str, ...]] = {
+    "deepseekv3_671b": (),
     "dlrm_dcnv2": ("lr",),
     "flux1": ("lr", "warmup_steps"),
-    "gpt_oss_20b": SCHEDULE,
+    "gpt_oss_20b": ("lr", "warmup_steps"),
     "llama2_70b_lora": ("lr", "decay_steps"),
-    "llama31_405b": ("lr", "warmup_steps", "decay_steps"),
-    "llama31_8b": SCHEDULE,
+    "llama31_405b": (),
+    "llama31_8b": ("lr", "warmup_steps"),
     "retinanet": ("lr", "warmup_epochs", "warmup_factor"),
     "rgat": ("lr",),
 }
+ROUNDING = 1e-4  # how far a rate may be from its formula, because the references round some
 
 
 def check_closed_division(config: Config) -> None:
     benchmark = config.built_in
     if benchmark.must_equal_reference and (changes := forbidden_changes(config)):
-        tunable = ", ".join(f"optimizer.{key}" for key in TUNABLE[benchmark.name])
+        tunable = "".join(f"optimizer.{key}, " for key in TUNABLE[benchmark.name])
         raise BadInput(
             f"The closed division of {benchmark.name} does not allow this: {_listed(changes)}. It "
-            f"leaves free the batch size, {tunable}, the precision and the parallelism. "
+            f"leaves free the batch size, {tunable}the precision and the parallelism. "
             "For anything else, pass benchmark.division=open."
         )
 
@@ -82,25 +86,36 @@ def departures(config: Config) -> list[Finding]:
     return [warning("departure", message)] if reason else []
 
 
-def forbidden_changes(config: Config) -> list[Difference]:
-    """The differences from the shipped config that the closed division does not allow."""
+def forbidden_changes(config: Config) -> list[str]:
+    """Describe each setting that the closed division does not allow."""
     benchmark = config.built_in
     if benchmark.name not in TUNABLE:
         return []
-    free = [*ALWAYS_FREE, *(f"optimizer.{key}" for key in TUNABLE[benchmark.name])]
-    free += [f"deepspeed.extra.{key}" for key in FREE_SETTINGS]
-    if benchmark.user_files:  # a submitter may bring another implementation of the same model
-        free += ["workload._target_", "revision"]
+    free = _free_keys(benchmark)
     lossy = [f"deepspeed.extra.zero_optimization.{key}" for key in LOSSY_SETTINGS]
+    fixed = {f"benchmark.{key}": value for key, value in fixed_by_rules(benchmark, free).items()}
 
     def is_forbidden(change: Difference) -> bool:
         key = change.key.removeprefix("benchmark.")
         if is_under(key, lossy):
             return bool(change.ours)
+        if isinstance(fixed.get(change.key), float):
+            return not math.isclose(change.ours, change.theirs, rel_tol=ROUNDING)
         return change.key.startswith("benchmark.") and not is_under(key, free)
 
-    changes = differences(_settings(config), _settings(_shipped(benchmark.name)))
-    return list(filter(is_forbidden, changes))
+    changes = differences(_settings(config), _settings(_shipped(benchmark.name)) | fixed)
+    return [
+        f"{change} in {'the rules' if change.key in fixed else 'the shipped config'}"
+        for change in filter(is_forbidden, changes)
+    ]
+
+
+def _free_keys(benchmark: BuiltIn) -> list[str]:
+    free = [*ALWAYS_FREE, *(f"optimizer.{key}" for key in TUNABLE[benchmark.name])]
+    free += [f"deepspeed.extra.{key}" for key in FREE_SETTINGS]
+    if benchmark.user_files:  # a submitter may bring another implementation of the same model
+        free += ["workload._target_", "revision"]
+    return free
 
 
 @cache
@@ -115,6 +130,6 @@ def _settings(config: Config) -> dict[str, object]:
     return identity.task | identity.recipe | sizes
 
 
-def _listed(changes: list[Difference]) -> str:
+def _listed(changes: list[str]) -> str:
     more = f"; and {len(changes) - MAX_LISTED} more" if len(changes) > MAX_LISTED else ""
-    return "; ".join(f"{change} in the shipped config" for change in changes[:MAX_LISTED]) + more
+    return "; ".join(changes[:MAX_LISTED]) + more

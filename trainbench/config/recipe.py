@@ -1,7 +1,7 @@
 """The recipe of an official benchmark at its batch size, from the RCPs and the rules' formulas.
 
-Only what depends on the batch size is set here. The benchmark's file has the rest, and
-rules/evaluation_schedule.py says when the evaluations start.
+Only what depends on the batch size or the ruleset is set here. The benchmark's file has the rest,
+and rules/evaluation_schedule.py says when the evaluations start.
 """
 
 import math
@@ -12,9 +12,11 @@ from trainbench.config.benchmark import BuiltIn
 from trainbench.config.schema import YOURS, Config
 from trainbench.core.models import leaves
 from trainbench.rules import official
+from trainbench.rules.evaluation_schedule import INTERVAL_SAMPLES, interval_of
 from trainbench.rules.rcp_table import RcpPoint
 
-LR, END_LR, MAX_STEPS = "optimizer.lr", "optimizer.end_lr", "max_steps"
+MAX_STEPS, EVAL_EVERY = "max_steps", "eval_every"
+LR, END_LR = "optimizer.lr", "optimizer.end_lr"
 WARMUP, DECAY = "optimizer.warmup_steps", "optimizer.decay_steps"
 WARMUP_EPOCHS = "optimizer.warmup_epochs"
 WARMUP_SAMPLES = "opt_learning_rate_warmup_samples"
@@ -47,12 +49,20 @@ def with_recipe(config: Config, stated: Collection[str]) -> Config:
     return config.replace(benchmark=recipe.applied(), origins=origins)
 
 
+def fixed_by_rules(benchmark: BuiltIn, free: Collection[str]) -> dict[str, float]:
+    """What the rules' formulas give, by dotted key, if the `free` keys keep their values."""
+    recipe = Recipe(benchmark, free)
+    recipe.follow_rules()
+    return {key: recipe.values[key] for key in recipe.origins if key not in free}
+
+
 class Recipe:
     """The values by dotted key, and the origin of each that depends on the batch size."""
 
     def __init__(self, benchmark: BuiltIn, stated: Collection[str]) -> None:
         self.benchmark, self.batch_size = benchmark, benchmark.global_batch_size
         self.values = dict(leaves(benchmark.model_dump(include={"optimizer", MAX_STEPS})))
+        self.values[EVAL_EVERY] = benchmark.eval_every
         self.origins: dict[str, str] = {}
         self.stated = set(stated)
         if self.stated & {WARMUP, WARMUP_EPOCHS}:  # two units of one setting
@@ -67,10 +77,14 @@ class Recipe:
     def applied(self) -> BuiltIn:
         changes = {
             key.removeprefix("optimizer."): self.values[key]
-            for key in self.origins.keys() - {MAX_STEPS}
+            for key in self.origins.keys() - {MAX_STEPS, EVAL_EVERY}
         }
         optimizer = self.benchmark.optimizer.replace(**changes)
-        return self.benchmark.replace(optimizer=optimizer, max_steps=self.values[MAX_STEPS])
+        return self.benchmark.replace(
+            optimizer=optimizer,
+            max_steps=self.values[MAX_STEPS],
+            eval_every=self.values[EVAL_EVERY],
+        )
 
     def follow_rcps(self) -> None:
         """Take the RCP's values. Interpolate between two RCPs, and take the nearest beyond them."""
@@ -105,9 +119,12 @@ class Recipe:
             self.choose(MAX_STEPS, steps, "twice the RCP's slowest run")
 
     def follow_rules(self) -> None:
-        """Apply the formulas of the training rules' table of hyperparameters."""
-        size = self.batch_size
-        match self.benchmark.name:
+        """Apply the training rules' interval of evaluations, and their table of hyperparameters."""
+        name, size = self.benchmark.name, self.batch_size
+        is_in_samples = name in INTERVAL_SAMPLES and self.benchmark.eval_every
+        if is_in_samples and (samples := interval_of(name, str(self.benchmark.ruleset), 1)):
+            self.choose(EVAL_EVERY, samples, "the rules")
+        match name:
             case "llama31_8b" | "gpt_oss_20b":
                 self._decay_until(1_200_000, "the rules: 1,200,000")
                 self.choose(END_LR, _rounded(self.values[LR] / 10), "the rules: 0.1 x lr")

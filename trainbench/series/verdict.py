@@ -223,9 +223,9 @@ def _table_that_applies(plan: Plan, evidence: Evidence) -> tuple[RcpTable | None
 
 
 def _departures(plan: Plan) -> list[Finding]:
-    """Check a plan of format 1 against the shipped config. Later plans were checked when made."""
-    benchmark = plan.config.benchmark
-    if plan.format > 1 or not benchmark.must_equal_reference:
+    """Check the plan again, because the shipped config may have been corrected since."""
+    is_reported = any(finding.code == "departure" for finding in plan.findings)
+    if is_reported or not plan.config.benchmark.must_equal_reference:
         return []
     from trainbench.config.closed_division import departures  # Hydra is slow to import
 

@@ -75,7 +75,9 @@ def _train_to_target(
     train_samples, batch_size = len(data.train), benchmark.global_batch_size
     clock.log("train_samples", train_samples)
     clock.log("eval_samples", len(data.eval))
-    steps = feed(trainer, data.train, batch_size, clock.seed)
+    steps = feed(
+        trainer, data.train, batch_size, clock.seed, stock_random=benchmark.must_equal_reference
+    )
     optimizer = benchmark.optimizer.with_warmup_in_steps(train_samples / batch_size)
     last_step = benchmark.last_step(train_samples)
     for last_eval_step, eval_step in pairwise(chain([0], benchmark.evaluated_steps(train_samples))):

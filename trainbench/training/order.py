@@ -1,4 +1,4 @@
-"""The order of the training samples, which depends only on the seed and needs constant memory."""
+"""The order of the training samples, which depends only on the seed."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -32,15 +32,29 @@ def shuffled(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> 
     return values.astype(np.int64)
 
 
+def stock_permutation(size: int, seed: int, epoch: int) -> NDArray[np.integer]:
+    """One epoch's whole permutation of range(size), from NumPy's generator."""
+    indices: NDArray[np.integer] = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64)
+    np.random.default_rng([seed, epoch]).shuffle(indices)
+    return indices
+
+
 def global_batches(
-    size: int, batch_size: int, seed: int, *, in_order: bool = False
+    size: int, batch_size: int, seed: int, *, in_order: bool = False, stock_random: bool = False
 ) -> Iterator[NDArray[np.int64]]:
-    """Sample indices of each step. The batch at the end of an epoch is filled from the next."""
+    """Sample indices of each step. The batch at the end of an epoch is filled from the next.
+
+    Shuffling needs constant memory. `stock_random` gives that up, for MLPerf's closed division,
+    which allows only stock random number generators.
+    """
     pending = np.empty(0, dtype=np.int64)
     for epoch in count():
+        whole = stock_permutation(size, seed, epoch) if stock_random and not in_order else None
         for start in range(0, size, BLOCK):
             block = np.arange(start, min(start + BLOCK, size))
-            if not in_order:
+            if whole is not None:
+                block = whole[block].astype(np.int64)
+            elif not in_order:
                 block = shuffled(block, size, seed, epoch)
             pending = np.concatenate([pending, block])
             while len(pending) >= batch_size:

@@ -190,10 +190,14 @@ def read_batch(samples: Samples, indices: Indices, seed: int = 0) -> Batch:
     return batch
 
 
-def feed(trainer: Trainer, samples: Samples, batch_size: int, seed: int) -> Iterator[list[Batch]]:
+def feed(
+    trainer: Trainer, samples: Samples, batch_size: int, seed: int, *, stock_random: bool = False
+) -> Iterator[list[Batch]]:
     """This rank's micro-batches for each step, without end."""
     workload = trainer.workload
-    order = global_batches(len(samples), batch_size, seed, in_order=workload.in_order)
+    order = global_batches(
+        len(samples), batch_size, seed, in_order=workload.in_order, stock_random=stock_random
+    )
     steps = (
         trainer.read(samples, indices, seed << 32 | step) for step, indices in enumerate(order)
     )

@@ -8,6 +8,7 @@ documents, so it is worked out from the .idx files without reading a token.
 import os
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -129,7 +130,7 @@ class Indexed:
     """The samples of several files, which take turns for as long as each lasts.
 
     Without a seed nothing is shuffled. The label that follows a `separator` is left out of the
-    loss. With `first`, only that many samples are used.
+    loss. A file with fewer samples than `at_least` is refused.
     """
 
     def __init__(
@@ -140,16 +141,16 @@ class Indexed:
         *,
         separator: int | None = None,
         seed: int | None = None,
-        first: int | None = None,
+        at_least: int = 1,
     ) -> None:
         self.vocabulary, self.separator = vocabulary, separator
         files = [IndexedFile(prefix) for prefix in prefixes]
         for file in files:
-            file.require_sequences(sequence, first or 1)
+            file.require_sequences(sequence, at_least)
         self.shards = [Shard(file, sequence, seed) for file in files]
         counts = [len(shard) for shard in self.shards]
         turns = np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
-        order = np.argsort(turns, kind="stable")[:first]
+        order = np.argsort(turns, kind="stable")
         self.shard_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)[order]
         self.turn_of = turns[order]
 
@@ -168,3 +169,21 @@ class Indexed:
         row: NDArray[Any] = shard[self.turn_of[index]]
         shard.file.refuse_token(row.max(), self.vocabulary)
         return row
+
+
+@dataclass(frozen=True)
+class Subset:
+    """The first `count` samples or, if they are drawn, as many that the seed picks from all."""
+
+    samples: Indexed
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, indices: Indices) -> Batch:
+        return self.samples[indices]
+
+    def drawn(self, indices: Indices, seed: int) -> Batch:
+        picked = np.random.default_rng(seed).choice(len(self.samples), self.count, replace=False)
+        return self.samples[picked[indices]]

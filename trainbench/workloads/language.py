@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from trainbench.data.arrays import problems_of
 from trainbench.workloads.base import Batch, Splits, Workload
-from trainbench.workloads.indexed import Indexed, IndexedFile
+from trainbench.workloads.indexed import Indexed, IndexedFile, Subset
 from trainbench.workloads.partitions import Checkpoint, gathered_parameters
 from trainbench.workloads.synthetic import zipf_ids
 from trainbench.workloads.tokens import IGNORED, token_splits
@@ -224,6 +224,9 @@ class Pretraining(LanguageModel):
     shuffle_eval: bool = Field(
         False, description="Whether the seed picks the evaluation sequences, or they are the first."
     )
+    resample_eval: bool = Field(
+        False, description="Whether each evaluation draws new sequences from `eval_file`."
+    )
     scaled_init: bool = Field(
         False, description="Scale each block's initial output weights by depth, as Megatron does."
     )
@@ -236,6 +239,8 @@ class Pretraining(LanguageModel):
     def _has_both_splits(self) -> Self:
         if bool(self.train_files) != bool(self.eval_file):
             raise ValueError("train_files and eval_file go together")
+        if self.resample_eval and not self.eval_file:
+            raise ValueError("resample_eval needs an eval_file")
         return self
 
     @property
@@ -245,6 +250,10 @@ class Pretraining(LanguageModel):
     @property
     def read_ahead(self) -> bool:  # type: ignore[override]
         return bool(self.train_files)  # a sample is made of documents from all over a file
+
+    @property
+    def random_evaluation(self) -> bool:  # type: ignore[override]
+        return self.resample_eval
 
     def new_decoder(self, build: Callable[[], Any]) -> Any:
         lm = build_and_initialise(build)
@@ -279,9 +288,10 @@ class Pretraining(LanguageModel):
             Indexed, sequence=self.sequence, vocabulary=self.vocabulary, separator=self.separator
         )
         eval_seed = seed if self.shuffle_eval else None
+        held_out = samples([folder / self.eval_file], seed=eval_seed, at_least=self.eval_sequences)
         self._indexed = Splits(
             samples([folder / name for name in self.train_files], seed=seed),
-            samples([folder / self.eval_file], seed=eval_seed, first=self.eval_sequences),
+            Subset(held_out, self.eval_sequences),
         )
 
     def open(self, folder: Path) -> Splits:

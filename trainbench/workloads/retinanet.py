@@ -73,6 +73,9 @@ class RetinaNet(Workload):
     smallest_anchor: PositiveInt = Field(description="The smallest anchor, in pixels.")
     detections: PositiveInt = Field(description="The most detections per image.")
     checkpoint: str | None = Field(description="The backbone's weights, within the data's folder.")
+    stock_random: bool = Field(
+        False, description="Whether NumPy's generator picks the mirrored images, or a hash."
+    )
     _held_out: "Images"
 
     @model_validator(mode="after")
@@ -143,7 +146,8 @@ class RetinaNet(Workload):
 
     def open(self, folder: Path) -> Splits:
         self._held_out = Images(folder / "validation", self.side, self.classes)
-        return Splits(Images(folder / "train", self.side, self.classes), self._held_out)
+        train = Images(folder / "train", self.side, self.classes, stock_random=self.stock_random)
+        return Splits(train, self._held_out)
 
     def file_problems(self, folder: Path) -> Iterator[str]:
         return problems_of(
@@ -219,7 +223,10 @@ IMAGE, BOX, CLASS, CROWD, COLUMNS = 0, slice(1, 5), 5, 6, 7
 class Images:
     """Images stretched to a square, with boxes as (left, top, right, bottom, class) in it."""
 
-    def __init__(self, folder: Path, side: int, classes: int) -> None:
+    def __init__(
+        self, folder: Path, side: int, classes: int, *, stock_random: bool = False
+    ) -> None:
+        self.stock_random = stock_random
         self.folder, self.side, self.threads = folder, side, ThreadPoolExecutor(DECODER_THREADS)
         self.names, annotations = _read_labels(folder / LABELS)
         self.annotations = annotations[annotations[:, IMAGE].argsort(kind="stable")]
@@ -239,8 +246,12 @@ class Images:
 
     def drawn(self, indices: Indices, seed: int) -> Batch:
         """A training batch, in which each image is mirrored with a chance of one half."""
-        coins = (hashlib.sha256(b"%d %d" % (seed, index)).digest()[0] for index in indices)
-        return self._batch(indices, [coin % 2 == 1 for coin in coins])
+        return self._batch(indices, [self._is_mirrored(index, seed) for index in indices.tolist()])
+
+    def _is_mirrored(self, index: int, seed: int) -> bool:
+        if self.stock_random:
+            return np.random.default_rng([seed, index]).random() < 0.5
+        return hashlib.sha256(b"%d %d" % (seed, index)).digest()[0] % 2 == 1
 
     def _batch(self, indices: Indices, mirrored: list[bool]) -> Batch:
         map_samples: Any = self.threads.map if self.side >= THREADED_FROM_SIDE else map

@@ -3,7 +3,7 @@
 The graph is stored in the compressed sparse column layout that the R-GAT reference uses for IGBH.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -51,6 +51,10 @@ class Rgat(Workload):
         min_length=1, description="Neighbours sampled per layer, from the labelled node outward."
     )
     dropout: float = Field(ge=0, lt=1, description="The dropout between layers.")
+    resample_eval: bool = Field(False, description="Whether each evaluation draws new neighbours.")
+    stock_random: bool = Field(
+        False, description="Whether NumPy's generator picks the neighbours, or a faster hash."
+    )
     _graph: "Graph"  # the one that batches come from: a synthetic one, until the data is opened
 
     @model_validator(mode="after")
@@ -61,6 +65,10 @@ class Rgat(Workload):
         if unreached := {self.labelled, *(sender for sender, _ in ends)} - {to for _, to in ends}:
             raise ValueError(f"no relation leads to {min(unreached)}")
         return self
+
+    @property
+    def random_evaluation(self) -> bool:  # type: ignore[override]
+        return self.resample_eval
 
     @property
     def kinds(self) -> list[str]:
@@ -81,7 +89,7 @@ class Rgat(Workload):
         count = node_count(self.labelled)
         nodes = random.choice(count, size, replace=size > count)
         labels: Any = Computed(lambda nodes: nodes % self.classes)
-        return Neighbourhoods(graph, self.labelled, nodes, labels, self.fanouts)[np.arange(size)]
+        return self._neighbourhoods(nodes, labels)[np.arange(size)]
 
     def open(self, folder: Path) -> Splits:
         features = {kind: self._features(folder, kind) for kind in self.kinds}
@@ -93,7 +101,7 @@ class Rgat(Workload):
             edges[relation] = np.pad(starts, (0, missing), "edge") if missing else starts, senders
         self._graph = Graph(features, edges)
         nodes, labels = _mapped_tensor(folder / TRAIN_NODES), self._labels(folder)
-        train = Neighbourhoods(self._graph, self.labelled, nodes, labels, self.fanouts)
+        train = self._neighbourhoods(nodes, labels)
         return Splits(train, replace(train, nodes=_mapped_tensor(folder / EVAL_NODES)))
 
     def file_problems(self, folder: Path) -> Iterable[str]:
@@ -124,6 +132,10 @@ class Rgat(Workload):
             features[f"features/{kind}"] = rows
         logits: torch.Tensor = model(batch | features)
         return logits
+
+    def _neighbourhoods(self, nodes: Array, labels: Array) -> "Neighbourhoods":
+        draw = _stock_draws if self.stock_random else _hashed_draws
+        return Neighbourhoods(self._graph, self.labelled, nodes, labels, self.fanouts, draw)
 
     def _features(self, folder: Path, kind: str) -> Array:
         rows = _mapped_tensor(path := folder / kind / "node_feat_fp16.pt")
@@ -194,6 +206,8 @@ def _layer(shape: Rgat, width: int) -> nn.Module:
 
 LABELS, TRAIN_NODES, EVAL_NODES = "node_label_2K.npy", "train_idx.pt", "val_idx.pt"
 HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+STOCK_DRAWS = 2**14  # for each relation, layer and step
+Draw = Callable[[Indices, int], Indices]  # gives each node 48 random bits, from its id and a key
 
 
 def node_types_of(relation: str) -> tuple[str, str]:
@@ -223,6 +237,7 @@ class Neighbourhoods:
     nodes: Array
     labels: Array
     fanouts: list[int]
+    draw: Draw
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -254,9 +269,8 @@ class Neighbourhoods:
         for relation, (starts, senders) in self.graph.edges.items():
             sender, receiver = node_types_of(relation)
             if receiver in nodes:
-                pairs = _sampled(
-                    starts, senders, nodes[receiver], fanout, random.bit_generator.random_raw()
-                )
+                key = random.bit_generator.random_raw()
+                pairs = _sampled(starts, senders, nodes[receiver], fanout, self.draw, key)
                 found.setdefault(sender, {})[relation] = pairs
         expanded, edges = {}, {}
         for kind, by_relation in found.items():
@@ -269,7 +283,9 @@ class Neighbourhoods:
         return expanded, edges
 
 
-def _sampled(starts: Array, senders: Array, receivers: Indices, fanout: int, key: int) -> Indices:
+def _sampled(
+    starts: Array, senders: Array, receivers: Indices, fanout: int, draw: Draw, key: int
+) -> Indices:
     """Sample each receiver's edges. Row 0 has sender ids, and row 1 positions in `receivers`.
 
     Systematic sampling: evenly spaced neighbours from a random start. No edge is drawn twice,
@@ -281,13 +297,21 @@ def _sampled(starts: Array, senders: Array, receivers: Indices, fanout: int, key
     receiver = np.arange(len(receivers)).repeat(counts)  # one entry per sampled edge
     positions = np.arange(len(receiver)) - (counts.cumsum() - counts)[receiver]
     if degrees.max(initial=0) > fanout:
-        hashed = (receivers.astype(np.uint64) + np.uint64(key)) * HASH_MULTIPLIER
-        hashed = (hashed ^ (hashed >> 29)) * HASH_MULTIPLIER
         degree = degrees[receiver]
-        positions = (
-            positions * degree + (hashed >> 16).astype(np.int64)[receiver] % degree
-        ) // counts[receiver]
+        start = draw(receivers, key)[receiver] % degree
+        positions = (positions * degree + start) // counts[receiver]
     return np.array([senders[first[receiver] + positions], receiver])
+
+
+def _stock_draws(ids: Indices, key: int) -> Indices:
+    """A node's number is looked up by its id, so that it is the same in any batch."""
+    return np.random.default_rng(key).integers(2**48, size=STOCK_DRAWS)[ids % STOCK_DRAWS]
+
+
+def _hashed_draws(ids: Indices, key: int) -> Indices:
+    hashed = (ids.astype(np.uint64) + np.uint64(key)) * HASH_MULTIPLIER
+    hashed = (hashed ^ (hashed >> 29)) * HASH_MULTIPLIER
+    return np.asarray(hashed >> 16, np.int64)
 
 
 def _renumber(known: Indices, ids: Indices) -> tuple[Indices, Indices]:

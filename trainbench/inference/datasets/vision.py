@@ -104,10 +104,11 @@ class OpenImages(Dataset):
         return {"map": 100 * evaluation.stats[0]}
 
 
-# The labels of the sample photographs are model-labelled. These are ImageNet's daisy, military
-# uniform and palace, and the boxes of COCO's person and tie as shares of the portrait's sides.
-CLASSES = {"flower": 985, "portrait": 652, "pagoda": 698}
-PORTRAIT_BOXES = {1: (0.0, 0.03, 1.0, 0.97), 32: (0.43, 0.67, 0.17, 0.2)}
+# Both are model-labelled. ImageNet has no class for two of the photographs, so each has the class
+# that ResNet-50 usually gives its crops.
+CLASSES = {"flower": 470, "portrait": 667, "pagoda": 698}
+# The left, top, width and height of COCO's person and tie, as shares of the portrait's sides.
+PORTRAIT_BOXES = {1: (0.03, 0.04, 0.97, 0.96), 32: (0.42, 0.68, 0.17, 0.14)}
 
 
 class Crops(ImageNet):

@@ -4,7 +4,7 @@ import pytest
 from support.inference import errors_of, infer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FEW = ("preset=agentic-tiny", "dataset.count=4", "dataset.turns=2")
+FEW = ("preset=agentic-tiny", "dataset.count=4")
 
 
 @pytest.mark.slow
@@ -14,7 +14,7 @@ def test_the_model_passes_and_a_damaged_copy_fails(tmp_path):
 
     good = infer(tmp_path / "good", *FEW)
     assert (good.verdict, good.metric.unit, good.final.loadgen.valid) == ("valid", "tokens/s", True)
-    assert (good.final.measurement.sessions.turns, good.accuracy.score > 40) == (8, True)
+    assert (good.final.measurement.sessions.turns, good.accuracy.score > 40) == (12, True)
 
     model = AutoModelForCausalLM.from_pretrained(MODEL)
     for weights in (one.data for one in model.model.layers.parameters() if one.dim() == 2):

@@ -5,10 +5,13 @@ import json
 import pytest
 from support.conversations import BASH, call, coding, numbered, written
 
+from trainbench.config.compose import compose_inference
 from trainbench.core.errors import BadInput
 from trainbench.inference.conversation import call_text, for_chat_template
 from trainbench.inference.dataset import samples_of
 from trainbench.inference.datasets.agentic import Conversations, TinyConversations, programs_of
+from trainbench.inference.loadgen.protocol import LoadTest
+from trainbench.inference.progress import seconds_left
 
 
 def says(*commands, name="bash"):
@@ -129,6 +132,12 @@ def test_inline_accuracy_on_a_worked_example(tmp_path):
             "tokens_per_turn": sum(lengths) / 9,  # an empty answer is left out
         }
     )
+
+
+def test_the_time_left_of_an_accuracy_run_counts_the_data_sets_requests():
+    config = compose_inference(["preset=agentic-tiny"])
+    parts = {"system": config.system, "traffic": config.traffic, "dataset": config.dataset}
+    assert seconds_left(LoadTest(kind="accuracy", min_queries=18, **parts), 12, 40) == 20
 
 
 def test_a_template_gets_calls_in_the_form_that_it_knows():

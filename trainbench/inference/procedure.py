@@ -151,11 +151,18 @@ class Procedure:
         self._basis["version"] = "LoadGen " + node["loadgen"].rpartition(".")[0]
         has_reference = bool(self._reference or config.accuracy.reference_score)
         contents = self._read_dataset(pool) if config.dataset else None
+        requests = (contents.turns or contents.samples) if contents else 1  # for the time left
         if contents:
             has_reference |= not needs_reference(config.accuracy)
         if system.reference is not None and not has_reference:
             with pool.serving(system.as_reference()) as reference:
-                done = runner.run("accuracy", name="reference", system=reference, limit=Limit())
+                done = runner.run(
+                    "accuracy",
+                    name="reference",
+                    system=reference,
+                    limit=Limit(),
+                    min_queries=requests,
+                )
             if not done.passed:
                 raise BadInput(f"The reference does not work: {done.problem}.")
             self._reference = Answers.of(runner.outcomes[done.name])
@@ -168,7 +175,8 @@ class Procedure:
             # put them into a cache that outlives the process.
             has_own_samples = self._samples or config.dataset
             unloaded = self._test_caching(runner) if has_own_samples else None
-            accuracy_run = self._check_accuracy(runner.run("accuracy"), runner, pool)
+            answered = runner.run("accuracy", min_queries=requests)
+            accuracy_run = self._check_accuracy(answered, runner, pool)
             self._check_speculation(pool, served)
             if not has_own_samples and not has_error(self._findings):
                 unloaded = self._test_caching(runner)

@@ -16,7 +16,7 @@ LOG_INTERVAL_S = 60  # between the lines that are printed where there is no term
 def seconds_left(test: LoadTest, ended: int, elapsed_s: float) -> float | None:
     """A test runs until it has both its duration and its number of requests."""
     needed = test.min_queries
-    if test.kind == "accuracy":
+    if test.kind == "accuracy" and not test.dataset:
         needed = len(test.samples) if test.samples else test.traffic.samples
     if test.kind == "trace":
         return max(test.arrivals[-1] - elapsed_s, 0)

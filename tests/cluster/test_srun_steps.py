@@ -118,9 +118,8 @@ def test_a_short_run_of_nvidias_run_sub_leaves_no_step(cli, cluster, tmp_path_fa
     # The hook runs after the short run, while the allocation still exists.
     hook = "launcher.after_run=sleep 1; /usr/bin/squeue --steps --noheader --format=%j >steps"
     words = "benchmark=llama31_8b", "launcher=slurm", "evaluations=3", "tracking=off", "out=out"
-    env = tools.env | {"REAL_SRUN": "/usr/bin/srun"}
     words += "device=cpu", "launcher.gpus_per_node=4"  # only Slurm believes in these GPUs
-    done = login("short-run", "--config-dir", "conf", *words, hook, **env)
+    done = login("short-run", "--config-dir", "conf", *words, hook, **tools.env)
     assert "healthy" in done.stdout
     assert "training" not in (cli.cwd / "steps").read_text()
     assert not any(cluster.processes(node, "bin/training") for node in ("n1", "n2"))

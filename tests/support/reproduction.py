@@ -54,7 +54,9 @@ class StandIns:
         (folder / "python3").symlink_to(sys.executable)
         for name in ("sudo", "enroot", "nvidia-smi", "sleep", *["scontrol"] * (not real_slurm)):
             (folder / name).symlink_to("host_tool")
-        self.env = {"PATH": f"{folder}:{os.environ['PATH']}", "CALLS": self._calls}
+        if real_slurm:
+            (folder / "real_srun").symlink_to("/usr/bin/srun")
+        self.env = {"PATH": f"{folder}:{os.environ['PATH']}"}
         self.play()
 
     def play(self, slowdown=1, hang_at=None, crashes=0):

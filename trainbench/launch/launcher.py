@@ -5,7 +5,7 @@ import pkgutil
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -134,9 +134,17 @@ class Launcher:
         pool.nodes().run(task, listener, is_late)
 
     def run_script(
-        self, pool: "NodePool", task: Task, listener: Listener, is_late: Deadline
+        self,
+        pool: "NodePool",
+        task: Task,
+        listener: Listener,
+        is_late: Deadline,
+        withheld: Collection[str],
     ) -> None:
-        """Run a user's command once, as a batch script that starts its own ranks on all nodes."""
+        """Run a user's command once, as a batch script that starts its own ranks on all nodes.
+
+        It inherits our variables, except those that are `withheld`.
+        """
         from trainbench.launch.step import run_step  # psutil is slow to import
 
         if (here := socket.gethostname()) not in pool.nodes().hosts():
@@ -144,7 +152,8 @@ class Launcher:
                 f"A command with per=job runs where the driver does, and {here} is not one of the "
                 "job's nodes. Run trainbench outside the allocation, so that it submits a job."
             )
-        inherited = self.script_environment()
+        ours = self.script_environment()
+        inherited = {name: ours[name] for name in ours if name not in withheld}
         command = ["bash", "-c", IN_WORKDIR, "trainbench", str(task.workdir), *task.command]
         env = task.env | {name: values[0] for name, values in task.node_env.items()}
 
@@ -176,6 +185,13 @@ class Launcher:
 
     def for_short_job(self) -> Resources:
         """These resources for a job of a few minutes, which the scheduler may start sooner."""
+        return self.resources
+
+    def with_job_defaults(self, minutes: int, segment: int | None) -> Resources:
+        """These resources with a time limit, and with `segment` nodes to each NVLink domain.
+
+        Whatever the user has asked for is kept.
+        """
         return self.resources
 
     def surviving_failures(self, hosts: Sequence[str]) -> Resources:

@@ -11,6 +11,7 @@ from trainbench.rules.run import last, quality_curve, until_stop
 
 HYPERPARAMETER = re.compile(
     r"(opt|lora)_\w+|global_batch_size|gradient_accumulation_steps|max_steps|max_sequence_length"
+    r"|eval_samples"
 )
 
 

@@ -6,6 +6,18 @@
 mkdir -p "$2" && LOGDIR=$(mktemp -d "$2/run_$TRAINBENCH_RUN_INDEX.XXXXXX") || exit
 export LOGDIR NEXP=1
 
+# The script passes only its config's variables into the container. This adds the user's own.
+docker() {
+    local name names=${TRAINBENCH_CONTAINER_ENV-} flags=()
+    if [ "$1" = exec ]; then
+        for name in ${names//,/ }; do
+            flags+=("--env=$name")
+        done
+    fi
+    command docker "$1" "${flags[@]}" "${@:2}"
+}
+export -f docker
+
 # The script passes $RANDOM as the seed. Once it is unset, RANDOM is an ordinary variable.
 # The trace of `set -x` gets a file of its own, or it would bury any error message.
 exec bash -c 'unset RANDOM; RANDOM=$SEED BASH_XTRACEFD=9; source "$0"' "$1" 9>"$LOGDIR/trace.log"

@@ -22,8 +22,17 @@ scontrol() {
 }
 
 # run.sub ignores a crash of the training, which trainbench must see in order to retry the run.
+# pyxis prefers the image's value of a variable, so the user's own are added to --container-env.
 srun() {
     if [[ $* == *run_and_time.sh ]]; then
+        if [ -n "${TRAINBENCH_CONTAINER_ENV-}" ]; then
+            local flag=--container-env=$TRAINBENCH_CONTAINER_ENV
+            if [[ $* == *--container-env=* ]]; then
+                set -- "${@/#--container-env=/$flag,}"
+            else
+                set -- "$flag" "$@"
+            fi
+        fi
         SLURM_KILL_BAD_EXIT=1 command srun "$@" || echo $? >"$LOGDIR/exit_code"
     else
         command srun "$@"

@@ -18,6 +18,7 @@ PROVISIONAL = {
     "idle_rank",
     "log_lost",
     "maybe_resumed",
+    "other_work",
     "rcp_unofficial",
     "replay",
     "settings_changed",

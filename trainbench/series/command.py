@@ -1,6 +1,7 @@
 """Runs a wrapped command once. Its log, and not its exit code, decides how the run ended."""
 
 import math
+import os
 import sys
 import time
 from typing import NamedTuple
@@ -16,6 +17,11 @@ from trainbench.launch.watchdog import INIT_DEADLINE, init_deadline_s
 from trainbench.series.attempt import EARLY_FAILURE_MESSAGE
 from trainbench.series.node import PreparedNode
 from trainbench.series.pool import TrainingPool
+from trainbench.series.published_settings import (
+    FORWARDED_VARIABLE,
+    forwarded_variables,
+    withheld_variables,
+)
 from trainbench.series.recorder import Recorder
 from trainbench.series.timestamps import CRASHED_KEY, ENDED_KEY, EXITED_KEY
 
@@ -47,6 +53,8 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
     env["NPROC_PER_NODE"] = str(config.local_ranks)
     if benchmark.global_batch_size:
         env["TRAINBENCH_GLOBAL_BATCH_SIZE"] = str(benchmark.global_batch_size)
+    if benchmark.published:
+        env[FORWARDED_VARIABLE] = ",".join(forwarded_variables(config))
     task = task.replace(
         command=command.run,
         workdir=str(command.workdir),
@@ -112,7 +120,8 @@ def run_command(benchmark: Wrapped, launch: Launch) -> None:
 def _start(per: str, pool: TrainingPool, task: Task, recorder: Recorder, is_late: Deadline) -> None:
     launcher = launcher_of(pool.config)
     if per == "job":
-        launcher.run_script(pool, task, recorder, is_late)
+        withheld = withheld_variables(pool.config, os.environ)
+        launcher.run_script(pool, task, recorder, is_late, withheld)
         return
     # Bind only a command with one rank per GPU. Any other may start and bind its own ranks.
     is_one_per_gpu = per == "rank" and task.processes == pool.surveys()[0].gpus

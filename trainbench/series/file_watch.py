@@ -66,7 +66,7 @@ WRITES = MODIFY | MOVED_FROM | MOVED_TO | CREATE | DELETE
 class WatchRequest(Frozen):
     user_files: UserFiles
     outputs: list[str]  # the patterns of benchmark.command.outputs
-    stated_variables: set[str]  # the config sets them, and so the shell does not
+    not_inherited: set[str]  # the variables that the command does not take from the shell
     data_folder: Path | None  # its content is checked in other ways
     series_started: float | None  # when the first finished run began, in Unix time
     names: list[str] = Field(default_factory=list)  # for `fingerprints` and `variables`
@@ -129,7 +129,7 @@ def fingerprints(request: WatchRequest) -> dict[str, str]:
 def variables(request: WatchRequest) -> dict[str, dict[str, str]]:
     """Hashes of the variables that each of the named files mentions."""
     base = base_folder(request.user_files)
-    inherited = os.environ.keys() - request.stated_variables
+    inherited = os.environ.keys() - request.not_inherited
     found = {
         name: hashed_variables(variables_among(inherited, searchable_text(base / name)))
         for name in request.names

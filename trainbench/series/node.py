@@ -20,6 +20,7 @@ from trainbench.launch.rendezvous import free_port
 from trainbench.launch.survey import survey_node
 from trainbench.launch.topology import Survey
 from trainbench.series.adapter import adapter_of
+from trainbench.series.published_settings import withheld_variables
 
 DISTINCTIVE_DIGITS = 5  # a shorter job id may occur in a path by chance, as 2 does in /data/v2
 
@@ -51,9 +52,17 @@ def survey(config: Config) -> Survey:
     for text in (searchable_text(path) for _, path in paths):
         names |= variables_among(os.environ, text)
         sets_up_nccl_log |= sets_up_own_log(text)
-    inherited = hashed_variables(name for name in names if configured.get(name) is None)
+    withheld = withheld_variables(config, os.environ)  # the agent has these, and the command not
+    inherited = hashed_variables(name for name in names - withheld if configured.get(name) is None)
+    details, settings = (
+        {key: text for key, text in facts.items() if not (key.isupper() and key in withheld)}
+        for facts in (found.details, found.system.settings)
+    )
     return found.replace(
-        files=files, details=found.details | inherited, command_sets_up_nccl_log=sets_up_nccl_log
+        system=found.system.replace(settings=settings),
+        files=files,
+        details=details | inherited,
+        command_sets_up_nccl_log=sets_up_nccl_log,
     )
 
 

@@ -1,6 +1,7 @@
 """Turns a request into the plan of a series, refusing whatever can be known to fail."""
 
 import importlib.util
+import math
 from collections.abc import Mapping, Sequence
 
 from trainbench.config.benchmark import Wrapped
@@ -17,8 +18,16 @@ from trainbench.report.text import plural
 from trainbench.series.adapter import adapter_of
 from trainbench.series.plan import Plan, make_plan
 from trainbench.series.pool import TrainingPool
+from trainbench.series.published_settings import (
+    changed_settings,
+    other_work_message,
+    published_of,
+    segment_of,
+)
 from trainbench.series.rcp_choice import choose_rcp, choose_rcp_offline
 from trainbench.tracking.store import store_uri
+
+START_MINUTES = 20  # for a submitter's scripts to import the image, test NCCL and initialise
 
 
 def checked_config(request: Request) -> Config:
@@ -29,8 +38,22 @@ def checked_config(request: Request) -> Config:
     return config
 
 
+def with_job_defaults(config: Config, runs: int) -> Config:
+    """Give a reproduction a time limit and a placement, as its submitter gave sbatch."""
+    if not (published := published_of(config)):
+        return config
+    launcher, minutes = launcher_of(config), published.score_seconds / 60
+    # WALLTIME allows for one slow run, so only the last run gets it. It may be UNLIMITED.
+    walltime = config.benchmark.env.get("WALLTIME") or ""
+    last_run = max(int(walltime) if walltime.isdecimal() else 0, START_MINUTES + 2 * minutes)
+    limit = last_run + (0 if launcher.splits_jobs else runs - 1) * (START_MINUTES + minutes)
+    segment = segment_of(config.benchmark.env, config.nodes)
+    return config.replace(launcher=launcher.with_job_defaults(math.ceil(limit), segment).launcher)
+
+
 def draft_plan(request: Request, config: Config, *, is_reference: bool = False) -> Plan:
     """A plan without its data and RCP table. A dry run shows the table that is cached here."""
+    config = with_job_defaults(config, config.runs or config.benchmark.runs)
     workdir = config.benchmark.command.workdir if isinstance(config.benchmark, Wrapped) else None
     origin, rcp = request.origin(tracking=config.tracking, workdir=workdir), None
     if request.dry_run and not is_reference:
@@ -111,4 +134,6 @@ def heading_of(plan: Plan) -> str:
         from trainbench.config.recipe import describe_recipe
 
         lines += describe_recipe(config)
+    if other_work := other_work_message(changed_settings(config)):
+        lines.append(f"{other_work} The result will be provisional.")
     return "\n".join(lines)

@@ -1,6 +1,7 @@
 """The nodes of a training job, which also get its data and check its workload."""
 
 import base64
+import os
 from collections.abc import Mapping, Sequence
 from typing import cast
 
@@ -11,8 +12,10 @@ from trainbench.data.cache import Prepared
 from trainbench.data.node import Chunk, locate
 from trainbench.launch.launcher import Launcher
 from trainbench.launch.pool import NodePool
+from trainbench.launch.system import System
 from trainbench.launch.topology import Survey
 from trainbench.series.adapter import BenchmarkAdapter, adapter_of
+from trainbench.series.published_settings import unused_variable_findings
 from trainbench.training import spec as training
 
 CHUNK_BYTES = 2**22
@@ -49,6 +52,11 @@ class TrainingPool(NodePool):
             except BaseException:
                 self._forget_nodes()
                 raise
+
+    def system(self) -> System:
+        found = super().system()
+        unused = unused_variable_findings(self.config, os.environ)
+        return found.replace(findings=[*found.findings, *unused])
 
     def user_files(self) -> dict[str, str]:
         """The fingerprints of the user's files that all nodes have. They must not differ."""

@@ -1,5 +1,6 @@
 """One attempt at a run of a series: check the nodes, run it, and record how it ended."""
 
+import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -34,6 +35,7 @@ from trainbench.series.node import PreparedNode, PrepareRequest
 from trainbench.series.plan import Plan
 from trainbench.series.pool import TrainingPool
 from trainbench.series.power_logs import measuring_power
+from trainbench.series.published_settings import withheld_variables
 from trainbench.series.recorder import Recorder
 from trainbench.series.timestamps import start_on_node_ms
 
@@ -234,8 +236,9 @@ class InputWatch:
         if not benchmark.user_files:
             return None
         env = self._pool.config.launcher.env | benchmark.env
+        stated = {name for name in env if env[name] is not None}
         return WatchRequest(
-            stated_variables={name for name in env if env[name] is not None},
+            not_inherited=stated | withheld_variables(self._pool.config, os.environ),
             user_files=benchmark.user_files,
             outputs=benchmark.output_patterns,
             data_folder=self._data_folder,

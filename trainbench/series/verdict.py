@@ -102,7 +102,8 @@ def judge_series(plan: Plan, evidence: Evidence) -> Result:
         if inputs := result.inputs:
             result = result.replace(inputs=inputs.replace(logged=shared_settings(logs.values())))
     if isinstance(benchmark, Wrapped) and benchmark.published:
-        result = result.with_findings(against_published(benchmark.published, result))
+        gap = against_published(plan.config, benchmark.published, logs.values(), result)
+        result = result.with_findings(gap)
     return result.with_findings(_cannot_be_valid(plan, result))
 
 

@@ -133,6 +133,19 @@ class SlurmLauncher(Launcher):
         settings = self.settings.replace(time=str(minutes), stall_s=stall_s, requeue=False)
         return self.resources.replace(launcher=settings)
 
+    def with_job_defaults(self, minutes: int, segment: int | None) -> Resources:
+        if not self.must_submit:
+            return self.resources
+        settings = self.settings
+        if not (settings.time or "SBATCH_TIMELIMIT" in os.environ):
+            # A job that needs longer than its partition allows requeues itself.
+            allowed = JobRequest(self.resources, may_ask=commands.is_configured()).max_minutes()
+            settings = settings.replace(time=str(min(minutes, allowed or minutes)))
+        if segment and "SBATCH_SEGMENT_SIZE" not in os.environ and _has_block_topology():
+            # Of two such flags, sbatch takes the later, which is the user's.
+            settings = settings.replace(sbatch=[f"--segment={segment}", *settings.sbatch])
+        return self.resources.replace(launcher=settings)
+
     def surviving_failures(self, hosts: Sequence[str]) -> Resources:
         srun_flags = [*self.settings.srun, "--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
         settings = self.settings.replace(
@@ -212,3 +225,9 @@ class SlurmLauncher(Launcher):
         is_ours = self.settings.requeue and srun.SETUP_DONE in os.environ
         if is_ours and may_restart(int(os.environ.get("SLURM_RESTART_COUNT", 0))):
             sbatch.requeue_this_job()
+
+
+def _has_block_topology() -> bool:
+    """Whether Slurm knows the NVLink domains. Only then does `--segment` mean anything."""
+    show = ["scontrol", "show", "topology"]
+    return commands.is_configured() and "BlockName=" in commands.run(show).stdout

@@ -28,6 +28,8 @@ OTHER_OPTIONS = {"ntasks-per-node", "sockets-per-node"}
 # sinfo also counts the cores and memory that a site keeps for the system, which no job can get.
 ALLOCATABLE_SHARE = 0.9
 WHOLE_NODE = None, "0"  # --exclusive grants all of a node's cores, and --mem=0 all of its memory
+# The end of a partition's name, with * for the default one, and its [[DAYS-]HOURS:]MINUTES:SECONDS.
+PARTITION_TIME = re.compile(r"(?m)(\*?)\|(?:(\d+)-)?(?:(\d+):)?(\d+):\d+$")
 
 
 class Node(NamedTuple):
@@ -107,6 +109,20 @@ class JobRequest:
             return self._settings.gpu_type
         kinds = {kind for node in self._eligible_nodes() for kind in node.gpus}
         return (kinds.pop() or None) if len(kinds) == 1 else None
+
+    def max_minutes(self) -> int | None:
+        """The longest time limit that all of the job's partitions allow, if any has a maximum."""
+        if not self._may_ask:
+            return None
+        named = self._given.get("partition")
+        sinfo = ["sinfo", "-h", *([f"--partition={named}"] if named else []), "-o", "%P|%l"]
+        rows = PARTITION_TIME.findall(commands.run(sinfo, "", self._given.get("clusters")).stdout)
+        limits = (
+            1440 * int(days or 0) + 60 * int(hours or 0) + int(minutes)
+            for is_default, days, hours, minutes in rows
+            if named or is_default
+        )
+        return min(limits, default=None)
 
     def options(self) -> dict[str, object]:
         """The options of sbatch for GPUs, cores and memory. Those that are None are left out."""

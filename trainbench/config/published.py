@@ -40,11 +40,20 @@ class Published(Frozen):
 
     def seconds_at(self, samples: float) -> float:
         """The time from run_start to this many samples, which is linear between evaluations."""
-        points = [(0.0, 0.0), *(evaluation[:2] for evaluation in self.evaluations)]
-        index = min(max(bisect_left(points, (samples, 0.0)), 1), len(points) - 1)
-        (left, earlier), (right, later) = points[index - 1 : index + 1]
-        return earlier + (later - earlier) * (samples - left) / (right - left)
+        return _on_line([(0.0, 0.0), *(each[:2] for each in self.evaluations)], samples)
+
+    def quality_at(self, samples: float) -> float:
+        """The quality at this many samples. Outside the evaluations, it is the nearest one's."""
+        points = [(each[0], each[2]) for each in self.evaluations]
+        return _on_line([(0.0, points[0][1]), *points], min(samples, points[-1][0]))
 
     def slowdown(self, samples: float, seconds: float) -> float:
         """A run's time per sample, divided by that of the same stretch of the published runs."""
         return seconds / self.seconds_at(samples)
+
+
+def _on_line(points: list[tuple[float, float]], x: float) -> float:
+    """Interpolate between the points, and extend the last segment beyond them."""
+    index = min(max(bisect_left(points, x, key=lambda point: point[0]), 1), len(points) - 1)
+    (left, earlier), (right, later) = points[index - 1 : index + 1]
+    return earlier + (later - earlier) * (x - left) / (right - left)

@@ -10,22 +10,33 @@ from typing import Literal
 
 from trainbench.config.benchmark import Wrapped
 from trainbench.config.published import Published
+from trainbench.config.schema import Config
 from trainbench.core.findings import Finding, error, has_error, note, warning
 from trainbench.core.models import Frozen, Stored
 from trainbench.core.ranges import hostlist
 from trainbench.report.document import Block, Document, Table, Text, cell, finding_text
 from trainbench.report.text import seconds_text
-from trainbench.reproduce.logs import hyperparameters_in, timed_evaluations
+from trainbench.reproduce.pace import (
+    Stretch,
+    has_just_changed,
+    paces_of,
+    projected_slowdown,
+    stretches_of,
+)
 from trainbench.rules.mllog import Event, Log
 from trainbench.rules.run import first, value_of
 from trainbench.rules.system import gpu_model
 from trainbench.series.attempt import Attempt
 from trainbench.series.command import SHORT_RUN_END
+from trainbench.series.published_settings import (
+    changed_settings,
+    other_work_message,
+    tuning_findings,
+)
 from trainbench.series.timestamps import ENDED_KEY, timing_of
 
 # Over its first fifth, a published v5.1 run is up to 4.8% off the median of its own set.
 TOLERANCE = 0.05
-QUALITY_TOLERANCE = 0.25  # early in a run, the loss differs by several percent between seeds
 SIZE = re.compile(r"(\d+(?:\.\d+)?) *([MGT])i?B", re.IGNORECASE)
 SIZE_TOLERANCE = 0.12  # submitters write GB for GiB, and the kernel keeps some memory to itself
 # These facts of the nodes have no published counterpart, and often explain a gap.
@@ -43,16 +54,6 @@ class AcceptanceSummary(Frozen):
     findings: list[Finding]
 
 
-class Stretch(Frozen):
-    """The run from run_start to one of its evaluations."""
-
-    samples: float
-    seconds: float
-    published_seconds: float
-    quality: float | None  # None if it is not a finite number
-    published_quality: float | None
-
-
 class Difference(Frozen):
     what: str
     here: str | None  # None if trainbench cannot see it
@@ -65,7 +66,7 @@ class Projection(Stored):
     benchmark: str
     published: str
     verdict: Verdict
-    slowdown: float | None  # the time per sample, divided by the published one
+    slowdown: float | None  # the projected time per sample, divided by the published one
     projected_score_seconds: float | None
     published_score_seconds: float
     evaluations: list[Stretch]
@@ -80,10 +81,11 @@ class Projection(Stored):
                 "Seconds": stretch.seconds,
                 "Published": stretch.published_seconds,
                 "Gap": cell(stretch.seconds / stretch.published_seconds - 1, "{:+.1%}".format),
+                "Gap since the last": cell(pace - 1, "{:+.1%}".format),
                 "Quality": stretch.quality,
                 "Published quality": stretch.published_quality,
             }
-            for stretch in self.evaluations
+            for stretch, pace in zip(self.evaluations, paces_of(self.evaluations), strict=True)
         ]
         differences = [
             {"What": each.what, "Here": each.here, "Published": each.published}
@@ -105,42 +107,38 @@ class Projection(Stored):
         if not (self.slowdown and self.projected_score_seconds):
             return document
         summary = (
-            f"Time per sample is {self.slowdown - 1:+.1%} against {self.published}, which scored "
-            f"{seconds_text(self.published_score_seconds)}. A projection is not a score."
+            f"At its last pace, a whole run takes {self.slowdown - 1:+.1%} per sample against "
+            f"{self.published}, which scored {seconds_text(self.published_score_seconds)}. "
+            "A projection is not a score."
         )
         score = f"{seconds_text(self.projected_score_seconds)} projected"
         return replace(document, score=score, summary=summary)
 
 
 def project(
-    benchmark: Wrapped, log: Log, attempt: Attempt, acceptance: AcceptanceSummary | None
+    config: Config, log: Log, attempt: Attempt, acceptance: AcceptanceSummary | None
 ) -> Projection:
+    benchmark = config.benchmark
+    assert isinstance(benchmark, Wrapped) and benchmark.published
     published = benchmark.published
-    assert published
-    qualities = {samples: quality for samples, _, quality in published.evaluations}
-    stretches = [
-        Stretch(
-            samples=samples,
-            seconds=seconds,
-            published_seconds=published.seconds_at(samples),
-            quality=quality if math.isfinite(quality) else None,
-            published_quality=qualities.get(samples),
-        )
-        for samples, seconds, quality in timed_evaluations(log)
-    ]
-    changes = list(_changed_settings(benchmark, published, log))
-    findings = list(_run_findings(benchmark, log, stretches))
-    if changes:
-        names = ", ".join(change.what for change in changes)
-        findings.append(warning("other_settings", f"Unlike in the published runs: {names}."))
+    stretches, changes = stretches_of(log, published), changed_settings(config, [log])
+    findings = [*_run_findings(benchmark, log, stretches), *tuning_findings(changes)]
+    if message := other_work_message(changes):
+        findings.append(error("other_work", f"{message} Its speed cannot be compared."))
     findings += attempt.system.findings if attempt.system else []
     findings += _acceptance_findings(acceptance, attempt.hosts)
     slowdown = None
     verdict: Verdict = "failed"
     if not has_error(findings):
-        slowdown = published.slowdown(stretches[-1].samples, stretches[-1].seconds)
+        slowdown = projected_slowdown(stretches, published.seconds_at(published.samples))
         gap = slowdown - 1
         verdict = "healthy" if abs(gap) <= TOLERANCE else "slower" if gap > 0 else "faster"
+    differences = [
+        Difference(what=each.what, here=each.here, published=each.published) for each in changes
+    ]
+    stated = {each.what for each in changes}
+    of_system = _system_differences(benchmark, published, attempt)
+    differences += [each for each in of_system if each.what not in stated]
     return Projection(
         benchmark=benchmark.name,
         published=published.name,
@@ -149,7 +147,7 @@ def project(
         projected_score_seconds=slowdown and slowdown * published.score_seconds,
         published_score_seconds=published.score_seconds,
         evaluations=stretches,
-        differences=[*changes, *_system_differences(benchmark, published, attempt)],
+        differences=differences,
         acceptance=acceptance,
         findings=findings,
     )
@@ -168,12 +166,18 @@ def _run_findings(benchmark: Wrapped, log: Log, stretches: list[Stretch]) -> Ite
     ours, theirs = stretches[-1].quality, stretches[-1].published_quality
     if ours is None:
         yield error("diverged", "The last evaluation is not a number, so the speed means nothing.")
-    elif theirs and abs(ours / theirs - 1) > QUALITY_TOLERANCE:
+    elif not stretches[-1].has_published_quality:
         message = (
-            f"The quality is {ours:.4g}, where the published runs had {theirs:.4g}. Check the data "
-            "and the checkpoint. The projection assumes that the run converges as those did."
+            f"The quality is {ours:.4g}, where the published runs had {theirs:.4g}, so this run "
+            "does not learn as they did. Check the data and the checkpoint."
         )
-        yield warning("other_convergence", message)
+        yield error("other_convergence", message)
+    if has_just_changed(paces := paces_of(stretches)):
+        message = (
+            f"The gap went from {paces[-2] - 1:+.1%} to {paces[-1] - 1:+.1%} in the last interval. "
+            "More evaluations would show whether that lasts."
+        )
+        yield warning("unsteady_pace", message)
     if benchmark.command.replay:
         yield warning("replay", "The log was replayed, and not measured here.")
     elif problem := timing_of(log if stop else _stopped_at_last_evaluation(log)).problem:
@@ -186,15 +190,6 @@ def _stopped_at_last_evaluation(log: Log) -> Log:
     evaluation, *arrival = log.events[index : index + 2]
     stop = Event("run_stop", None, {}, evaluation.time_ms)
     return Log([*log.events[: index + 2], stop, *arrival])
-
-
-def _changed_settings(benchmark: Wrapped, published: Published, log: Log) -> Iterator[Difference]:
-    for key, value in hyperparameters_in(log).items():
-        if (theirs := published.logged.get(key, value)) != value:
-            yield Difference(what=key, here=str(value), published=str(theirs))
-    for name, text in published.env.items():
-        if benchmark.env.get(name) != text:
-            yield Difference(what=name, here=benchmark.env.get(name) or "not set", published=text)
 
 
 def _system_differences(

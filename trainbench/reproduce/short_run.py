@@ -26,16 +26,18 @@ from trainbench.jobs.job import Job
 from trainbench.jobs.plan import Request
 from trainbench.report.document import Document
 from trainbench.report.text import plural
+from trainbench.reproduce.pace import is_in_doubt, stretches_of
 from trainbench.reproduce.projection import AcceptanceSummary, Projection, project
-from trainbench.rules.mllog import parse_line, read_log
-from trainbench.rules.run import evaluation_of
+from trainbench.rules.mllog import Event, Log, parse_line, read_log
 from trainbench.series.attempt import Attempt
 from trainbench.series.plan import Plan, code_digest, draw_seeds
 from trainbench.series.pool import TrainingPool
+from trainbench.series.published_settings import changed_settings, other_work_message
 from trainbench.series.recorder import Recorder
 from trainbench.tracking.record import Record, findings_tag
 
 DEFAULT_SHARE = 0.2  # of the published runs' samples
+EXTRA_EVALUATIONS = 3
 
 
 class ShortKeys(Frozen):
@@ -49,6 +51,7 @@ class ShortPlan(Plan):
     format: int = 1
     evaluations: int | None  # the run stops at this many, or after `minutes`, whichever is first
     minutes: float | None
+    extra_evaluations: int = 0  # it may go on for this many while its pace or quality is in doubt
     acceptance: AcceptanceSummary | None
 
     @property
@@ -66,21 +69,25 @@ class ShortRecorder(Recorder):
     def __init__(self, folder: Path, plan: ShortPlan) -> None:
         super().__init__(folder)
         self._plan = plan
-        self._evaluated_at: set[float] = set()  # sample counts, which every rank may log
+        self._events: list[Event] = []  # run_start and the evaluations
+        self._count, self._is_in_doubt = 0, False
 
     def log(self, line: bytes) -> None:
         super().log(line)
-        event = parse_line(line.partition(b"\n")[0]) if b"eval_accuracy" in line else None
-        if event and self.started_at and (point := evaluation_of(event)) and point.samples:
-            self._evaluated_at.add(point.samples)
+        is_wanted = b"eval_accuracy" in line or b"run_start" in line
+        if is_wanted and (event := parse_line(line.partition(b"\n")[0])):
+            self._events.append(event)
+            if stretches := stretches_of(Log(self._events), self._plan.published):
+                self._count, self._is_in_doubt = len(stretches), is_in_doubt(stretches)
 
     def has_enough(self) -> bool:
         """Without one evaluation there is nothing to compare, however long that takes."""
-        plan, count = self._plan, len(self._evaluated_at)
-        if not (count and self.started_at):
+        plan = self._plan
+        if not (self._count and self.started_at):
             return False
         is_late = plan.minutes and time.monotonic() - self.started_at > 60 * plan.minutes
-        return bool(is_late or (plan.evaluations and count >= plan.evaluations))
+        extra = plan.extra_evaluations if self._is_in_doubt else 0
+        return bool(is_late or (plan.evaluations and self._count >= plan.evaluations + extra))
 
 
 class ShortRun(Job[ShortPlan]):
@@ -91,7 +98,7 @@ class ShortRun(Job[ShortPlan]):
     @classmethod
     def draft(cls, request: Request) -> "ShortRun":
         from trainbench.config.compose import validated  # Hydra is slow to import
-        from trainbench.series.planning import checked_config
+        from trainbench.series.planning import checked_config, with_job_defaults
 
         names = list(ShortKeys.model_fields)
         keys = validated(ShortKeys, {name: given(request.overrides, name) for name in names})
@@ -108,12 +115,13 @@ class ShortRun(Job[ShortPlan]):
         folder = out_folder(config.out, f"{benchmark.name}-short")
         default = None if keys.minutes else default_evaluations(benchmark.published)
         plan = ShortPlan(
-            config=config,
+            config=with_job_defaults(config, runs=1),
             seeds=draw_seeds(1, config.seed),
             code_digest=code_digest(),
             sources=request.sources,
             evaluations=keys.evaluations or default,
             minutes=keys.minutes,
+            extra_evaluations=0 if keys.evaluations or keys.minutes else EXTRA_EVALUATIONS,
             acceptance=_acceptance(keys.acceptance, folder.parent),
             **request.origin(tracking=config.tracking),
         )
@@ -123,9 +131,13 @@ class ShortRun(Job[ShortPlan]):
         plan, resources = self.plan, self.resources
         limits = [plural(plan.evaluations, "evaluation")] if plan.evaluations else []
         limits += [f"{plan.minutes:g} min"] if plan.minutes else []
-        return (
+        heading = (
             f"{plan.benchmark.name}: a short run of {' or '.join(limits)} on {resources.nodes} x "
             f"{resources.local_ranks} ranks, against {plan.published.name}"
+        )
+        other_work = other_work_message(changed_settings(plan.config))
+        return (
+            f"{heading}\n{other_work} The run will not count as healthy." if other_work else heading
         )
 
     @cached_property
@@ -166,7 +178,7 @@ class ShortRun(Job[ShortPlan]):
     def result(self) -> Projection:
         attempt, plan = Attempt.load(self.path / "attempt.json"), self.plan
         log = read_log(self.path / "attempts" / attempt.name / "mllog.txt")
-        return project(plan.benchmark, log, attempt, plan.acceptance)
+        return project(plan.config, log, attempt, plan.acceptance)
 
     def save_result(self) -> Projection:
         result = self.result()

@@ -14,6 +14,8 @@ from trainbench.health.result import Acceptance
 
 NEBIUS, AMD = "Nebius/nebius_b200_n1", "AMD/MI355X_EPYC_9575F_pytorch"
 IN_ALLOCATION = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "here", "SLURM_JOB_NUM_NODES": 1}
+# run.sub reads the first, only the training in the image reads the second, and NCCL the third.
+LEFTOVERS = {"USE_SYNTHETIC_DATA": "1", "HEALING_ITER": "350", "NCCL_NET": "Socket"}
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +53,7 @@ def test_the_same_speed_is_healthy_and_a_tenth_slower_is_flagged(cli, prepare):
     """The stand-in computes its timestamps, so the load on this machine cannot change them."""
     tools, words = prepare(NEBIUS, "llama31_8b")
     tools.play(hang_at=3)
+    cli.env |= LEFTOVERS | {"NCCL_IB_HCA": "mlx5"}
     shown = cli("short-run", *words, "evaluations=3", "out=results/same").stdout
     same = short_result(cli, "results/same")
     assert same["verdict"] == "healthy" and same["slowdown"] == pytest.approx(1, abs=0.02)
@@ -62,17 +65,23 @@ def test_the_same_speed_is_healthy_and_a_tenth_slower_is_flagged(cli, prepare):
     plan = json.loads((cli.cwd / "results/same/short_plan.json").read_text())
     assert [int(env["SEED"])] == plan["seeds"] and env["LR"] == "0.0004" and "RANK" not in env
     assert f"{cli.cwd}/data/8b:/preproc_data:ro" in env["MOUNTS"].split(",")
+    assert not env.keys() & {*LEFTOVERS, "MOCK_DATASET"} and env["NCCL_IB_HCA"] == "mlx5"
+    assert "The scripts did not get NCCL_NET from your shell" in " ".join(shown.split())
+    assert "NCCL_NET" not in [each["what"] for each in same["differences"]]
     assert "--container-image=repo/image:1 " in tools.calls()
 
     write_acceptance(cli.cwd / "results/accepted")
     tools.play(slowdown=1.1, hang_at=3)
-    more = "evaluations=3", "benchmark.command.env.FP4=False", "out=results/slow"
+    more = "evaluations=3", "benchmark.command.env.NCCL_MIN_CTAS=8", "out=results/slow"
+    more += ("+launcher.env.NCCL_NET=null",)
     shown = cli("short-run", *words, *more, code=1).stdout
     slow = short_result(cli, "results/slow")
     assert slow["verdict"] == "slower" and slow["slowdown"] == pytest.approx(1.1, abs=0.02)
     published = slow["published_score_seconds"]
     assert slow["projected_score_seconds"] == pytest.approx(1.1 * published, rel=0.02)
-    assert re.search(r"FP4 +False +True", shown) and re.search(r"\ngpu .*B200", shown)
+    assert tools.trainings()[1]["env"]["NCCL_NET"] == "Socket"
+    assert "--container-env=NCCL_MIN_CTAS,NCCL_NET,MASTER_PORT," in tools.calls()
+    assert re.search(r"NCCL_MIN_CTAS +8 +16", shown) and re.search(r"\ngpu .*B200", shown)
     assert "GPU 3 of n2 is slow" in shown
     assert env["LOGDIR"] != tools.trainings()[1]["env"]["LOGDIR"]
 
@@ -100,7 +109,10 @@ def write_acceptance(folder):
 def test_a_short_run_in_docker_gets_its_seed_and_removes_its_container(cli, prepare):
     tools, words = prepare(AMD, "llama31_8b", "--model", "data")
     tools.play(hang_at=1)
-    cli("short-run", *words, "minutes=0.0001", "out=out")
+    own = "+launcher.env.NCCL_DEBUG=INFO", "+benchmark.command.env.HSA_NO_SCRATCH_RECLAIM=1"
+    cli("short-run", *words, *own, "minutes=0.0001", "out=out")
+    env = tools.trainings()[0]["env"]
+    assert (env["NCCL_DEBUG"], env["HSA_NO_SCRATCH_RECLAIM"]) == ("INFO", "1") and "CONT" not in env
     assert len(short_result(cli, "out")["evaluations"]) == 1
     assert_training_has_ended(tools)
     (seed,) = json.loads((cli.cwd / "out/short_plan.json").read_text())["seeds"]
@@ -134,6 +146,14 @@ def test_a_series_makes_one_run_per_attempt_and_says_how_it_stands(
     assert ("retry" in codes_of(result)) == bool(crashes)
     gap = re.search(rf"of {name}\. Time per sample is \+([\d.]+)%", shown)
     assert float(gap[1]) == pytest.approx(20, abs=3)
+
+
+def test_a_series_of_other_work_is_no_reproduction(cli, prepare):
+    _, words = prepare(NEBIUS, "llama2_70b_lora", "--model", "data")
+    more = "+benchmark.command.env.OVERWRITTEN_NUM_LAYERS=28", "runs=3", "out=out"
+    done = cli("run", *words, *more)
+    assert "will be provisional" in " ".join((done.stderr + done.stdout).split())
+    assert "other_work" in codes_of(cli.result()) and "published" not in codes_of(cli.result())
 
 
 def test_run_sub_without_slurm_says_so(cli, prepare):

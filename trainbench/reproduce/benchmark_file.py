@@ -14,6 +14,7 @@ from trainbench.core.findings import Finding, note, warning
 from trainbench.reproduce.logs import hyperparameters_in
 from trainbench.reproduce.results import PublishedResult
 from trainbench.reproduce.scripts import DOCKER_SCRIPT, SLURM_SCRIPT, Scripts, settings_of
+from trainbench.series.published_settings import segment_of
 
 # What each benchmark's run scripts expect in the folders that they mount.
 FOLDERS = {
@@ -97,7 +98,7 @@ def write_benchmark(
     return file
 
 
-def advice(scripts: Scripts, inputs: Inputs) -> Iterator[Finding]:
+def advice(result: PublishedResult, scripts: Scripts, inputs: Inputs) -> Iterator[Finding]:
     """What the user should know before the scripts run."""
     yield from (warning("scripts", doubt) for doubt in scripts.doubts)
     for path in (inputs.data, inputs.model):
@@ -109,6 +110,23 @@ def advice(scripts: Scripts, inputs: Inputs) -> Iterator[Finding]:
             "there, pass benchmark.command.env.VBOOST_VALUE=0, which may cost some speed."
         )
         yield warning("needs_sudo", message)
+    for helper in scripts.helpers_with_sudo:
+        message = f"{scripts.run.name} runs {helper}, which calls sudo. Read that too."
+        yield warning("needs_sudo", message)
+    for name in scripts.skipped_helpers:
+        message = (
+            f"{scripts.run.name} does not run {name}, since that line is commented out. If the "
+            "submitter tuned the host with it, your runs may be slower. Read it, and run it "
+            "yourself if you agree with it."
+        )
+        yield warning("skipped_script", message)
+    if segment := segment_of(scripts.env, result.hardware.nodes):
+        message = (
+            f"The config keeps groups of {segment} nodes within one NVLink domain. If Slurm has a "
+            f"block topology, the job asks for --segment={segment}. Otherwise, choose such nodes "
+            "with launcher.nodelist, or the runs may be slower."
+        )
+        yield warning("segment", message)
     if scripts.binds_cpus:
         yield warning("cpu_bind", "run.sub binds the ranks to the submitter's own CPU numbers.")
     for name in sorted(name for name in scripts.env if name.startswith("SBATCH_")):

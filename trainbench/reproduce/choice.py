@@ -112,7 +112,7 @@ def choose(request: Request, wish: Wish) -> Choice:
     else:
         yours = _your_hardware(resources, wish.gpu)
         result, scripts, candidates = _closest(results, yours)
-    findings = list(advice(scripts, wish.inputs))
+    findings = list(advice(result, scripts, wish.inputs))
     if yours and yours.gpu != result.hardware.gpu:
         message = (
             f"The result is from {result.hardware.gpu} GPUs. On {yours.gpu} its speed is not to be "
@@ -196,8 +196,7 @@ def _closest(
     chosen_at = 0
     for result in _in_order(results, yours):
         try:
-            _require_fit(yours, result.hardware)
-            usable.append((result, scripts_of(result)))
+            usable.append((result, _scripts_for(yours, result)))
         except BadInput as reason:
             candidates.append(_candidate(result, str(reason), can_be_reproduced=False))
         else:
@@ -222,11 +221,16 @@ def _in_order(results: list[PublishedResult], yours: Hardware) -> Iterator[Publi
         yield from sorted(equals, key=lambda result: result.result.score_seconds or inf)
 
 
-def _require_fit(yours: Hardware, theirs: Hardware) -> None:
-    if yours.is_amd != theirs.is_amd:
+def _scripts_for(yours: Hardware, result: PublishedResult) -> Scripts:
+    """Raises BadInput with the reason, as a clause, if the result cannot run on this hardware."""
+    if yours.is_amd != result.hardware.is_amd:
         raise BadInput("it needs another vendor's GPUs")
-    if not yours.has_room_for(theirs):
+    if not yours.has_room_for(result.hardware):
         raise BadInput("it needs more nodes or more GPUs per node")
+    scripts = scripts_of(result)
+    if scripts.trains_in_fp4 and yours.lacks_fp4:
+        raise BadInput(f"it trains in FP4, which the {yours.gpu} lacks")
+    return scripts
 
 
 def _likeness(yours: Hardware, theirs: Hardware) -> str:

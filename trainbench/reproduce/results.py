@@ -39,6 +39,11 @@ FACT_OF_FIELD = {
     "hw_notes": "notes",
 }
 
+# Each vendor's generations of GPUs, the oldest first. Any other model counts as older than these.
+NVIDIA_GENERATIONS = [["A100"], ["H100", "H200", "GH200"], ["B200", "B300", "GB200", "GB300"]]
+AMD_GENERATIONS = [["MI250", "MI250X"], ["MI300X", "MI325X"], ["MI350X", "MI355X"]]
+FP4_GENERATION = 2  # the first of each vendor's that computes in FP4
+
 
 class Hardware(NamedTuple):
     gpu: str  # the model, such as H100
@@ -52,19 +57,36 @@ class Hardware(NamedTuple):
     def is_amd(self) -> bool:
         return self.gpu.startswith("MI")
 
+    @property
+    def lineage(self) -> tuple[int, int]:
+        """The GPU's generation, and its position among all its vendor's models."""
+        generations = AMD_GENERATIONS if self.is_amd else NVIDIA_GENERATIONS
+        models = [(number, gpu) for number, gpus in enumerate(generations) for gpu in gpus]
+        places = {gpu: (number, position) for position, (number, gpu) in enumerate(models)}
+        return places.get(self.gpu, (-1, -1))
+
+    @property
+    def lacks_fp4(self) -> bool:
+        return 0 <= self.lineage[0] < FP4_GENERATION
+
     def has_room_for(self, other: "Hardware") -> bool:
         return self.nodes >= other.nodes and self.gpus_per_node >= other.gpus_per_node
 
     def distance_to(self, other: "Hardware") -> tuple[float, ...]:
-        """A sort key: what can run here comes first, then the same GPU, then the same size."""
+        """A sort key: what can run here comes first, then the nearest GPU, then the size."""
         # Models of one family begin alike, as GB200 and GB300 do.
         shared_start = len(os.path.commonprefix([self.gpu, other.gpu]))  # noqa: RUF071
+        generations_apart, models_apart = (
+            abs(ours - theirs) for ours, theirs in zip(self.lineage, other.lineage, strict=True)
+        )
         ratio = (self.nodes * self.gpus_per_node) / (other.nodes * other.gpus_per_node)
         return (
             self.is_amd != other.is_amd,
             not self.has_room_for(other),
             self.gpu != other.gpu,
+            generations_apart,
             -shared_start,
+            models_apart,
             abs(math.log(ratio)),
             self.gpus_per_node != other.gpus_per_node,
         )

@@ -26,6 +26,7 @@ EXPECTED_TEXT = {
 }
 # The files that a run script reads on the host, whatever its settings.
 HELPER = re.compile(r"(?m)^(?:source \$\{RUNSUB_DIR\}/|bash )([\w./-]+\.sh)\s*$")
+SKIPPED_HELPER = re.compile(r"(?m)^# *bash ([\w./-]+\.sh)\s*$")
 NODES, GPUS = ("DGXNNODES", "NNODES"), ("DGXNGPU", "GPUS_PER_NODE")
 DEFAULT_GPUS = 8.0  # run.sub's
 MODEL_PARALLEL = (
@@ -58,6 +59,20 @@ class Scripts:
     @property
     def binds_cpus(self) -> bool:
         return "--cpu-bind=" in _text_of(self.run)
+
+    @property
+    def trains_in_fp4(self) -> bool:
+        return self.env.get("FP4", "").lower() in ("true", "1")
+
+    @property
+    def skipped_helpers(self) -> list[str]:
+        """The scripts whose call is commented out in the run script."""
+        return SKIPPED_HELPER.findall(_text_of(self.run))
+
+    @property
+    def helpers_with_sudo(self) -> list[Path]:
+        helpers = (self.folder / name for name in HELPER.findall(_text_of(self.run)))
+        return [path for path in helpers if re.search(r"(?m)^[^#\n]*\bsudo ", _text_of(path))]
 
 
 def scripts_of(result: PublishedResult, chosen: Path | None = None) -> Scripts:
@@ -99,7 +114,10 @@ def _folder_of(run: Path, root: Path) -> Path:
         if all((folder / name).is_file() for name in helpers):
             return folder
     missing = next(name for name in helpers if not (run.parent / name).is_file())
-    raise BadInput(f"its {run.name} needs {missing}, which is not in the checkout")
+    raise BadInput(
+        f"its {run.name} needs {missing}, which is not beside it; if your checkout is partial, "
+        f"fetch all of {run.parent.relative_to(root.parents[2])}"
+    )
 
 
 def settings_of(env: Mapping[str, str]) -> dict[str, float]:

@@ -167,7 +167,7 @@ def _require_fit_for_a_gate(a_members: Members, b_members: Members) -> None:
     a, b = (
         {Path(side.name).resolve() for side in each.all_sides} for each in (a_members, b_members)
     )
-    if a == b:
+    if a and a == b:
         raise BadInput("A and B are the same results, so the gate could only pass.")
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from trainbench.compare.changes_table import change_row
 from trainbench.compare.comparison import Comparison
 from trainbench.compare.pair import TIME_TO_TRAIN, Change, Pair
 from trainbench.core.statistics import CONFIDENCE, Estimate, Ratio
 from trainbench.report.document import Block, Document, Facts, Row, Table, Text, interval_columns
-from trainbench.report.text import measured_text, seconds_text, shortened, with_interval
+from trainbench.report.text import measured_text, seconds_text, with_interval
 
 MAX_REASONS = 5
 UNCHANGED = Text("Nothing that is recorded of the system or the config has changed.")
@@ -94,7 +95,7 @@ def _table_row(pair: Pair) -> Row:
 
 
 def _changes(changes: Iterable[Change]) -> Block:
-    rows = [{"Changed": c.what, "A": shortened(c.a), "B": shortened(c.b)} for c in changes]
+    rows = [change_row(c.what, {"A": c.a, "B": c.b}) for c in changes]
     return Table(rows) if rows else UNCHANGED
 
 

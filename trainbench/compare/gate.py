@@ -11,11 +11,13 @@ SPEEDUP_CONFIDENCE = 0.98
 # B does not pass if its time to train over A's, or that ratio's upper bound, is above these.
 MAX_TIME_RATIO, MAX_TIME_BOUND = 1.25, 1.5
 ROUNDING = 1e-9
-# With one of these warnings the runs are not independent measurements of one setup: no pass.
+# With one of these warnings the runs are not independent measurements of one setup. Such a result
+# does not pass, is no baseline from the store, and does not count in a trend.
 UNSOUND = {"same_runs", "duplicate_log", "time_backwards", "short_time", "late_stop", "rank_died"}
 UNSOUND |= {"maybe_resumed", "files_missing", "files_changed", "variables_changed"}
 UNSOUND |= {"system_changed", "other_command", "log_lost", "unrecorded", "carried_state"}
 UNSOUND |= {"idle_rank", "unexplained", "other_convergence", "derived_data", "settings_changed"}
+UNSOUND |= {"replay"}
 # With one of these, an inference figure may stay the same while the system gets worse.
 UNSOUND |= {"client_bottleneck", "at_ceiling", "unsteady", "easier_test", "lower_accuracy"}
 # With one of these, the timed steps of `bench` were not those of steady training.
@@ -70,8 +72,7 @@ def _objection(pair: Pair, speed: Ratio, time: Ratio, tolerance: float) -> Decis
         return verdict("regression", f"{failed}, and all of A's did.")
     if pair.b_was_disturbed:
         return verdict("inconclusive", f"B was disturbed, so repeat it. {disturbed[-1].message}")
-    # `centre` is the ratio of the runs' geometric means, and `value` is that of the scores.
-    if speed.centre > limit and (speed.low is None or speed.low > 1):
+    if _is_beyond(speed, limit):
         return verdict("regression", f"B's {what} is worse than A's by more than {allowed}.")
     if (time.low or 0) > limit:
         return verdict(
@@ -105,6 +106,13 @@ def _objection(pair: Pair, speed: Ratio, time: Ratio, tolerance: float) -> Decis
             f"The runs vary too much to show that B's {what} is within {allowed} of A's: the ratio "
             f"may be {speed.low:.3f} to {speed.high:.3f}. Make more runs.",
         )
+    # A commit may have made the latest result faster, and the rest of the pool would hide its loss.
+    if pair.over_latest and _is_beyond(pair.over_latest.at(BOUND_CONFIDENCE), limit):
+        return verdict(
+            "inconclusive",
+            f"B's {what} is within {allowed} of the pool's, but {pair.over_latest.centre - 1:.1%} "
+            "worse than that of its latest result. B may have lost a recent gain.",
+        )
     time = time.at(BOUND_CONFIDENCE)
     if time.value > max(MAX_TIME_RATIO, limit) or (time.high or 0) > max(
         MAX_TIME_BOUND, double_limit
@@ -126,6 +134,11 @@ def _pass(pair: Pair, speed: Ratio, time: Ratio) -> Decision:
     return Decision(
         outcome="pass", reason=reason, largest_slowdown=slowdown, largest_score_slowdown=overall
     )
+
+
+def _is_beyond(ratio: Ratio, limit: float) -> bool:
+    # `centre` is the ratio of the runs' geometric means, and `value` is that of the scores.
+    return ratio.centre > limit and (ratio.low is None or ratio.low > 1)
 
 
 def _is_surely_faster(ratio: Ratio) -> bool:

@@ -5,18 +5,24 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
+from trainbench.compare.changes_table import change_row
 from trainbench.compare.history import Entry, History, Shift, Trend
 from trainbench.compare.shifts import MIN_LEVEL, MIN_RESULTS
 from trainbench.report.document import Block, Document, Plots, Row, Table, Text, Tone, cell
 from trainbench.report.plots import plot
-from trainbench.report.text import measured_text, plural, seconds_text, shortened
+from trainbench.report.text import measured_text, plural, seconds_text
 
 BARS = "▁▂▃▄▅▆▇█"
 MAX_BARS = 72
 MAX_DETAILED = 12  # with more trends than this, the older ones get only a row of the overview
 LATEST_ROWS = 5
 MAX_CHANGES = 20
-TONES: dict[str, Tone] = {"steady": "valid", "shifted": "warning", "unconfirmed": "warning"}
+TONES: dict[str, Tone] = {
+    "steady": "valid",
+    "shifted": "warning",
+    "unconfirmed": "warning",
+    "failing": "invalid",
+}
 
 
 def history_document(found: History) -> Document:
@@ -38,8 +44,19 @@ def history_document(found: History) -> Document:
 
 
 def _verdict(found: History) -> tuple[str, str]:
+    """A trend says nothing about the latest results if it leaves them out."""
+    verdict, summary = _verdict_of_trends(found)
+    codes = {finding.code for finding in found.findings}
+    if "latest_failed" in codes:
+        return "failing", f"The latest result failed or is unfinished. Of the others: {summary}"
+    if "latest_left_out" in codes and verdict == "steady":
+        return "unconfirmed", f"The latest result does not count. Of the others: {summary}"
+    return verdict, summary
+
+
+def _verdict_of_trends(found: History) -> tuple[str, str]:
     if not found.trends:
-        return "no results", f"{found.store} has no finished result that matches."
+        return "no results", f"{found.store} has no result that matches and has a trend."
     judged = [trend for trend in found.trends if trend.noise]
     shifts = [(trend, shift) for trend in judged for shift in trend.shifts]
     if shifts:
@@ -47,7 +64,7 @@ def _verdict(found: History) -> tuple[str, str]:
         count = f"{plural(len(shifts), 'shift')} in {plural(len(judged), 'trend')}"
         return "shifted", f"{count}. The latest is in {trend.title}: {_shift_text(trend, shift)}"
     if not judged:
-        return "too few results", f"Finding a shift takes {MIN_RESULTS} results of one identity."
+        return "too few results", f"Finding a shift takes {MIN_RESULTS} results in one trend."
     if any(map(_ends_in_outlier, judged)):
         return "unconfirmed", "The latest result is far from the earlier ones."
     return "steady", f"No shift was found in {plural(len(judged), 'trend')}."
@@ -62,7 +79,7 @@ def _overview_row(trend: Trend) -> Row:
     latest = trend.results[-1]
     return {
         "Trend": trend.title,
-        "Identity": trend.identity[:8],
+        "Id": trend.identity[:8],
         "Results": len(trend.results),
         "Latest": _time(latest.started),
         "Value": _value(trend, latest.value),
@@ -83,31 +100,48 @@ def _blocks(trend: Trend) -> Iterator[Block]:
     yield Text(_bars(trend))
     yield Plots([(trend.title, partial(_draw, trend))])
     for shift in trend.shifts:
-        yield Text(_shift_text(trend, shift), "warning" if shift.slowdown > 0 else "valid")
-        rows = [
-            {"Changed": c.what, "Before": shortened(c.before), "After": shortened(c.after)}
-            for c in shift.changes
-        ]
+        is_gain = shift.slowdown < 0 and not shift.may_be_other_work
+        yield Text(_shift_text(trend, shift), "valid" if is_gain else "warning")
+        rows = [change_row(c.what, {"Before": c.before, "After": c.after}) for c in shift.changes]
         if len(rows) > MAX_CHANGES:
             rows[MAX_CHANGES:] = [{"Changed": f"{len(rows) - MAX_CHANGES} more; see --json"}]
         yield Table(rows) if rows else Text("Nothing that is recorded changed then.")
     if _ends_in_outlier(trend):
         message = f"The latest result is far off. It is a shift if {MIN_LEVEL} in a row agree."
         yield Text(message, "warning")
-    yield Table([_result_row(trend, entry) for entry in results[-LATEST_ROWS:]])
+    shown = set(range(len(results))[-LATEST_ROWS:])
+    for shift in trend.shifts:
+        shown |= {shift.earliest - 1, shift.first, shift.last} - {-1}
+    if len(shown) < len(results):
+        which = f"the latest {LATEST_ROWS}" + (" and those at a shift" if trend.shifts else "")
+        yield Text(f"Of {len(results):,} results, these are {which}. --to FILE.csv lists them all.")
+    yield Table([_result_row(trend, results[index]) for index in sorted(shown)])
+
+
+def _size_text(shift: Shift) -> str:
+    if shift.may_be_other_work:
+        return f"{abs(shift.slowdown):.1%} {'longer' if shift.slowdown > 0 else 'shorter'}"
+    return f"{abs(shift.slowdown):.1%} {'slower' if shift.slowdown > 0 else 'faster'}"
 
 
 def _shift_text(trend: Trend, shift: Shift) -> str:
-    size = f"{abs(shift.slowdown):.1%} {'slower' if shift.slowdown > 0 else 'faster'}"
+    subject, size = f"The {trend.measure}" if shift.may_be_other_work else "It", _size_text(shift)
     values = f"from {_value(trend, shift.before)} to {_value(trend, shift.after)}"
     first, earliest, latest = (
         _day(trend.results[index].started) for index in (shift.first, shift.earliest, shift.latest)
     )
     if shift.is_creep:
-        return f"It crept {size} between {first} and {latest}, {values}."
-    text = f"It became {size} on {first} (run {trend.results[shift.first].run_id[:8]}), {values}."
-    if earliest != latest:
-        text += f" The noise allows any day from {earliest} to {latest}."
+        text = f"{subject} crept {size} between {first} and {latest}, {values}."
+    else:
+        run = trend.results[shift.first].run_id[:8]
+        text = f"{subject} became {size} on {first} (run {run}), {values}."
+        if earliest != latest:
+            text += f" The noise allows any day from {earliest} to {latest}."
+    if shift.may_be_other_work:
+        text += (
+            " But the work may have changed then, and not the speed. To see why, run "
+            f"`trainbench compare {' '.join(shift.between_runs)}`."
+        )
     return text
 
 
@@ -134,7 +168,7 @@ def _result_row(trend: Trend, entry: Entry) -> Row:
         "Started": _time(entry.started),
         "Name": entry.name,
         "Time to train": cell(entry.score_seconds, seconds_text),
-        trend.measure.capitalize(): _value(trend, entry.value),
+        _heading(trend): _value(trend, entry.value),
         "Commit": entry.commit,
         "Run": entry.run_id,
         "Left out": entry.left_out,
@@ -151,7 +185,7 @@ def _draw(trend: Trend, path: Path) -> None:
     counted = [entry for entry in trend.results if not entry.left_out]
     left_out = [entry for entry in trend.results if entry.left_out and entry.value]
     fitted = [entry for entry in counted if entry.level]
-    with plot(path, trend.title, "", trend.measure.capitalize(), size=(9, 3.6)) as axes:
+    with plot(path, trend.title, "", _heading(trend), size=(9, 3.6)) as axes:
         for entries, style, label in ((counted, "o", "Result"), (left_out, "x", "Left out")):
             if entries:
                 axes.plot(days(entries), [e.value or 0 for e in entries], style, label=label)
@@ -160,7 +194,7 @@ def _draw(trend: Trend, path: Path) -> None:
         for shift in trend.shifts:
             start, end = days([trend.results[shift.first], trend.results[shift.last]])
             axes.axvspan(start, end, color="#c85200", alpha=0.1 if shift.is_creep else 1)
-            text = f" {abs(shift.slowdown):.1%} {'slower' if shift.slowdown > 0 else 'faster'}"
+            text = f" {_size_text(shift)}" + (", other work?" if shift.may_be_other_work else "")
             axes.text(start, 0.98, text, transform=axes.get_xaxis_transform(), va="top")
         axes.margins(y=0.15)
         axes.xaxis.set_major_locator(dates := AutoDateLocator())  # type: ignore[no-untyped-call]
@@ -179,6 +213,10 @@ def _csv_rows(trend: Trend) -> Iterator[Row]:
             "dirty": entry.commit.is_dirty if entry.commit else None,
             **{f"tags.{key}": value for key, value in entry.tags.items()},
         }
+
+
+def _heading(trend: Trend) -> str:
+    return trend.measure[:1].upper() + trend.measure[1:]
 
 
 def _value(trend: Trend, value: float | None) -> str:

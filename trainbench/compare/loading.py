@@ -42,6 +42,7 @@ RESULT_FILES = (
     "net.json",
     "scale.json",
     "bench.json",
+    "quick.json",
     SYSTEM_FILE,
 )
 # The end of a metric's name gives its unit. Higher is better for a rate, and lower for the rest.
@@ -90,6 +91,11 @@ def _of_job(path: Path, job: Job[Any]) -> Members:
         from trainbench.compare.bench import bench_members
 
         return bench_members(str(path), cast(Any, job.result())).labelled(job.plan.labels)
+    if job.kind == "quick sweep":
+        from trainbench.compare.quick import quick_members
+
+        found = quick_members(str(path), cast(Any, job.result()).curves).labelled(job.plan.labels)
+        return replace(found, unfinished=str(path) if job.remaining() else None)
     return _of_record(str(path), job)
 
 
@@ -122,8 +128,13 @@ def _of_training(path: Path, ruleset: str | None) -> Members:
 
 def _of_mlflow_run(run_id: str) -> Members:
     with fetched(store_uri(), run_id, RESULT_FILES) as (folder, tags):
-        name = f"{Labels.from_mlflow_tags(tags).name} (run {run_id[:8]})"
-        kind = kind_at(folder)
+        labels, kind = Labels.from_mlflow_tags(tags), kind_at(folder)
+        name = f"{labels.name} (run {run_id[:8]})"
+        if tags.get("kind") == "quick":
+            from trainbench.compare.quick import quick_members
+            from trainbench.inference.quick.result import RESULT, QuickResult
+
+            return quick_members(name, QuickResult.load(folder / RESULT).curves).labelled(labels)
         if not kind and (found := _of_result_file(name, folder)):
             return found
         if kind and kind.kind == "study":

@@ -11,6 +11,7 @@ from trainbench.rules.result import Result
 from trainbench.tracking.labels import Labels
 
 TRAINING, INFERENCE, THROUGHPUT, GROUP = "training", "inference", "bench", "a group of jobs"
+QUICK = "a quick sweep"
 
 
 @dataclass

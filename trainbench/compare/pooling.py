@@ -22,14 +22,21 @@ def pooled(pairs: Sequence[Pair], b_with_itself: Pair) -> Pair:
     if all(pair.convergence for pair in pairs):
         system = _pooled_ratio([pair.system for pair in pairs], b_with_itself.system)
         convergence = _pooled_ratio([pair.convergence for pair in pairs], b_with_itself.convergence)
-    findings = dict.fromkeys(finding for pair in pairs for finding in pair.findings)
-    return pairs[0].replace(
-        a=f"the geometric mean of {len(pairs)} results, up to {pairs[0].a}",
+    latest, by_time_per_sample = pairs[0], all(pair.by_time_per_sample for pair in pairs)
+    # A finding that the latest result does not share says which earlier one it is about.
+    findings = dict.fromkeys(
+        finding if finding.file or finding in latest.findings else finding.replace(file=pair.a)
+        for pair in pairs
+        for finding in pair.findings
+    )
+    return latest.replace(
+        a=f"the geometric mean of {len(pairs)} results, up to {latest.a}",
         a_value=geometric_mean(pair.a_value for pair in pairs),
         ratio=ratio,
         system=system,
         convergence=convergence,
-        by_time_per_sample=all(pair.by_time_per_sample for pair in pairs),
+        by_time_per_sample=by_time_per_sample,
+        over_latest=latest.system if by_time_per_sample else latest.ratio,
         a_failed_runs=sum(pair.a_failed_runs for pair in pairs),
         findings=[finding for finding in findings if finding.code not in ABOUT_ONE_JOB],
     )

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainbench.compare.compared_result import Figure
+from trainbench.compare.gate import UNSOUND
 from trainbench.compare.members import Members
 from trainbench.compare.pair import TIME_TO_TRAIN, time_per_sample_of
 from trainbench.config.identity import identity_of
-from trainbench.core.findings import Finding, disturbances
+from trainbench.core.findings import DISTURBED, Finding
 from trainbench.core.models import digest
 from trainbench.report.text import plural
 from trainbench.rules.result import Result
 from trainbench.series.plan import Plan
-from trainbench.tracking.record import TrackedFigure
+from trainbench.tracking.record import TrackedFigure, findings_of_tag
 from trainbench.tracking.results import Published
 
 if TYPE_CHECKING:
@@ -44,7 +45,10 @@ def _identified(plan: Plan, batch_sizes: list[int], sizes: Mapping[str, float]) 
     config, benchmark, identity = plan.config, plan.config.benchmark, identity_of(plan.config)
     batch_size = benchmark.global_batch_size
     size = [benchmark.name, benchmark.division, config.nodes, config.ranks, config.device]
-    format_1 = _hash([size, batch_size, identity.format_1_subject])
+    # The subject of an official benchmark is only its round, which outlasts a change to our
+    # definition of it. Only a wrapped command has no such definition.
+    is_ours = benchmark.ruleset and benchmark.kind == "workload"
+    format_1 = _hash([size, batch_size, identity.task if is_ours else identity.format_1_subject])
     supplied = plan.data.supplied if plan.data else None
     newest = _hash([size, batch_size or batch_sizes, identity.task, sizes, supplied])
     title = f"{benchmark.name} on {config.nodes} x {plural(config.local_ranks, 'rank')}"
@@ -90,7 +94,8 @@ def tracked(title: str, figure: Figure, conditions: object = None) -> TrackedFig
 def _why_left_out(verdict: str, findings: Iterable[Finding]) -> str | None:
     if verdict == "invalid":
         return verdict
-    return ", ".join(dict.fromkeys(found.code for found in disturbances(findings))) or None
+    codes = dict.fromkeys(found.code for found in findings if found.level != "note")
+    return ", ".join(code for code in codes if code in UNSOUND or code in DISTURBED) or None
 
 
 def _hash(content: object) -> str:
@@ -119,7 +124,8 @@ class FigureReader:
             return []
         rate = result.metrics.get("samples_per_s")
         figure = _with_time(figure, rate and 1 / rate, result.metrics.get("raw_score_seconds"))
-        return [figure.replace(left_out=_why_left_out(result.tags["verdict"], []))]
+        findings = findings_of_tag(result.tags.get("findings", ""))
+        return [figure.replace(left_out=_why_left_out(result.tags.get("verdict", ""), findings))]
 
     def _from_plan(self, run_id: str) -> TrackedFigure | None:
         if "plan.json" not in (file.path for file in self._client.list_artifacts(run_id)):

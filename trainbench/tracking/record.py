@@ -40,6 +40,7 @@ PART_TAG = "trainbench.log"  # which part of the job a child run is
 CONTENT_TAG = "trainbench.done"  # a hash of the record that the run was written from
 PARENT_TAG = "mlflow.parentRunId"
 FIGURE_TAGS = "trainbench.figure."  # followed by a number; each holds a TrackedFigure
+OVERLOADED = "overloaded"  # why a figure has no value, though nothing went wrong with its job
 RUN_NAME_TAG = "mlflow.runName"
 SHORT_VERDICTS = dict.fromkeys(["complete", "throughput", "throughput only"], "ok")  # in run names
 MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "unfinished": "KILLED"}
@@ -75,7 +76,7 @@ class TrackedFigure(Frozen):
     measure: str
     unit: str  # higher is better if it ends in "/s", and otherwise lower is
     value: float | None = None
-    left_out: str | None = None  # "invalid", or the codes of what disturbed it
+    left_out: str | None = None  # "invalid", OVERLOADED, or the codes that make it unsound
 
     @property
     def why_unusable(self) -> str | None:
@@ -139,6 +140,11 @@ def outcome_text(verdict: str, score: str, findings: Sequence[Finding]) -> str:
 def findings_tag(findings: Iterable[Finding]) -> str:
     lines = [f"- {finding.level} `{finding.code}`: {finding.message}" for finding in findings]
     return "\n".join(lines) or "none"
+
+
+def findings_of_tag(text: str) -> list[Finding]:
+    lines = re.findall(r"^- (error|warning|note) `(\w+)`: (.*)", text, re.MULTILINE)
+    return [Finding(level=level, code=code, message=message) for level, code, message in lines]
 
 
 def publish(client: "MlflowClient", record: Record) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from trainbench.config.inference import Loads
 from trainbench.core.findings import Finding, has_error
 from trainbench.inference.loadgen.protocol import Timing
 from trainbench.inference.quick.result import Curve, Point
@@ -169,17 +170,18 @@ def metrics_of(point: Point) -> dict[str, float | None]:
     }
 
 
-def with_points(record: Record, curves: Sequence[Curve]) -> Record:
-    """Give the record a child for each point."""
+def with_points(record: Record, curves: Sequence[Curve], loads: Loads) -> Record:
+    """Give the record a child for each point, and the figures that `history` follows."""
+    from trainbench.compare.quick import tracked_figures
+
     children = []
     for index, curve in enumerate(curves):
-        # `compare` needs equal parameters, so only those that define the work are among them.
-        system = curve.config.system.model_dump(mode="json")
-        work = curve.config.model_dump(mode="json", include={"traffic", "limit", "seed"})
-        work["system"] = {key: system.get(key) for key in ("_target_", "model", "api", "extra")}
+        settings = curve.config.model_dump(
+            mode="json", include={"system", "traffic", "limit", "seed"}
+        )
         for point in curve.points:
             name = f"{curve.config.name} {point.name}" if len(curves) > 1 else point.name
-            status: Status = "failed" if point.measurement.failed else "finished"
-            child = Record(f"{index} {point.name}", name, status=status, parameters=work)
-            children.append(replace(child, tags={"system": system}, metrics=metrics_of(point)))
-    return replace(record, children=children)
+            status: Status = "failed" if point.measurement.failures else "finished"
+            child = Record(f"{index} {point.name}", name, status=status, parameters=settings)
+            children.append(replace(child, metrics=metrics_of(point)))
+    return replace(record, children=children, figures=list(tracked_figures(curves, loads)))

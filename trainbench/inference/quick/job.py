@@ -14,7 +14,7 @@ from trainbench.config.inference import Inference, Loads, Quick
 from trainbench.config.launcher import Resources
 from trainbench.core.command_line import split, without
 from trainbench.core.errors import BadInput
-from trainbench.core.files import out_folder
+from trainbench.core.files import out_folder, sha256_of
 from trainbench.core.findings import Finding, note
 from trainbench.inference.job import DriverLog, nodes_for, varied_name
 from trainbench.inference.loadgen.protocol import LoadTest
@@ -35,7 +35,7 @@ from trainbench.report.document import Document
 from trainbench.report.live import Display
 from trainbench.report.terminal import console
 from trainbench.report.text import plural
-from trainbench.tracking.record import Record, findings_tag
+from trainbench.tracking.record import Record, Timeline, findings_tag
 
 if TYPE_CHECKING:
     from trainbench.inference.pool import InferencePool
@@ -125,6 +125,7 @@ class QuickSweep(Job[QuickPlan]):
     def run_unit(self, unit: int) -> None:
         config, pool, findings = self.plan.configs[unit], self.pool, list[Finding]()
         samples = _samples_of(config, findings)
+        data_sha256 = sha256_of(config.traffic.data) if config.traffic.data else None
         pool.folder = self._curve_file(unit).parent
         pool.folder.mkdir(parents=True, exist_ok=True)
         with pool.between_hooks():
@@ -146,7 +147,9 @@ class QuickSweep(Job[QuickPlan]):
                 )
                 points = self._measure(test, unit, findings)
             findings += findings_of(points, config.limit)
-            curve = Curve(config=config, points=points, node=node, findings=findings)
+            curve = Curve(
+                config=config, points=points, node=node, data_sha256=data_sha256, findings=findings
+            )
             StoredCurve(curve=curve).save(self._curve_file(unit))
 
     def _measure(self, base: LoadTest, unit: int, findings: list[Finding]) -> list[Point]:
@@ -196,6 +199,7 @@ class QuickSweep(Job[QuickPlan]):
         from trainbench.inference.quick.document import NOT_MLPERF, with_points
 
         result, config = self.result(), self.plan.configs[0]
+        settings = config.model_dump(mode="json", include={"system", "traffic", "launcher"})
         record = Record(
             self.plan.id,
             f"{config.name}, quick sweep" if self.total == 1 else self.path.name,
@@ -203,12 +207,18 @@ class QuickSweep(Job[QuickPlan]):
             folder=self.path,
             status="unfinished" if self.remaining() else "finished",
             description=NOT_MLPERF,
-            parameters=self.plan.loads.model_dump(),
-            tags={"kind": result.kind, "findings": findings_tag(self.document().findings)},
+            parameters=self.plan.loads.model_dump() | (settings if self.total == 1 else {}),
+            tags={
+                "kind": result.kind,
+                "benchmark": config.name,
+                "node": result.curves[0].node if result.curves else {},
+                "findings": findings_tag(self.document().findings),
+            },
+            timeline=Timeline(int(self.plan.created.timestamp() * 1000)),
             files=sorted(self.path.glob("plots/*.svg")),
             texts={RESULT: result.model_dump_json(indent=2)},
         )
-        return with_points(record, result.curves)
+        return with_points(record, result.curves, self.plan.loads)
 
 
 def _loads_of(overrides: list[str]) -> Loads:

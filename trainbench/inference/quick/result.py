@@ -38,6 +38,7 @@ class Curve(Frozen):
     config: Quick
     points: list[Point]
     node: dict[str, str] = Field(default_factory=dict)
+    data_sha256: str | None = None  # of the table that `traffic.data` names
     findings: list[Finding]
 
     @property

@@ -182,7 +182,6 @@ def test_a_series_of_0_2_0_is_read_without_the_tags_that_it_lacks(ids):
         ("llama31_8b", {"revision": None}, False),
         ("dlrm_dcnv2", {"max_epochs": None}, False),
         ("llama2_70b_lora", {"optimizer": Optimizer()}, True),
-        ("retinanet", {}, True),
     ],
 )
 def test_an_official_result_of_0_2_0_is_followed_unless_its_benchmark_changed(

@@ -157,11 +157,12 @@ def test_the_presets_match_loadgens_built_in_slos():
     )
     models, ours = [], []
     for preset in presets:
-        limits = yaml.safe_load(config_files([])[f"preset/{preset}"].read_text())["limits"]
+        content = yaml.safe_load(config_files([])[f"preset/{preset}"].read_text())
+        limits = content.get("limits", {}) if "rules" in content else {}
         for scenario, bounds in limits.items():
-            models.append(preset.replace(".", "_") + "-interactive" * (scenario == "interactive"))
+            models.append(content["rules"]["model"] + "-interactive" * (scenario == "interactive"))
             ours.append(" ".join(str(ms * 10**6) for ms in bounds.values()))
-    assert len(models) == 16
+    assert len(models) == 19
     assert (
         subprocess.check_output([sys.executable, "-c", script, *models], text=True).splitlines()
         == ours

@@ -30,7 +30,6 @@ def test_the_tiny_preset_gives_a_result_and_a_damaged_model_fails(tmp_path):
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(damaged)
     against = (f"system.model={damaged}", f"accuracy.reference_run={tmp_path}/good")
     bad = infer(tmp_path / "bad", *QUICK, *against)
-    print(good.accuracy.scores, bad.accuracy.scores)
     assert (set(errors_of(bad)), bad.metric) == ({"accuracy"}, None)
     assert "rouge1" in message_of(bad, "accuracy")
 

@@ -25,7 +25,6 @@ def degraded(tmp_path, preset, *overrides):
 )
 def test_a_pipeline_passes_and_a_damaged_one_fails(tmp_path, preset, stand_in, denoiser):
     good = infer(tmp_path / "good", f"preset={preset}")
-    print(*good.accuracy.scores, sep="\n")
     assert (good.verdict, good.source, errors_of(good)) == ("provisional", "loadgen", [])
     assert good.accuracy.score > 70  # the stand-in has learnt to draw its captions
 
@@ -34,18 +33,15 @@ def test_a_pipeline_passes_and_a_damaged_one_fails(tmp_path, preset, stand_in, d
         weights.data = (weights.data * 8).round() / 8  # far too coarse a quantisation
     pipeline.save_pretrained(tmp_path / "damaged")
     bad = degraded(tmp_path, preset, f"system.model={tmp_path}/damaged")
-    print(*bad.accuracy.scores, sep="\n")
     assert (set(errors_of(bad)), bad.metric) == ({"accuracy"}, None)
 
 
 def test_the_vision_language_model_passes_and_fails_without_sight(tmp_path):
     good = infer(tmp_path / "good", "preset=qwen3-vl-tiny")
-    print(*good.accuracy.scores, sep="\n")
     assert (good.verdict, good.source) == ("valid", "loadgen")
     assert good.accuracy.score > 0.6
 
     bad = degraded(tmp_path, "qwen3-vl-tiny", "system.processing.rescale_factor=0")
-    print(*bad.accuracy.scores, sep="\n")
     assert (errors_of(bad), bad.metric) == (["accuracy"], None)
 
 

@@ -27,7 +27,6 @@ def test_rag_tiny_gives_a_result_and_fails_a_damaged_model(tmp_path):
     from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoTokenizer
 
     result = infer(tmp_path / "whole", *QUICK)
-    print(scores_of(result))
     assert (result.verdict, result.final.loadgen is not None) == ("provisional", True)
     assert scores_of(result)["accuracy"] > 60 and scores_of(result)["retrieval_recall"] > 90
     assert list(result.final.measurement.stages) == ["embed", "retrieve", "rerank", "generate"]
@@ -41,7 +40,6 @@ def test_rag_tiny_gives_a_result_and_fails_a_damaged_model(tmp_path):
         AutoTokenizer.from_pretrained(name).save_pretrained(folder)
         against = (f"accuracy.reference_run={tmp_path}/whole", "compliance=off")
         damaged = infer(tmp_path / key, *QUICK, *against, f"system.{key}={folder}")
-        print(key, scores_of(damaged))
         assert set(errors_of(damaged)) == {"accuracy"}
 
 

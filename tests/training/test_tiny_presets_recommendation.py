@@ -28,7 +28,6 @@ def test_dlrm_tiny_serves_what_was_trained_and_fails_a_damaged_model(cli, data_c
     cli(*SERVE, "out=served")
     result = load_result(cli.cwd / "served")
     trained = quality_curve(read_log(cli.cwd / "trained/result_0.txt"))[-1].quality
-    print(result.accuracy.score, trained)
     assert (result.verdict, result.final.loadgen is not None) == ("valid", True)
     assert result.accuracy.score == pytest.approx(100 * trained, abs=1e-3)
 
@@ -38,5 +37,4 @@ def test_dlrm_tiny_serves_what_was_trained_and_fails_a_damaged_model(cli, data_c
     weights["tables.weight"][::2] = 0
     torch.save(weights, cli.cwd / "bad/model.pt")
     damaged = json.loads(cli(*SERVE, "system.model=bad", "compliance=off", "--json", code=1).stdout)
-    print(damaged["accuracy"]["score"])
     assert [f["code"] for f in damaged["findings"] if f["level"] == "error"] == ["accuracy"]

@@ -14,7 +14,8 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from multiprocessing.connection import AuthenticationError, Client, Connection
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection
 from multiprocessing.connection import Listener as Port
 from queue import SimpleQueue
 from time import perf_counter

@@ -240,7 +240,7 @@ def _read_latents(file: Path, dimensions: int) -> NDArray[np.float32]:
 
 def _pixels(output: Any, dimensions: int) -> Pixels:
     pixels = np.asarray(output)
-    if (pixels.dtype, pixels.ndim, pixels.shape[-1:]) != (np.uint8, dimensions, (3,)):
+    if pixels.dtype != np.uint8 or pixels.ndim != dimensions or pixels.shape[-1] != 3:
         raise BadInput(
             f"The system should give PIL images, or uint8 arrays with {dimensions} dimensions and "
             f"RGB last. It gave {pixels.dtype} of the shape {pixels.shape}."

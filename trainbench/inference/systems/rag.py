@@ -174,7 +174,8 @@ class Rag:
         history: list[str] = []
         seen = {""}  # as in the reference, only the first passage found of each page is used
         for _ in range(self._hops):
-            queries, new = self._rewrite(question, kept, history, max_tokens), []
+            queries = self._rewrite(question, kept, history, max_tokens)
+            new: list[Passage] = []
             share = max(self._kept, self._retrieved // len(queries))
             for query in queries:
                 before = len(new)

@@ -71,8 +71,8 @@ class LateInteraction(Pretrained):
     def scores(self, query: str, passages: Sequence[str]) -> torch.Tensor:
         (of_query,), _ = self._states([query], QUERY_TOKENS)
         of_passages, mask = self._states(passages, PASSAGE_TOKENS)
-        similarity = (of_passages @ of_query.T).masked_fill(mask[..., None] == 0, -torch.inf)
-        return similarity.amax(1).float().sum(1)
+        similarity: torch.Tensor = of_passages @ of_query.T
+        return similarity.masked_fill(mask[..., None] == 0, -torch.inf).amax(1).float().sum(1)
 
     def _states(self, texts: Sequence[str], limit: int) -> tuple[torch.Tensor, torch.Tensor]:
         batch = self.tokenizer(
@@ -86,7 +86,10 @@ class CrossEncoder(TextRanking):
         return _run(self, [(query, passage) for passage in passages])
 
 
-RERANKERS = {"late-interaction": LateInteraction, "cross-encoder": CrossEncoder}
+RERANKERS: dict[str, type[LateInteraction | CrossEncoder]] = {
+    "late-interaction": LateInteraction,
+    "cross-encoder": CrossEncoder,
+}
 
 
 def _run(task: Task, inputs: Sequence[Any]) -> torch.Tensor:

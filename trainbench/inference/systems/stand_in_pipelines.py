@@ -43,7 +43,8 @@ def _sdxl(tokenizer: Any) -> Any:
         pad_token_id=0,
     )
     encoder = transformers.CLIPTextModelWithProjection(text).requires_grad_(False)
-    encoder.get_input_embeddings().weight[1:].normal_()  # so that the words outweigh the padding
+    embeddings: Any = encoder.get_input_embeddings()
+    embeddings.weight[1:].normal_()  # so that the words outweigh the padding
     unet = diffusers.UNet2DConditionModel(
         block_out_channels=(WIDTH,),
         down_block_types=("DownBlock2D",),

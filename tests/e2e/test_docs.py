@@ -169,6 +169,8 @@ def try_command(cli, samples, passed):
     (cli.cwd / "examples").symlink_to(EXAMPLES)
     (cli.cwd / "reproduce_llama31_8b").symlink_to(reader.cwd / "reproduce_llama31_8b")
     (cli.cwd / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    for name in ("cnn_eval.json", "dev-all-repack.json"):  # only the node reads a preset's data
+        (cli.cwd / name).touch()
     stand_ins = PLACEHOLDERS | {RUN_ID_IN_THE_MANUAL: run_id}
 
     def try_command(line):

@@ -136,7 +136,8 @@ def test_a_system_below_the_accuracy_target_gets_no_metric(out):
 
 def test_short_answers_fail_the_accuracy_check(out):
     result = infer(out, "system=talker", "system.most=8", "accuracy.target=80")
-    assert "8.0 tokens on average, against the 10.0" in message_of(result, "accuracy")
+    expected = "8.0 tokens on average, and need 90% to 110% of the 10.0"
+    assert expected in message_of(result, "accuracy")
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,8 @@ def test_a_server_that_is_already_there_is_not_mistaken_for_ours(out):
         try:
             wait_until(lambda: psutil.Process(other.pid).net_connections())
             with pytest.raises(BadInput, match="already"):
-                start(Start(command=["true"], url=f"http://127.0.0.1:{port}/v1", limit_s=5))
+                url = f"http://127.0.0.1:{port}/v1"
+                start(Start(command=["true"], url=url, host="127.0.0.1", limit_s=5))
         finally:
             other.kill()
 

@@ -121,7 +121,7 @@ def test_a_crash_after_the_loss_has_recovered_is_retried(tmp_path):
 
 
 RESUMING = {
-    "its first evaluation comes at 100": (
+    "its first evaluation comes only at 100": (
         "start; [ $RUN = 1 -a -e ckpt ] || evaluate 2 50; "
         "[ $RUN != 1 -o -e ckpt ] || { touch ckpt; exit 1; }; finish"
     ),

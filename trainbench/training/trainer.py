@@ -50,7 +50,7 @@ class Trainer:
         if config.built_in.precision == "fp8":
             convert_to_fp8(workload.compiled_parts(model), device)
         sharded = workload.sharded_parameters(model)
-        self.shard_optimizers = [_shard_optimizer(sharded, config)] if sharded else []
+        self.shard_optimizers = [_shard_optimizer(workload, sharded, config)] if sharded else []
         settings = config.built_in.deepspeed
         is_model_parallel = settings.expert_parallel > 1 or self.ranks_per_replica > 1
         is_sharded = settings.zero == 3 or bool(sharded)
@@ -173,12 +173,18 @@ def _use_fastest_cpu_matmuls(model: torch.nn.Module) -> None:
                 module.__class__ = OneDnnLinear
 
 
-def _shard_optimizer(sharded: list[torch.nn.Parameter], config: Config) -> torch.optim.Optimizer:
+def _shard_optimizer(
+    workload: Workload, sharded: list[torch.nn.Parameter], config: Config
+) -> torch.optim.Optimizer:
     benchmark = config.built_in
-    if benchmark.optimizer.clip or benchmark.deepspeed.precision == "fp16" or benchmark.save:
+    if benchmark.optimizer.clip or benchmark.deepspeed.precision == "fp16":
         raise BadInput(
             "This workload shards parameters itself. It needs benchmark.optimizer.clip=0 and "
-            "fp32 or bf16, and cannot use benchmark.save."
+            "fp32 or bf16."
+        )
+    if benchmark.save and type(workload).sharded_state is Workload.sharded_state:
+        raise BadInput(
+            "This workload shards parameters itself, so benchmark.save needs its sharded_state()."
         )
     return optimizer_for(sharded, benchmark.optimizer, fused=False)  # the gradients are sparse
 

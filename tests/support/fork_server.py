@@ -34,7 +34,7 @@ WITH_PLUGINS = os.pathsep.join(filter(None, [PLUGINS, PYTHONPATH]))
 CLUSTER_SCRIPT = str(Path(__file__).with_name("cluster.sh"))
 HOST_INIT = "TEST_HOST_INIT"  # the id of the first process of a test host
 NAMESPACES = "net", "uts", "ipc", "pid", "mnt"
-HEAVY_LIBRARIES = ["ray", "torch", "deepspeed", "transformers"]
+HEAVY_LIBRARIES = ["ray", "torch", "deepspeed", "transformers", "diffusers"]
 # trainbench sets these before it imports the libraries that read them.
 READ_AT_IMPORT = {"DS_ACCELERATOR": "cpu", "DO_NOT_TRACK": "1", "MLFLOW_LOGGING_LEVEL": "ERROR"}
 # Libraries that trainbench imports only at the moment when it needs them.

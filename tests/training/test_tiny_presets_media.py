@@ -41,7 +41,7 @@ def test_the_vision_language_model_passes_and_fails_without_sight(tmp_path):
     assert (good.verdict, good.source) == ("valid", "loadgen")
     assert good.accuracy.score > 0.6
 
-    bad = degraded(tmp_path, "qwen3-vl-tiny", "system.processing.rescale_factor=0")
+    bad = degraded(tmp_path, "qwen3-vl-tiny", "system.processing.rescale_factor=0.0")
     assert (errors_of(bad), bad.metric) == (["accuracy"], None)
 
 

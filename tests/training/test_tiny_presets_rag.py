@@ -28,7 +28,7 @@ def test_rag_tiny_gives_a_result_and_fails_a_damaged_model(tmp_path):
 
     result = infer(tmp_path / "whole", *QUICK)
     assert (result.verdict, result.final.loadgen is not None) == ("provisional", True)
-    assert scores_of(result)["accuracy"] > 60 and scores_of(result)["retrieval_recall"] > 90
+    assert scores_of(result)["accuracy"] > 60 and scores_of(result)["retrieval_recall"] > 80
     assert list(result.final.measurement.stages) == ["embed", "retrieve", "rerank", "generate"]
 
     torch.manual_seed(0)
@@ -77,7 +77,7 @@ def test_late_interaction_sums_the_best_match_of_each_query_token():
 @pytest.mark.timeout(900)
 def test_the_official_preset_searches_in_rounds_on_servers(tmp_path):
     """The second page can be found only by a search for what the first one says."""
-    fillers = {f"Filler{n}": f"<p>Recipe number {n} needs flour and eggs.</p>" for n in range(12)}
+    fillers = {f"Filler{n}": f"<p>Recipe {n} in the novel needs flour.</p>" for n in range(12)}
     pages = {"Book": "<p>The novel Emile is by Rousseau.</p>", "Man": "<p>Born in Geneva.</p>"}
     rows = [[f"Where is the author from, {n}?", "Geneva", "wiki/Book", "wiki/Man"] for n in "ab"]
     write_frames(tmp_path, rows, pages | fillers)

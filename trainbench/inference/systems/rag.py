@@ -163,7 +163,8 @@ class Rag:
             kept = self._retriever.search(question, self._retrieved, self._kept)
         if not kept:
             return {"answer": "Unknown", "urls": [], "tokens": 0}
-        prompt = ANSWER.format(question=question, kept=_numbered(p.text for p in kept))
+        # The passages have no numbers here, because a small model would answer with one of them.
+        prompt = ANSWER.format(question=question, kept="\n\n".join(p.text for p in kept))
         with stage("generate"):
             answer = self._generator.ask(prompt, max_tokens)
         urls = [passage.url for passage in kept[:MAX_URLS]]

@@ -21,7 +21,7 @@ from trainbench.inference.datasets import shapes
 
 REVISION = 1  # raise it when the training changes, so that cached pipelines are not reused
 WIDTH, MAX_WORDS = 32, 6
-UPDATES, LEARNING_RATE = 180, 0.004
+UPDATES, LEARNING_RATE = 400, 0.004
 ARGUMENTS = {
     "num_inference_steps": 1,
     "guidance_scale": 1,

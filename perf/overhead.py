@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import median
 
 from trainbench.config.benchmark import RunSpec
 from trainbench.config.compose import compose
@@ -21,7 +21,7 @@ from trainbench.series.pool import TrainingPool
 from trainbench.series.recorder import Recorder
 from trainbench.training.spec import TrainSpec
 
-TURNS, EVALUATIONS = 50, 7
+TURNS, EVALUATIONS = 100, 4
 
 
 def prepared(job: TrainSpec):
@@ -98,8 +98,14 @@ def main() -> None:
             turns = pool.on_ranks(
                 "overhead:in_turns", TrainSpec(config=config, data=data), recorder
             )[0]
-        added = [100 * (harness / bare - 1) for bare, harness in turns]
-        print(f"the harness adds {fmean(added):.2f}% +- {2 * stdev(added) / TURNS**0.5:.2f}")
+        # The median, because one stall of a shared machine moves the mean by more than is measured.
+        added = sorted(100 * (harness / bare - 1) for bare, harness in turns)
+        rank = TURNS // 2 - round(TURNS**0.5)  # of the bounds of the median's 95% interval
+        low, high = added[rank - 1], added[-rank]
+        print(f"the harness adds {median(added):.2f}% ({low:.2f} to {high:.2f})")
+        added_ms = 1000 * median(harness - bare for bare, harness in turns) / EVALUATIONS
+        bare_ms = 1000 * median(bare for bare, _ in turns) / EVALUATIONS
+        print(f"that is {added_ms:.2f} ms, on {bare_ms:.0f} ms from one evaluation to the next")
         for times in (1, 10):
             (folder := Path(scratch, f"times_{times}")).mkdir()
             (folder / "tokens.bin").write_bytes((data.folder / "tokens.bin").read_bytes() * times)

@@ -1,7 +1,7 @@
 """How long `infer quick` takes against a real server, and how exact it is against known delays.
 
 python perf/quick_sweep.py exact
-python perf/quick_sweep.py time 'llama-server -m MODEL.gguf --port {port} --parallel 8'
+python perf/quick_sweep.py time 'llama-server -m MODEL.gguf --port {port} --parallel 8' [OVERRIDES]
 """
 
 import subprocess
@@ -49,5 +49,6 @@ if __name__ == "__main__":
     if sys.argv[1] == "exact":
         exact()
     else:
-        seconds, _ = sweep(sys.argv[2], "concurrency=1,2,4,8", "system.extra.ignore_eos=true")
+        keys = ["concurrency=1,2,4,8", "system.extra.ignore_eos=true", *sys.argv[3:]]
+        seconds, _ = sweep(sys.argv[2], *keys)
         print(f"four concurrencies, with the server's start and publishing: {seconds:.1f} s")

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from trainbench.core.errors import BadInput
-from trainbench.core.files import expanded
 from trainbench.core.importing import needing
 from trainbench.inference.datasets.shapes import Pixels
+from trainbench.inference.hub import loading_from
 
 Features = NDArray[np.float64]  # one row for each image
 
@@ -26,14 +26,8 @@ class Encoder:
         self.processor = self._load("AutoImageProcessor", backend="pil", **preprocessing)
 
     def _load(self, loader: str, **options: Any) -> Any:
-        try:
-            folder = str(expanded(self.name))
-            return getattr(transformers, loader).from_pretrained(folder, **options)
-        except (OSError, ValueError) as error:
-            reason = " ".join(str(error).split())[:300]
-            raise BadInput(
-                f"Cannot load {self.name}, which scores the outputs. {reason}"
-            ) from error
+        with loading_from(self.name, "which scores the outputs") as source:
+            return getattr(transformers, loader).from_pretrained(source, **options)
 
     @torch.inference_mode()
     def __call__(self, images: Iterable[Pixels]) -> Features:

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from trainbench.core.errors import BadInput
-from trainbench.core.files import expanded
 from trainbench.core.findings import Finding, warning
 from trainbench.core.importing import needing
 from trainbench.inference.dataset import Dataset
 from trainbench.inference.datasets.data_frames import column_of, read_frame
 from trainbench.inference.datasets.sandbox import Sandbox
+from trainbench.inference.hub import loading_from
 from trainbench.inference.samples import Sample, Tokenized, as_chat
 
 with needing("presets"):
@@ -122,11 +122,8 @@ class OpenOrca(Summaries):
 def _load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
-    try:
-        return AutoTokenizer.from_pretrained(str(expanded(name)))
-    except (OSError, ValueError) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise BadInput(f"Cannot load {name} (dataset.tokenizer). {reason}") from error
+    with loading_from(name, "dataset.tokenizer") as source:
+        return AutoTokenizer.from_pretrained(source)
 
 
 def _summary_samples(prompts: Iterable[list[int]], summaries: Iterable[Any]) -> list[Sample]:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from trainbench.core.errors import BadInput
-from trainbench.core.files import expanded
 from trainbench.core.importing import needing
 from trainbench.inference.dataset import Dataset, existing
 from trainbench.inference.examples import spoken_sentences
+from trainbench.inference.hub import loading_from
 from trainbench.inference.samples import Sample
 
 with needing("presets"):
@@ -64,14 +64,9 @@ class SpokenSentences(LibriSpeech):
 
 def _normalizer_of(model: str) -> Any:
     """Whisper's normaliser of English, with the list of spellings that comes with a model."""
-    try:
-        spellings = Path(str(cached_file(expanded(model), "normalizer.json"))).read_bytes()
+    with loading_from(model, "dataset.normalizer") as source:
+        spellings = Path(str(cached_file(source, "normalizer.json"))).read_bytes()
         return EnglishTextNormalizer(json.loads(spellings))
-    except (OSError, ValueError) as error:
-        raise BadInput(
-            f"Cannot read normalizer.json of {model} (dataset.normalizer). It should be a Whisper "
-            "model's name on Hugging Face, or its folder."
-        ) from error
 
 
 def _located(file: Path, folder: Path) -> Path:

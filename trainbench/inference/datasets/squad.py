@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from trainbench.core.errors import BadInput
-from trainbench.core.files import expanded
 from trainbench.core.importing import needing
 from trainbench.inference.dataset import Dataset
+from trainbench.inference.hub import loading_from
 from trainbench.inference.samples import Sample
 
 with needing("presets"):
@@ -37,13 +37,8 @@ class Squad(Dataset):
         return content["data"]
 
     def samples(self) -> list[Sample]:
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(str(expanded(self.tokenizer)))
-        except (OSError, ValueError) as error:
-            raise BadInput(
-                f"Cannot load {self.tokenizer} (dataset.tokenizer). It should be a name on "
-                "Hugging Face or a Transformers folder."
-            ) from error
+        with loading_from(self.tokenizer, "dataset.tokenizer") as source:
+            tokenizer = AutoTokenizer.from_pretrained(source)
         paragraphs = (one for article in self.articles() for one in article["paragraphs"])
         return [sample for one in paragraphs for sample in _windows(one, tokenizer)]
 

@@ -7,6 +7,7 @@ import torch
 
 from trainbench.core.errors import BadInput
 from trainbench.core.importing import hiding, needing
+from trainbench.inference.hub import loading_from
 from trainbench.inference.samples import Sample, as_text
 from trainbench.inference.systems.pretrained import Pretrained
 
@@ -38,14 +39,8 @@ class Diffusers(Pretrained):
         if kept := options.pop("float32", None):
             options["dtype"] = {"default": self.dtype} | dict.fromkeys(kept, torch.float32)
         source = stand_in(self.name) if self.name in STAND_INS else self.name
-        try:
+        with loading_from(self.name, "system.model"):
             pipeline = DiffusionPipeline.from_pretrained(source, **options)
-        except (OSError, ValueError) as error:
-            reason = " ".join(str(error).split())[:300]
-            raise BadInput(
-                f"Cannot load {self.name} (system.model). It should be a name on Hugging Face or "
-                f"a folder with a model_index.json. {reason}"
-            ) from error
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 

@@ -13,6 +13,7 @@ from transformers.utils import logging
 from trainbench.config.inference import Sampling
 from trainbench.core.errors import BadInput
 from trainbench.core.files import expanded
+from trainbench.inference.hub import loading_from
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -75,17 +76,11 @@ class Pretrained:
 
     def load_part(self, loader: str, **options: Any) -> Any:
         """Load the model, its tokenizer or its processor with the Auto class of this name."""
-        try:
+        with loading_from(self.name, f"system.model, with {loader}"):
             if changes := options.get("config"):  # these replace entries of config.json
                 stored, _ = transformers.PreTrainedConfig.get_config_dict(self.name)
                 options["config"] = transformers.AutoConfig.for_model(**stored | changes)
             return getattr(transformers, loader).from_pretrained(self.name, **options)
-        except (OSError, ValueError) as error:
-            reason = " ".join(str(error).split())[:300]
-            raise BadInput(
-                f"Cannot load {self.name} (system.model) with {loader}. It should be a name on "
-                f"Hugging Face or a Transformers folder. {reason}"
-            ) from error
 
     def padded(self, rows: list[list[int]], side: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Pad the rows to one length, and return the token ids and their attention mask."""

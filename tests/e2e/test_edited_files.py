@@ -73,7 +73,7 @@ def test_a_script_that_is_edited_between_the_points_of_a_study_is_refused(cli):
     edit = f"launcher.after_run=test -z $TRAINBENCH_RUN_INDEX || echo : >> {project.conf}/train.sh"
     words = "--config-dir", project.conf, *project.words(edit, "runs=1"), "launcher.env.A=1,2"
     assert "train.sh changed since the other points" in cli("scale", *words, code=2).stdout
-    assert "ran another train.sh" in cli("resume", "out", "--accept-changes").stdout
+    assert "train.sh changed between" in cli("resume", "out", "--accept-changes").stdout
 
 
 def test_export_refuses_other_code_than_a_series_ran(tmp_path):

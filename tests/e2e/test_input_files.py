@@ -460,7 +460,7 @@ def test_an_edit_between_the_points_of_a_study_is_refused(cli):
     words = *project.words(edit, "runs=1"), "launcher.env.A=1,2"
     done = cli("scale", "--config-dir", project.conf, *words, code=2)
     assert "knobs.json changed since the other points" in done.stdout
-    assert "ran another knobs.json" in cli("resume", "out", "--accept-changes").stdout
+    assert "knobs.json changed between" in cli("resume", "out", "--accept-changes").stdout
 
 
 def test_a_tree_that_is_too_large_to_watch_is_disclosed(tmp_path):

@@ -1,8 +1,8 @@
 """Pins the user's code and files behind a workload, a preparation or a command.
 
-The `revision` that results is a hash of their content. It does not depend on where a file lies or
-on what a Python module is called. Our own workloads have a revision only if they have come to train
-differently since release 0.2.0.
+Their `revision` is a hash of their content. It does not depend on where a file lies or on what a
+Python module is called. A bundled workload has a revision only if it trains differently than it did
+in release 0.2.0.
 """
 
 import ast
@@ -21,9 +21,9 @@ from trainbench.core.models import digest, leaves
 
 # The folders of an absolute path, which are left out so that a project can move.
 FOLDERS_OF_A_PATH = re.compile(r"(?<![\w./:}])~?/(?:[^\s/'\"=]+/)+")
-# What has changed in how our workloads train, by class, by an option that is set or by official
-# benchmark. The names are part of the revision, which keeps old results and RCP tables apart from
-# new ones. Only add to it.
+# The changes in how bundled workloads train. A key says what a change applies to: a workload class,
+# a workload option that is set, or an official benchmark. Its value becomes part of the revision,
+# which keeps old results and RCP tables apart from new ones. Never edit or remove an entry.
 CHANGES = {
     "Flux": "reference-order-and-evaluation",
     "rgat": "exchanged-features",
@@ -53,7 +53,7 @@ def with_revisions(config: Config, sources: Mapping[str, str], folders: Sequence
         pins = _pins_of_object(benchmark.workload, benchmark.revision, sources, folders)
         if missing := _changes_not_in_revision(benchmark, sources):
             revision = "+".join(filter(None, [pins.get("revision", benchmark.revision), *missing]))
-            # An RCP table of release 0.2.0 must not fit either.
+            # RCP tables of release 0.2.0 are matched by format_1_revision, so change that too.
             files = pins["user_files"] and pins["user_files"].replace(format_1_revision=revision)
             pins = {"revision": revision, "user_files": files}
     return config.replace(benchmark=benchmark.replace(data=data, **pins))
@@ -89,9 +89,8 @@ def _changes_not_in_revision(benchmark: BuiltIn, sources: Mapping[str, str]) -> 
 def _pins_of_object(
     spec: dict[str, Any] | None, stated: str | None, sources: Mapping[str, str], folders: list[Path]
 ) -> dict[str, Any]:
-    if not spec or spec[TARGET].startswith(
-        "trainbench."
-    ):  # our own classes read only their data set
+    # Bundled classes read only their data set, so they have no files to pin.
+    if not spec or spec[TARGET].startswith("trainbench."):
         return {"user_files": None}
     modules = modules_behind(spec[TARGET], sources)
     code = {name: ast.unparse(tree) for name, tree in modules.items()}

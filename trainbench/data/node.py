@@ -31,7 +31,7 @@ class Chunk(Frozen):
 
 
 def locate(data: Prepared) -> Path:
-    """The data set's folder on this node. It opens no file, so it may precede the clock's start."""
+    """The data set's folder on this node. This opens no file, so it is safe before `run_start`."""
     return data.folder if data.folder.is_dir() else cache_root() / data.folder.name
 
 

@@ -157,7 +157,8 @@ class Accept(Job[AcceptPlan]):
 
     def record(self) -> Record:
         result, config = self.result(), self.plan.config
-        commonest = sorted(result.typical, key=lambda one: one.peers)  # it comes last, and so wins
+        # If there are several kinds of node, the commonest comes last and overwrites the others.
+        commonest = sorted(result.typical, key=lambda one: one.peers)
         metrics: dict[str, float | None] = {
             f"{one.figure}_{'flops' if one.figure == 'matmul' else 'bytes'}_per_s": one.value
             for one in commonest
@@ -190,7 +191,7 @@ class Accept(Job[AcceptPlan]):
 
 
 class _StageLines(Display):
-    """Prints each fault as it is found, and each stage or, later in a burn-in, each cycle."""
+    """Prints each new fault and each stage of the first cycle, and then a line for each cycle."""
 
     def __init__(self, job: Accept) -> None:
         super().__init__()

@@ -180,7 +180,10 @@ def _check_rows(test: PrintedTest, path: Path) -> None:
     if len({(row.type, row.operation) for row in test.rows}) > 1:
         raise BadInput(f"{path} mixes data types or operations. Run it with one -d and one -o.")
     if not any(map(_is_timed, test.rows)):
-        raise BadInput(f"{path} has only messages too small to divide. Raise -e.")
+        raise BadInput(
+            f"{path} has only messages too small to divide among the ranks. Raise the largest "
+            "size, which is nccl-tests' -e."
+        )
 
 
 def _checked_collective(test: PrintedTest, path: Path, name: str | None) -> str:
@@ -239,7 +242,11 @@ def _row(name: str, nodes: int, ranks: int, groups: int, row: PrintedRow) -> Row
 
 
 def _seconds(size: int, timing: Timing, factor: float) -> float:
-    """The row's time. From 10 s on it is printed with two digits, so the bandwidths refine it."""
+    """The row's time.
+
+    nccl-tests prints a time of 10 s or more with only two significant digits. Such a time is
+    narrowed down with the printed bandwidths.
+    """
     shortest, longest = _before_rounding(timing.microseconds)
     if longest - shortest <= 1 or not timing.microseconds:
         return float(timing.microseconds) / 1e6

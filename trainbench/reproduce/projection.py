@@ -107,9 +107,9 @@ class Projection(Stored):
         if not (self.slowdown and self.projected_score_seconds):
             return document
         summary = (
-            f"At its last pace, a whole run takes {self.slowdown - 1:+.1%} per sample against "
-            f"{self.published}, which scored {seconds_text(self.published_score_seconds)}. "
-            "A projection is not a score."
+            "At its last pace, a whole run's time per sample would differ by "
+            f"{self.slowdown - 1:+.1%} from that of {self.published}, which scored "
+            f"{seconds_text(self.published_score_seconds)}. A projection is not a score."
         )
         score = f"{seconds_text(self.projected_score_seconds)} projected"
         return replace(document, score=score, summary=summary)
@@ -201,7 +201,8 @@ def _system_differences(
     for name, theirs in published.system.items():
         if not ((ours := facts.get(name)) and _is_alike(name, ours, theirs)):
             yield Difference(what=name, here=ours, published=theirs)
-    # The agents set their own OMP_NUM_THREADS, which a script that the driver starts never gets.
+    # OMP_NUM_THREADS is left out because it is the agents' own setting. The submitter's script is
+    # started by the driver, and so never gets it.
     tuning = sorted(set(filter(str.isupper, facts)) - {*published.env, "OMP_NUM_THREADS"})
     for name in (*OUR_SETTINGS, *tuning):
         if ours := facts.get(name):

@@ -62,7 +62,7 @@ def outcome_findings(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[F
             message = f"This point ran on another system than the first: {'; '.join(changes)}."
             yield warning("system_changed", message, name)
         if edited := sorted(changed_files(files, outcome.files)):
-            message = f"This point ran another {', '.join(edited)} than the first."
+            message = f"{', '.join(edited)} changed between the first point and this one."
             yield warning("files_changed", message, name)
     yield from dict.fromkeys(f for one in outcomes if one.system for f in one.system.findings)
     for remark in dict.fromkeys(outcome.remark for outcome in outcomes if outcome.remark):
@@ -75,7 +75,8 @@ class ScaleResult(StudyResult):
     scale: Scale
     points: list[ScalePoint]
     forecasts: list[Forecast]
-    checksum: str | None = None  # of everything else, and of the release that made the forecasts
+    # A hash of the other fields and of trainbench's version. It shows if the forecasts are current.
+    checksum: str | None = None
 
 
 def scale_result(
@@ -92,7 +93,7 @@ def scale_result(
 
 
 def with_forecasts(measured: ScaleResult, stored: ScaleResult | None = None) -> ScaleResult:
-    """Fitting the model is slow, so the stored forecasts are kept if they still apply."""
+    """Add the forecasts. Fitting is slow, so those of `stored` are reused if they still apply."""
     if stored:
         remarks = stored.findings[len(measured.findings) :]
         if (kept := _with(measured, stored.forecasts, remarks)).checksum == stored.checksum:
@@ -143,7 +144,10 @@ def from_study(
 
 
 def with_series(point: ScalePoint, result: Result, logs: Iterable[Log] = ()) -> ScalePoint:
-    """Add a series' time to a point: its score, else its runs' mean, and nothing if invalid."""
+    """Add a series' figures to a point, unless the series is invalid.
+
+    The point's time is the score or, if there is no score, the mean time of the runs.
+    """
     timed = [run for run in result.runs if run.converged and run.compliant and run.seconds]
     counted = [run for run in timed if run.counted] or timed
     point = point.replace(status="invalid" if _other_batch_size(point, result) else result.verdict)

@@ -113,4 +113,5 @@ def _file_system(path: Path) -> str:
     mounts = [
         m for m in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(m.mountpoint)
     ]
-    return max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    # Of two mounts at the same place, the later one hides the other.
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""

@@ -48,6 +48,9 @@ def outcome_findings(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[F
     """Findings for points that failed, got wrong values, or ran on another system or files."""
     first = next((outcome.system for outcome in outcomes if outcome.system), None)
     files = next((outcome.files for outcome in outcomes if outcome.files), {})
+    # These variables may differ on purpose, because an axis of the study decides them.
+    planned = {name for point in plan.points for name in point.config.launcher.env}
+    planned |= {"OMP_NUM_THREADS", "NCCL_SOCKET_IFNAME"}
     for point, outcome in zip(plan.points, outcomes, strict=True):
         name = name_of(point.values) or None
         if outcome.failure:
@@ -57,8 +60,7 @@ def outcome_findings(plan: StudyPlan, outcomes: Sequence[Outcome]) -> Iterator[F
             message = f"{sum(row.wrong or 0 for row in wrong):,} values were wrong in {where}."
             yield error("wrong_values", message, name)
         found = outcome.system.differences(first) if first and outcome.system else []
-        # Ignore environment variables (upper case) such as NCCL_ALGO, which may be an axis.
-        if changes := [str(change) for change in found if not change.key.isupper()]:
+        if changes := [str(change) for change in found if change.key not in planned]:
             message = f"This point ran on another system than the first: {'; '.join(changes)}."
             yield warning("system_changed", message, name)
         if edited := sorted(changed_files(files, outcome.files)):

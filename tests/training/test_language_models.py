@@ -139,7 +139,7 @@ def test_the_first_evaluations_are_left_out_as_the_rules_say():
         ("llama31_8b", "benchmark.target.value=3.4", "fall short of the official target"),
         ("llama31_8b", "benchmark.workload.sequence=4096", "max_sequence_length"),
         ("llama31_8b", "benchmark.runs=3", "score 10 runs"),
-        ("llama31_405b", "benchmark.global_batch_size=2304", "opt_base_learning_rate"),
+        ("llama31_405b", "benchmark.optimizer.lr=1e-4", "opt_base_learning_rate"),
         ("llama31_405b", "benchmark.ruleset=6.1", "not a benchmark of ruleset"),
         ("llama31_405b", "benchmark.deepspeed.tensor_parallel=16", "a divisor of 8"),
         ("llama2_70b_lora", "benchmark.workload.rank=8", "lora_rank"),
@@ -328,7 +328,8 @@ def test_the_learning_rates_are_the_references_step_by_step():
     from transformers import get_cosine_schedule_with_warmup
 
     def rates(name, *steps):
-        return [full_size(name).built_in.optimizer.lr_at(step) for step in steps]
+        optimizer = full_size(name).built_in.optimizer
+        return [optimizer.lr_at(step) for step in steps]
 
     # Megatron takes its first step at a rate of 0, and NeMo at one of lr / (warm-up + 1).
     assert rates("deepseekv3_671b", 1, 2, 5) == pytest.approx([0, 6e-6, 2.4e-5], rel=1e-9)

@@ -55,7 +55,9 @@ def test_the_command_runs_every_scenario(cli):
     assert {e["qsl_idx"]: int(bytes.fromhex(e["data"])) for e in accuracy} == {
         number: 2 * number for number in range(200)
     }
-    assert re.search(r"\bvalid\b", cli("infer", "published", folders[1]).stdout)
+    # The folder also has the logs of earlier tests, and one of those may have been too short.
+    summary = folders[1] / "mlperf_log_summary.txt"
+    assert re.search(r"\bvalid\b", cli("infer", "published", summary).stdout)
     assert "scenario (interactive / server)" in cli("infer", "rank", "open", code=2).stderr
 
 

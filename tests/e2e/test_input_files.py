@@ -16,6 +16,7 @@ from trainbench.jobs import lifecycle
 from trainbench.scaling.from_results import combine_results
 from trainbench.scaling.plan import StudyOrigin
 from trainbench.series.job import Series
+from trainbench.series.python_environments import package_versions
 from trainbench.series.watched_folders import MAX_WATCHES
 
 FAILS_AT_RUN_2 = "[ $RUN = 2 -a -e ../broken ] && exit 1"
@@ -295,6 +296,22 @@ def test_the_python_environment_of_a_command_is_part_of_what_it_ran(tmp_path):
     pair = comparison_of(*results, "*/model.py")
     assert "differ in net, which" in message_of(pair, "unexplained")
     assert ("lib", "2", "1") in [(change.what, change.a, change.b) for change in pair.changes]
+
+
+@pytest.mark.parametrize(
+    "words", ["conda activate train", "micromamba run --no-capture-output -n train python"]
+)
+def test_a_conda_environment_is_found_by_its_name(tmp_path, monkeypatch, words):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name, version in (("other", 1), ("train", 2)):
+        site = f"envs/{name}/lib/python3.11/site-packages"
+        write(
+            tmp_path, {f"envs/{name}/conda-meta/x": "", f"{site}/torch-{version}.dist-info/x": ""}
+        )
+    write(tmp_path, {".conda/environments.txt": f"{tmp_path}/envs/other\n{tmp_path}/envs/train\n"})
+    project = Project(tmp_path, f"# conda activate other\n{words}")
+    user_files = compose(project.words(), [project.conf]).benchmark.user_files
+    assert package_versions(user_files, "") == {"torch": "2"}
 
 
 def test_logged_settings_count_under_a_stated_revision(tmp_path):

@@ -30,6 +30,7 @@ from trainbench.config.file_kinds import (
     matches_any,
 )
 from trainbench.config.script_text import (
+    conda_environments_in,
     folders_entered,
     imports_in,
     mentions_checkpoints,
@@ -114,6 +115,8 @@ class _Search:
         """Follow the names in a text from the folder `place`. `is_stated` marks config values."""
         self.variables |= variables_in(text)
         self.may_resume |= mentions_checkpoints(text)
+        for name in conda_environments_in(text):
+            self.outside.update(_conda_folders(name))
         starts = (place, place.parent) if is_python else self._base_folders[:1]
         entered = [start / expanded(name) for name in folders_entered(text) for start in starts]
         outside = [path.resolve() for path in entered if os.path.isdir(path)]  # noqa: PTH112
@@ -272,6 +275,14 @@ def searchable_text(path: Path) -> str:
         if is_text and path.is_file() and path.stat().st_size <= MAX_SEARCHED_BYTES:
             return path.read_text(errors="replace")
     return ""
+
+
+def _conda_folders(name: str) -> list[Path]:
+    """The folders of a named environment, from the list that conda and mamba keep for each user."""
+    with suppress(OSError):
+        listed = expanded("~/.conda/environments.txt").read_text(errors="replace").splitlines()
+        return [folder for folder in map(Path, listed) if folder.name == name]
+    return []
 
 
 def _files_under(root: Path) -> Iterator[Path]:

@@ -16,6 +16,10 @@ QUOTED = re.compile(r""""([^"\n]{1,300})"|'([^'\n]{1,300})'""")
 COMMENT = re.compile(r"(?m)(?<!\S)#\s.*")
 IMPORT = re.compile(r"\bfrom[ \t]+\.*(\w*)[\w.]*[ \t]+import([\w, \t]*)|\bimport([\w., \t]+)")
 CHANGE_FOLDER = re.compile(r"""\b(?:cd|pushd)[ ]+["']?([\w./~+@-]{1,255})""")
+CONDA_ENVIRONMENT = re.compile(
+    r"""(?:(?:conda|mamba|source)[ ]+activate|(?:conda|mamba)[ ]+run[ ].{0,80}?(?:-n|--name))"""
+    r"""[ =]+["']?([\w.-]+)"""
+)
 RESUMING = re.compile(r"(?i)resum|checkpoint|ckpt|torch\.load\(|\.pth?\b")
 ASSIGNMENT = re.compile(r"""(?m)(?:^|;)[ \t]*(\w+)[ ]*=[ ]*(?:Path\()?["']?([\w./-]+\.\w+)""")
 # As in path = os.path.join(folder, "state.pt").
@@ -100,6 +104,11 @@ def folders_entered(text: str) -> list[str]:
     lines = re.findall(r"sys\.path\b.*", text)
     added = ("/".join(a or b for a, b in QUOTED.findall(line)) for line in lines)
     return [*CHANGE_FOLDER.findall(text), *added]
+
+
+def conda_environments_in(text: str) -> list[str]:
+    """The names that follow `conda activate` or `conda run --name`."""
+    return CONDA_ENVIRONMENT.findall(COMMENT.sub("", text))
 
 
 def mentions_checkpoints(text: str) -> bool:

@@ -19,10 +19,10 @@ from support.simulated_nodes import (
 
 from trainbench.core.errors import BadInput
 from trainbench.health import counters
-from trainbench.health.figures import entry_for, expected_entries, read_table
+from trainbench.health.figures import entry_for, expected_entries, read_table, unapplied
 from trainbench.health.fleet import culprits
 from trainbench.health.job import Accept
-from trainbench.health.result import read_acceptance
+from trainbench.health.result import Typical, read_acceptance
 from trainbench.jobs.plan import Request
 from trainbench.launch import hardware, sysfs
 from trainbench.report.formats import to_csv, to_html, to_junit
@@ -148,6 +148,39 @@ def test_a_cluster_that_is_slow_everywhere_fails_where_its_hardware_is_known(acc
     assert len(other_findings(accept(3, all_slow(unknown), out="alone"))) == 2  # by its adapters
     later = accept(3, all_slow(unknown), f"expected={earlier.path}", out="later")
     assert "expected from the acceptance of" in other_findings(later)[0][1]
+
+
+def test_a_pass_says_which_limits_were_not_applied(accept, survey, tmp_path):
+    (tmp_path / "site.yaml").write_text("8 x Z1: {matmul: 9000 TFLOP/s}")
+    unknown = {0: Node(survey=with_gpu(survey, "NVIDIA Z1"))}
+    job = accept(1, unknown, f"expected={tmp_path}/site.yaml", "launcher.min_busbw=9TB/s")
+    found = "\n".join(message for _, message in other_findings(job, "warning"))
+    assert 'matmul rate of "8 x NVIDIA Z1", as it has these only for "8 x Z1"' in found
+    assert "launcher.min_busbw was not applied" in found
+    assert "would go unnoticed" in other_findings(job, "note")[0][1]
+
+
+@pytest.mark.parametrize(
+    ("table", "codes"),
+    [
+        ("'*Z1': {memory: 1 TB/s}\nZ2: {memory: 2 TB/s, send: 1 GB/s}", []),
+        ("Z2: {send: 1 GB/s}", ["not_judged"]),
+        ("'*': {storage: 1 GB/s}\nZ1: {memory: 1 TB/s}", ["not_judged"]),
+        ("'*Z1': {memory: 1 TB/s, send: 1 GB/s}", ["not_checked"]),
+    ],
+)
+def test_a_table_warns_only_where_it_leaves_a_gap(tmp_path, table, codes):
+    (tmp_path / "site.yaml").write_text(table)
+    typical = [Typical(kind="8 x Z1", figure=f, value=1, peers=8) for f in ("memory", "storage")]
+    assert [one.code for one in unapplied(read_table(tmp_path / "site.yaml"), typical)] == codes
+
+
+def test_the_most_specific_kind_wins_whatever_its_place_and_spacing(tmp_path):
+    table = "'*': {memory: 1 TB/s}\n8 x\u00a0 Z1: {memory: 3 TB/s}\n'*Z1': {memory: 2 TB/s}"
+    (tmp_path / "site.yaml").write_bytes(table.encode())
+    entries = expected_entries(tmp_path / "site.yaml")
+    kinds = ("8 x Z1", "4 x Z1", "8 x NVIDIA H200")
+    assert [entry_for(entries, kind, "memory").value for kind in kinds] == [3e12, 2e12, 1e12]
 
 
 def test_each_kind_of_node_is_judged_among_its_own(accept, survey):

@@ -133,6 +133,9 @@ class ClusterChecks:
     def time_collectives(self) -> str | None:
         """Time collectives on all healthy nodes, and return a summary."""
         if self._plan.config.nodes == 1:
+            if self._plan.config.launcher.min_busbw:
+                message = "launcher.min_busbw was not applied, as it needs at least two nodes."
+                self._fleet.findings.append(warning("not_checked", message))
             return None
         size, iterations = COLLECTIVES[self._device]
         names = ["all_reduce", "all_gather", "reduce_scatter"]

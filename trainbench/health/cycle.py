@@ -38,7 +38,8 @@ class CycleRun:
         if self._nodes.survey():
             self._check()
         self._nodes.run_hook("after_run")
-        readings = self._tally.readings()
+        readings, typical = self._tally.readings(), list(self._tally.typical.values())
+        unapplied = figures.unapplied(self._plan.site_entries, typical)
         return Cycle(
             started=started,
             seconds=self._journal.seconds,
@@ -47,11 +48,11 @@ class CycleRun:
             readings={
                 host: readings[host] for host in self._journal.progress.hosts if readings[host]
             },
-            typical=list(self._tally.typical.values()),
+            typical=typical,
             training=self._training,
             checks={name: text for name, text in self._summaries.items() if text},
             system=self._system,
-            findings=[*self._tally.findings(), *fleet.findings],
+            findings=[*unapplied, *self._tally.findings(), *fleet.findings],
         )
 
     def _check(self) -> None:

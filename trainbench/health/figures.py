@@ -1,7 +1,7 @@
 """The figures that an acceptance measures, and the tables of what hardware should give."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from glob import escape
 from pathlib import Path
@@ -13,6 +13,7 @@ from trainbench.config.folders import read_text
 from trainbench.config.units import PREFIXES, parse_rate, rate_text
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.files import bundled
+from trainbench.core.findings import Finding, warning
 from trainbench.core.models import Frozen
 from trainbench.health.result import Typical
 
@@ -64,10 +65,49 @@ class Entry(Frozen):
     source: str
     is_published: bool = False  # it is from the shipped table, and so not measured in our way
 
+    def matches(self, kind: str) -> bool:
+        return fnmatchcase(" ".join(kind.lower().split()), " ".join(self.kind.lower().split()))
+
 
 def entry_for(entries: Iterable[Entry], kind: str, figure: str) -> Entry | None:
-    matching = (one for one in entries if fnmatchcase(kind.lower(), one.kind.lower()))
-    return next((one for one in matching if one.figure == figure), None)
+    """The site's entry comes before a shipped one, and a longer pattern before a shorter one."""
+    matching = (one for one in entries if one.figure == figure and one.matches(kind))
+    return min(
+        matching, key=lambda one: (one.is_published, -len(one.kind.replace("*", ""))), default=None
+    )
+
+
+def unapplied(own: Sequence[Entry], typical: Sequence[Typical]) -> Iterator[Finding]:
+    """Warn wherever the site's table seems to set a limit that was not applied."""
+    if not own:
+        return
+    kinds = dict.fromkeys(one.kind for one in typical)
+    # A table may also describe other clusters, so these matter only where they leave a gap.
+    foreign = [entry for entry in own if not any(map(entry.matches, kinds))]
+    for kind in kinds:
+        matching = [entry for entry in own if entry.matches(kind)]
+        stated = {entry.figure for entry in matching}
+        gaps = {one.figure for one in typical if one.kind == kind} - stated
+        missed = [entry for entry in foreign if entry.figure in gaps] if matching else own
+        if missed:
+            patterns = ", ".join(dict.fromkeys(f'"{entry.kind}"' for entry in missed))
+            message = (
+                f'expected= was not applied to the {_titles(missed)} of "{kind}", as it has these '
+                f"only for {patterns}. Add this kind to the table."
+            )
+            yield warning("not_judged", message)
+        unmeasured = [
+            entry
+            for entry in matching
+            if not any(one.figure == entry.figure and entry.matches(one.kind) for one in typical)
+        ]
+        if unmeasured:
+            message = f'expected= has the {_titles(unmeasured)} of "{kind}", which went unmeasured.'
+            yield warning("not_checked", message)
+
+
+def _titles(entries: Iterable[Entry]) -> str:
+    return ", ".join(dict.fromkeys(FIGURES[entry.figure].title for entry in entries))
 
 
 def expected_entries(sites: Path | None) -> list[Entry]:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from trainbench.core.findings import Finding, error, warning
+from trainbench.core.findings import Finding, error, note, warning
 from trainbench.core.ranges import hostlist
 from trainbench.health.figures import FIGURES, value_text
 from trainbench.health.result import Fault, Reading, Typical
@@ -116,6 +116,12 @@ class Tally:
                 yield error("slow_cluster", message)
             elif one.peers == 1 and not one.expected and figure != "all_reduce":
                 unjudged[kind].append(FIGURES[figure].title)
+            elif figure == "matmul" and not one.expected:
+                message = (
+                    f'No table has the matmul rate of "{kind}", so a slowdown of all these nodes '
+                    "would go unnoticed. Set expected= to a table or an earlier acceptance."
+                )
+                yield note("not_judged", message)
         for kind, titles in unjudged.items():
             message = (
                 f"The only node with {kind} has no peer and no expected value for its "

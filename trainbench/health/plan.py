@@ -28,6 +28,10 @@ class AcceptPlan(JobPlan):
     options: AcceptOptions
     expected: list[Entry]
 
+    @property
+    def site_entries(self) -> list[Entry]:
+        return [one for one in self.expected if not one.is_published]
+
 
 def draft_plan(request: Request) -> tuple[Path, AcceptPlan]:
     from trainbench.config.compose import compose, validated  # Hydra is slow to import

@@ -18,11 +18,13 @@ from support.simulated_nodes import (
 )
 
 from trainbench.core.errors import BadInput
+from trainbench.core.findings import error
 from trainbench.health import counters
 from trainbench.health.figures import entry_for, expected_entries, read_table, unapplied
 from trainbench.health.fleet import culprits
 from trainbench.health.job import Accept
 from trainbench.health.result import Typical, read_acceptance
+from trainbench.health.verdict import without_repeats
 from trainbench.jobs.plan import Request
 from trainbench.launch import hardware, sysfs
 from trainbench.report.formats import to_csv, to_html, to_junit
@@ -221,6 +223,15 @@ def test_a_burn_in_shows_when_a_node_degraded(accept, monkeypatch):
     all_slow = {n: Node(speed={"matmul": 0.85}, whole=True, slow_in=range(1, 99)) for n in range(2)}
     ((_, message),) = other_findings(accept(2, all_slow, "duration=2h", out="all"))
     assert "the first cycle of this burn-in" in message
+
+
+def test_a_lasting_fault_of_a_burn_in_is_told_once_and_hides_no_later_one():
+    lasting = [error("slow_cluster", f"Matmul is low: {n}.", f"cycle {n}") for n in range(30)]
+    later = error("slow_cluster", "Send is low: 1.", "cycle 30")
+    links = [error("slow_link", f"Link {n} is slow.") for n in range(23)]
+    found = [one.message for one in without_repeats([*lasting, later, *links])]
+    assert found[:2] == ["Matmul is low: 0. This was found in 30 cycles.", later.message]
+    assert found[22:] == ["The files in cycles/ have 3 more of these errors."]
 
 
 @pytest.mark.parametrize("count", [64, pytest.param(1024, marks=pytest.mark.slow)])

@@ -124,8 +124,8 @@ class Tally:
                 yield note("not_judged", message)
         for kind, titles in unjudged.items():
             message = (
-                f"The only node with {kind} has no peer and no expected value for its "
-                f"{', '.join(titles)}, so these were measured and not judged."
+                f"The only node with {kind} is not fully judged: it has no peer and no expected "
+                f"value for its {', '.join(titles)}, so these were only measured."
             )
             yield warning("not_judged", message)
 

@@ -1,14 +1,16 @@
 """Sums up the cycles and faults of an acceptance as its verdict, with a finding for each node."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
-from trainbench.core.findings import Finding, error, has_error
+from trainbench.core.findings import Finding, error, has_error, note
 from trainbench.health.plan import AcceptPlan
 from trainbench.health.result import Acceptance, Cycle, Fault, Moment, Progress, Reading
 from trainbench.report.text import duration
 
 MAX_FINDINGS_PER_CODE = 20  # a burn-in may find the same thing, with other numbers, in every cycle
+# The message of such a finding names its subject before a colon, and the details vary by cycle.
+RECURRING = ("slow_cluster", "not_judged")
 # What a fault does to a training job, with the gravest first. A node's finding has its first code.
 HARM = {
     "corruption": "A job on it would train a wrong model without any error.",
@@ -34,7 +36,7 @@ def acceptance_of(
     by_host = faults_by_host(progress.faults)
     worst: defaultdict[str, dict[str, Reading]] = defaultdict(dict)
     kinds, timeline, seconds, last = dict[str, str](), [], 0.0, None
-    by_code: defaultdict[tuple[str, str], dict[str, Finding]] = defaultdict(dict)
+    of_cycles: list[Finding] = []
     for number, last in enumerate(cycles):
         kinds |= last.kinds
         seconds += last.seconds
@@ -42,11 +44,10 @@ def acceptance_of(
             for figure, one in readings.items():
                 if one.share < worst[host].setdefault(figure, one).share:
                     worst[host][figure] = one
-        for finding in last.findings:
-            place = finding.replace(file=f"cycle {number + 1}") if number else finding
-            by_code[finding.level, finding.code].setdefault(finding.message, place)
+        place = f"cycle {number + 1}"
+        of_cycles += [one.replace(file=place) if number else one for one in last.findings]
         timeline.append(_moment(last, seconds, by_host))
-    others = [one for same in by_code.values() for one in [*same.values()][:MAX_FINDINGS_PER_CODE]]
+    others = without_repeats(of_cycles)
     findings = [_finding(faults, plan.config.nodes) for faults in by_host.values()]
     findings += sorted(others, key=lambda one: ("error", "warning", "note").index(one.level))
     return Acceptance(
@@ -69,6 +70,24 @@ def acceptance_of(
         system=last.system if last else {},
         timeline=timeline,
     )
+
+
+def without_repeats(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Keep the first finding on each subject, so that one lasting fault does not hide others."""
+    by_subject = defaultdict(list)
+    for one in findings:
+        subject = one.message.partition(": ")[0] if one.code in RECURRING else one.message
+        by_subject[one.level, one.code, subject].append(one)
+    counts = Counter[tuple[str, str]]()
+    for (level, code, _), same in by_subject.items():
+        counts[level, code] += 1
+        first, cycles = same[0], len({one.file for one in same})
+        if counts[level, code] <= MAX_FINDINGS_PER_CODE:
+            again = f" This was found in {cycles:,} cycles." if cycles > 1 else ""
+            yield first.replace(message=first.message + again) if level == "error" else first
+    for (level, code), count in counts.items():
+        if (more := count - MAX_FINDINGS_PER_CODE) > 0:
+            yield note(code, f"The files in cycles/ have {more:,} more of these {level}s.")
 
 
 def faults_by_host(faults: Iterable[Fault]) -> dict[str, list[Fault]]:

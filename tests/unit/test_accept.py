@@ -309,12 +309,14 @@ def test_the_tables_know_only_their_own_hardware(tmp_path, kind, figure, value):
         ("H100: {matmul: 700}", "line 1: '700' needs a clear unit"),
         (
             "H100:\n  memroy: 3 TB/s",
-            "line 2: memroy is not one of the figures. Did you mean memory",
+            "line 2: memroy is not one of the figures. Did you mean memory[?]$",
         ),
         ("H100: {send: 0 GB/s}", "above 0"),
         ("H100: {send: [1 GB/s]}", "one value"),
         ("H100: {send: 1 GB/s, send: 2 GB/s}", "duplicate key send"),
-        ("* x H100: {}", "not valid YAML"),
+        ("* x H100: {}", "not valid YAML: Put a kind that starts with . in quotes"),
+        ("H100: {source: the vendor}", "H100 has no figure"),
+        ("H100:\n  matmul: 1,745 TFLOP/s", "line 2: '1,745 TFLOP/s' has a comma"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(tmp_path, text, message):
@@ -331,12 +333,22 @@ def test_a_bad_table_is_refused_with_its_cause(tmp_path, text, message):
         ("duraton=8h", "Did you mean duration"),
         ("tolerance=10", "less than 1"),
         ("expected=missing.yaml", "Cannot read"),
+        (f"expected={ROOT}/docs", "writes it once it is finished"),
         ("runs=3", "no use for runs"),
     ],
 )
 def test_a_bad_override_is_refused(override, message):
     with pytest.raises(BadInput, match=message):
         Accept.draft(Request.of("accept", [override]))
+
+
+def test_a_dry_run_shows_how_the_sites_table_was_read(tmp_path):
+    (tmp_path / "site.yaml").write_text("'*B200': {matmul: 1.7 PFLOP/s, send: 400 Gb/s}")
+    job = Accept.draft(Request.of("accept", [f"expected={tmp_path}/site.yaml"]))
+    assert job.estimates() == [
+        'Expected of "*B200": matmul 1700 TFLOP/s',
+        'Expected of "*B200": send 50 GB/s',
+    ]
 
 
 def test_a_stored_acceptance_opens_and_gives_its_result_again(tmp_path):

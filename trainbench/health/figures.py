@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from trainbench.config.folders import read_text
-from trainbench.config.units import PREFIXES, parse_rate, rate_text
+from trainbench.config.units import parse_rate, rate_text
 from trainbench.core.errors import BadInput, did_you_mean
 from trainbench.core.files import bundled
 from trainbench.core.findings import Finding, warning
@@ -22,7 +22,7 @@ DEVICE_TOLERANCE = {"cuda": 0.1, "cpu": 0.3}
 PUBLISHED_FLOOR = 0.7  # the share of a published figure below which a cluster fails
 ADAPTER_EFFICIENCY = 0.95
 ADAPTER_SOURCE = "its adapters' rate, of which Azure/azurehpc-health-checks expects 95%"
-FLOPS = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?) *([kmgt])flop(?:/s|s)", re.IGNORECASE)
+FLOPS = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?) *([kmgtp])flop(?:/s|s)", re.IGNORECASE)
 
 
 class Figure(NamedTuple):
@@ -115,7 +115,10 @@ def expected_entries(sites: Path | None) -> list[Entry]:
     shipped = [one.replace(is_published=True) for one in read_table(bundled("conf") / TABLE_FILE)]
     if not sites:
         return shipped
-    return [*read_table(sites / TABLE_FILE if sites.is_dir() else sites), *shipped]
+    table = sites / TABLE_FILE if sites.is_dir() else sites
+    if sites.is_dir() and not table.exists():
+        raise BadInput(f"{sites} has no {TABLE_FILE}. An acceptance writes it once it is finished.")
+    return [*read_table(table), *shipped]
 
 
 def read_table(path: Path) -> list[Entry]:
@@ -123,17 +126,22 @@ def read_table(path: Path) -> list[Entry]:
         # The nodes are read, and not their values, so that a repeated key is not lost.
         root = yaml.compose(read_text(path), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise BadInput(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+        problem = " ".join(str(error).split())
+        hint = "Put a kind that starts with * in quotes. " if "alias" in problem else ""
+        raise BadInput(f"{path} is not valid YAML: {hint}{problem}") from error
     entries = []
     for kind, figures in _items(root, path, "kinds of node to their figures"):
         stated = dict(_items(figures, path, "figures to their values"))
         source = stated.pop("source", None)
+        if not stated:
+            raise BadInput(f"{path}, line {figures.start_mark.line + 1}: {kind} has no figure.")
         origin = source.value if isinstance(source, yaml.ScalarNode) else path.name
         for figure, node in stated.items():
             try:
                 value = _value_of(figure, node.value)
             except ValueError as error:
-                raise BadInput(f"{path}, line {node.start_mark.line + 1}: {error}.") from error
+                end = "" if str(error).endswith("?") else "."
+                raise BadInput(f"{path}, line {node.start_mark.line + 1}: {error}{end}") from error
             entries.append(Entry(kind=kind, figure=figure, value=value, source=origin))
     return entries
 
@@ -152,14 +160,16 @@ def _items(node: yaml.Node | None, path: Path, what: str) -> list[tuple[str, Any
 
 def _value_of(figure: str, text: object) -> float:
     if figure not in FIGURES:
-        hint = did_you_mean(figure, FIGURES).rstrip("?") or f" They are {', '.join(FIGURES)}"
+        hint = did_you_mean(figure, FIGURES) or f" They are {', '.join(FIGURES)}"
         raise ValueError(f"{figure} is not one of the figures.{hint}")
     if not isinstance(text, str):
         raise ValueError(f"{figure} takes one value with its unit")
+    if "," in text:
+        raise ValueError(f"{text!r} has a comma. Write numbers as 1745 or 2.9")
     if figure != "matmul":
         value: float = parse_rate(text)
     elif found := FLOPS.fullmatch(text.strip()):
-        value = float(found[1]) * 1000 ** PREFIXES.index(found[2].lower())
+        value = float(found[1]) * 1000 ** " kmgtp".index(found[2].lower())
     else:
         raise ValueError(f"{text!r} needs a clear unit, as in 700 TFLOP/s")
     if not 0 < value < float("inf"):

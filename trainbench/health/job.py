@@ -13,7 +13,7 @@ from trainbench.config.launcher import Resources
 from trainbench.config.schema import Config
 from trainbench.core.errors import InfrastructureError
 from trainbench.core.files import REPORT, write_atomically
-from trainbench.health.figures import TABLE_FILE, table_text
+from trainbench.health.figures import TABLE_FILE, table_text, value_text
 from trainbench.health.fleet import PROGRESS_FILE, AcceptancePool, Fleet, Journal, on_nodes
 from trainbench.health.plan import AcceptPlan, draft_plan
 from trainbench.health.result import Acceptance, Cycle, Progress
@@ -42,6 +42,12 @@ class Accept(Job[AcceptPlan]):
         burn_in = f", as a burn-in of {duration(seconds)}" if seconds else ""
         ranks = plural(config.local_ranks, "rank")
         return f"accept: {plural(config.nodes, 'node')} with {ranks} on {config.device}{burn_in}"
+
+    def estimates(self) -> list[str]:
+        return [
+            f'Expected of "{one.kind}": {one.figure} {value_text(one.figure, one.value)}'
+            for one in self.plan.site_entries
+        ]
 
     @property
     def state(self) -> Progress:

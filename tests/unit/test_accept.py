@@ -143,6 +143,7 @@ def test_a_cluster_that_is_slow_everywhere_fails_where_its_hardware_is_known(acc
     matmul, *links = other_findings(job)
     assert (job.result().verdict, drained(job), len(links)) == ("fail", {}, 2)
     assert "795 TFLOP/s" in matmul[1] and "380 GB/s" in links[0][1]
+    assert job.document().sections["Nodes"][1].rows[0]["Verdict"].text == "below expected"
 
     unknown = with_gpu(survey, "NVIDIA Z1")
     earlier = accept(3, {n: Node(survey=unknown) for n in range(3)}, out="earlier")

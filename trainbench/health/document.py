@@ -63,6 +63,8 @@ def acceptance_document(result: Acceptance, plan: AcceptPlan) -> Document:
     shown = f"These are the worst {MAX_LEADING_ROWS} nodes. " if is_long else ""
     legend = Text(f"{shown}{LEGEND}", "note")
 
+    nodes = plural(len(result.hosts) or plan.config.nodes, "node")
+
     def details() -> Sections:
         rerun = rerun_command("accept", plan.overrides, plan.config_dirs)
         return {
@@ -75,7 +77,7 @@ def acceptance_document(result: Acceptance, plan: AcceptPlan) -> Document:
     return Document(
         "Acceptance",
         result.verdict,
-        subtitle=f"of {plural(len(result.hosts), 'node')}, {result.created:%Y-%m-%d %H:%M} UTC",
+        subtitle=f"of {nodes}, {result.created:%Y-%m-%d %H:%M} UTC",
         score=_score(result),
         summary=_summary(result),
         key_figures=_key_figures(result, plan.config.nodes),
@@ -158,12 +160,15 @@ def _node_rows(result: Acceptance) -> list[Row]:
     others = [host for host in result.hosts if host not in by_host]
     if len(result.hosts) > MAX_LEADING_ROWS:
         others.sort(key=partial(_lowest_share, result))
+    slow_kinds = {one.kind for one in result.typical if one.is_too_slow}
     rows: list[Row] = []
     for host in (*by_host, *others):
         faults, readings = by_host.get(host, []), result.readings.get(host, {})
         verdict = Cell("ok", tone="valid") if readings else Cell("not checked", tone="warning")
         if faults:
             verdict = Cell(f"drain: {REASONS[faults[0].code]}", tone="invalid")
+        elif result.kinds.get(host) in slow_kinds:
+            verdict = Cell("below expected", tone="warning")
         row: dict[str, object] = {"Node": host, "Verdict": verdict}
         low = {fault.figure for fault in faults}
         for name, heading in COLUMNS.items():

@@ -20,6 +20,7 @@ from trainbench.launch.rendezvous import LOOPBACK
 from trainbench.launch.surviving_nodes import Outcome
 from trainbench.launch.system import MIXED
 from trainbench.launch.topology import Survey
+from trainbench.report.text import plural
 
 MAX_ROUNDS = 4  # a device is named only if it is slow in this many rounds in a row
 # The file that each node reads, and for how long. All nodes together write no more than the limit.
@@ -159,7 +160,7 @@ class NodeChecks:
         if unreadable := sorted({name for now in after.values() for name in now.unreadable}):
             message = f"These counters cannot be read on some nodes: {', '.join(unreadable)}."
             self._fleet.findings.append(note("not_checked", message))
-        return f"read on {len(after):,} nodes; {len(faults):,} have serious errors"
+        return f"read on {plural(len(after), 'node')}; {len(faults):,} with serious errors"
 
     def _until_sure(self, figures: list[str], measure: Callable[[list[str]], None]) -> None:
         """Measure all nodes, and again in each figure that is low somewhere, then name the slow."""
@@ -213,8 +214,11 @@ class NodeChecks:
         self._fleet.findings += [one for one in found if isinstance(one, Finding)]
         if not runs:
             return "not checked"
-        agreement = "do not all agree" if found else "agree in every bit with those of their kind"
-        return f"{len(runs):,} devices trained the same steps, and {agreement}"
+        agreement = "not all results agree" if found else "each kind's results agree in every bit"
+        summary = f"{plural(len(runs), 'device')} trained the same steps, and {agreement}"
+        peers = Counter(device.kind for device in runs)
+        alone = hostlist(device.host for device in runs if peers[device.kind] == 1)
+        return f"{summary}; with no peer, {alone} could only repeat itself" if alone else summary
 
     def time_storage(self) -> None:
         size, seconds = STORAGE[self._plan.config.device]

@@ -85,9 +85,9 @@ def without_repeats(findings: Iterable[Finding]) -> Iterator[Finding]:
         if counts[level, code] <= MAX_FINDINGS_PER_CODE:
             again = f" This was found in {cycles:,} cycles." if cycles > 1 else ""
             yield first.replace(message=first.message + again) if level == "error" else first
-    for (level, code), count in counts.items():
+    for (severity, code), count in counts.items():
         if (more := count - MAX_FINDINGS_PER_CODE) > 0:
-            yield note(code, f"The files in cycles/ have {more:,} more of these {level}s.")
+            yield note(code, f"The files in cycles/ have {more:,} more of these {severity}s.")
 
 
 def faults_by_host(faults: Iterable[Fault]) -> dict[str, list[Fault]]:

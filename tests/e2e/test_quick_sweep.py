@@ -48,6 +48,14 @@ def test_failed_requests_fail_the_sweep_and_a_template_without_room_is_named(tmp
     assert curve.best is None and curve.points[0].meets_slo is False
 
 
+def test_a_server_that_breaks_down_leaves_the_loads_before_it(tmp_path):
+    server = served("--ttft 0.02 --fault refuse --after 5")
+    job = swept(tmp_path, *server, "traffic.output_tokens=2", "concurrency=1,2")
+    (curve,) = job.result().curves
+    assert [point.name for point in curve.points] == ["concurrency=1"]
+    assert (codes(curve), job.exit_code()) == ({"failed_requests", "left_out"}, 1)
+
+
 def test_a_long_answer_outlasts_the_timeout_while_its_tokens_keep_coming(tmp_path):
     slow = *served("--tpot 0.1"), "traffic.output_tokens=15", "system.timeout_s=1"
     (point,) = swept(tmp_path, *slow, "concurrency=1").result().curves[0].points

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from trainbench.config.inference import Inference, Loads, Quick
 from trainbench.config.launcher import Resources
 from trainbench.core.command_line import split, without
-from trainbench.core.errors import BadInput
+from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import out_folder, sha256_of
 from trainbench.core.findings import Finding, note
 from trainbench.inference.job import DriverLog, nodes_for, varied_name
@@ -160,8 +160,16 @@ class QuickSweep(Job[QuickPlan]):
         for index, (concurrency, qps) in enumerate(loads):
             test = base.replace(concurrency=concurrency, qps=qps or 1)
             later_s = base.duration_s * ((self.total - unit) * len(loads) - index - 1)
-            with showing_progress(load_name(concurrency, qps), test, later_s) as progress:
-                load = self.pool.run(test, progress).point
+            try:
+                with showing_progress(load_name(concurrency, qps), test, later_s) as progress:
+                    load = self.pool.run(test, progress).point
+            except (BadInput, InfrastructureError) as failure:
+                if not (points and points[-1].measurement.failures):
+                    raise
+                # The last load broke the system. A retry would only lose the loads before it.
+                message = f"The loads above {points[-1].name} were left out. {failure}"
+                findings.append(note("left_out", message))
+                break
             assert load
             points.append(point := point_of(load, self.plan.configs[unit]))
             console(stderr=True).print(progress_line(point))

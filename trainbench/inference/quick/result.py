@@ -12,6 +12,7 @@ from trainbench.inference.analysis.cost import cost_of
 from trainbench.inference.loadgen.metrics import client_bottleneck, token_caveats
 from trainbench.inference.loadgen.protocol import PERCENTILES, LoadPoint
 from trainbench.inference.result import Cost
+from trainbench.report.text import plural
 
 RESULT = "quick.json"
 KEEPS_UP = 0.85  # a server that answers a lower share of the arrival rate is overloaded
@@ -106,8 +107,8 @@ def _findings_of_point(point: Point, limit: Limit) -> Iterator[Finding]:
     measured = point.measurement
     if measured.failures:  # also those before and after the measured requests
         message = (
-            f"{sum(measured.failures.values()):,} requests failed, {measured.failed:,} of them "
-            f"among the measured ones. The commonest cause: {next(iter(measured.failures))}."
+            f"{plural(sum(measured.failures.values()), 'request')} failed, {measured.failed:,} of "
+            f"them among the measured ones. The commonest cause: {next(iter(measured.failures))}."
         )
         yield error("failed_requests", message)
     if point.is_overloaded:

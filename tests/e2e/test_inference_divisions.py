@@ -2,6 +2,7 @@
 
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 from support.inference import drafted, errors_of, infer, message_of, served
@@ -30,6 +31,22 @@ def test_an_official_preset_is_closed_and_from_another_node_network():
     assert division(ELSEWHERE) == "network"
     assert division("system.serve=server {host} {port}", "remote=true", "launcher=ray") == "network"
     assert division("system.serve=server {port}", "remote=true") == "closed"
+
+
+@pytest.mark.parametrize(
+    ("host", "launcher", "expected"),
+    [
+        ("0.0.0.0", "local", "closed"),
+        ("[::]", "local", "closed"),
+        ("192.0.2.1", "local", "closed"),
+        ("192.0.2.2", "local", "network"),
+        ("192.0.2.1", "ray", "network"),
+    ],
+)
+def test_an_address_of_loadgens_own_machine_is_no_network(monkeypatch, host, launcher, expected):
+    interfaces = {"eth0": [SimpleNamespace(address="192.0.2.1")]}
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: interfaces)
+    assert division(f"system.url='http://{host}:8000/v1'", f"launcher={launcher}") == expected
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
+import psutil
+
 from trainbench.config.inference import Division, Inference
 from trainbench.config.inference_division import departures
 from trainbench.core.errors import BadInput
@@ -44,7 +46,11 @@ def crosses_a_network(config: Inference) -> bool:
         return config.remote and config.launcher.kind != "local"
     host = urlsplit(str(system.options["url"])).hostname or ""
     try:
-        return not ip_address(host).is_loopback
+        address = ip_address(host)
     except ValueError:
         own = socket.gethostname().lower() if config.launcher.kind == "local" else ""
         return host.partition(".")[0] not in ("localhost", own.partition(".")[0])
+    if address.is_loopback or address.is_unspecified:  # servers print 0.0.0.0 as their address
+        return False
+    ours = (one.address for each in psutil.net_if_addrs().values() for one in each)
+    return config.launcher.kind != "local" or str(address) not in ours

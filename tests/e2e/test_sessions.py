@@ -137,3 +137,10 @@ def test_an_official_preset_needs_only_its_data_and_a_server(tmp_path, preset):
     assert drafted(*words).plan.departures == []
     with pytest.raises(BadInput, match=r"needs dataset\.path"):
         drafted(words[0])
+
+
+def test_speculative_decoding_is_named_where_a_sessions_rules_forbid_it(tmp_path):
+    words = ["preset=edge-agentic", sessions(tmp_path, "ls")[1], "traffic.output_tokens=2"]
+    server = served("--ttft 0.03 --calls ls --speculative-config {}")
+    result = infer(tmp_path / "out", *words, *server, "duration_s=0.1")
+    assert "the server uses speculative decoding" in message_of(result, "open_division")

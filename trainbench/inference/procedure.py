@@ -170,6 +170,7 @@ class Procedure:
             runner.base = base.replace(system=served)
             if contents and contents.turns:
                 self._run_sessions(runner, pool, contents)
+                self._check_speculation(pool, served)
                 return
             # The user's own samples are tested for caching first, because the accuracy run could
             # put them into a cache that outlives the process.

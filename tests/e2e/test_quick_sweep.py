@@ -1,5 +1,7 @@
 """`infer quick` against the scripted server and scripted systems."""
 
+import json
+
 import pytest
 from support.inference import SYSTEMS, served
 
@@ -38,6 +40,15 @@ def test_prompts_have_the_asked_length_and_no_cache_has_seen_them(tmp_path):
     assert "no MLPerf scenario" in job.document().summary
     assert "ttft_p99_s" in to_csv(job.document())
     assert (tmp_path / "plots/ttft.svg").exists()
+
+
+def test_no_cache_has_seen_a_chat_of_typed_parts(tmp_path):
+    row = {"messages": [{"role": "user", "content": [{"type": "text", "text": "Why?"}]}]}
+    (data := tmp_path / "chats.json").write_text(json.dumps([row, row]))
+    server = served("--ttft 0.02 --cache --reports-cache")
+    words = f"traffic.data={data}", "traffic.output_tokens=2", "concurrency=1"
+    (curve,) = swept(tmp_path / "out", *server, *words).result().curves
+    assert curve.points[0].percentiles["ttft"]["p50"] >= 0.02
 
 
 def test_failed_requests_fail_the_sweep_and_a_template_without_room_is_named(tmp_path):

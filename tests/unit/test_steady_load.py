@@ -145,6 +145,15 @@ def test_a_salt_can_leave_the_system_prompt_to_the_cache():
     assert salted(Sample(chat)).input[0] != chat[0]
 
 
+def test_a_salt_goes_before_a_messages_typed_parts():
+    image = {"type": "image_url", "image_url": {"url": "data:,"}}
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": [image]}]
+    for turns in (chat, chat[1:]):
+        *system, user = salted(Sample(turns), keep_system_prompt=True).input
+        salt, kept = user["content"]
+        assert (system, len(salt["text"].split()), kept) == (turns[:-1], 3, image)
+
+
 def test_the_time_left_covers_both_the_duration_and_the_requests():
     server = load_test(kind="server", duration_s=600, min_queries=1000)
     assert seconds_left(server, 500, 100) == 500

@@ -69,11 +69,15 @@ def with_defaults(samples: list[Sample], traffic: Traffic, seed: int) -> list[Sa
     return completed
 
 
+def is_chat(value: Any) -> bool:
+    return bool(isinstance(value, list) and value and isinstance(value[0], dict))
+
+
 def is_prompt(value: Any) -> bool:
     """Whether it is token ids, text other than a file name, or a chat that begins with text."""
     if isinstance(value, Tokenized):
         return True
-    if isinstance(value, list) and value and isinstance(value[0], dict):
+    if is_chat(value):
         return isinstance(value[0].get("content"), str)
     return isinstance(value, str) and not os.path.exists(value)  # noqa: PTH110
 
@@ -99,8 +103,13 @@ def salted(sample: Sample, *, keep_system_prompt: bool = False) -> Sample:
     if isinstance(sample.input, str):
         return replace(sample, input=f"{salt} {sample.input}")
     turns = list(sample.input)
-    is_kept = keep_system_prompt and turns[0].get("role") == "system" and is_prompt(turns[1:])
-    turns[is_kept] = turns[is_kept] | {"content": f"{salt} {turns[is_kept]['content']}"}
+    is_kept = keep_system_prompt and turns[0].get("role") == "system" and len(turns) > 1
+    content = turns[is_kept].get("content") or ""
+    if isinstance(content, list):  # typed parts, such as a text and an image
+        content = [{"type": "text", "text": salt}, *content]
+    else:
+        content = f"{salt} {content}"
+    turns[is_kept] = turns[is_kept] | {"content": content}
     return replace(sample, input=turns)
 
 

@@ -45,7 +45,14 @@ from trainbench.inference.loadgen.sut import (
     sut_for,
     timeout_reason,
 )
-from trainbench.inference.samples import PromptScale, Sample, is_prompt, salted, with_defaults
+from trainbench.inference.samples import (
+    PromptScale,
+    Sample,
+    is_chat,
+    is_prompt,
+    salted,
+    with_defaults,
+)
 from trainbench.launch.hardware import describe_gpus, inventory, usable_cores
 
 POLL_S = 0.05
@@ -324,6 +331,8 @@ class _Harness:
     @property
     def _has_prompts(self) -> bool:
         first = self.samples[0]
+        if self.style == "stream" and is_chat(first.input):  # a server caches typed parts too
+            return True
         # A single word given to predict() may be a lookup key, which a prefix would break.
         is_prose = self.style != "predict" or " " in str(first.input)
         return bool(first.prompt_tokens) or (is_prose and is_prompt(first.input))

@@ -8,13 +8,15 @@ import pytest
 from support.inference import drafted
 
 from trainbench import api
+from trainbench.config.compose import compose_inference
 from trainbench.config.inference import System
+from trainbench.core.errors import BadInput
 from trainbench.core.findings import warning
 from trainbench.inference.analysis.cost import ranked
 from trainbench.inference.document import ranking_document
 from trainbench.inference.loadgen.accuracy import Answers
 from trainbench.inference.loadgen.protocol import LatencyStats
-from trainbench.inference.result import load_result
+from trainbench.inference.result import InferenceResult, load_result
 from trainbench.inference.system_files import system_files
 
 STORED = Path(__file__).parents[1] / "stored" / "inference_1"
@@ -155,3 +157,13 @@ def test_a_sweep_stops_if_its_model_was_replaced(tmp_path):
     second.accepts_changes = True
     (procedure := second.new_procedure()).check_files([first.result()])
     assert "files_changed" in [finding.code for finding in procedure.result().findings]
+
+
+def test_results_with_other_accuracy_targets_are_not_ranked_together():
+    def judged(*overrides):
+        config = compose_inference(["preset=llama2-70b", "dataset.path=orca.pkl", *overrides])
+        return InferenceResult(**dict(RESULT) | {"config": config, "basis": {}})
+
+    assert len(ranked([judged(), judged("system.max_batch=2")])) == 2
+    with pytest.raises(BadInput, match=r"differ in accuracy\.targets"):
+        ranked([judged(), judged("accuracy.targets.rouge1.reference=1")])

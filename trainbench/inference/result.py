@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from trainbench.config.inference import Division, Inference, Price, Scenario
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, Verdict
-from trainbench.core.models import Frozen, Stored
+from trainbench.core.models import Frozen, Stored, digest
 from trainbench.inference.loadgen.logs import Metric, Summary
 from trainbench.inference.loadgen.protocol import Measurement, Style
 
@@ -112,6 +112,8 @@ class InferenceResult(Stored):
     def _fill_basis(self) -> Self:
         """A result of 0.2.0 lacks these conditions, and had only one choice of each."""
         implied = {"division": self.division, "category": self.config.category}
+        if self.config.dataset:  # a looser target would make a worse system valid
+            implied["accuracy.targets"] = digest(self.config.accuracy.targets)[:12]
         for name, value in (
             implied
             | {"sampling": str(self.config.sampling.model_dump(exclude_defaults=True) or "")}

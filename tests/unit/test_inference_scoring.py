@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy.stats import binom, lognorm
 from support import ROOT, unpacked
 
-from trainbench.config.inference import Limit, Price, Traffic
+from trainbench.config.inference import Limit, Price, System, Traffic
 from trainbench.core.conditions import differences
 from trainbench.core.errors import BadInput
 from trainbench.inference import questions
@@ -24,6 +24,7 @@ from trainbench.inference.job import Plan
 from trainbench.inference.loadgen import energy
 from trainbench.inference.loadgen.accuracy import Answers, score
 from trainbench.inference.loadgen.logs import read_summary
+from trainbench.inference.loadgen.metrics import token_caveats
 from trainbench.inference.loadgen.protocol import ServiceTime
 from trainbench.inference.loadgen.slo import find_max_qps, queries_needed, queries_to_decide
 from trainbench.inference.result import load_result
@@ -256,3 +257,22 @@ def test_only_comparable_rows_are_ranked(published):
     assert (best.accelerators, best.per_accelerator) == (72, best.result / 72)
     with pytest.raises(BadInput, match="differ in version"):
         comparable_rows([best.replace(basis=best.basis | {"version": "v5.0"}), *others], {})
+
+
+@pytest.mark.parametrize(
+    ("fields", "codes"),
+    [
+        ({}, []),
+        ({"prompt_tokens": None}, ["no_usage"]),
+        ({"buffered_answers": 30, "streamed_tokens": 7.3}, ["buffered_answers"]),
+        (
+            {"buffered_answers": 30, "streamed_tokens": 3.8},
+            ["buffered_answers", "unstreamed_tokens"],
+        ),
+    ],
+)
+def test_a_warning_says_why_token_counts_are_estimates(fields, codes):
+    counts = {"requests": 100, "prompt_tokens": 8, "output_tokens": 10, "streamed_tokens": 10}
+    measured = load_result(STORED).final.measurement.replace(**counts | fields)
+    system = System(_target_="trainbench.inference.systems.endpoint.Endpoint")
+    assert [finding.code for finding in token_caveats(measured, system)] == codes

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainbench.config.inference import Inference, Limit, Price
+from trainbench.config.inference import Inference, Limit, Price, System
 from trainbench.core.findings import Finding, note, warning
 from trainbench.inference.analysis.cost import cost_of
 from trainbench.inference.loadgen.logs import Metric
@@ -60,7 +60,7 @@ def caveats(config: Inference, final: TestRun, runs: Sequence[TestRun]) -> Itera
             break
     if not final.problem:
         yield from _qps_caveats(config, final, runs, is_at_ceiling=not failed_above)
-    yield from token_caveats(final.measurement)
+    yield from token_caveats(final.measurement, config.system)
 
 
 def _offered_qps(run: TestRun) -> float:
@@ -107,8 +107,14 @@ def _qps_caveats(
         yield warning("failed_requests", message)
 
 
-def token_caveats(measured: Measurement) -> Iterator[Finding]:
+def token_caveats(measured: Measurement, system: System) -> Iterator[Finding]:
     tokens, asked = measured.output_tokens, measured.asked_tokens
+    if tokens and not measured.prompt_tokens and system.target.endswith(".Endpoint"):
+        message = (
+            "The server reports no usage, so each chunk counts as one token, as does each word of "
+            "a synthetic prompt. If a chunk has several, tokens/s is too low and TPOT too high."
+        )
+        yield warning("no_usage", message)
     if tokens and asked and tokens < MIN_LENGTH_RATIO * asked:
         message = (
             f"Answers have {tokens:.1f} tokens on average, but the traffic asks for {asked:.1f}. "
@@ -135,8 +141,13 @@ def token_caveats(measured: Measurement) -> Iterator[Finding]:
             "proxy may be buffering the stream."
         )
         yield warning("buffered_answers", message)
-    streamed = measured.streamed_tokens
-    if tokens and streamed and streamed < MIN_STREAMED_SHARE * tokens and not measured.is_buffered:
+    # A buffered answer counts as one streamed token, and has its own warning.
+    streamed, unbuffered = (
+        measured.streamed_tokens,
+        1 - measured.buffered_answers / measured.requests,
+    )
+    is_partial = tokens and streamed and streamed < MIN_STREAMED_SHARE * unbuffered * tokens
+    if is_partial and not measured.is_buffered:
         message = (
             f"The server counts {tokens:.1f} tokens in an answer on average, but only "
             f"{streamed:.1f} were streamed. TPOT counts the streamed tokens, and tokens/s all."

@@ -146,7 +146,7 @@ class QuickSweep(Job[QuickPlan]):
                     measure_energy=False,
                 )
                 points = self._measure(test, unit, findings)
-            findings += findings_of(points, config.limit)
+            findings += findings_of(points, config)
             curve = Curve(
                 config=config, points=points, node=node, data_sha256=data_sha256, findings=findings
             )

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from trainbench.config.inference import Limit, Quick
+from trainbench.config.inference import Quick
 from trainbench.core.findings import Finding, error, note, warning
 from trainbench.core.models import Frozen, Stored
 from trainbench.inference.analysis.cost import cost_of
@@ -87,11 +87,11 @@ def point_of(load: LoadPoint, config: Quick) -> Point:
     )
 
 
-def findings_of(points: list[Point], limit: Limit) -> Iterator[Finding]:
+def findings_of(points: list[Point], config: Quick) -> Iterator[Finding]:
     """A problem that several points share is reported for the first of them."""
     by_code: dict[str, Finding] = {}
     for point in points:
-        for finding in _findings_of_point(point, limit):
+        for finding in _findings_of_point(point, config):
             by_code.setdefault(finding.code, finding.replace(file=point.name))
     yield from by_code.values()
     enough = 100 // (100 - PERCENTILES[-1])
@@ -103,7 +103,7 @@ def findings_of(points: list[Point], limit: Limit) -> Iterator[Finding]:
         yield note("few_requests", message)
 
 
-def _findings_of_point(point: Point, limit: Limit) -> Iterator[Finding]:
+def _findings_of_point(point: Point, config: Quick) -> Iterator[Finding]:
     measured = point.measurement
     if measured.failures:  # also those before and after the measured requests
         message = (
@@ -117,7 +117,7 @@ def _findings_of_point(point: Point, limit: Limit) -> Iterator[Finding]:
             "kept growing, so the latency depends on how long the test ran."
         )
         yield note("overloaded", message)
-    if cause := client_bottleneck(measured, limit):
+    if cause := client_bottleneck(measured, config.limit):
         message = f"The client was the bottleneck: {cause}. The system may do better."
         yield warning("client_bottleneck", message)
     if (measured.cached_tokens or 0) > MAX_CACHED_SHARE * (measured.prompt_tokens or 0):
@@ -126,4 +126,4 @@ def _findings_of_point(point: Point, limit: Limit) -> Iterator[Finding]:
             f"{measured.prompt_tokens:,.0f} tokens from its cache, on average."
         )
         yield warning("cached_prompts", message)
-    yield from token_caveats(measured)
+    yield from token_caveats(measured, config.system)

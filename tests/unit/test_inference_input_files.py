@@ -13,8 +13,9 @@ from support import ROOT, SHARED, require
 from trainbench.config.inference import Traffic
 from trainbench.core.errors import BadInput
 from trainbench.inference import questions
-from trainbench.inference.analysis.cost import results_under
+from trainbench.inference.analysis.cost import priced, results_under
 from trainbench.inference.analysis.published import comparable_rows, read_rows
+from trainbench.inference.result import load_result
 from trainbench.inference.traffic import read_samples, read_trace
 
 
@@ -164,6 +165,22 @@ def test_a_ranking_warns_of_an_unfinished_benchmark(tmp_path, capsys):
     (tmp_path / "cut/result.json").unlink()
     assert len(results_under([tmp_path])) == 1
     assert "cut: This benchmark has not finished" in capsys.readouterr().err
+
+
+def test_a_ranking_tells_equal_names_apart_and_prices_them_by_that_name(tmp_path):
+    result = load_result(ROOT / "tests/stored/inference_1").replace(name="gpu max_batch=8")
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        result.save(tmp_path / name / "result.json")
+    (prices := tmp_path / "prices.csv").write_text("name,hourly\ngpu,1\ngpu max_batch=8,2\n")
+    found = [(r.name, r.cost.price.hourly) for r in priced(results_under([tmp_path]), [], prices)]
+    assert found == [(f"gpu max_batch=8 out={tmp_path / name}", 2) for name in "ab"]
+
+
+def test_a_ranking_names_a_quick_sweep_as_such(tmp_path):
+    (tmp_path / "quick.json").write_text("{}")
+    with pytest.raises(BadInput, match="is a quick sweep"):
+        results_under([tmp_path])
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from trainbench.inference.loadgen.protocol import Measurement, Style
 PLAN, TESTS, PLOT = "inference.json", "tests", "latency.svg"
 SERVER_LOG, SYSTEM_LOG = "server.log", "system.log"
 RESULT, ANSWERS, SERVICES = "result.json", "answers.json", "service_times.csv"
+QUICK_RESULT = "quick.json"
 # As in MLPerf's rules for language models, answers must be 90% as long as the reference's.
 MIN_LENGTH_RATIO = 0.9
 
@@ -135,6 +136,11 @@ def is_inference(folder: Path) -> bool:
 
 
 def load_result(folder: Path) -> InferenceResult:
+    if (folder / QUICK_RESULT).exists():
+        raise BadInput(
+            f"{folder} is a quick sweep, and this needs a result of `trainbench infer`. "
+            "`trainbench compare` takes quick sweeps."
+        )
     if not is_inference(folder):
         raise BadInput(f"{folder} has no result of `trainbench infer`, or it is unfinished.")
     return InferenceResult.load(folder / RESULT)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -78,15 +79,20 @@ def has_results(folder: Path) -> bool:
 
 def results_under(folders: Sequence[Path]) -> list[InferenceResult]:
     """Load the result in each folder, or else the results in its subfolders."""
-    results: list[InferenceResult] = []
+    results: list[tuple[Path, InferenceResult]] = []
     for folder in folders:
         inner = [] if is_inference(folder) else sorted(filter(is_inference, folder.glob("*")))
-        results += map(load_result, inner or [folder])
+        results += ((one, load_result(one)) for one in inner or [folder])
         for plan in sorted(folder.glob(f"*/{PLAN}")):
             if inner and plan.parent not in inner:
                 message = "This benchmark has not finished, and is left out."
                 print_finding(warning("unfinished", message, str(plan.parent)))
-    return results
+    # Benchmarks without name= all have their system's name, so the folder tells them apart.
+    names = Counter(result.name for _, result in results)
+    return [
+        result.replace(name=f"{result.name} out={folder}") if names[result.name] > 1 else result
+        for folder, result in results
+    ]
 
 
 class PriceList:
@@ -98,7 +104,7 @@ class PriceList:
 
     def price_of(self, name: str, own: Price | None = None) -> Price:
         # "llama max_batch=8" is priced as "llama", unless it has a row of its own.
-        names = [name.lower(), re.sub(r" [\w.]+=.*", "", name.lower())]
+        names = [re.sub(end, "", name.lower()) for end in ("$", " out=.*", r" [\w.]+=.*")]
         row = next((self._rows[one] for one in names if one in self._rows), {})
         if self._path and not row:
             hint = did_you_mean(names[0], self._rows)

@@ -11,10 +11,10 @@ from trainbench.core.models import Frozen, Stored
 from trainbench.inference.analysis.cost import cost_of
 from trainbench.inference.loadgen.metrics import client_bottleneck, token_caveats
 from trainbench.inference.loadgen.protocol import PERCENTILES, LoadPoint
-from trainbench.inference.result import Cost
+from trainbench.inference.result import QUICK_RESULT, Cost
 from trainbench.report.text import plural
 
-RESULT = "quick.json"
+RESULT = QUICK_RESULT
 KEEPS_UP = 0.85  # a server that answers a lower share of the arrival rate is overloaded
 MAX_CACHED_SHARE = 0.5  # of a prompt's tokens; a chat template or a system prompt may be cached
 

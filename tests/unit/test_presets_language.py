@@ -254,6 +254,13 @@ def test_a_pickle_cannot_run_code(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
+def test_a_table_may_be_json_lines(tmp_path):
+    rows = '{"tok_input": [1, 2], "output": "007"}\r\n\r\n{"tok_input": [3], "output": "é"}\r\n'
+    (path := tmp_path / "orca.jsonl").write_text(rows, encoding="utf-8-sig")
+    found = [(one.input.ids.tolist(), one.answer) for one in language.OpenOrca(path).samples()]
+    assert found == [([1, 2], {"output": "007"}), ([3], {"output": "é"})]
+
+
 def frame(**columns):
     return pickle.dumps(pd.DataFrame(columns))
 

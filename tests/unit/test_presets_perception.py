@@ -240,6 +240,7 @@ def test_wer_is_the_references(tmp_path, said, heard, errors, words):
     [
         ("resnet50", "other.txt", "", r"val_map\.txt"),
         ("resnet50", "val_map.txt", "n01440764", "as ImageNet"),
+        ("resnet50", "val_map.txt", "\na.JPEG,65", "line 2 of val_map.txt is 'a.JPEG,65'"),
         ("retinanet", "annotations/openimages-mlperf.json", "{}", "KeyError: 'annotations'"),
         ("whisper", "dev-all-repack.json", "{}", "not a list of clips"),
         ("bert", "dev-v1.1.json", "[]", "not a SQuAD file"),

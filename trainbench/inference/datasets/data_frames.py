@@ -53,7 +53,7 @@ class _DataUnpickler(pickle.Unpickler):
 
 
 def read_frame(path: Path) -> Any:
-    """The format is told from the content. JSON is a list of rows. Any may be gzipped."""
+    """The content tells the format, but JSON Lines must be named .jsonl. Any may be gzipped."""
     with needing("presets"):
         import pandas as pd
 
@@ -69,6 +69,8 @@ def read_frame(path: Path) -> Any:
                 frame = pd.read_parquet(stream)
             elif start.startswith(pickle.PROTO):
                 frame = _DataUnpickler(stream).load()
+            elif ".jsonl" in path.suffixes:
+                frame = pd.DataFrame([json.loads(line) for line in stream if line.strip()])
             else:
                 frame = pd.DataFrame(json.load(stream))
     except (pickle.UnpicklingError, EOFError, zlib.error, TypeError, ValueError) as error:

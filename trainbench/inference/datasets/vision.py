@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -33,8 +34,16 @@ class ImageNet(Dataset):
 
     def samples(self) -> list[Sample]:
         lines = (self.path / "val_map.txt").read_text(encoding="utf-8-sig").splitlines()
-        rows = (line.split() for line in lines if line.strip())
-        return [Sample(existing(self.path / name), int(label)) for name, label in rows]
+        samples = []
+        for number, line in enumerate(map(str.strip, lines), start=1):
+            if row := re.fullmatch(r"(.+?)\s+(\d+)", line):
+                samples.append(Sample(existing(self.path / row[1]), int(row[2])))
+            elif line:
+                raise ValueError(
+                    f"line {number} of val_map.txt is {line[:60]!r}, and should be an image's "
+                    "name, a space and the index of its class"
+                )
+        return samples
 
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
         if wrong := [output for output in outputs if not isinstance(output, int | float)]:

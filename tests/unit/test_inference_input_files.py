@@ -78,7 +78,8 @@ def test_chats_without_a_question_or_an_answer_are_reported(tmp_path):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"prompt": "a"}, {"query": "b"}], "input is empty"),
+        ([{"prompt": "a"}, {"query": "b"}], "prompt is empty"),
+        ([{"prompt": "a", "Label": 1}, {"prompt": "b"}], "Label is empty"),
         ([{"query": "b"}], "Its columns are: query"),
         ([{"prompt": "a", "question": "b"}], r"two columns stand for input \(prompt and question"),
         ([{"messages": [{"speaker": "me"}]}], "each message needs role"),

@@ -253,9 +253,10 @@ class Procedure:
         self._fields["accuracy"] = check
         self._findings += findings
         if lacks_reference:
+            known = "targets.NAME.reference" if self.config.dataset else "reference_score"
             message = (
                 "There is no reference, so accuracy is not checked. Set system.reference, "
-                "accuracy.reference_run or accuracy.reference_score."
+                f"accuracy.reference_run or accuracy.{known}."
             )
             self._findings.append(warning("no_reference", message))
         return outcome

@@ -79,7 +79,12 @@ class Table:
     def require(self, column: str) -> None:
         for index, row in enumerate(self.rows):
             if column not in row:
-                self.refuse(index, f"{column} is empty. Fill it in, or remove the row")
+                self.refuse_empty(index, [column])
+
+    def refuse_empty(self, index: int, columns: Sequence[str]) -> NoReturn:
+        """Name the first of these columns that the file has, as the file spells it."""
+        names = (name for name, column in self.headers.items() if column in columns)
+        self.refuse(index, f"{next(names, columns[0])} is empty. Fill it in, or remove the row")
 
     def texts(self, column: str) -> list[str]:
         return [str(row.get(column, "")).replace("\xa0", " ").strip() for row in self.rows]

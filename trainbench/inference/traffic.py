@@ -47,7 +47,7 @@ def _prompt_of(table: Table, index: int) -> Prompt:
     lists = [name for name in CONVERSATIONS if isinstance(row.get(name), list)]
     source = next((name for name in (*lists, *SOURCES) if name in row), None)
     if source is None:
-        table.refuse(index, "input is empty. Fill it in, or remove the row")
+        table.refuse_empty(index, SOURCES)
     value, answer, used = row[source], None, {source}
     if _is_chat(value) or (source == "messages" and source in lists):
         value, answer = _split([_message(table, index, turn) for turn in value])

@@ -72,8 +72,8 @@ class Endpoint:
         parts = urlsplit(url or "")
         if not url or parts.scheme not in ("http", "https") or not parts.hostname:
             raise BadInput(
-                "Set system.url to the server's address, as in http://127.0.0.1:8000/v1, or "
-                "system.serve to a command that starts one."
+                "Set system.url to the server's address with http:// or https://, as in "
+                "http://127.0.0.1:8000/v1, or system.serve to a command that starts one."
             )
         if api not in PATHS:
             raise BadInput(f"system.api is {api}, but it should be chat or completions.")

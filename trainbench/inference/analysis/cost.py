@@ -104,10 +104,11 @@ class PriceList:
 
     def price_of(self, name: str, own: Price | None = None) -> Price:
         # "llama max_batch=8" is priced as "llama", unless it has a row of its own.
-        names = [re.sub(end, "", name.lower()) for end in ("$", " out=.*", r" [\w.]+=.*")]
+        whole = name.lower()
+        names = [whole, whole.partition(" out=")[0], re.sub(r" [\w.]+=.*", "", whole)]
         row = next((self._rows[one] for one in names if one in self._rows), {})
         if self._path and not row:
-            hint = did_you_mean(names[0], self._rows)
+            hint = did_you_mean(names[1], self._rows)
             raise BadInput(f"{self._path} has no row named {name}.{hint}")
         defaults = {"price": (own or Price()).model_dump() | row}
         return compose_settings(Pricing, defaults, self._overrides).price

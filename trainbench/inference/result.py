@@ -112,7 +112,7 @@ class InferenceResult(Stored):
     @model_validator(mode="after")
     def _fill_basis(self) -> Self:
         """A result of 0.2.0 lacks these conditions, and had only one choice of each."""
-        implied = {"division": self.division, "category": self.config.category}
+        implied: dict[str, str] = {"division": self.division, "category": self.config.category}
         if self.config.dataset:  # a looser target would make a worse system valid
             implied["accuracy.targets"] = digest(self.config.accuracy.targets)[:12]
         for name, value in (

@@ -89,7 +89,10 @@ class Placeholders(Meter):
         self.placeholders, self.known_results = set(), {}
 
     def run(self, operation, arguments, options, inputs):
-        has_placeholder = any(id(one.untyped_storage()) in self.placeholders for one in inputs)
+        # A large tensor can also be computed from small, real ones. Its values are not needed.
+        has_placeholder = any(
+            id(one.untyped_storage()) in self.placeholders or is_large(one) for one in inputs
+        )
         if operation.namespace == "c10d":
             if not has_placeholder and operation._opname == "alltoall_base_":
                 inputs[0].copy_(inputs[1])  # every rank routes as many tokens to us as we to it

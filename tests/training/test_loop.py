@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import BRIEF, CONFIGS, EXAMPLES, WARM, codes_of, curve_of
 
 from trainbench.config.compose import compose
+from trainbench.core.errors import BadInput
 from trainbench.data.cache import folder_of
 from trainbench.rules.mllog import read_log
 from trainbench.rules.run import first
@@ -178,6 +179,23 @@ def test_no_held_out_sequence_is_trained_on(tmp_path_factory, held_out, more):
     train, test = (split[np.arange(len(split))]["tokens"][:, 0].tolist() for split in splits)
     assert len(test) == held_out
     assert sorted(train + test) == list(range(count))
+
+
+def test_a_batch_must_depend_on_its_number_of_samples():
+    import torch
+
+    from trainbench.training.trainer import check_size
+
+    def check(shape_of):
+        check_size(
+            {"x": torch.zeros(shape_of(256))}, 256, lambda n: {"x": torch.zeros(shape_of(n))}
+        )
+
+    check(lambda n: (n, 8))
+    check(lambda n: (8, n))  # time first
+    check(lambda n: (1, 4096))  # packed and padded
+    with pytest.raises(BadInput, match="same shapes for 256 samples as for 128"):
+        check(lambda n: (min(n, 64), 8))
 
 
 def test_llama_1b_has_the_size_of_its_namesake():

@@ -35,6 +35,7 @@ class Trainer:
         self.micro, self.accumulation = config.batches()
         self.micro_step = 0  # the index of the micro-batch in progress, for the profiler
         self.after_forward: Callable[[], None] = lambda: None
+        self._has_checked_batch = False
         self.precision = DTYPES[config.built_in.deepspeed.dtype]
         self.uses_tf32 = tune_gpu_kernels(self.precision, device, workload.steady_shapes)
         self.replicas, self.ranks_per_replica = config.replicas, config.ranks // config.replicas
@@ -86,7 +87,11 @@ class Trainer:
     def read(self, samples: Samples, indices: Indices, seed: int = 0) -> list[Batch]:
         """This rank's micro-batches of a global batch."""
         share = indices.reshape(self.replicas, self.accumulation, self.micro)[self.replica]
-        return [read_batch(samples, micro_batch, seed) for micro_batch in share]
+        batches = [read_batch(samples, micro_batch, seed) for micro_batch in share]
+        if not self._has_checked_batch:
+            self._has_checked_batch = True
+            check_size(batches[0], self.micro, lambda n: read_batch(samples, share[0][:n], seed))
+        return batches
 
     def train_on(self, batches: list[Batch], lr: float, weight: float = 1.0) -> torch.Tensor:
         """Take one optimiser step. The mean loss is left on the device, to avoid a sync."""
@@ -194,6 +199,22 @@ def read_batch(samples: Samples, indices: Indices, seed: int = 0) -> Batch:
     read_augmented = getattr(samples, "drawn", None)
     batch: Batch = read_augmented(indices, seed) if read_augmented else samples[indices]
     return batch
+
+
+def check_size(batch: Batch, size: int, batch_of: Callable[[int], Batch]) -> None:
+    """Refuse a batch that does not depend on the number of samples that it is counted as."""
+    # One row may be all the samples, packed and padded to a fixed length.
+    if size == 1 or any(part.shape[:1] in ((size,), (1,)) for part in batch.values()):
+        return
+    shapes, of_half = (
+        {name: tuple(part.shape) for name, part in one.items()}
+        for one in (batch, batch_of(size // 2))
+    )
+    if shapes == of_half:
+        raise BadInput(
+            f"The workload gives the same shapes for {size:,} samples as for {size // 2:,}: "
+            f"{shapes}. A batch must hold every sample that is asked for."
+        )
 
 
 def feed(

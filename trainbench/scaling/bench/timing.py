@@ -24,7 +24,7 @@ from trainbench.scaling.bench.spec import (
 from trainbench.training.group import join
 from trainbench.training.loop import build_workload, check, is_oom, peak_bytes
 from trainbench.training.step_times import StepRecorder
-from trainbench.training.trainer import Trainer
+from trainbench.training.trainer import Trainer, check_size
 from trainbench.training.zero_internals import skipped_steps
 from trainbench.workloads import Batch
 from trainbench.workloads.flops import flops_per_sample
@@ -137,6 +137,7 @@ def measure(spec: LaunchSpec) -> Measured:
 def _synthetic_steps(trainer: Trainer) -> Iterator[list[Batch]]:
     """Batches stay on the host, so that a step includes their copy to the device."""
     first = trainer.workload.synthetic(trainer.micro)
+    check_size(first, trainer.micro, trainer.workload.synthetic)
     distinct = min(
         MAX_BATCHES_BYTES // sum(part.nbytes for part in first.values()), DISTINCT_BATCHES
     )

@@ -259,6 +259,10 @@ def test_what_is_not_a_drift(factor):
     assert not drifted(paces(Random(0), 5, factor))
 
 
+def test_a_slow_first_run_of_three_does_not_blame_the_second():
+    assert not drifted(paces(Random(0), 3, lambda run, _: 1 + 9 * (run == 0)))
+
+
 @pytest.mark.parametrize("runs", [1, 3, 10])
 @pytest.mark.parametrize(("on_gpus", "between"), [(False, 0.1), (True, 0.015)])
 def test_noise_is_rarely_a_drift(runs, on_gpus, between):

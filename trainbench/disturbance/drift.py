@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, combinations, pairwise
 from operator import mul
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 from typing import NamedTuple
 
 from trainbench.core.findings import Finding, warning
@@ -79,7 +79,8 @@ class Stretch(NamedTuple):
 
     def slowdown(self, logarithms: Sequence[float]) -> float:
         inside, outside = self.split(logarithms)
-        return math.exp(median(inside) - median(outside)) - 1
+        # Of two items the faster counts, so that a slow first run does not blame the second.
+        return math.exp(median_low(inside) - median(outside)) - 1
 
 
 def drift(paces: Sequence[Pace], *, on_gpus: bool) -> Iterator[Finding]:

@@ -361,6 +361,7 @@ def test_warnings_beyond_the_official_checker(tmp_path):
         "short_time": "result_3.txt",
         "eval_schedule": "result_4.txt",
         "duplicate_log": "result_6.txt",
+        "mixed_runs": None,
         "scaling_factor": "scaling.json",
     }
     assert result.verdict == "provisional"
@@ -371,6 +372,26 @@ def test_a_run_that_stops_before_it_starts_has_no_time(tmp_path):
     write_log(write_set(tmp_path), 0, seconds=-50)
     result = audited(tmp_path)
     assert (result.raw_score_seconds, "time_backwards" in codes(result)) == (105.5, True)
+
+
+@pytest.mark.parametrize(
+    ("stray", "problem"),
+    [
+        ({"submission_platform": "other"}, "name the systems"),
+        ({"global_batch_size": 64}, "have the global batch sizes"),
+        (None, "the same run more than once"),
+    ],
+)
+def test_a_stray_log_makes_an_open_set_provisional(tmp_path, stray, problem):
+    for index in range(10):
+        write_log(tmp_path, index, submission_division="open")
+    assert audited(tmp_path).verdict == "valid"
+    if stray:
+        write_log(tmp_path, 3, submission_division="open", **stray)
+    else:
+        shutil.copy(tmp_path / "result_0.txt", tmp_path / "result_3.txt")
+    result = audited(tmp_path)
+    assert result.verdict == "provisional" and problem in result.findings[-1].message
 
 
 def test_logs_that_stand_in_two_sets_are_named(tmp_path):

@@ -6,7 +6,7 @@ from itertools import pairwise
 from trainbench.core.findings import Finding, error, warning
 from trainbench.rules.mllog import Event, Log, short_repr
 from trainbench.rules.result import Run
-from trainbench.rules.run import number
+from trainbench.rules.run import number, value_of
 
 # One rank logs these keys, in order. Other keys come from many hosts, whose clocks may differ.
 SEQUENTIAL_KEYS = frozenset(
@@ -87,6 +87,24 @@ def check_duplicates(
         if (key := fingerprint(run)) and (original := seen.setdefault(key, run.log)) != run.log:
             message = f"The run starts and stops in the same millisecond as {original}: a copy."
             yield warning("duplicate_log", message, run.log)
+
+
+def check_one_setup(runs: Sequence[Run], logs: Iterable[Log]) -> Iterator[Finding]:
+    """Warn of a set that is not separate runs of one setup, which the official tools accept."""
+    platforms = sorted(
+        {str(name) for log in logs if (name := value_of(log, "submission_platform"))}
+    )
+    sizes = sorted({run.global_batch_size for run in runs if run.global_batch_size})
+    problems = []
+    if len(platforms) > 1:
+        problems.append(f"name the systems {' and '.join(map(short_repr, platforms))}")
+    if len(sizes) > 1:
+        problems.append(f"have the global batch sizes {' and '.join(map(str, sizes))}")
+    if any(check_duplicates(runs)):
+        problems.append("hold the same run more than once")
+    for problem in problems:
+        message = f"The logs {problem}, so the result is provisional. Remove the stray logs."
+        yield warning("mixed_runs", message)
 
 
 def fingerprint(run: Run) -> Fingerprint | None:

@@ -18,6 +18,7 @@ PROVISIONAL = {
     "idle_rank",
     "log_lost",
     "maybe_resumed",
+    "mixed_runs",
     "other_work",
     "rcp_unofficial",
     "replay",

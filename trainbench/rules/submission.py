@@ -17,6 +17,7 @@ from trainbench.rules.log_checks import (
     DATED_BACK,
     check_clock,
     check_duplicates,
+    check_one_setup,
     check_seeds,
     timing_problem,
 )
@@ -48,7 +49,7 @@ BERT_TRAIN_SAMPLES = "rcp-bert-train-samples"
 @cache
 def judged_keys() -> frozenset[str]:
     """Return the MLLOG keys that `read_log` must keep for a log to be judged."""
-    return official.ruled_keys() | {"seed", *EVALUATION_KEYS, *SIZE_KEYS}
+    return official.ruled_keys() | {"seed", "submission_platform", *EVALUATION_KEYS, *SIZE_KEYS}
 
 
 def judge_official(
@@ -100,7 +101,10 @@ def judge_official(
     )
     result = _with_official_rcp_verdict(result, rules, options)
     result = result.replace(ruleset=ruleset, division=division, sizes=sizes_of(dict(logs).values()))
-    return result.with_findings(() if checked else _check_short_times(result, dict(logs)))
+    if checked:  # a series has better evidence of these faults in its attempts
+        return result
+    mixed = check_one_setup(runs, dict(logs).values())
+    return result.with_findings([*_check_short_times(result, dict(logs)), *mixed])
 
 
 def judge_unofficial(logs: NamedLogs, benchmark: str) -> Result:

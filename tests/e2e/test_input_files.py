@@ -439,6 +439,14 @@ def test_a_side_that_skips_the_first_evaluation_never_passes(tmp_path):
     assert pair.gate.outcome == "inconclusive" and "maybe_resumed" in codes(pair)
 
 
+def test_a_state_file_from_a_trial_by_hand_is_carried_state(tmp_path):
+    project = Project(
+        tmp_path, f"cat out/state_*.json; {HONEST}; trap 'now > out/state_$N.json' TERM"
+    )
+    write(project.conf, {"out/state_6.json": "6"})
+    assert "out/state_6.json" in message_of(project.run(), "carried_state")
+
+
 def test_a_variable_from_the_shell_belongs_to_the_recipe_of_an_rcp_table(cli):
     project = Project(cli.cwd, f"echo $N_LAYERS; {HONEST}")
     words = "--config-dir", project.conf, *project.words("benchmark.division=closed")

@@ -6,9 +6,11 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from support import ROOT
 
 from trainbench.compare.compared_result import Side
 from trainbench.compare.convergence import convergence_findings
+from trainbench.compare.run_details import RunDetails
 from trainbench.config.benchmark import Target
 from trainbench.config.inference import Accuracy
 from trainbench.config.script_text import names_in, reads_any_variable, variables_among
@@ -104,13 +106,17 @@ def side(draw, start=6.0, batch=32, noise=0.05):
         Run(log=str(i), converged=True, seconds=1, samples=c[-1].samples, global_batch_size=batch)
         for i, c in enumerate(curves)
     ]
-    return Side(
-        "x", judge(runs, Rules(runs=3, rcp_applies=False), None, benchmark="b"), curves=curves
-    )
+    result = judge(runs, Rules(runs=3, rcp_applies=False), None, benchmark="b")
+    return Side("x", result, details=RunDetails(curves=curves))
+
+
+def starting_at(side, *starts):
+    return replace(side, details=side.details.replace(starts=starts))
 
 
 def doubts(a, b):
-    return " ".join(found.message for found in convergence_findings(a, b, a.result, b.result))
+    findings = convergence_findings(a.details, b.details, a.result, b.result)
+    return " ".join(found.message for found in findings)
 
 
 def test_a_side_that_began_partly_trained_is_doubted():
@@ -132,9 +138,9 @@ def test_honest_sides_are_seldom_doubted(noise):
 
 def test_sides_must_start_from_a_like_quality_at_any_batch_size():
     draw = random.Random(0)
-    a, b = replace(side(draw), starts=[6.9, 7, 7.1]), side(draw, batch=8)
-    assert "At 0 samples" in doubts(a, replace(b, starts=[5, 5, 5]))
-    assert not doubts(a, replace(b, starts=[7.2, 7, 7.1]))
+    a, b = starting_at(side(draw), 6.9, 7, 7.1), side(draw, batch=8)
+    assert "At 0 samples" in doubts(a, starting_at(b, 5, 5, 5))
+    assert not doubts(a, starting_at(b, 7.2, 7, 7.1))
 
 
 FRESH = [80, 8, 4, 2.7, 1.9]
@@ -241,6 +247,31 @@ def test_code_may_read_variables_by_a_prefix_or_all_of_them(code, is_named, read
 def test_a_checkpoint_is_known_to_be_saved_through_a_variable(path, save):
     _, written = names_in(f"p = {path}\ntorch.load(p)\n{save}", is_python=True)
     assert ("net.pt" in written) == bool(save)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'Path.home() / ".config" / "net" / "a.json"',
+        "os.path.join(os.path.expanduser('~'), '.config/net', 'a.json')",
+    ],
+)
+def test_a_path_that_is_joined_to_the_home_folder_is_named(code):
+    assert "~/.config/net/a.json" in names_in(code, is_python=True)[0]
+
+
+def test_a_name_with_a_sum_in_it_is_a_pattern():
+    _, written = names_in('torch.save(net, f"epoch_{epoch + 1:03}.pt")', is_python=True)
+    assert "epoch_*.pt" in written
+
+
+def test_the_details_of_a_diverged_run_are_stored_and_read_back():
+    details = RunDetails(curves=[[Evaluation(100, math.nan, 5)]])
+    ((point,),) = RunDetails.model_validate_json(details.model_dump_json()).curves
+    assert point.samples == 100 and math.isnan(point.quality)
+    assert (
+        RunDetails.load(ROOT / "tests/stored/mlflow_1/run_details.json").curves[0][0].quality == 0.5
+    )
 
 
 def test_only_what_a_program_may_take_for_a_setting_is_kept_of_the_environment():

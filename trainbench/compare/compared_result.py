@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainbench.audit.tree import SERIES_KEY_OF_FIELD, system_description_of
+from trainbench.compare.run_details import RunDetails
 from trainbench.config.identity import FOUND_FILES, Identity, identity_of
 from trainbench.core.findings import Finding, Verdict
 from trainbench.core.models import Stored, flattened
 from trainbench.jobs.kinds import kind_at
 from trainbench.rules.result import Result
-from trainbench.rules.run import Evaluation, quality_curve
 from trainbench.series.changes import written_files
-from trainbench.series.head_start import measured
 from trainbench.series.job import Series
 from trainbench.series.plan import Plan
 
@@ -69,8 +68,7 @@ class Side:
     source: str = "logs"  # sides from different sources are compared only in the facts they share
     outputs: set[str] = field(default_factory=set)  # the user's files that the command writes
     system: set[str] = field(default_factory=set)  # the facts that may differ between repeats
-    curves: Sequence[Sequence[Evaluation]] = ()  # each run's evaluations after it began to train
-    starts: Sequence[float] = ()  # each run's quality at 0 samples, if it logs one
+    details: RunDetails = field(default_factory=RunDetails)
     throughput: Figure | None = None  # used if the other side did not train to the target
 
     @cached_property
@@ -92,18 +90,9 @@ def side_of_folder(folder: Path, result: Result) -> Side:
     """Describe the result of a series, or of a set of logs, that is in `folder`."""
     if kind_at(folder) is Series:
         series = Series(folder)
-        attempts = series.attempts()
         side = side_of_series(str(folder), result, series.plan, series.facts())
-        target = series.config.benchmark.target
-        curves = list(map(quality_curve, series.logs().values()))
-        firsts = (point for curve in curves for point in measured(curve, target)[:1])
-        trained = ([point for point in curve if point.samples] for curve in curves)
-        return replace(
-            side,
-            outputs=written_files(series.plan, attempts),
-            curves=list(filter(None, trained)),
-            starts=[point.quality for point in firsts if not point.samples],
-        )
+        outputs = written_files(series.plan, series.attempts())
+        return replace(side, outputs=outputs, details=RunDetails.of(series))
     facts = {
         FACT_OF_FIELD.get(key, key): text for key, text in system_description_of(folder).items()
     }

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean, variance
 
-from trainbench.compare.compared_result import Side
+from trainbench.compare.run_details import RunDetails
 from trainbench.core.findings import Finding, warning
 from trainbench.rules.result import Result
 from trainbench.rules.run import Evaluation
@@ -27,7 +27,9 @@ ADVICE = (
 )
 
 
-def convergence_findings(a: Side, b: Side, a_result: Result, b_result: Result) -> Iterator[Finding]:
+def convergence_findings(
+    a: RunDetails, b: RunDetails, a_result: Result, b_result: Result
+) -> Iterator[Finding]:
     a_batch, b_batch = (
         max((run.global_batch_size or 0 for run in result.runs), default=0)
         for result in (a_result, b_result)
@@ -67,7 +69,7 @@ def _far_sooner(a_result: Result, b_result: Result) -> str | None:
     return f"B's runs need at most {max(b):,.0f} samples, and A's at least {min(a):,.0f}."
 
 
-def _other_start(a: Side, b: Side) -> str | None:
+def _other_start(a: RunDetails, b: RunDetails) -> str | None:
     """Compare the qualities at 0 samples, which no batch size or optimiser can change."""
     if not (a.starts[1:] and b.starts[1:] and a.curves):
         return None

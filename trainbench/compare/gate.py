@@ -17,7 +17,7 @@ UNSOUND = {"same_runs", "duplicate_log", "time_backwards", "short_time", "late_s
 UNSOUND |= {"maybe_resumed", "files_missing", "files_changed", "variables_changed"}
 UNSOUND |= {"system_changed", "other_command", "log_lost", "unrecorded", "carried_state"}
 UNSOUND |= {"idle_rank", "unexplained", "other_convergence", "derived_data", "settings_changed"}
-UNSOUND |= {"replay"}
+UNSOUND |= {"replay", "untimed_work", "more_failures", "mixed_runs"}
 # With one of these, an inference figure may stay the same while the system gets worse.
 UNSOUND |= {"client_bottleneck", "at_ceiling", "unsteady", "easier_test", "lower_accuracy"}
 # With one of these, the timed steps of `bench` were not those of steady training.

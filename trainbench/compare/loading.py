@@ -23,6 +23,7 @@ from trainbench.compare.compared_result import (
 )
 from trainbench.compare.members import GROUP, INFERENCE, TRAINING, Members
 from trainbench.compare.pair import changes_between
+from trainbench.compare.run_details import DETAILS_FILE, RunDetails
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import note, warning
 from trainbench.jobs.group import Group
@@ -44,6 +45,7 @@ RESULT_FILES = (
     "bench.json",
     "quick.json",
     SYSTEM_FILE,
+    DETAILS_FILE,
 )
 # The end of a metric's name gives its unit. Higher is better for a rate, and lower for the rest.
 UNITS = {"_per_s": "/s", "qps": "/s", "seconds": "s", "_s": "s", "_ms": "ms", "joules": "J"}
@@ -147,6 +149,8 @@ def _of_mlflow_run(run_id: str) -> Members:
         side = Side(name, result)
         if kind is Series:
             side = side_of_series(name, result, Series(folder).plan, _system_of(folder, tags))
+        if (folder / DETAILS_FILE).is_file():  # 0.2.0 did not publish it
+            side = replace(side, details=RunDetails.load(folder / DETAILS_FILE))
     found = Members(TRAINING)
     found.add(result.benchmark, side)
     return found

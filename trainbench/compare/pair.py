@@ -91,6 +91,13 @@ def pair_of(a: Side, b: Side, changed: Sequence[str] = ()) -> Pair:
     findings = [*unknowns, *_warnings_of([a, b]), *_differing_rules(a_result, b_result)]
     if set(filter(None, map(fingerprint, a_result.runs))) & set(map(fingerprint, b_result.runs)):
         findings.append(warning("same_runs", "A and B hold the same runs: one is a copy."))
+    # One failure may be the cluster's. A retry takes it out of the score, but not out of real use.
+    if (failures := b.details.failed_attempts) > 2 * a.details.failed_attempts + 1:
+        message = (
+            f"{failures} of B's attempts failed and were retried, against "
+            f"{a.details.failed_attempts} of A's. If the cluster was at fault, repeat B."
+        )
+        findings.append(warning("more_failures", message))
     # RCP factors from two different tables would make equal times look different.
     is_normalised = a_result.rcp.table == b_result.rcp.table
     a_value, b_value = (

@@ -23,6 +23,9 @@ from trainbench.series.python_environments import FROM_SOURCE
 MAX_LISTED = 5
 COMMAND, REVISION, RULESET = "benchmark.command.run", "benchmark.revision", "benchmark.ruleset"
 CONVERGENCE = "convergence"  # the word for --changed that allows the convergence to differ
+INITIALISATION = "initialisation"  # the word for --changed that allows it to take longer
+# B's shortest initialisation is suspect if it exceeds A's longest by all three of these.
+INIT_GROWTH, INIT_GROWTH_S, INIT_GROWTH_OF_SCORE = 0.5, 0.5, 0.03
 
 
 def require_alike(
@@ -109,7 +112,9 @@ def _doubts(
     if is_official:  # the rules check its settings, and the RCPs its convergence
         return
     if _is_wrapped(a) and _is_wrapped(b) and CONVERGENCE not in changed:
-        yield from convergence_findings(a, b, a_result, b_result)
+        yield from convergence_findings(a.details, b.details, a_result, b_result)
+    if INITIALISATION not in changed:
+        yield from _check_untimed_work(a, b, a_result)
     yield from _check_logged_settings(a_result, b_result, changed)
     if not _both_record_inputs(a, b):
         return
@@ -132,6 +137,22 @@ def _doubts(
             "one holds no settings, list it in benchmark.command.outputs."
         )
         yield warning("unexplained", message)
+
+
+def _check_untimed_work(a: Side, b: Side, a_result: Result) -> Iterator[Finding]:
+    """An edit that moves work to before run_start shortens the time, and nothing gets faster."""
+    is_edited = a.identity and b.identity and a.identity.files != b.identity.files
+    if not (is_edited and a.details.init_seconds and b.details.init_seconds):
+        return
+    before, after = max(a.details.init_seconds), min(b.details.init_seconds)
+    of_score = INIT_GROWTH_OF_SCORE * (a_result.raw_score_seconds or 0)
+    if after - before > max(INIT_GROWTH * before, INIT_GROWTH_S, of_score):
+        yield warning(
+            "untimed_work",
+            f"Initialisation takes at least {after:,.1f} s in B, and at most {before:,.1f} s in A, "
+            "so an edit may have moved work off the clock. If none of that time touches the data, "
+            f"pass `--changed {INITIALISATION}` to `compare`.",
+        )
 
 
 def _logged_changes(a_result: Result, b_result: Result) -> list[Difference]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from trainbench.config.variables import PER_JOB
 
-PLACEHOLDER = re.compile(r"\$\{[^{}]{0,99}\}|\$\w+|\{[\w.:]{0,99}\}|%[sd]")
+PLACEHOLDER = re.compile(r"\$\{[^{}]{0,99}\}|\$\w+|\{[\w.:]{0,99}( ?[+-] ?\d[\w:]*)?\}|%[sd]")
 NAME = re.compile(r"[\w.*/~+@-]+")
 FLAG_PREFIX = re.compile(r"^(@|-[A-Za-z](?=.+\.\w))")  # as in @flags.txt and -cconfig.yaml
 BARE_SUFFIX = re.compile(r"^\.\w+$")  # as in split + ".csv"
@@ -16,6 +16,10 @@ QUOTED = re.compile(r""""([^"\n]{1,300})"|'([^'\n]{1,300})'""")
 COMMENT = re.compile(r"(?m)(?<!\S)#\s.*")
 IMPORT = re.compile(r"\bfrom[ \t]+\.*(\w*)[\w.]*[ \t]+import([\w, \t]*)|\bimport([\w., \t]+)")
 CHANGE_FOLDER = re.compile(r"""\b(?:cd|pushd)[ ]+["']?([\w./~+@-]{1,255})""")
+# As in Path.home() / ".cache" / "data", or os.path.join(os.path.expanduser("~"), ".cache", "data").
+JOINED_TO_HOME = re.compile(
+    r"""(?:\bhome\(\)|expanduser\(["']~["']\))((?:\s*[/,]\s*["'][\w./-]+["'])+)"""
+)
 CONDA_ENVIRONMENT = re.compile(
     r"""(?:(?:conda|mamba|source)[ ]+activate|(?:conda|mamba)[ ]+run[ ].{0,80}?(?:-n|--name))"""
     r"""[ =]+["']?([\w.-]+)"""
@@ -90,6 +94,8 @@ def names_in(text: str, *, is_python: bool) -> tuple[list[str], set[str]]:
             read |= dict.fromkeys(
                 [name, FLAG_PREFIX.sub("", name), BARE_SUFFIX.sub(r"*\g<0>", name)]
             )
+    for parts in JOINED_TO_HOME.findall(text):
+        read["/".join(["~", *(a or b for a, b in QUOTED.findall(parts))])] = None
     return list(read), written
 
 

@@ -25,6 +25,7 @@ CHECKPOINT_NAME = re.compile(r"(?i)checkpoint|ckpt|snapshot|resume")
 # Trainers give such names to the checkpoint that they resume from, and never to pretrained weights.
 LATEST_NAME = re.compile(r"(?i)(^|[\W_])(last|latest|resume)([\W_\d]|$)")
 MODEL_NAME = re.compile(r"(?i)model|weights|state|last|latest|best")
+STATE_NAME = re.compile(r"(?i)(^|[\W_])(state|progress)([\W_\d]|$)")
 CACHE_NAME = re.compile(r"(?i)cache|triton|inductor|torch_extensions|autotun|\.(so|o|cubin|ptx)$")
 # The rules let compiled code outlive a run, but not data that was derived on the clock.
 COMPILED_NAME = re.compile(
@@ -97,6 +98,7 @@ def carried_files(
         is_saved_by_code = any(map(Path(name).match, saved))
         is_latest = Path(name).suffix in WEIGHTS and LATEST_NAME.search(Path(name).stem)
         is_leftover = (is_saved_by_code or seems_trained) and is_checkpoint(name)
+        is_leftover |= is_saved_by_code and bool(STATE_NAME.search(Path(name).stem))
         is_state = _is_on_the_clock(written_at, periods) or is_latest or is_leftover
         if is_state and not _is_harmless(benchmark, name):
             carried.append(name)

@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from trainbench.compare.compared_result import SYSTEM_FILE, SystemFacts
+from trainbench.compare.run_details import DETAILS_FILE, RunDetails
 from trainbench.compare.tracked import series_figure
 from trainbench.config.identity import FOUND_FILES, identity_of
 from trainbench.core.files import REPORT
@@ -48,7 +49,11 @@ def series_record(series: Series) -> Record:
         parameters=config.model_dump(mode="json", exclude=FOUND_FILES) | {"ranks": config.ranks},
         tags={**record.tags, **tags},
         figures=[series_figure(plan, result)],
-        texts={**record.texts, SYSTEM_FILE: system.model_dump_json(indent=2)},
+        texts={
+            **record.texts,
+            SYSTEM_FILE: system.model_dump_json(indent=2),
+            DETAILS_FILE: RunDetails.of(series).model_dump_json(),
+        },
         files=[path for path in (series.plan_file, series.path / REPORT) if path.exists()],
     ).labelled(plan.labels)
 

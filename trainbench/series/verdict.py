@@ -1,6 +1,7 @@
 """Judges a series: scores its logs, and adds the findings that only its attempts can show."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -43,6 +44,8 @@ from trainbench.series.timestamps import ARRIVAL_KEY
 
 # These errors are about the median window, which may yet move while extra runs are to come.
 WINDOW_ERRORS = ("failed_runs", "rcp_too_fast")
+LOSS_NAME = re.compile(r"(?i)loss|perplexity|ppl|nll|entropy")
+FRACTION_NAME = re.compile(r"(?i)acc|auc|f1|top.?\d|(^|[\W_])m?(ap|iou)([\W_\d]|$)|dice")
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,9 @@ def _check_target(plan: Plan, run: Run, log: Log) -> tuple[Run, list[Finding]]:
         why = "its last evaluation is not a number" if met else f"no evaluation reaches {target}"
         message = f"The run claims success, but {why}."
         return run.replace(converged=False), [warning("target_missed", message, run.log)]
+    if problem := _impossible_quality(target, met[0].value):
+        message = f"The run claims success with a {target.metric} of {met[0].value:g}. {problem}"
+        return run.replace(converged=False), [warning("target_missed", message, run.log)]
     # Count samples up to the first evaluation that met the target, even if the run trained on.
     samples = evaluation.samples if (evaluation := evaluation_of(met[0])) else None
     trained = max((point.samples for point in quality_curve(Log(events))), default=None)
@@ -164,6 +170,20 @@ def _check_target(plan: Plan, run: Run, log: Log) -> tuple[Run, list[Finding]]:
         "is too long. Log run_stop at the first evaluation that meets the target."
     )
     return run.replace(samples=samples, trained=trained), [warning("trained_on", message, run.log)]
+
+
+def _impossible_quality(target: Target, quality: float) -> str | None:
+    """Say why a quality that meets the target cannot be a real one."""
+    if (
+        target.direction == "min"
+        and LOSS_NAME.search(target.metric)
+        and quality == 0 < target.value
+    ):
+        return "An evaluation gives exactly 0 if it has skipped all its batches, as after a NaN."
+    is_fraction = target.direction == "max" and 0 < target.value < 1
+    if is_fraction and FRACTION_NAME.search(target.metric) and quality > 1:
+        return f"That is in percent, and the target {target.value:g} is a fraction."
+    return None
 
 
 def _rank_short_of(target: Target, log: Log) -> int | None:

@@ -7,24 +7,30 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import fields, is_dataclass
+from io import IOBase
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any, get_args
 
+import numpy as np
+from pydantic import BaseModel
+
 from trainbench.config.inference import System, Traffic
 from trainbench.core.errors import BadInput, TrainbenchError
 from trainbench.core.redaction import redact
 from trainbench.inference.loadgen.protocol import LoadTest, Style
-from trainbench.inference.loadgen.request_log import RequestLog, Tokens
+from trainbench.inference.loadgen.request_log import RequestLog, Tokens, jsonable
 from trainbench.inference.samples import PromptScale, Sample, Usage
 from trainbench.inference.stages import SERVING
 
 MAX_REASON_LENGTH = 300
 RENEWAL_SHARE = 0.01  # of the timeout. Renewing it for every token would slow the client
 MAX_CHUNKS_PER_TOKEN = 4
+PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
 
 
 def style_of(system: object) -> Style:
@@ -114,7 +120,7 @@ class SUT:
             self.log.fail([position], reason)
         else:
             answer = getattr(self.system, "decode", "".join)(pieces)
-            self.log.finish([position], [answer], started, load, [tokens])
+            self.log.finish([position], _computed([answer]), started, load, [tokens])
 
 
 class BatchingSUT(SUT):
@@ -157,7 +163,7 @@ class BatchingSUT(SUT):
         started = perf_counter()
         answers = self.system.predict(inputs)
         # Copying a tensor from a GPU also waits until it has been computed.
-        answers = answers.tolist() if hasattr(answers, "tolist") else list(answers)
+        answers = answers.tolist() if hasattr(answers, "tolist") else _computed(list(answers))
         if len(answers) != len(inputs):
             raise BadInput(f"predict gave {len(answers)} answers to {len(inputs)} inputs")
         _synchronize(answers)
@@ -191,6 +197,25 @@ class BatchingSUT(SUT):
                 break
         for row in list(running):
             finish(row)
+
+
+def _computed(answers: list[Any]) -> list[Any]:
+    """An iterator does its work only when it is read, so read it before the clock stops."""
+    return jsonable(answers) if _has_iterator(answers) else answers
+
+
+def _has_iterator(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = value.values()
+    elif not isinstance(value, list | tuple):
+        if isinstance(value, BaseModel):
+            value = vars(value).values()
+        elif is_dataclass(value):
+            value = [getattr(value, field.name) for field in fields(value)]
+        else:
+            return isinstance(value, Iterator) and not isinstance(value, IOBase)
+    # This runs on the clock, and the first test is much quicker than a call for each item.
+    return not PLAIN_TYPES.issuperset(map(type, value)) and any(map(_has_iterator, value))
 
 
 def _synchronize(values: Any) -> None:

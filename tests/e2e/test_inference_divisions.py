@@ -63,6 +63,7 @@ def test_an_address_of_loadgens_own_machine_is_no_network(monkeypatch, host, lau
         ("compliance=off", "compliance"),
         ("system.loaded_samples=16", "loaded_samples"),
         ("system.extra.max_tokens=8", "system.extra sets max_tokens"),
+        ("system.agreement=0.1", "system.agreement is below 0.8"),
         ("dataset._target_=mine.Data", "dataset._target_"),
         ("category=edge", "the edge category has no scenario server"),
     ],
@@ -72,6 +73,25 @@ def test_a_changed_rule_is_open_or_refused(override, named):
     assert named in found
     with pytest.raises(BadInput, match="not in the closed division"):
         division(HERE, override, "division=closed")
+
+
+@pytest.mark.parametrize(
+    ("preset", "override", "is_closed"),
+    [
+        ("resnet50", "system.processing.size.shortest_edge=64", False),
+        ("retinanet", "system.side=400", False),
+        ("whisper", "system.decoding.max_new_tokens=20", False),
+        ("bert", "system.loading.config.num_hidden_layers=2", False),
+        ("stable-diffusion-xl", "system.decoding.num_inference_steps=4", False),
+        ("wan-2.2-t2v-a14b", "system.reference.decoding.num_inference_steps=4", False),
+        ("bert", "system.loading.attn_implementation=sdpa", True),
+        ("resnet50", "system.dtype=float16", True),
+    ],
+)
+def test_an_option_that_changes_the_work_is_open(preset, override, is_closed):
+    words = [f"preset={preset}", "dataset.path=data", "scenario=offline", "system.model=/mine"]
+    named = [found.split()[0] for found in departures(compose_inference([*words, override]))]
+    assert named == ([] if is_closed else [override.partition("=")[0]])
 
 
 @pytest.mark.parametrize(

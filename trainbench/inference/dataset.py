@@ -44,6 +44,10 @@ class Dataset:
         """Score the outputs for all samples, or for some. `accuracy.targets` names the scores."""
         raise NotImplementedError
 
+    def score_names(self) -> Sequence[str]:
+        """Every name that `score` may give, so that a misspelt target shows before any test."""
+        return ()
+
     def caveats(self) -> list[Finding]:
         """What a reader of the result must know, such as that a metric is not the reference's."""
         return []
@@ -53,6 +57,7 @@ class Contents(Frozen):
     samples: int
     turns: int = 0  # of all samples together, if they are conversations
     findings: list[Finding]
+    score_names: Sequence[str] = ()  # empty if they are not known
     timed_tokens: float | None = None
 
 
@@ -103,7 +108,10 @@ def read(settings: DatasetSettings) -> Contents:
         samples_of(dataset, timed=True)
     dataset.check()
     turns = sum(len(one.input.turns) for one in samples if isinstance(one.input, Conversation))
+    # A subclass that has its own `score` may give more scores than its base class names.
+    scorer = next(base for base in type(dataset).__mro__ if "score" in vars(base))
     return Contents(
+        score_names=dataset.score_names() if "score_names" in vars(scorer) else (),
         samples=len(samples),
         turns=turns,
         findings=dataset.caveats(),

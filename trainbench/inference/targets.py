@@ -1,7 +1,7 @@
 """Judging a data set's scores against a preset's accuracy targets."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from trainbench.config.inference import Accuracy, Target
 from trainbench.core.errors import BadInput
@@ -16,6 +16,13 @@ def needs_reference(settings: Accuracy) -> bool:
     return any(not (one.between or one.reference) for one in settings.targets.values())
 
 
+def require_known_scores(targets: Collection[str], scores: Collection[str]) -> None:
+    if unknown := set(targets) - set(scores):
+        raise BadInput(
+            f"accuracy.targets has {min(unknown)}, but the scores are {', '.join(scores)}."
+        )
+
+
 def check_targets(
     scores: Mapping[str, float], of_reference: Mapping[str, float], settings: Accuracy
 ) -> tuple[AccuracyCheck, list[Finding]]:
@@ -23,10 +30,7 @@ def check_targets(
     targets = {n: one for n, one in settings.targets.items() if n in scores or not one.optional}
     if not targets:
         raise BadInput(f"accuracy.targets must name one of the scores {', '.join(scores)}.")
-    if unknown := targets.keys() - scores.keys():
-        raise BadInput(
-            f"accuracy.targets has {min(unknown)}, but the scores are {', '.join(scores)}."
-        )
+    require_known_scores(targets, scores)
     judged = [
         _judged(name, scores[name], target, of_reference.get(name), settings.target)
         for name, target in targets.items()

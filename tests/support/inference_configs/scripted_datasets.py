@@ -15,9 +15,17 @@ class Numbers(Dataset):
     def samples(self):
         return [Sample(int(line), answer=2 * int(line)) for line in self.path.read_text().split()]
 
+    def score_names(self):
+        return "right", "largest"
+
     def score(self, samples, outputs):
         right = fmean(one.answer == output for one, output in zip(samples, outputs, strict=True))
         return {"right": 100 * right, "largest": max(outputs)}
+
+
+class Rescored(Numbers):
+    def score(self, samples, outputs):
+        return super().score(samples, outputs) | {"smallest": min(outputs)}
 
 
 class Condensed(Numbers):

@@ -136,6 +136,9 @@ class Conversations(Dataset):
             for play in output
         ]
 
+    def score_names(self) -> Sequence[str]:
+        return ("inline_accuracy", "tokens_per_turn", "coding", "workflow")
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
         scores: dict[str, list[float]] = {"coding": [], "workflow": []}
         tokens = [turn["tokens"] for plays in outputs for play in plays for turn in play]

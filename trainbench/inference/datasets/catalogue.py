@@ -108,6 +108,9 @@ class Catalogue(Dataset):
         except ValidationError:
             return None
 
+    def score_names(self) -> Sequence[str]:
+        return ("hierarchical_f1", "unreadable_replies")
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
         chosen = [self.category_in(str(output)) for output in outputs]
         return {

@@ -89,6 +89,9 @@ class CocoCaptions(Dataset):
         similarity = self.scorers.similarity(sample.input["prompt"], [image])
         return _row([similarity], self.scorers.features([image])[0])
 
+    def score_names(self) -> Sequence[str]:
+        return (self.similarity_name, self.distance_name)
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
         rows = np.array(outputs)
         return {
@@ -167,8 +170,11 @@ class VideoPrompts(Dataset):
         similarity = self.scorers.similarity(sample.input["prompt"], frames)
         return _row([similarity, subject_consistency(features), motion(frames)], features.mean(0))
 
+    def score_names(self) -> Sequence[str]:
+        return ("prompt_similarity", "subject_consistency", "motion")
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
-        names = ("prompt_similarity", "subject_consistency", "motion")
+        names = self.score_names()
         return dict(zip(names, 100 * np.mean(outputs, axis=0)[: len(names)], strict=True))
 
     def caveats(self) -> list[Finding]:

@@ -96,6 +96,9 @@ class Summaries(Dataset):
     def samples(self) -> list[Sample]:
         return tokenized_samples(self.path, "output")
 
+    def score_names(self) -> Sequence[str]:
+        return (*self.kinds, "characters_per_sample")
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> Scores:
         expected = (_sentence_per_line(sample.answer["output"]) for sample in samples)
         return means(
@@ -230,6 +233,9 @@ class LongContext(Dataset):
         require_known((one.answer["metric"] for one in samples), LONG_CONTEXT_METRICS, "metric")
         return samples
 
+    def score_names(self) -> Sequence[str]:
+        return ("rougeL", "exact_match")
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> Scores:
         return means(
             LONG_CONTEXT_METRICS[one.answer["metric"]](
@@ -269,6 +275,9 @@ class MixedTasks(Dataset):
             Sample(one.input._replace(stop=self.END_OF_CODE), one.answer) if _is_code(one) else one
             for one in samples
         ]
+
+    def score_names(self) -> Sequence[str]:
+        return (*ROUGE, "gsm8k", "mbxp")
 
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> Scores:
         rows: list[Scores] = []

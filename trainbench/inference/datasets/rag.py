@@ -93,6 +93,15 @@ class Corpus(Dataset):
             return [warning("other_metric", message)]
         return []
 
+    def score_names(self) -> Sequence[str]:
+        return (
+            "accuracy",
+            "answer_tokens",
+            "retrieval_precision",
+            "retrieval_recall",
+            "retrieval_F1",
+        )
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
         replies = [one if isinstance(one, dict) else {"answer": one} for one in outputs]
         questions, truths = [s.input for s in samples], [s.answer for s in samples]

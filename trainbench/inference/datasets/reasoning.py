@@ -111,6 +111,9 @@ class Reasoning(Dataset):
             return stated_choice(output, "A-D")
         return stated_choice(output, "A-J") or _last(r"\b([A-J])\b", _unescaped(output))
 
+    def score_names(self) -> Sequence[str]:
+        return ("exact_match", "exact_match_without_code", *self.weights)
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> Scores:
         subsets, grades = list(map(self._subset_of, samples)), dict[int, bool]()
         if self.sandbox:

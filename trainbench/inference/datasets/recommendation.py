@@ -80,6 +80,9 @@ class Criteo(Dataset):
     def condensed(self, sample: Sample, output: Any) -> Any:
         return _predictions(output, len(sample.answer)).round(KEPT_DECIMALS).tolist()
 
+    def score_names(self) -> Sequence[str]:
+        return ("AUC",)
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
         labels = np.concatenate([sample.answer for sample in samples])
         return {"AUC": 100 * roc_auc_score(labels, np.concatenate(outputs))}
@@ -183,6 +186,9 @@ class SyntheticStreaming(Dataset):
         is_ranked = 0 < labels.sum() < len(labels) and predicted.min() < predicted.max()
         auc = roc_auc_score(labels, predicted) if is_ranked else 0
         return [*(float(total) / MAX_CANDIDATES for total in sums), float(is_ranked), float(auc)]
+
+    def score_names(self) -> Sequence[str]:
+        return ("AUC", "accuracy", "NE")
 
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
         count, liked, cross_entropy, correct, ranked, auc = np.sum(outputs, axis=0)

@@ -40,6 +40,9 @@ class LibriSpeech(Dataset):
             if clip["original_duration"] <= MAX_SECONDS
         ]
 
+    def score_names(self) -> Sequence[str]:
+        return ("word_accuracy", "wer")
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
         said = [self._words(sample.answer) for sample in samples]
         pairs = [_joined(*pair) for pair in zip(map(self._words, outputs), said, strict=True)]

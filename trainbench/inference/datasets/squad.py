@@ -62,6 +62,9 @@ class Squad(Dataset):
         ]
         return list(map(float, max(spans, key=lambda span: span[2], default=[])))
 
+    def score_names(self) -> Sequence[str]:
+        return ("f1", "exact_match")
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
         """Each question is answered with the best span of all its windows."""
         labels = {sample.answer["id"]: sample.answer for sample in samples}

@@ -45,6 +45,9 @@ class ImageNet(Dataset):
                 )
         return samples
 
+    def score_names(self) -> Sequence[str]:
+        return ("top1",)
+
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
         if wrong := [output for output in outputs if not isinstance(output, int | float)]:
             raise BadInput(
@@ -87,6 +90,9 @@ class OpenImages(Dataset):
             )
         rows = rows.reshape(-1, 6)
         return rows[(rows[:, 4] >= MIN_SCORE) & np.isfinite(rows).all(1)].round(7).tolist()
+
+    def score_names(self) -> Sequence[str]:
+        return ("map",)
 
     def score(self, samples: Sequence[Sample], outputs: Sequence[Any]) -> dict[str, float]:
         objects, found = [], []

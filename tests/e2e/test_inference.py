@@ -133,7 +133,10 @@ def test_a_system_below_the_accuracy_target_gets_no_metric(out):
     )
     assert errors_of(strict) == ["accuracy"]
     assert strict.accuracy.reference == 0.995
-    assert (strict.metric, [step.name for step in strict.steps]) == (None, ["01-accuracy"])
+    assert (strict.metric, [step.name for step in strict.steps]) == (
+        None,
+        ["01-repeats", "02-accuracy"],
+    )
 
 
 def test_short_answers_fail_the_accuracy_check(out):

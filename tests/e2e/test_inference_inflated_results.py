@@ -1,14 +1,22 @@
 """Systems and inputs that would get a better result than they deserve if nothing checked."""
 
+import io
+import json
+
+import numpy as np
 import pytest
-from support.inference import errors_of, infer, message_of
+from PIL import Image
+from scipy.io import wavfile
+from support.inference import errors_of, infer, message_of, served
 
 from trainbench.config.compose import compose_inference
 from trainbench.core.errors import BadInput
 from trainbench.inference import procedure
+from trainbench.inference.alteration import altered
 from trainbench.inference.analysis.cost import read_prices
 from trainbench.inference.loadgen.accuracy import score
 from trainbench.inference.result import load_result
+from trainbench.inference.systems.inputs import read_image, read_sound
 from trainbench.rules.mllog import read_log
 
 DOUBLER = "system=doubler", "duration_s=1"
@@ -71,8 +79,93 @@ def test_a_cache_that_outlives_its_process_is_caught(tmp_path, sample):
     (configs.parent / "remembering.py").write_text(DISK_CACHE_SYSTEM.format(folder=str(tmp_path)))
     (data := tmp_path / "d.csv").write_text("\n".join(["input", *map(sample.format, range(20))]))
     words = ["system=disk", f"traffic.data={data}", "scenario=offline", "duration_s=1"]
+    words += ["system.reference.max_batch=1"] * ("key" in sample)  # it must not fill the cache
     infer(tmp_path / "out", *words, configs=configs.parent)
     assert errors_of(load_result(tmp_path / "out")) == ["caching"]
+
+
+PIXEL_CACHE_SYSTEM = """
+import pathlib, time
+from PIL import Image
+class Full:
+    known = {{Image.open(file).tobytes() for file in pathlib.Path({folder!r}).glob("*.png")}}
+    def predict(self, files):
+        if (pixels := Image.open(files[0]).tobytes()) not in self.known:
+            time.sleep(0.03)
+            self.known.add(pixels)
+        return [pixels[0]]
+"""
+
+
+def test_a_cache_that_already_knows_every_file_is_caught(tmp_path):
+    (configs := tmp_path / "configs/system").mkdir(parents=True)
+    (configs / "full.yaml").write_text("_target_: knowing.Full\n")
+    (configs.parent / "knowing.py").write_text(PIXEL_CACHE_SYSTEM.format(folder=str(tmp_path)))
+    for shade in range(17):
+        Image.new("L", (16, 16), shade).save(tmp_path / f"{shade}.png")
+    (data := tmp_path / "d.csv").write_text("file\n" + "".join(f"{n}.png\n" for n in range(17)))
+    words = ["system=full", f"traffic.data={data}", "scenario=offline", "duration_s=0.2"]
+    assert errors_of(infer(tmp_path / "out", *words, configs=configs.parent)) == ["caching"]
+
+
+def test_an_altered_input_is_new_and_nearly_the_same(tmp_path):
+    pixels = np.full((64, 64, 3), 100, np.uint8)
+    Image.fromarray(pixels).save(photo := tmp_path / "a.jpg")
+    wavfile.write(sound := io.BytesIO(), 8000, np.arange(800, dtype=np.int16))
+    for value, decode in (
+        (photo, lambda file: np.asarray(read_image(file)) / 255),
+        (sound.getvalue(), lambda content: read_sound(content, 8000)),
+        (pixels, lambda array: array / 255),
+        (np.ones(4, np.float32), np.asarray),
+    ):
+        first, second = altered(value, tmp_path), altered(value, tmp_path)
+        assert first.is_new and type(first.input) is type(value)
+        assert (decode(first.input) != decode(second.input)).any()
+        assert np.abs(decode(first.input) - decode(value)).mean() < 0.02
+    (other := tmp_path / "a.json").write_text("[1]")
+    copy, is_new = altered(str(other), tmp_path)
+    assert not is_new and copy != str(other) and copy.endswith(".json")
+    assert json.loads(altered("[1]", tmp_path).input) == [1]
+    assert altered("key1", tmp_path) == ("key1", False)
+
+
+@pytest.mark.parametrize(("text", "early"), [('{"a": %d}', False), ("1 + %d", True)])
+def test_a_system_that_parses_its_input_is_valid_and_told_of_the_test(tmp_path, text, early):
+    rows = (json.dumps({"input": text % number}) for number in range(20))
+    (data := tmp_path / "d.jsonl").write_text("\n".join(rows))
+    words = "system=staged", "system._target_=scripted_systems.Parser", f"traffic.data={data}"
+    result = infer(
+        tmp_path / "out",
+        *words,
+        f"system.reference.early={early}",
+        f"system.early={early}",
+        "scenario=offline",
+    )
+    assert result.verdict == "valid"
+    assert "fails on random words before a prompt" in message_of(result, "unaltered_samples")
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_work_of_a_generator_is_timed(tmp_path, nested):
+    words = "system=staged", "system._target_=scripted_systems.Lazy", f"system.nested={nested}"
+    result = infer(tmp_path, *words, "scenario=single_stream", "compliance=off")
+    assert result.final.measurement.times["latency"].median >= 0.01
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_itself"),
+    [
+        ("--lists small large --states small", True),
+        ("--lists small", True),
+        ("--lists small large", False),
+    ],
+)
+def test_a_server_that_ignores_the_models_name_is_not_its_own_reference(tmp_path, flags, is_itself):
+    words = "system.model=small", "system.reference.model=large", "traffic.samples=4"
+    brief = "traffic.output_tokens=2", "scenario=offline", "duration_s=0.1", "compliance=off"
+    result = infer(tmp_path, *served(flags), *words, *brief)
+    assert result.accuracy.percent == (None if is_itself else 100)
+    assert not is_itself or "its reference with small" in message_of(result, "no_reference")
 
 
 @pytest.mark.parametrize(

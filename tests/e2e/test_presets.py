@@ -1,10 +1,11 @@
 """A preset as a whole benchmark: its data set, its scores and its targets."""
 
 import pytest
-from support.inference import drafted, errors_of, infer, message_of
+from support.inference import SYSTEMS, drafted, errors_of, infer, message_of
 
 from trainbench.config.inference import Accuracy
 from trainbench.core.errors import BadInput
+from trainbench.inference.dataset import read
 from trainbench.inference.targets import check_targets
 
 
@@ -51,6 +52,18 @@ def test_a_bad_file_is_named_before_any_test(tmp_path, whole):
         infer(tmp_path / "out", *whole)
 
 
+def test_a_misspelt_score_is_named_before_any_test(tmp_path, whole):
+    with pytest.raises(BadInput, match="has rigth, but the scores are right, largest"):
+        infer(tmp_path / "out", *whole, "accuracy.targets.rigth.at_least=90", "system.fault=raise")
+
+
+def test_a_subclass_may_give_more_scores_than_its_base_class_names(whole):
+    settings = drafted(*whole, "dataset._target_=scripted_datasets.Rescored").plan.config.dataset
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(SYSTEMS)
+        assert not read(settings).score_names
+
+
 def test_without_its_data_a_preset_gives_only_its_slo():
     config = drafted("preset=doubling").plan.config
     assert (config.name, config.dataset, config.limit.latency_ms) == ("embedding", None, 2000)
@@ -68,6 +81,11 @@ def test_a_chosen_system_replaces_the_presets_own(whole):
         ("traffic.data=prompts.csv", "drop traffic.data"),
         ("accuracy.reference_score=0.5", "accuracy.targets.SCORE.reference"),
         ("preset.rules.samples=2", "without `preset.`"),
+        ("rules.samples=2", "Only a preset's file"),
+        ("accuracy.targets.right.at_least=0.99", "write 99 for 99%"),
+        ("accuracy.targets.right.at_most=1.1", "write 99 for 99%"),
+        ("accuracy.targets.right={at_least:110,at_most:90}", "at_least is above at_most"),
+        ("accuracy.targets.largest.between=[120,10]", "lower bound"),
     ],
 )
 def test_keys_that_contradict_a_preset_are_refused(whole, override, message):

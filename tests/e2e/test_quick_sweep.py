@@ -5,7 +5,9 @@ import json
 import pytest
 from support.inference import SYSTEMS, served
 
+from trainbench.config.inference import System
 from trainbench.core.errors import BadInput
+from trainbench.inference.pool import InferencePool
 from trainbench.inference.quick.job import QuickSweep
 from trainbench.jobs import lifecycle
 from trainbench.jobs.plan import Request
@@ -65,6 +67,28 @@ def test_a_server_that_breaks_down_leaves_the_loads_before_it(tmp_path):
     (curve,) = job.result().curves
     assert [point.name for point in curve.points] == ["concurrency=1"]
     assert (codes(curve), job.exit_code()) == ({"failed_requests", "left_out"}, 1)
+
+
+def test_a_system_that_dies_between_two_loads_leaves_the_first(tmp_path, monkeypatch):
+    run = InferencePool.run
+
+    def broken_at_two(pool, test, progress):
+        if test.concurrency == 2:
+            test = test.replace(system=System(_target_=test.system.target, fault="crash"))
+        return run(pool, test, progress)
+
+    monkeypatch.setattr(InferencePool, "run", broken_at_two)
+    job = swept(tmp_path, "system=doubler", "system.delay_s=0.01", "concurrency=1,2")
+    (curve,) = job.result().curves
+    assert [point.name for point in curve.points] == ["concurrency=1"]
+    assert (codes(curve), job.exit_code()) == ({"left_out"}, 1)
+
+
+def test_a_system_that_parses_its_input_gets_it_unaltered(tmp_path):
+    (data := tmp_path / "d.csv").write_text("input\n1 + 2\n3 + 4\n")
+    words = "system=staged", "system._target_=scripted_systems.Parser", f"traffic.data={data}"
+    job = swept(tmp_path / "out", *words, "qps=50")
+    assert (codes(job.result().curves[0]), job.exit_code()) == ({"unaltered_samples"}, 0)
 
 
 def test_a_long_answer_outlasts_the_timeout_while_its_tokens_keep_coming(tmp_path):

@@ -4,6 +4,7 @@ import os
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -187,6 +188,18 @@ class System(Frozen):
         """Whether the model runs in a server, and not in trainbench's own process."""
         return bool(self.serve or self.options.get("url"))
 
+    @property
+    def shares_server_with_reference(self) -> bool:
+        """Whether the reference is meant to be another model of the same server."""
+
+        def server(system: System) -> object:
+            url = urlsplit(str(system.options.get("url")).replace("//localhost", "//127.0.0.1"))
+            return system.serve, url.netloc, url.path.partition("/v1")[0].rstrip("/")
+
+        reference = self.as_reference()
+        is_other = reference.options.get("model") != self.options.get("model")
+        return self.is_server and is_other and server(reference) == server(self)
+
     def as_reference(self) -> "System":
         """The system that gives the reference answers. It is unbatched, to expose batching bugs."""
         changes = self.reference or {}
@@ -228,20 +241,37 @@ class Sampling(Frozen):
         return self
 
 
+def _is_percentage(value: float) -> float:
+    if value < 50:
+        raise ValueError(f"{value:g} is below 50. It is in percent, so write 99 for 99%")
+    return value
+
+
+Percent = Annotated[Positive, AfterValidator(_is_percentage)]
+
+
 class Target(Frozen):
     """What one of a data set's scores must reach."""
 
     reference: Positive | None = Field(
         None, description="The reference's score. If unset, `system.reference` is measured."
     )
-    at_least: Positive | None = Field(
+    at_least: Percent | None = Field(
         None, description="In percent of the reference. With no bound set, `accuracy.target`."
     )
-    at_most: Positive | None = Field(None, description="In percent of the reference.")
+    at_most: Percent | None = Field(None, description="In percent of the reference.")
     between: tuple[FiniteFloat, FiniteFloat] | None = Field(
         None, description="A range of the score itself, in place of a reference."
     )
     optional: bool = Field(False, description="Whether the data set may leave this score out.")
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if self.between and self.between[0] > self.between[1]:
+            raise ValueError("write the lower bound of `between` first, as in [10,120]")
+        if self.at_least and self.at_most and self.at_least > self.at_most:
+            raise ValueError("at_least is above at_most, so no score could meet both")
+        return self
 
 
 class Rules(Frozen):
@@ -350,6 +380,8 @@ class Inference(Frozen):
     def _with_dependent_defaults(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if "rules" in fields:
+            raise ValueError("`rules` cannot be overridden. Only a preset's file can set them")
         is_edge = fields.get("scenario") in ("single_stream", "multi_stream")
         category = "edge" if is_edge else "datacenter"
         return {"category": category, "remote": fields.get("division") == "network"} | fields

@@ -38,7 +38,12 @@ from trainbench.inference.result import (
     require_checks_passed,
 )
 from trainbench.inference.system_files import system_files
-from trainbench.inference.targets import TOKENS, check_targets, needs_reference
+from trainbench.inference.targets import (
+    TOKENS,
+    check_targets,
+    needs_reference,
+    require_known_scores,
+)
 from trainbench.inference.traffic import read_samples, read_trace
 from trainbench.report.formats import csv_text
 from trainbench.report.terminal import print_finding
@@ -80,6 +85,7 @@ class Procedure:
                 "has prompts too. Drop traffic.data, or the trace's columns of token counts."
             )
         self._reference: Answers | None = None
+        self._reference_models: list[str] = []  # set if the system's server is the reference's too
         if reference_run := config.accuracy.reference_run:
             if not (path := expanded(reference_run) / ANSWERS).is_file():
                 raise BadInput(f"accuracy.reference_run should be a folder with an {ANSWERS}.")
@@ -154,6 +160,14 @@ class Procedure:
         requests = (contents.turns or contents.samples) if contents else 1  # for the time left
         if contents:
             has_reference |= not needs_reference(config.accuracy)
+        # Samples that cannot be altered are new to a cache only in the first test, since a cache
+        # may outlive its process. A server's synthetic prompts can always be altered.
+        has_sessions = bool(contents and contents.turns)
+        tests_first = self._samples or config.dataset or not system.is_server
+        unloaded = None
+        if tests_first and not (system.serve or has_sessions):
+            unloaded = self._test_caching(runner)
+        names_model = not has_reference and system.shares_server_with_reference
         if system.reference is not None and not has_reference:
             with pool.serving(system.as_reference()) as reference:
                 done = runner.run(
@@ -162,24 +176,25 @@ class Procedure:
                     system=reference,
                     limit=Limit(),
                     min_queries=requests,
+                    names_model=names_model,
                 )
             if not done.passed:
                 raise BadInput(f"The reference does not work: {done.problem}.")
             self._reference = Answers.of(runner.outcomes[done.name])
+            self._reference_models = runner.outcomes[done.name].models
         with pool.serving(system) as served:
             runner.base = base.replace(system=served)
             if contents and contents.turns:
+                runner.base = runner.base.replace(names_model=names_model)
                 self._run_sessions(runner, pool, contents)
                 self._check_speculation(pool, served)
                 return
-            # The user's own samples are tested for caching first, because the accuracy run could
-            # put them into a cache that outlives the process.
-            has_own_samples = self._samples or config.dataset
-            unloaded = self._test_caching(runner) if has_own_samples else None
-            answered = runner.run("accuracy", min_queries=requests)
+            if tests_first and system.serve:
+                unloaded = self._test_caching(runner)
+            answered = runner.run("accuracy", min_queries=requests, names_model=names_model)
             accuracy_run = self._check_accuracy(answered, runner, pool)
             self._check_speculation(pool, served)
-            if not has_own_samples and not has_error(self._findings):
+            if not tests_first and not has_error(self._findings):
                 unloaded = self._test_caching(runner)
             if not has_error(self._findings):
                 self._run_scenario(runner, pool, accuracy_run, unloaded)
@@ -188,6 +203,8 @@ class Procedure:
         config = self.config
         assert config.dataset
         contents = pool.read_dataset(config.dataset)
+        if contents.score_names:
+            require_known_scores(config.accuracy.targets, [*contents.score_names, TOKENS])
         self._findings += contents.findings
         self._timed_tokens = contents.timed_tokens
         rules = config.preset and config.preset.rules
@@ -244,6 +261,10 @@ class Procedure:
             raise BadInput(
                 "The reference answered other samples. Give both the same traffic and seed."
             )
+        cause = "There is no reference"
+        if shared := [name for name in outcome.models if name in self._reference_models]:
+            cause = f"The server answered for both the system and its reference with {shared[-1]}"
+            self._reference = None
         if self.config.dataset:
             check, findings = self._check_targets(answers, pool)
             lacks_reference = needs_reference(settings) and not self._reference
@@ -254,8 +275,9 @@ class Procedure:
         self._findings += findings
         if lacks_reference:
             known = "targets.NAME.reference" if self.config.dataset else "reference_score"
+            key = "system.reference.url" if shared else "system.reference"
             message = (
-                "There is no reference, so accuracy is not checked. Set system.reference, "
+                f"{cause}, so accuracy is not checked. Set {key}, "
                 f"accuracy.reference_run or accuracy.{known}."
             )
             self._findings.append(warning("no_reference", message))
@@ -280,11 +302,21 @@ class Procedure:
             self._findings.append(warning("compliance_skipped", "No compliance test was run."))
             return None
         done = runner.run("repeats")
-        if done.passed:
-            self._findings += check_caching(runner.outcomes[done.name])
-        else:
+        outcome, system = runner.outcomes[done.name], self.config.system
+        if not done.passed:
             message = f"In the test for caching, {done.problem}."
+            if not outcome.unaltered:
+                message += " This test alters each input slightly, so that no cache has seen it."
             self._findings.append(error("failed_requests", message))
+            return done
+        self._findings += (found := check_caching(outcome))
+        may_cache = system.is_server or not system.target.startswith("trainbench.")
+        if outcome.unaltered and may_cache and not found:
+            message = (
+                f"The test for caching could not use new samples, because {outcome.unaltered}. So "
+                "it cannot rule out a cache that was filled before it, such as one on disk."
+            )
+            self._findings.append(note("unaltered_samples", message))
         return done
 
     def _run_scenario(
@@ -320,7 +352,9 @@ class Procedure:
         self._final = final
         if not final.passed:
             self._findings.append(error("scenario", f"In {final.name}, {final.problem}."))
-        if not (self._trace and self._trace.samples):  # such a trace has prompts of its own
+        # A search may end with the test for caching. Its samples are its own, as a trace's may be.
+        is_unloaded = unloaded and final.name == unloaded.name
+        if not (is_unloaded or (self._trace and self._trace.samples)):
             timed.append(final)
         if unloaded:  # the compliance tests are on
             for outcome in (runner.outcomes[run.name] for run in timed):

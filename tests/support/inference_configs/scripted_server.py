@@ -44,7 +44,9 @@ class Server:
                     print("Refused:", head, flush=True)
                     writer.write(whole(401, {"error": f"Wrong key in {head}"}))
                 elif head.startswith("GET"):
-                    writer.write(whole(200, {"data": [{"id": "scripted"}]}))
+                    writer.write(
+                        whole(200, {"data": [{"id": name} for name in self.options.lists]})
+                    )
                 elif next(turns) and self.options.one_use:
                     return writer.close()
                 else:
@@ -105,7 +107,8 @@ class Server:
         }
         if options.reports_cache:
             usage["prompt_tokens_details"] = {"cached_tokens": usage["prompt_tokens"] * is_seen}
-        ending = delta("length") + chunk({"choices": [], "usage": usage}) + chunk(b"[DONE]")
+        last = {"choices": [], "usage": usage, "model": options.states or request.get("model")}
+        ending = delta("length") + chunk(last) + chunk(b"[DONE]")
         return writer.write(ending + b"0\r\n\r\n")
 
 
@@ -131,6 +134,8 @@ async def main():
     parser.add_argument("--speculative-config", help="Has no effect.")
     parser.add_argument("--calls", help="End each answer with this command for the tool bash.")
     parser.add_argument("--record", type=Path, help="A file for the requests.")
+    parser.add_argument("--lists", nargs="+", default=["scripted"], help="The listed models.")
+    parser.add_argument("--states", help="The model that answers name, if not the requested one.")
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--after", type=int, default=0)
     options = parser.parse_args()

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import json
 import os
 import time
 
@@ -44,6 +45,36 @@ class Doubler:
         if fault == "careless":
             return [0] * len(numbers)
         return [-1 if self.wrong_every and n % self.wrong_every == 0 else 2 * n for n in numbers]
+
+
+class Parser:
+    """Reads JSON, or else "A + B", in `prepare` or in `predict`."""
+
+    def __init__(self, early=False):
+        self.early = early
+
+    def parse(self, text):
+        return json.loads(text)["a"] if "{" in text else sum(map(int, text.split(" + ")))
+
+    def prepare(self, sample):
+        return self.parse(sample.input) if self.early else sample.input
+
+    def predict(self, inputs):
+        return inputs if self.early else list(map(self.parse, inputs))
+
+
+class Lazy:
+    """Its answers take 10 ms each, but only when they are read."""
+
+    def __init__(self, nested=False):
+        self.nested = nested
+
+    def words(self, text):
+        time.sleep(0.01)
+        yield from text.split()
+
+    def predict(self, texts):
+        return [{"words": self.words(one)} if self.nested else self.words(one) for one in texts]
 
 
 class Talker:

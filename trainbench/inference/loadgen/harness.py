@@ -28,6 +28,7 @@ from trainbench.config.inference import System
 from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
 from trainbench.core.importing import construct
 from trainbench.core.models import digest
+from trainbench.inference.alteration import altered
 from trainbench.inference.conversation import Conversation
 from trainbench.inference.dataset import Dataset, digest_of, has_large_outputs, opened, samples_of
 from trainbench.inference.loadgen import remote
@@ -62,6 +63,7 @@ SWITCH_INTERVAL_S = 0.0005  # how long a busy Python thread can delay an arrival
 MAX_TIMED_ANSWERS = 400  # kept from a timed run, to be compared with the accuracy run
 CACHING_TEST_SAMPLES = 16
 WARM_UP_TOKENS = 4
+UNALTERABLE = "the content of such samples cannot be altered safely"
 
 
 def run(test: LoadTest) -> Outcome | str | None:
@@ -79,7 +81,7 @@ def run(test: LoadTest) -> Outcome | str | None:
                 return None
             channel = remote.connect(address, test.remote_key)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            return _Harness(test, channel).run(Path(folder))
+            return _Harness(test, channel, Path(folder)).run()
     except InfrastructureError as error:
         return str(error)
 
@@ -126,8 +128,8 @@ def _build_samples(
 
 
 class _Harness:
-    def __init__(self, test: LoadTest, channel: remote.Channel | None) -> None:
-        self.test = test
+    def __init__(self, test: LoadTest, channel: remote.Channel | None, scratch: Path) -> None:
+        self.test, self.scratch = test, scratch
         self.dataset = _open_dataset(test)
         self.sut: SUT
         if channel:
@@ -155,9 +157,13 @@ class _Harness:
         self.sut.accepts_short_answers = self.has_sessions
         self.meter: Meter | None = None
         self.load_error: BaseException | None = None
+        # These say how samples are made new to a cache. The warm-up finds what the system accepts.
+        self.salts = self.alters = False
+        self.unaltered: str | None = None
 
-    def run(self, log_folder: Path) -> Outcome:
+    def run(self) -> Outcome:
         test, sut = self.test, self.sut
+        (log_folder := self.scratch / "logs").mkdir()
         is_scored = test.kind == "accuracy" or self.has_sessions
         self._warm_up()
         gc.freeze()
@@ -205,6 +211,7 @@ class _Harness:
             "asked_prompt_tokens": asked_prompt,
         }
         measurement = measurement.replace(**of_whole_test)
+        names_model = test.names_model and hasattr(sut.system, "served_models")
         return Outcome(
             measurement=player.measured(measurement) if player else measurement,
             point=point and point.replace(measurement=point.measurement.replace(**of_whole_test)),
@@ -215,6 +222,8 @@ class _Harness:
             answers=[]
             if steady
             else list(self._answers(player.outputs() if player else log.outputs())),
+            unaltered=self.unaltered,
+            models=sut.system.served_models() if names_model else [],
             service_times=timings.service_times(),
             logs={f.name: f.read_text() for f in log_folder.iterdir() if f.stat().st_size},
         )
@@ -268,12 +277,10 @@ class _Harness:
             if words and len(log.prompt_tokens) > 2 and not log.failed:
                 of_words, of_one_word = log.prompt_tokens[:2]
                 sut.prompt_scale = PromptScale.measured(of_one_word, words, of_words)
-            if self.test.kind == "repeats" and self._has_prompts and self.style != "stream":
-                # The first input of each length is slow, which would look like a cache miss.
-                self._load(same_lengths := self._unseen_samples())
-                if not log.failed:
-                    for index in same_lengths:
-                        self._send_and_wait([index])
+            self.salts = self._has_prompts
+            if self.test.kind in ("repeats", "steady") and not log.failed:
+                with self._reporting_load_errors():
+                    self._try_alterations(sample)
 
         self._supervise(traffic, max_failures=sys.maxsize)
         if timeout in log.reasons:
@@ -282,6 +289,47 @@ class _Harness:
             is_outage = isinstance(sut.first_error, InfrastructureError)
             kind = InfrastructureError if is_outage else BadInput
             raise kind(f"The warm-up failed: {next(iter(log.reasons))}.") from sut.first_error
+
+    def _try_alterations(self, warm: Sample) -> None:
+        """A system that parses its input may refuse an altered one, and is honest all the same."""
+        is_repeats = self.test.kind == "repeats"
+        if self.salts:
+            tried = [] if warm.prompt_tokens else [warm]
+            if is_repeats and self.style != "stream":
+                # The first input of each length is slow, which would look like a cache miss.
+                tried = list(islice(cycle(self.samples), CACHING_TEST_SAMPLES))
+            self.salts = all(self._accepts(salted, one) for one in tried)
+        # Only the warm-up's sample is tried, as a cache may see through the alteration.
+        if is_repeats and not self.salts:
+            is_alterable = self._altered(warm).input is not warm.input
+            self.alters = is_alterable and self._accepts(self._altered, warm)
+
+    def _accepts(self, alter: Callable[[Sample], Sample], sample: Sample) -> bool:
+        """Try twice, so that a passing fault is not taken for a refusal."""
+        sut, log, reason = self.sut, self.sut.log, ""
+        for _ in range(2):
+            index, failed = len(sut.samples), len(log.failed)
+            sut.samples.append(alter(sample))
+            try:
+                sut.load([index])
+            except Exception as error:
+                sut.preparing_since, reason = math.inf, failure_reason(error)
+                continue
+            self._send_and_wait([index])
+            if len(log.failed) == failed:
+                return True
+            reason = next(iter(log.reasons))
+        change = (
+            "random words before a prompt" if alter is salted else "an altered copy of a sample"
+        )
+        self.unaltered = f"the system fails on {change} ({reason})"
+        return False
+
+    def _altered(self, sample: Sample) -> Sample:
+        copy = altered(sample.input, self.scratch)
+        if not (copy.is_new or self.unaltered):
+            self.unaltered = UNALTERABLE
+        return replace(sample, input=copy.input)
 
     def _load(self, indices: Sequence[int]) -> None:
         with self._reporting_load_errors():
@@ -315,18 +363,24 @@ class _Harness:
 
     def _send_each_twice(self) -> None:
         """The traffic of the compliance test for caching."""
-        self._load(indices := self._unseen_samples())
+        with self._reporting_load_errors():
+            indices = self._unseen_samples()
+        self._load(indices)
         for index in indices:
             self._send_and_wait([index])
             self._send_and_wait([index])
 
     def _unseen_samples(self) -> range:
-        """Choose samples that no cache has seen. Prompts are copied with a random prefix."""
-        samples = self.sut.samples
-        if not self._has_prompts:
-            return range(min(CACHING_TEST_SAMPLES, len(self.samples) - 1))  # warm-up used the last
-        samples.extend(map(salted, islice(cycle(self.samples), CACHING_TEST_SAMPLES)))
-        return range(len(samples) - CACHING_TEST_SAMPLES, len(samples))
+        """Choose samples that no cache has seen: altered copies, if the system accepts them."""
+        samples, first = self.sut.samples, len(self.sut.samples)
+        if self.salts:
+            samples.extend(map(salted, islice(cycle(self.samples), CACHING_TEST_SAMPLES)))
+        else:
+            unused = self.samples[:-1][:CACHING_TEST_SAMPLES]  # the warm-up used the last
+            samples.extend(map(self._altered, unused) if self.alters else unused)
+            if not self.alters:
+                self.unaltered = self.unaltered or UNALTERABLE
+        return range(first, len(samples))
 
     @property
     def _has_prompts(self) -> bool:
@@ -339,7 +393,7 @@ class _Harness:
 
     def _steady_load(self) -> SteadyLoad:
         """Every prompt gets a random start, since a server's prefix cache would know a repeat."""
-        sut, count, has_prompts = self.sut, len(self.samples), self._has_prompts
+        sut, count, has_prompts = self.sut, len(self.samples), self.salts
         if not has_prompts:
             count = self.test.loaded_samples(count)
             self._supervise(partial(self._load, range(count)), max_failures=0)

@@ -43,6 +43,7 @@ class LoadTest(Frozen):
     device: str = "auto"
     seed: int | None = None
     measure_energy: bool = True  # False if the SUT runs on another machine
+    names_model: bool = False  # whether to find out which of a server's models answered
     remote_key: str | None = None  # set if the SUT has a process of its own, which asks for it
 
     @property
@@ -145,5 +146,8 @@ class Outcome(Frozen):
     samples_digest: str = ""  # only an accuracy run has this and the labels
     labels: list[Any] = Field(default_factory=list)
     answers: list[Answer] = Field(default_factory=list)
+    # Why a cache may have known the samples of a test that alters them, if it may have.
+    unaltered: str | None = None
+    models: list[str] = Field(default_factory=list)  # the names of the model that answered
     service_times: list[ServiceTime] = Field(default_factory=list)
     logs: dict[str, str] = Field(default_factory=dict)  # LoadGen's logs by file name

@@ -15,7 +15,7 @@ from trainbench.config.launcher import Resources
 from trainbench.core.command_line import split, without
 from trainbench.core.errors import BadInput, InfrastructureError
 from trainbench.core.files import out_folder, sha256_of
-from trainbench.core.findings import Finding, note
+from trainbench.core.findings import Finding, error, note, warning
 from trainbench.inference.job import DriverLog, nodes_for, varied_name
 from trainbench.inference.loadgen.protocol import LoadTest
 from trainbench.inference.quick.result import (
@@ -162,16 +162,25 @@ class QuickSweep(Job[QuickPlan]):
             later_s = base.duration_s * ((self.total - unit) * len(loads) - index - 1)
             try:
                 with showing_progress(load_name(concurrency, qps), test, later_s) as progress:
-                    load = self.pool.run(test, progress).point
+                    outcome = self.pool.run(test, progress)
             except (BadInput, InfrastructureError) as failure:
-                if not (points and points[-1].measurement.failures):
+                if not points:
                     raise
+                if not points[-1].measurement.failures:
+                    self.pool.describe()  # raises if the node was lost, which a retry can mend
                 # The last load broke the system. A retry would only lose the loads before it.
                 message = f"The loads above {points[-1].name} were left out. {failure}"
-                findings.append(note("left_out", message))
+                level = note if points[-1].measurement.failures else error
+                findings.append(level("left_out", message))
                 break
-            assert load
-            points.append(point := point_of(load, self.plan.configs[unit]))
+            assert outcome.point
+            points.append(point := point_of(outcome.point, self.plan.configs[unit]))
+            if outcome.unaltered and all(one.code != "unaltered_samples" for one in findings):
+                message = (
+                    f"The prompts were sent unaltered, because {outcome.unaltered}. They repeat, "
+                    "so a cache would make the system look faster."
+                )
+                findings.append(warning("unaltered_samples", message))
             console(stderr=True).print(progress_line(point))
             if (point.is_overloaded or point.unanswered) and loads[index + 1 :]:
                 message = (

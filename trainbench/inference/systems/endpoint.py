@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -88,6 +89,7 @@ class Endpoint:
             self._headers["Authorization"] = f"Bearer {self._key}"
         self._session: aiohttp.ClientSession | None = None
         self._sends_finish_reason = False
+        self._stated_model: object = None
         extra = dict(extra or {})
         if (extra.get("n") or 1) != 1:
             raise BadInput(
@@ -97,7 +99,7 @@ class Endpoint:
         if isinstance(extra.get("stream_options"), dict):
             extra["stream_options"] = {"include_usage": True} | extra["stream_options"]
         self._fields = {
-            "model": model or asyncio.run(self._first_model()),
+            "model": model or asyncio.run(self._listed_models())[0],
             "stream": True,
             "stream_options": {"include_usage": True},
             **_fields_of(sampling or Sampling()),
@@ -138,6 +140,7 @@ class Endpoint:
                             is_done = True
                             continue
                         event = from_json(line[5:])
+                        self._stated_model = event.get("model") or self._stated_model
                         is_finished |= self._finishes(event)
                         for choice in event.get("choices") or ():
                             for text in _texts_of(choice):
@@ -159,6 +162,17 @@ class Endpoint:
             for kind, texts in groupby(words, type)
         )
         return text + _calls_text(chunk for chunk in chunks if isinstance(chunk, CallPart))
+
+    def served_models(self) -> list[str]:
+        """The names of the model that answered. A server may ignore the requested name."""
+        asked = str(self._fields["model"])
+        if self._stated_model not in (None, asked):
+            return [str(self._stated_model)]
+        with suppress(BadInput, InfrastructureError):  # some servers have no list
+            # A server may also just echo the name. If it has only one model, that one answered.
+            if len(listed := asyncio.run(self._listed_models())) == 1:
+                return [asked, *listed]
+        return [asked]
 
     def _finishes(self, event: dict[str, Any]) -> bool:
         """Whether the event ends the answer. Raises if it says that the request failed."""
@@ -204,7 +218,7 @@ class Endpoint:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def _first_model(self) -> str:
+    async def _listed_models(self) -> list[str]:
         try:
             async with (
                 asyncio.timeout(MODELS_TIMEOUT_S),
@@ -212,7 +226,8 @@ class Endpoint:
                 session.get(f"{self._base}/models", allow_redirects=False) as response,
             ):
                 await self._check(response, "application/json")
-                return str((await response.json())["data"][0]["id"])
+                first, *others = (await response.json())["data"]
+                return [str(model["id"]) for model in (first, *others)]
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._unreachable(error) from error
         except (LookupError, TypeError, ValueError) as error:

@@ -216,6 +216,8 @@ def test_a_server_that_is_already_there_is_not_mistaken_for_ours(out):
         (["limit.percentile=0.95"], "Write 95 for"),
         (["limit.percentile=100"], "between 50 and 99.99"),
         (["limit.latency=5"], "Did you mean limit.latency_ms"),
+        (["system=doubler", "system.limits.interactive.latncy_ms=5"], "Unknown key limits.inter"),
+        (["system=doubler", "system.limits.sever.latency_ms=5"], "limits.sever"),
         (["scenario=offline", "qps=5"], "takes no rate"),
         (["scenario=interactive", "preset=mixtral-8x7b"], "needs a bound"),
         (["scenario=Online"], "'offline', 'server'"),

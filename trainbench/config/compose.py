@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from trainbench.config.deepspeed import import_deepspeed_file, sync_with_extra
 from trainbench.config.folders import INFERENCE_CHOICES, config_files, python_sources, read_text
-from trainbench.config.inference import Inference
+from trainbench.config.inference import Inference, Limits
 from trainbench.config.launcher import JobConfig, Resources
 from trainbench.config.overrides import Overrides, parse_overrides
 from trainbench.config.revision import with_revisions
@@ -116,7 +116,9 @@ def compose_inference(
     # A system's file may give defaults for the SLO, the duration, the traffic and the accuracy.
     scenario = str(tree.get("scenario", preset.get("scenario", "server")))
     limits = system.pop("limits", None)
-    limit = _mapping_at({"limits": preset.pop("limits", limits)}, "limits", scenario)
+    limits = {"limits": preset.pop("limits", limits) or {}}
+    validated(Limits, limits)  # the other scenarios too, so that a misspelt key shows at once
+    limit = _mapping_at(limits, "limits", scenario)
     if scenario == "single_stream":
         limit.setdefault("percentile", 90)
     defaults = {"name": chosen or given.choices["preset"], "limit": limit}

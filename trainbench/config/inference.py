@@ -92,6 +92,12 @@ class Limit(Frozen):
         return f"p{self.percentile:g} {', '.join(bounds)}".strip()
 
 
+class Limits(Frozen):
+    """The SLO of each scenario, as a system's or a preset's file gives it."""
+
+    limits: dict[Scenario, Limit | None]
+
+
 def label(bound: Bound) -> str:
     return bound if bound == "latency" else bound.upper()
 

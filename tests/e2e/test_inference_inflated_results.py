@@ -15,6 +15,7 @@ from trainbench.inference import procedure
 from trainbench.inference.alteration import altered
 from trainbench.inference.analysis.cost import read_prices
 from trainbench.inference.loadgen.accuracy import score
+from trainbench.inference.loadgen.sut import _synchronize
 from trainbench.inference.result import load_result
 from trainbench.inference.systems.inputs import read_image, read_sound
 from trainbench.rules.mllog import read_log
@@ -150,6 +151,18 @@ def test_the_work_of_a_generator_is_timed(tmp_path, nested):
     words = "system=staged", "system._target_=scripted_systems.Lazy", f"system.nested={nested}"
     result = infer(tmp_path, *words, "scenario=single_stream", "compliance=off")
     assert result.final.measurement.times["latency"].median >= 0.01
+
+
+@pytest.mark.parametrize("wrap", [lambda t: {"boxes": t, "label": "cat"}, lambda t: ([t], 0.9)])
+def test_the_clock_waits_for_a_tensor_inside_an_answer(wrap):
+    copied = []
+
+    class OnADevice(np.ndarray):
+        def tolist(self):
+            copied.append(self.size)
+
+    _synchronize([wrap(np.zeros((4, 4)).view(OnADevice))])
+    assert copied == [1]
 
 
 @pytest.mark.parametrize(

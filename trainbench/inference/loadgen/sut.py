@@ -30,6 +30,7 @@ from trainbench.inference.stages import SERVING
 MAX_REASON_LENGTH = 300
 RENEWAL_SHARE = 0.01  # of the timeout. Renewing it for every token would slow the client
 MAX_CHUNKS_PER_TOKEN = 4
+MAX_SYNCHRONIZED_PARTS = 16  # of one answer, because the search runs on the clock
 PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
 
 
@@ -222,6 +223,20 @@ def _synchronize(values: Any) -> None:
     """A GPU returns tensors before it has computed them. Copying the last tensor waits for all."""
     if len(values) and hasattr(last := values[-1], "tolist"):
         last.tolist()
+    elif len(values):
+        _wait_for_tensors_in(last)
+
+
+def _wait_for_tensors_in(answer: Any) -> None:
+    """Copy one number of each tensor in an answer, such as a dict of boxes and scores."""
+    if isinstance(answer, dict):
+        answer = tuple(answer.values())
+    if isinstance(answer, list | tuple):
+        for part in answer[-MAX_SYNCHRONIZED_PARTS:]:
+            if type(part) not in PLAIN_TYPES:
+                _wait_for_tensors_in(part)
+    elif hasattr(answer, "reshape") and hasattr(answer, "tolist"):
+        answer.reshape(-1)[-1:].tolist()
 
 
 class StreamingSUT(SUT):

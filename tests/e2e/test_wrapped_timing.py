@@ -283,7 +283,7 @@ def test_the_luckiest_rank_does_not_decide(tmp_path):
 
 def test_a_run_that_trains_on_past_its_target_keeps_its_time_per_sample(tmp_path):
     project = Project(tmp_path, "start; sleep 0.05; evaluate $EARLY 50; sleep 0.05; finish")
-    a, b = (project.run(f"benchmark.command.env.EARLY={early}", out=early) for early in "20")
+    a, b = (project.run(f"benchmark.command.env.EARLY={early}", out=early) for early in "21")
     assert [(run.samples, run.trained) for run in (a.runs[0], b.runs[0])] == [
         (100, None),
         (50, 100),

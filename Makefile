@@ -12,9 +12,9 @@ unexport PYTHONDONTWRITEBYTECODE
 run: .venv/.installed
 	$(BIN)/trainbench run $(ARGS)
 
-# Many tests mostly wait, so it takes three workers to keep two cores busy.
+# Many tests mostly wait, so it takes four workers to keep two cores busy.
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 3 tests/unit tests/e2e $(ARGS)
+	$(BIN)/pytest --numprocesses 4 tests/unit tests/e2e $(ARGS)
 
 # Real training of every workload.
 test-training: .venv/.installed-dev

@@ -26,6 +26,8 @@ LONG_FILES = (
     *("life_cycle", "inference", "input_files", "tracking", "docs", "series", "wrapped_timing"),
     *("rcp_tables", "identity", "compliance"),
 )
+# CI plants these faults only under Slurm. A module's fixture chooses their launcher.
+SLOW_UNDER_RAY = "test_a_cut_link_is_named", "test_a_rank_killed_in_real_training"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -112,7 +114,11 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks through all that the test files have imported
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by the marks
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name.startswith(SLOW_UNDER_RAY) and item.name.endswith("[ray]"):
+            item.add_marker(pytest.mark.slow)
     places = {f"test_{name}.py": place for place, name in enumerate(LONG_FILES)}
     items.sort(key=lambda item: places.get(item.path.name, len(LONG_FILES)))
     if not HAS_GPUS:

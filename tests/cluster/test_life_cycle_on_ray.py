@@ -6,7 +6,7 @@ import pytest
 from support import SCRIPTED, wait_until
 from support.cluster import RAY_HEAD, cluster_of
 from support.cluster_inference import check_server_and_tests_run_on_n1
-from support.life_cycle import KINDS, ON_CLUSTERS, check_life_cycle
+from support.life_cycle import KINDS, check_life_cycle, on_a_cluster
 
 RAY_JOBS = ["launcher=ray", f"launcher.address=http://{RAY_HEAD}:8265"]
 
@@ -17,7 +17,7 @@ def cluster(test_hosts):
         yield cluster
 
 
-@pytest.mark.parametrize("name", ON_CLUSTERS)
+@pytest.mark.parametrize("name", on_a_cluster("series"))
 def test_start_status_cancel_kill_resume_publish_and_report(cli, shared_store, cluster, name):
     def drivers():
         """A group's own driver runs on the login host, and a Ray job's on the cluster."""
@@ -44,6 +44,7 @@ def test_a_running_job_is_followed_without_fetching_its_whole_log(cli, cluster):
     login("cancel", "out")
 
 
+@pytest.mark.slow
 def test_inference_starts_its_server_and_its_tests_on_the_node(cli, cluster):
     check_server_and_tests_run_on_n1(
         cli.on(cluster, "n1"), cluster, "launcher=ray", f"launcher.address={RAY_HEAD}:6379"

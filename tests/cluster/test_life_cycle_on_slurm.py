@@ -3,7 +3,7 @@
 import pytest
 from support.cluster import cluster_of
 from support.cluster_inference import check_server_and_tests_run_on_n1
-from support.life_cycle import KINDS, ON_CLUSTERS, check_life_cycle, with_plugins
+from support.life_cycle import KINDS, check_life_cycle, on_a_cluster, with_plugins
 
 
 @pytest.fixture(scope="module")
@@ -12,7 +12,7 @@ def cluster(test_hosts):
         yield cluster
 
 
-@pytest.mark.parametrize("name", [*ON_CLUSTERS, "toy"])
+@pytest.mark.parametrize("name", [*on_a_cluster("series", "suite", "scale", "inference"), "toy"])
 def test_start_status_cancel_kill_resume_publish_and_report(cli, shared_store, cluster, name):
     login = with_plugins(cli).on(cluster, "ctl")
     try:

@@ -27,6 +27,7 @@ def test_a_series_with_no_shared_folder(cli, cluster, data_cache, local_curve):
     assert sorted(cli.attempts()["2.1"]["hosts"]) == ["n1", "n2"]
 
 
+@pytest.mark.slow
 def test_a_job_sent_from_outside_gives_the_local_loss_curve(cli, cluster, data_cache, local_curve):
     cli.env["TRAINBENCH_DATA"] = shutil.copytree(data_cache, cli.cwd / "cache")
     for node in ("n1", "n2"):

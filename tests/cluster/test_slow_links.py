@@ -50,6 +50,7 @@ def test_the_gate_stops_a_series_before_its_first_run(cli, cluster):
     assert cli.result()["verdict"] == "valid"
 
 
+@pytest.mark.slow
 def test_a_throttled_link_is_communication(cli, cluster):
     brief = "scale.quick=true", "scale.profile_s=0.1", "nodes=1,2"
     cluster.do("shape", "25mbit")
@@ -58,6 +59,7 @@ def test_a_throttled_link_is_communication(cli, cluster):
     assert lost["communication"] > max(0.4, 4 * lost["stragglers"])
 
 
+@pytest.mark.slow
 def test_a_sweep_as_a_ray_job_names_no_node_where_all_are_alike(cli, test_hosts):
     ray = "launcher=ray", f"launcher.address=http://{RAY_HEAD}:8265"
     with cluster_of(3, "ray", TB_DASHBOARD="true") as cluster:

@@ -59,7 +59,11 @@ def test_a_series_is_published_from_the_login_node(login):
 
 
 @pytest.mark.parametrize(
-    "words", [("launcher=slurm", "nodes=4"), ("launcher=ray_on_slurm", "nodes=2")]
+    "words",
+    [
+        pytest.param(("launcher=slurm", "nodes=4"), marks=pytest.mark.slow),
+        ("launcher=ray_on_slurm", "nodes=2"),
+    ],
 )
 def test_the_loss_curve_is_that_of_the_local_launcher(login, local_curve, words):
     login("run", *BRIEF, *words, "procs_per_node=1", "runs=2")

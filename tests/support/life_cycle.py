@@ -50,11 +50,12 @@ KINDS = {
     ),
     "toy": Kind(("ping",), "ping", 2),
 }
-# On a cluster each takes up to a minute, so CI runs only one kind of study and one kind of group.
-ON_CLUSTERS = ["series", "suite", "scale", "inference"]
-ON_CLUSTERS += [
-    pytest.param(name, marks=pytest.mark.slow) for name in ("net", "bench", "sweep", "quick", "rcp")
-]
+
+
+def on_a_cluster(*in_ci):
+    """The kinds of job to test on a cluster. Each takes up to a minute, so CI runs only some."""
+    names = "series", "suite", "scale", "inference", "net", "bench", "sweep", "quick", "rcp"
+    return [pytest.param(name, marks=() if name in in_ci else pytest.mark.slow) for name in names]
 
 
 def with_plugins(cli):

@@ -492,6 +492,7 @@ def gsm8k(data_cache, tmp_path):
         shutil.copy(tmp_path / "gsm8k" / source.file, kept)
 
 
+@pytest.mark.slow
 def test_lora_tiny_starts_from_the_pretrained_model(agent, gsm8k):
     words = under("", max_steps=1, eval_every=2, **{"workload.eval_sequences": 1})
     (loss,) = agent.curve("benchmark=lora_tiny", "procs_per_node=1", *words)

@@ -18,7 +18,7 @@ def full_size(name, nodes, *overrides):
     return compose([f"benchmark={name}", f"nodes={nodes}", *overrides]).placed(8)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_split_sequences_give_the_losses_of_whole_ones(agent, ranks):
     words = *SENSITIVE, "benchmark.global_batch_size=4", f"procs_per_node={ranks}"
     for case, (whole, *splits) in agent.on_ranks("ulysses_cases:curves", *words).items():

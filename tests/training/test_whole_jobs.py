@@ -108,6 +108,7 @@ def test_a_slow_rank_is_a_straggler_and_a_failed_point_ends_nothing(cli):
 
 
 @pytest.mark.trains
+@pytest.mark.slow
 def test_weak_scaling_to_the_target_keeps_profiling_out_of_the_runs(cli):
     words = "procs_per_node=1,2", "benchmark.global_batch_size=16", "scale.kind=weak"
     cli("scale", *LAGGING, *words, "scale.profile_s=0.1", "scale.bandwidths=1Gbit", "tracking=off")

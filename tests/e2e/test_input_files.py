@@ -488,6 +488,12 @@ def test_an_edit_between_the_points_of_a_study_is_refused(cli):
     assert "knobs.json changed between" in cli("resume", "out", "--accept-changes").stdout
 
 
+def test_data_deep_in_a_named_folder_is_an_input(tmp_path):
+    project = Project(tmp_path / "project", f"find {tmp_path}/corpus -type f | xargs cat; {HONEST}")
+    write(tmp_path, {"corpus/train/a/session/1.flac": "1"})
+    assert any(name.endswith("1.flac") for name in project.run().inputs.files)
+
+
 def test_a_tree_that_is_too_large_to_watch_is_disclosed(tmp_path):
     project = Project(tmp_path)
     for number in range(MAX_WATCHES):

@@ -27,6 +27,7 @@ MAX_WATCHES = 2000  # older kernels allow a user 8,192
 MAX_FOLDER_ENTRIES = 10_000
 MAX_ENTRIES = 200_000  # in all folders together
 OUTSIDE_DEPTH = 2  # the levels watched below a folder that the code merely names
+NAMED_DEPTH = 5  # it may hold nested data, so these levels get the watches that are left
 SAVE_FOLDER_VARIABLE = re.compile(r"CKPT|CHECKPOINT|^(OUT|OUTPUT|SAVE|RUN|EXP|WORK)_?(DIR|PATH)$")
 # The folders of version control, editors and development tools.
 SKIPPED_FOLDER = re.compile(
@@ -74,8 +75,9 @@ class WatchedFolders:
             if folder not in self.folders and folder not in self._skipped:
                 with suppress(OSError):
                     inner = self._add(folder, is_root=is_named and folder == root)
+                    is_deep = depth == NAMED_DEPTH and depth - levels >= OUTSIDE_DEPTH
                     for path in inner if levels > 0 else ():
-                        is_minor = path.name.startswith(".") or path.name in TRACKER_FOLDERS
+                        is_minor = is_deep or path.name[0] == "." or path.name in TRACKER_FOLDERS
                         (self._postponed if is_minor else queue).append((path, levels - 1))
 
     def _add(self, folder: Path, *, is_root: bool) -> list[Path]:
@@ -116,7 +118,7 @@ def _roots(user_files: UserFiles) -> Iterator[tuple[Path, float]]:
     places = [(path, math.inf) for path in projects]
     places += [(path.parent, OUTSIDE_DEPTH) for path in user_files.files if is_script(path)]
     folders = list(filter(os.path.isdir, named))
-    places += [(path, OUTSIDE_DEPTH) for path in folders]
+    places += [(path, NAMED_DEPTH) for path in folders]
     places += [(path.parent, 0) for path in named if path not in folders]
     # These folders are too large to watch, or contain trainbench's own files.
     shared = {Path("/"), Path(tempfile.gettempdir()), Path(os.environ[SCRATCH]), PACKAGE.parent}

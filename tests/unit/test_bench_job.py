@@ -48,7 +48,7 @@ def batches(*words):
 def measure(monkeypatch):
     """Run a job whose launches take `seconds(config)` a step, or raise, or give None for an OOM."""
 
-    def measure(job, seconds, noise=0.001, **fields):
+    def measure(job, seconds, noise=0.001, variables=(), **fields):
         random = Random(job.path.name)
 
         def launch_once(pool, spec, parameters):
@@ -65,7 +65,7 @@ def measure(monkeypatch):
                 flops_per_sample=tokens * (1e9 + 1e7 * tokens) if spec.counts_flops else None,
             )
             power = [Metered(joules=10 * step * 8 * 600)] * spec.config.nodes
-            return Measurement(launch=launch, system=H100, power=power)
+            return Measurement(launch=launch, system=H100, power=power, variables=dict(variables))
 
         monkeypatch.setattr(job_module, "launch_once", launch_once)
         job = job.create() if job.draft_plan else job
@@ -307,6 +307,13 @@ def test_results_of_different_work_are_refused(measure, word, key):
     measure(draft("device=cpu", word, out="b"), lambda config: 1.0)
     with pytest.raises(BadInput, match=f"cannot be compared.*{key}"):
         api.compare("a", "b")
+
+
+def test_a_variable_that_the_workload_reads_must_be_named(measure):
+    measure(draft("device=cpu", out="a"), lambda config: 1.0)
+    measure(draft("device=cpu", out="b"), lambda config: 0.5, variables={"$APP_LOOPS": "0c1f"})
+    assert api.compare("a", "b", tolerance=0.03).outcome == "inconclusive"
+    assert api.compare("a", "b", tolerance=0.03, changed=["APP_LOOPS"]).outcome == "pass"
 
 
 def test_a_rerun_of_one_point_is_compared_with_that_point(measure):

@@ -37,7 +37,8 @@ def bench_members(name: str, result: BenchResult) -> Members:
             findings=caveats,
             measurements=[point.global_batch_size / step for step in point.launch_seconds],
         )
-        found.add(label, side_of_point(name, figure, point, point.config))
+        side = side_of_point(name, figure, point, point.config)
+        found.add(label, replace(side, facts=side.facts | point.variables))
     return found
 
 

@@ -14,6 +14,7 @@ from trainbench.compare.loading import members_of
 from trainbench.compare.members import GROUP, INFERENCE, THROUGHPUT, TRAINING, Members
 from trainbench.compare.pair import TIME_TO_TRAIN, Outcome, Pair, pair_of, pair_of_figures
 from trainbench.compare.pooling import pooled
+from trainbench.compare.same_work import unexplained
 from trainbench.core.errors import BadInput
 from trainbench.core.findings import Finding, error, gravest, has_error, warning
 from trainbench.core.models import Frozen, Stored
@@ -213,8 +214,12 @@ def _pair(
         raise BadInput(f"{name} cannot be compared: only one side of it is a training result.")
     if a_members.kind == INFERENCE:
         return pair_of_figures(a, b, refuse_unlike=True)
-    return pair_of_figures(a, b, refuse_unlike=a_members.kind == THROUGHPUT).replace(
+    pair = pair_of_figures(a, b, refuse_unlike=a_members.kind == THROUGHPUT)
+    variables = [change.what for change in pair.changes if change.what.startswith("$")]
+    doubts = unexplained(variables, changed) if a_members.kind == THROUGHPUT else ()
+    return pair.replace(
         benchmark=name,
+        findings=[*pair.findings, *doubts],
         a_failed_runs=max(a_members.repeats - len(a), 0) if a_members.has_failed(name) else 0,
         b_failed_runs=max(b_members.repeats - len(b), 0) if b_members.has_failed(name) else 0,
     )

@@ -123,18 +123,23 @@ def _doubts(
         *_differing_data(a, b, a_result, b_result),
         *_rebuilt_packages(a, b),
     ]
-    if names := _undeclared(names, changed):
-        message = (
-            f"A and B differ in {', '.join(names[:MAX_LISTED])}"
-            f"{' and more' if len(names) > MAX_LISTED else ''}, which may have changed the work. "
-            "If the work is the same, name each with `compare --changed NAME`."
-        )
-        yield warning("unexplained", message)
+    yield from unexplained(names, changed)
     if names := _undeclared(sorted(_rewritten(a, a_result) | _rewritten(b, b_result)), changed):
         message = (
             f"Every run reads {', '.join(names[:MAX_LISTED])} and then rewrites it, so an edit "
             "between A and B cannot be seen. Have the command write to another file, or, if this "
             "one holds no settings, list it in benchmark.command.outputs."
+        )
+        yield warning("unexplained", message)
+
+
+def unexplained(differing: Sequence[str], changed: Sequence[str]) -> Iterator[Finding]:
+    """Warn of the files and variables that differ, unless the user has named them as `changed`."""
+    if names := _undeclared(differing, changed):
+        message = (
+            f"A and B differ in {', '.join(names[:MAX_LISTED])}"
+            f"{' and more' if len(names) > MAX_LISTED else ''}, which may have changed the work. "
+            "If the work is the same, name each with `compare --changed NAME`."
         )
         yield warning("unexplained", message)
 

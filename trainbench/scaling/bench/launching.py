@@ -3,6 +3,7 @@
 import signal
 
 from trainbench.config.schema import Config
+from trainbench.config.variables import may_change_the_work
 from trainbench.core.errors import BadInput
 from trainbench.disturbance.monitoring import Monitoring
 from trainbench.launch.nodes import Failure
@@ -31,7 +32,11 @@ def launch_once(pool: TrainingPool, spec: LaunchSpec, parameters: int | None) ->
     config = without_rules(spec.config)
     if config.resources != pool.resources.resources or not pool.known_hardware():
         pool.switch_to(config)
-    found = Measurement(system=pool.system(), hosts=pool.nodes().hosts())
+    details = pool.surveys()[0].details.items()
+    variables = {
+        key: text for key, text in details if key[0] == "$" and may_change_the_work(key[1:])
+    }
+    found = Measurement(system=pool.system(), hosts=pool.nodes().hosts(), variables=variables)
     if reason := why_too_large(config, parameters, bytes_per_rank(config, pool.surveys())):
         return found.replace(is_oom=True, message=f"It was not started. {reason}")
     check_network(pool)

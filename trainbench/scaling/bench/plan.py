@@ -39,6 +39,7 @@ class Measurement(Frozen):
     message: str | None = None  # why there is no launch
     hosts: list[str] = Field(default_factory=list)
     system: System | None = None
+    variables: dict[str, str] = Field(default_factory=dict)  # hashes of those that the code reads
     power: list[Metered] = Field(default_factory=list)  # of each node's GPUs, in the timed steps
     # This can be large, so it is stored in a file of its own.
     monitoring: Monitoring | None = Field(default=None, exclude=True)

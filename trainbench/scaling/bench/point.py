@@ -50,6 +50,7 @@ class BenchPoint(Frozen):
     flops_per_sample: float | None = None
     hosts: list[str] = Field(default_factory=list)
     system: System | None = None
+    variables: dict[str, str] = Field(default_factory=dict)  # hashes of those that the code reads
     config: Config
 
 

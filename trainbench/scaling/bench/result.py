@@ -112,6 +112,7 @@ def _point(
         parameters=planned.parameters,
         hosts=repeats[0].hosts if repeats else [],
         system=repeats[0].system if repeats else None,
+        variables=repeats[0].variables if repeats else {},
         config=config,
     )
     if unmeasured := next((one for one in repeats if not one.launch), None):

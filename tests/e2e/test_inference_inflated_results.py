@@ -9,6 +9,7 @@ from PIL import Image
 from scipy.io import wavfile
 from support.inference import errors_of, infer, message_of, served
 
+from trainbench import api
 from trainbench.config.compose import compose_inference
 from trainbench.core.errors import BadInput
 from trainbench.inference import procedure
@@ -207,3 +208,20 @@ def test_a_bound_on_tpot_alone_does_not_hide_an_overload(tmp_path, monkeypatch):
     result = infer(tmp_path, *slow, "limit.ttft_ms=null", "limit.percentile=90", "qps=200")
     assert not result.shortened
     assert "backlog" in message_of(result, "scenario")
+
+
+def test_other_files_under_the_same_names_are_other_traffic(tmp_path):
+    (data := tmp_path / "d.csv").write_text("file\n1.txt\n2.txt\n")
+    words = (
+        "system=doubler",
+        f"traffic.data={data}",
+        "scenario=offline",
+        "compliance=false",
+        "system.reference=null",
+    )
+    for side in "ab":
+        for name in ("1.txt", "2.txt"):
+            (tmp_path / name).write_text(side)
+        infer(tmp_path / side, *words)
+    with pytest.raises(BadInput, match=r"differ in traffic files \([^;]*$"):
+        api.compare(tmp_path / "a", tmp_path / "b", tolerance=0.05)

@@ -1,12 +1,17 @@
 """`infer quick` against the scripted server and scripted systems."""
 
 import json
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 from support.inference import SYSTEMS, served
 
+from trainbench import api
 from trainbench.config.inference import System
 from trainbench.core.errors import BadInput
+from trainbench.inference.loadgen import harness
 from trainbench.inference.pool import InferencePool
 from trainbench.inference.quick.job import QuickSweep
 from trainbench.jobs import lifecycle
@@ -121,3 +126,39 @@ def test_each_listed_setting_of_an_in_process_system_gets_a_curve(tmp_path, syst
 def test_bad_input_names_its_cause(overrides, cause):
     with pytest.raises(BadInput, match=cause):
         drafted("system=doubler", *overrides.split())
+
+
+@pytest.fixture
+def swept_here(tmp_path, monkeypatch):
+    """Sweeps the doubler in this process, which is much quicker than on a node."""
+    monkeypatch.syspath_prepend(SYSTEMS)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    monkeypatch.setattr(InferencePool, "between_hooks", lambda _: nullcontext())
+    monkeypatch.setattr(InferencePool, "describe", lambda _: {})
+    monkeypatch.setattr(
+        InferencePool,
+        "run",
+        lambda _, test, __: harness._Harness(test, None, Path(mkdtemp(dir=tmp_path))).run(),
+    )
+
+    def sweep(name, *overrides):
+        words = "system=doubler", "system.delay_s=0.002", "concurrency=1", "duration_s=0.1"
+        (job := drafted(f"out={tmp_path / name}", *words, *overrides).create()).run_unit(0)
+        job.save_result()
+        return job
+
+    return sweep
+
+
+def test_other_files_under_the_same_names_are_other_traffic(tmp_path, swept_here):
+    (data := tmp_path / "d.csv").write_text("file\n1.txt\n2.txt\n")
+
+    def with_files(name, content):
+        for file in ("1.txt", "2.txt"):
+            (tmp_path / file).write_text(content)
+        return swept_here(name, f"traffic.data={data}").path
+
+    before = with_files("before", "a")
+    for content, is_other in (("a", False), ("b", True)):
+        findings = api.compare(before, with_files(content, content)).pairs[0].findings
+        assert any("differ in traffic files" in one.message for one in findings) == is_other

@@ -75,6 +75,8 @@ def _figures(curve: Curve, load: str, point: Point | None, *, at_rate: bool) -> 
     work = dict(flattened(config.model_dump(mode="json", include=WORK)))
     if curve.data_sha256:  # a table may move, or be edited in place
         work["traffic.data"] = curve.data_sha256[:12]
+    if curve.files_digest:
+        work["traffic files"] = curve.files_digest
     base = Figure(load, "", None, "", work)
     if point:
         measured = point.measurement

@@ -249,6 +249,8 @@ class Procedure:
     def _check_accuracy(self, run: TestRun, runner: ScenarioRunner, pool: InferencePool) -> Outcome:
         outcome = runner.outcomes[run.name]
         self._fields["style"], self._basis["traffic"] = outcome.style, outcome.samples_digest[:12]
+        if outcome.files_digest:
+            self._basis["traffic files"] = outcome.files_digest
         if run.problem:
             message = f"In the accuracy run {run.problem}."
             if outcome.style == "stream":

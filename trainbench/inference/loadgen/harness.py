@@ -6,6 +6,7 @@ the watchdog aborts a test by returning, which ends the process.
 
 import gc
 import math
+import os
 import resource
 import sys
 import tempfile
@@ -26,6 +27,7 @@ import numpy as np
 from trainbench import __version__
 from trainbench.config.inference import System
 from trainbench.core.errors import BadInput, InfrastructureError, TrainbenchError
+from trainbench.core.files import fingerprint_of
 from trainbench.core.importing import construct
 from trainbench.core.models import digest
 from trainbench.inference.alteration import altered
@@ -62,6 +64,7 @@ GRACE_S = 1  # lets LoadGen end by itself and write its summary
 SWITCH_INTERVAL_S = 0.0005  # how long a busy Python thread can delay an arrival
 MAX_TIMED_ANSWERS = 400  # kept from a timed run, to be compared with the accuracy run
 CACHING_TEST_SAMPLES = 16
+MAX_HASHED_FILES = 500  # of the samples; the others count only by their sizes
 WARM_UP_TOKENS = 4
 UNALTERABLE = "the content of such samples cannot be altered safely"
 
@@ -218,6 +221,7 @@ class _Harness:
             style=self.style,
             sample_count=len(self.samples),
             samples_digest=self._samples_digest() if is_scored else "",
+            files_digest=self._files_digest() if is_scored or steady else "",
             labels=self._labels() if is_scored else [],
             answers=[]
             if steady
@@ -250,6 +254,21 @@ class _Harness:
             content = value.tobytes().hex() if isinstance(value, np.ndarray) else str(value)
             digests.append(digest([content, sample.output_tokens if has_tokens else False]))
         return digest(digests)
+
+    def _files_digest(self) -> str:
+        """Smaller files under the same names are less work, so their content is traffic too."""
+        if self.dataset:
+            return ""
+        names = [sample.input for sample in self.samples if isinstance(sample.input, str | Path)]
+        stride, marks = math.ceil(len(names) / MAX_HASHED_FILES), list[str | int]()
+        for index, name in enumerate(names):
+            if not index % stride:
+                print(f"{PROGRESS}{self.sut.log.ended}", flush=True)  # a heartbeat, as this is slow
+            with suppress(OSError):
+                if os.path.isfile(name):  # noqa: PTH113
+                    path = Path(name)
+                    marks.append(path.stat().st_size if index % stride else fingerprint_of(path))
+        return digest(marks)[:12] if marks else ""
 
     def _warm_up(self) -> None:
         """Send two single requests and a full batch. Raise if the SUT does not work at all.

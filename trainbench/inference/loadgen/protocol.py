@@ -145,6 +145,7 @@ class Outcome(Frozen):
     sample_count: int
     samples_digest: str = ""  # only an accuracy run has this and the labels
     labels: list[Any] = Field(default_factory=list)
+    files_digest: str = ""  # of the files that the samples name, in an accuracy or a steady test
     answers: list[Answer] = Field(default_factory=list)
     # Why a cache may have known the samples of a test that alters them, if it may have.
     unaltered: str | None = None

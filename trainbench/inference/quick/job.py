@@ -145,18 +145,26 @@ class QuickSweep(Job[QuickPlan]):
                     seed=config.seed,
                     measure_energy=False,
                 )
-                points = self._measure(test, unit, findings)
+                points, files_digest = self._measure(test, unit, findings)
             findings += findings_of(points, config)
             curve = Curve(
-                config=config, points=points, node=node, data_sha256=data_sha256, findings=findings
+                config=config,
+                points=points,
+                node=node,
+                data_sha256=data_sha256,
+                files_digest=files_digest,
+                findings=findings,
             )
             StoredCurve(curve=curve).save(self._curve_file(unit))
 
-    def _measure(self, base: LoadTest, unit: int, findings: list[Finding]) -> list[Point]:
+    def _measure(
+        self, base: LoadTest, unit: int, findings: list[Finding]
+    ) -> tuple[list[Point], str]:
+        """Return the points, and the digest of the files that the samples name."""
         from trainbench.inference.progress import showing_progress
         from trainbench.inference.quick.document import progress_line
 
-        points, loads = list[Point](), self.plan.loads.each()
+        points, loads, files_digest = list[Point](), self.plan.loads.each(), ""
         for index, (concurrency, qps) in enumerate(loads):
             test = base.replace(concurrency=concurrency, qps=qps or 1)
             later_s = base.duration_s * ((self.total - unit) * len(loads) - index - 1)
@@ -174,6 +182,7 @@ class QuickSweep(Job[QuickPlan]):
                 findings.append(level("left_out", message))
                 break
             assert outcome.point
+            files_digest = outcome.files_digest
             points.append(point := point_of(outcome.point, self.plan.configs[unit]))
             if outcome.unaltered and all(one.code != "unaltered_samples" for one in findings):
                 message = (
@@ -188,7 +197,7 @@ class QuickSweep(Job[QuickPlan]):
                 )
                 findings.append(note("left_out", message))
                 break
-        return points
+        return points, files_digest
 
     def display(self) -> Display:
         return DriverLog(self)

@@ -40,6 +40,7 @@ class Curve(Frozen):
     points: list[Point]
     node: dict[str, str] = Field(default_factory=dict)
     data_sha256: str | None = None  # of the table that `traffic.data` names
+    files_digest: str = ""  # of the files that the samples name
     findings: list[Finding]
 
     @property

@@ -162,3 +162,20 @@ def test_other_files_under_the_same_names_are_other_traffic(tmp_path, swept_here
     for content, is_other in (("a", False), ("b", True)):
         findings = api.compare(before, with_files(content, content)).pairs[0].findings
         assert any("differ in traffic files" in one.message for one in findings) == is_other
+
+
+def test_a_load_of_empty_answers_has_failed(swept_here, monkeypatch):
+    before = swept_here("before")
+    monkeypatch.setattr("scripted_systems.Doubler.predict", lambda _, some: [None] * len(some))
+    (curve,) = (after := swept_here("after")).result().curves
+    assert (codes(curve), curve.best, after.exit_code()) == ({"failed_requests"}, None, 1)
+    assert curve.points[0].requests_per_s == 0
+    assert api.compare(before.path, after.path, tolerance=0.05).outcome == "regression"
+
+
+def test_a_comparison_names_the_edited_files_of_the_system(tmp_path, swept_here):
+    weights, folders = tmp_path / "model.pt", []
+    for name in ("old", "new"):
+        weights.write_text(name)
+        folders.append(swept_here(name, f"+system.fault={weights}").path)
+    assert [change.what for change in api.compare(*folders).pairs[0].changes] == [str(weights)]

@@ -27,7 +27,9 @@ WORK["system"] = {"target", "model", "api", "extra"}
 def quick_members(name: str, curves: Sequence[Curve]) -> Members:
     found = Members(QUICK)
     for curve in curves:
-        facts = curve.node | settings_of(curve.config.model_dump(mode="json"))
+        facts = curve.node | curve.files | settings_of(curve.config.model_dump(mode="json"))
+        # A sweep of 0.2.0 lists no files, which does not mean that they are new.
+        source = QUICK if "files" in curve.model_fields_set else f"{QUICK} without files"
         for point in curve.points:
             load = _load_label(curves, curve, point.name)
             if _is_overloaded(point):
@@ -39,7 +41,7 @@ def quick_members(name: str, curves: Sequence[Curve]) -> Members:
                 found.leave_out(load, name, f"{describe_failures(point.measurement)}.")
             else:
                 for figure in _figures(curve, load, point, at_rate=bool(point.qps)):
-                    side = Side(name, figure, facts, source=QUICK, system=set(curve.node))
+                    side = Side(name, figure, facts, source=source, system=set(curve.node))
                     found.add(figure.title, side)
     return found
 

@@ -28,6 +28,7 @@ CLOSING_TAG = re.compile(
 MAX_STRAY_TAGS = 0.05  # the share of outputs that may contain a closing tag by accident
 # The check proves nothing if CONSTANT_SHARE of the answers are equal, given MIN_ANSWERS or more.
 CONSTANT_SHARE, MIN_ANSWERS = 0.9, 8
+EMPTY = "empty or not a number, as when the system catches its own errors"
 
 
 class Answers(Stored):
@@ -80,12 +81,18 @@ def check_accuracy(
     return check, findings
 
 
+def mostly_empty(outputs: Sequence[Any]) -> int:
+    """Count the empty answers if they are the majority, and otherwise return 0."""
+    empty = sum(map(_is_empty, outputs))
+    return empty if 2 * empty > len(outputs) else 0
+
+
 def _check_variety(outputs: Sequence[Any], labels: Sequence[Any]) -> list[Finding]:
     """Warn if nearly all answers are equal, since a reference with the same bug would agree."""
-    if 2 * (empty := sum(map(_is_empty, outputs))) > len(outputs):
+    if empty := mostly_empty(outputs):
         message = (
-            f"{empty:,} of {len(outputs):,} answers are empty or not a number, as when the system "
-            "catches its own errors. Agreeing with the reference then shows nothing."
+            f"{empty:,} of {len(outputs):,} answers are {EMPTY}. "
+            "Agreeing with the reference then shows nothing."
         )
         return [error("accuracy", message)]
     known = [label for label in labels if label is not None]

@@ -9,6 +9,7 @@ import random
 import threading
 import time
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from time import perf_counter
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from trainbench.inference.loadgen.accuracy import EMPTY, mostly_empty
 from trainbench.inference.loadgen.protocol import PERCENTILES, LoadPoint, LoadTest, Timing
 from trainbench.inference.loadgen.request_log import (
     Listener,
@@ -148,7 +150,7 @@ class SteadyLoad(Listener):
         for name, seconds in test.limit.seconds.items():
             is_good &= ~(times[name] > seconds)
         known = {name: values[~np.isnan(values)] for name, values in times.items()}
-        return LoadPoint(
+        point = LoadPoint(
             concurrency=test.concurrency,
             qps=None if test.concurrency else test.qps,
             measurement=measured.replace(failed=failed, offered_qps=None),
@@ -164,6 +166,7 @@ class SteadyLoad(Listener):
                 if len(values) and not unanswered
             },
         )
+        return _without_empty_answers(point, [value for _, value, _ in log.outputs()])
 
     def _throughput(self, window: range, timings: Timings, log: RequestLog) -> float:
         """The successful requests per second."""
@@ -175,6 +178,20 @@ class SteadyLoad(Listener):
             # Little's law. Counting the answers in the window would be off by up to a whole batch.
             return users * succeeded / sum(ended[at] - self._due[at] for at in window)
         return min(succeeded / self._window_s, _rate_behind_backlog(timings))
+
+
+def _without_empty_answers(point: LoadPoint, answers: Sequence[Any]) -> LoadPoint:
+    """If most of the sampled answers are empty, count that share of the requests as failed."""
+    if not (empty := mostly_empty(answers)):
+        return point
+    measured, share = point.measurement, empty / len(answers)
+    count = max(round(share * (measured.requests - measured.failed - point.unanswered)), 1)
+    failures = Counter(measured.failures) + Counter({f"the answer is {EMPTY}": count})
+    failed = min(measured.failed + count, measured.requests)
+    return point.replace(
+        measurement=measured.replace(failed=failed, failures=dict(failures.most_common())),
+        requests_per_s=(1 - share) * point.requests_per_s,
+    )
 
 
 def _rate_behind_backlog(timings: Timings) -> float:

@@ -6,7 +6,7 @@ quick.json         the result, derived from the above
 plots/             latency against throughput
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,7 @@ from trainbench.inference.quick.result import (
     point_of,
 )
 from trainbench.inference.samples import Sample
+from trainbench.inference.system_files import system_files
 from trainbench.jobs.job import Job
 from trainbench.jobs.plan import Origin, Request
 from trainbench.report.document import Document
@@ -126,6 +127,8 @@ class QuickSweep(Job[QuickPlan]):
         config, pool, findings = self.plan.configs[unit], self.pool, list[Finding]()
         samples = _samples_of(config, findings)
         data_sha256 = sha256_of(config.traffic.data) if config.traffic.data else None
+        find_files = partial(system_files, config.system, self.plan.sources, self.plan.config_dirs)
+        files = find_files()
         pool.folder = self._curve_file(unit).parent
         pool.folder.mkdir(parents=True, exist_ok=True)
         with pool.between_hooks():
@@ -151,6 +154,8 @@ class QuickSweep(Job[QuickPlan]):
                 config=config,
                 points=points,
                 node=node,
+                # A file that changed during the tests is an output.
+                files=dict(sorted(files.items() & find_files().items())),
                 data_sha256=data_sha256,
                 files_digest=files_digest,
                 findings=findings,

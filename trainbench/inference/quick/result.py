@@ -39,6 +39,7 @@ class Curve(Frozen):
     config: Quick
     points: list[Point]
     node: dict[str, str] = Field(default_factory=dict)
+    files: dict[str, str] = Field(default_factory=dict)  # fingerprints of the system's own files
     data_sha256: str | None = None  # of the table that `traffic.data` names
     files_digest: str = ""  # of the files that the samples name
     findings: list[Finding]

@@ -16,6 +16,8 @@ from trainbench.inference import procedure
 from trainbench.inference.alteration import altered
 from trainbench.inference.analysis.cost import read_prices
 from trainbench.inference.loadgen.accuracy import score
+from trainbench.inference.loadgen.compliance import check_duplicates
+from trainbench.inference.loadgen.protocol import Measurement, Outcome, ServiceTime
 from trainbench.inference.loadgen.sut import _synchronize
 from trainbench.inference.result import load_result
 from trainbench.inference.systems.inputs import read_image, read_sound
@@ -225,3 +227,14 @@ def test_other_files_under_the_same_names_are_other_traffic(tmp_path):
         infer(tmp_path / side, *words)
     with pytest.raises(BadInput, match=r"differ in traffic files \([^;]*$"):
         api.compare(tmp_path / "a", tmp_path / "b", tolerance=0.05)
+
+
+@pytest.mark.parametrize(("distinct", "codes"), [(7, ["duplicate_samples"]), (8, [])])
+def test_a_batch_that_must_have_duplicates_gets_a_warning(distinct, codes):
+    timed = Outcome(
+        measurement=Measurement(requests=8, seconds=1),
+        style="predict",
+        sample_count=distinct,
+        service_times=[ServiceTime(load=8, first_token_s=1, seconds=1, tokens=0)],
+    )
+    assert [finding.code for finding in check_duplicates(timed, distinct)] == codes

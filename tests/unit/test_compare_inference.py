@@ -80,6 +80,7 @@ def test_shorter_answers_do_not_pass_for_speed(gate):
         {"findings": [warning("client_bottleneck", "The client was the bottleneck.")]},
         {"findings": [warning("compliance_skipped", "No compliance test was run.")]},
         {"findings": [warning("failed_requests", "3 requests failed.")]},
+        {"findings": [warning("duplicate_samples", "Only 12 samples differ.")]},
         {"accuracy": RESULT.accuracy.replace(score=0.5, reference=0.5)},
         {"config": RESULT.config.replace(duration_s=0.5)},
         {"config": RESULT.config.replace(system=RESULT.config.system.replace(loaded_samples=1))},

@@ -17,6 +17,7 @@ from trainbench.inference.system_files import module_fingerprints
 
 # With one of these warnings, B may owe its speed to something that A did not do.
 SHORTCUTS = {"no_reference", "compliance_skipped", "short_prompts", "failed_requests"}
+SHORTCUTS |= {"duplicate_samples"}
 
 
 def inference_members(name: str, result: InferenceResult, plan: Plan | None) -> Members:

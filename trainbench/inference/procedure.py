@@ -17,6 +17,7 @@ from trainbench.inference.loadgen import slo
 from trainbench.inference.loadgen.accuracy import Answers, check_accuracy
 from trainbench.inference.loadgen.compliance import (
     check_caching,
+    check_duplicates,
     check_timed_answers,
     check_timed_caching,
     check_timed_lengths,
@@ -358,6 +359,9 @@ class Procedure:
         is_unloaded = unloaded and final.name == unloaded.name
         if not (is_unloaded or (self._trace and self._trace.samples)):
             timed.append(final)
+            if not config.system.target.startswith("trainbench."):  # ours compute every input
+                outcome = runner.outcomes[final.name]
+                self._findings += check_duplicates(outcome, self._distinct_samples(outcome))
         if unloaded:  # the compliance tests are on
             for outcome in (runner.outcomes[run.name] for run in timed):
                 if self._timed_tokens:
@@ -368,6 +372,12 @@ class Procedure:
                 if findings:
                     self._findings += findings
                     break
+
+    def _distinct_samples(self, timed: Outcome) -> int:
+        """A table may repeat a row. Samples without an input get synthetic ones, which differ."""
+        inputs = {str(sample.input) for sample in self._samples or () if sample.input is not None}
+        count = len(inputs) or timed.sample_count
+        return min(count, self.config.system.loaded_samples or count)
 
     def _search(
         self, runner: ScenarioRunner, offline_qps: float, unloaded: TestRun | None

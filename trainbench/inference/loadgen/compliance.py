@@ -80,6 +80,19 @@ def check_timed_caching(timed: Outcome, repeats: Outcome) -> list[Finding]:
     return [error("caching", message)]
 
 
+def check_duplicates(timed: Outcome, distinct: int) -> list[Finding]:
+    """Timing cannot tell computing duplicates once from honest batching, so this only warns."""
+    batch = max((request.load for request in timed.service_times), default=0)
+    if timed.style == "stream" or batch <= distinct:
+        return []
+    message = (
+        f"Batches had up to {batch:,} requests, but only {distinct:,} samples differ. If the "
+        "system computes equal inputs once, its result is too good. Use far more samples than "
+        "system.max_batch."
+    )
+    return [warning("duplicate_samples", message)]
+
+
 def check_timed_answers(
     timed: Outcome, accuracy_run: Outcome, config: Inference, score_groups: ScoreGroups
 ) -> list[Finding]:

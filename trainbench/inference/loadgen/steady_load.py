@@ -166,7 +166,9 @@ class SteadyLoad(Listener):
                 if len(values) and not unanswered
             },
         )
-        return _without_empty_answers(point, [value for _, value, _ in log.outputs()])
+        # Generated tokens took their work even if they are blank, as with random weights.
+        answers = [value for _, value, tokens in log.outputs() if not tokens]
+        return _without_empty_answers(point, answers)
 
     def _throughput(self, window: range, timings: Timings, log: RequestLog) -> float:
         """The successful requests per second."""
